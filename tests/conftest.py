@@ -1,0 +1,28 @@
+"""Tests run in float64 unless they ask for float32 data."""
+
+import jax
+import numpy as np
+import pytest
+
+jax.config.update("jax_enable_x64", True)
+# The problems are tiny, so nearly all the time goes to compiling. This halves it.
+jax.config.update("jax_disable_most_optimizations", True)
+
+
+def pytest_configure(config):
+    # A hang must fail, not wait for ever. Plugins are optional, so that a bare pytest runs the suite too.
+    if config.pluginmanager.hasplugin("timeout") and config.option.timeout is None:
+        config.option.timeout = 300
+        config.option.timeout_method = "thread"
+
+
+@pytest.fixture
+def rng():
+    return np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _release_compiled_programs():
+    """Thousands of live executables exhaust the memory maps of a process."""
+    yield
+    jax.clear_caches()

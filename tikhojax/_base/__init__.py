@@ -1,0 +1,1 @@
+"""What everything else stands on: arrays, linear algebra, batching, derivative rules, status."""

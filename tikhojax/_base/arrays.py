@@ -1,0 +1,127 @@
+"""From what users hold to arrays of one precision."""
+
+import operator
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+T = TypeVar("T")
+
+
+def numbers(value: Any, name: str) -> Any:
+    """`value` as a numeric array. Host data stay on the host, at their own precision."""
+    if isinstance(value, jax.Array):
+        return value
+    try:
+        if isinstance(value, np.ma.MaskedArray):
+            value = value.astype(np.result_type(value, np.float32)).filled(np.nan)
+        array = np.asarray(value)
+        # A table of mixed column types arrives as objects.
+        if array.dtype == object and array.ndim > 0 and not any(isinstance(x, str) for x in array.flat):
+            array = array.astype(float)
+    except jax.errors.TracerArrayConversionError:  # A list that holds tracers.
+        return jnp.asarray(value)
+    except (TypeError, ValueError) as error:
+        raise TypeError(f"`{name}` must be a rectangular array of numbers: {error}") from None
+    if not (jnp.issubdtype(array.dtype, jnp.number) or array.dtype == bool) or array.dtype.kind == "m":
+        raise TypeError(
+            f"`{name}` must be a dense array of numbers, got {type(value).__name__} with dtype {array.dtype}."
+        )
+    return array
+
+
+def precision(**data: Any) -> np.dtype:
+    """The real floating dtype to compute in. Integers, booleans and Python lists have no say."""
+    found = []
+    for name, value in data.items():
+        dtype = numbers(value, name).dtype
+        if jnp.issubdtype(dtype, jnp.inexact) and not isinstance(value, list | tuple):
+            if jnp.finfo(dtype).bits < 32:
+                raise TypeError(f"`{name}` has dtype {dtype}, which cannot be factored. Cast it to float32.")
+            found.append(jnp.finfo(dtype).dtype)
+    return jax.dtypes.canonicalize_dtype(np.result_type(*found) if found else float)
+
+
+def as_inexact(value: Any, name: str, dtype: Any) -> Array:
+    """`value` at the precision of `dtype`, complex if it was complex."""
+    array = numbers(value, name)
+    real = jnp.finfo(dtype).dtype
+    target = np.result_type(real, np.complex64) if jnp.iscomplexobj(array) else real
+    if isinstance(array, np.ndarray):
+        with np.errstate(over="ignore"):
+            return jnp.asarray(array.astype(target, copy=False))
+    return array if array.dtype == target and not array.weak_type else jnp.asarray(array, target)
+
+
+def as_real(value: Any, name: str, dtype: Any = float) -> Float[Array, "..."]:
+    """A real parameter as a floating array."""
+    array = numbers(value, name)
+    if jnp.iscomplexobj(array):
+        raise TypeError(f"`{name}` must be real, got dtype {array.dtype}.")
+    return as_inexact(array, name, jax.dtypes.canonicalize_dtype(dtype))
+
+
+def as_scalar(value: Any, name: str, dtype: Any = float) -> Float[Array, ""]:
+    """A real parameter that makes no path axis."""
+    array = as_real(value, name, dtype)
+    if array.ndim:
+        raise ValueError(f"`{name}` must be a scalar, got shape {array.shape}. Use jax.vmap for several.")
+    return array
+
+
+def as_counts(value: Any, name: str) -> Array:
+    """Whole numbers, such as steps or ranks, as an integer array."""
+    array = numbers(value, name)
+    whole = jnp.issubdtype(array.dtype, jnp.integer)
+    if not whole and not (isinstance(array, np.ndarray) and np.all(np.mod(array.real, 1) == 0)):
+        raise TypeError(f"`{name}` must hold integers, got dtype {array.dtype}.")
+    return jnp.asarray(array, int)
+
+
+def as_static_count(value: Any, name: str, least: int = 0) -> int:
+    """A whole number that sets a shape or a formula."""
+    try:
+        count = operator.index(value)
+    except TypeError:
+        raise TypeError(f"`{name}` must be a plain integer, got {value!r}.") from None
+    if count < least:
+        raise ValueError(f"`{name}` must be at least {least}, got {count}.")
+    return count
+
+
+def require(value: Any, family: type, name: str, example: str) -> None:
+    """Raise unless `value` is an instance of `family`."""
+    if not isinstance(value, family):
+        given = f"the class {value.__name__} itself" if isinstance(value, type) else type(value).__name__
+        raise TypeError(f"`{name}` must be a {family.__name__}, such as {example}; got {given}.")
+
+
+def cast(tree: T, dtype: Any) -> T:
+    """`tree` with every floating leaf at the precision of `dtype`."""
+
+    def one(leaf: Any) -> Any:
+        return (
+            as_inexact(leaf, "parameter", dtype)
+            if jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
+            else leaf
+        )
+
+    return jax.tree.map(one, tree)
+
+
+def eps(like: Any) -> float:
+    """The machine epsilon of an array's dtype."""
+    return float(jnp.finfo(like.dtype).eps)
+
+
+def all_finite(tree: Any) -> Bool[Array, ""]:
+    """Whether no leaf holds NaN or ∞."""
+    return jnp.all(jnp.array([jnp.all(jnp.isfinite(leaf)) for leaf in jax.tree.leaves(tree)], bool))
+
+
+def pad_axes(x: Array, ndim: int) -> Array:
+    """`x` with trailing axes of length one, so that path axes broadcast against a result."""
+    return x.reshape(x.shape + (1,) * (ndim - x.ndim))

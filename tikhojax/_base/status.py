@@ -1,0 +1,109 @@
+"""Status codes, and how they reach the caller."""
+
+import enum
+import functools
+import warnings
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int
+
+from .arrays import pad_axes
+
+T = TypeVar("T")
+
+
+class Status(enum.IntEnum):
+    """What became of one entry of a path. `Status(code).message` says what to try.
+
+    Codes below 100 are trouble: the entry is computed but is not to be trusted. Codes from 100 are bad
+    values: the entry is NaN. Where several apply, the highest is kept.
+    """
+
+    OK = 0
+    UNRESOLVED = 10
+    OUT_OF_RANGE = 90
+    BAD_PARAMETER = 110
+    BAD_LABELS = 120
+    BAD_DATA = 130
+    BAD_WEIGHTS = 140
+
+    @property
+    def message(self) -> str:
+        """The cause, and what to try."""
+        return _MESSAGES[self]
+
+
+_FIRST_BAD = 100
+
+_MESSAGES = {
+    Status.OK: "All is well.",
+    Status.UNRESOLVED: (
+        "The regularization is weaker than this dtype resolves, so rounding errors decide the answer. "
+        "Regularize more, use float64 (jax.config.update('jax_enable_x64', True)), or leave `method` at "
+        "'auto'. A kernel matrix that is not positive semidefinite has the same effect."
+    ),
+    Status.OUT_OF_RANGE: (
+        "The result is not a finite number, or the data's squares do not fit this dtype. Rescale X and y "
+        "toward 1 or use float64; for a score, check that enough rows remain to fit the unpenalized part."
+    ),
+    Status.BAD_PARAMETER: (
+        "A parameter is NaN or out of range: `lam`, a radius, a noise level, a count or a penalty is "
+        "negative, or a length scale or step size is not positive."
+    ),
+    Status.BAD_LABELS: (
+        "`y` holds labels that this loss does not take: use {0, 1} or {-1, 1} for two classes, and the "
+        "integers 0 to num_classes - 1 for Softmax."
+    ),
+    Status.BAD_DATA: (
+        "The data hold NaN or infinity (in X, y, the features or the kernel matrix), or a precomputed "
+        "kernel matrix is not symmetric. Mend those rows, or give them a `sample_weight` of 0."
+    ),
+    Status.BAD_WEIGHTS: "`sample_weight` must be finite and not negative, with at least one positive entry.",
+}
+
+
+class TroubleWarning(RuntimeWarning):
+    """A result was computed but is not to be trusted. See `Status`."""
+
+
+def flag(condition: Bool[Array, "*path"] | bool, code: Status) -> Int[Array, "*path"]:
+    """`code` where `condition` holds, and `OK` elsewhere."""
+    return jnp.where(condition, np.int32(code), np.int32(Status.OK))
+
+
+def worst(*statuses: Int[Array, "..."]) -> Int[Array, "..."]:
+    """The gravest of several statuses, entry by entry."""
+    return functools.reduce(jnp.maximum, statuses)
+
+
+def is_bad(status: Int[Array, "*path"]) -> Bool[Array, "*path"]:
+    """Where a status stands for a bad value."""
+    return status >= _FIRST_BAD
+
+
+def poison(tree: T, where: Bool[Array, "*path"]) -> T:
+    """Make the marked path entries NaN. A product, since `jnp.where` would leave their gradient at 0."""
+
+    def one(leaf: Array) -> Array:
+        return leaf * pad_axes(jnp.where(where, jnp.nan, 1).astype(leaf.dtype), leaf.ndim)
+
+    return jax.tree.map(one, tree)
+
+
+def report(status: Any, caller: str) -> None:
+    """Raise for a bad value and warn for trouble, if `status` is concrete."""
+    if isinstance(status, jax.core.Tracer):
+        return
+    codes = np.asarray(status)
+    if not codes.any():
+        return
+    for code in np.unique(codes[codes != Status.OK])[::-1]:
+        found = np.argwhere(codes == code)
+        place = f" at {len(found)} of {codes.size} entries, first {found[0].tolist()}" if codes.ndim else ""
+        text = f"{caller}: {Status(code).name}{place}. {Status(code).message}"
+        if code >= _FIRST_BAD:
+            raise ValueError(text)
+        warnings.warn(text, TroubleWarning, stacklevel=3)

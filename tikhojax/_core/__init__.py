@@ -1,0 +1,1 @@
+"""The problem, its factorizations and its result."""

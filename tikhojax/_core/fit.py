@@ -1,0 +1,193 @@
+"""What every solver returns."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Inexact, Int
+
+from .._base import arrays
+from .._base.compiled import compiled
+from .._base.linalg import matmul
+from .._base.status import Status, flag, is_bad, poison, report, worst
+from ..features import FeatureMap
+from ..kernels import Kernel, Precomputed
+from .problem import Problem, apply_features, apply_kernel, as_inputs
+
+
+class Model(eqx.Module):
+    """What `predict` needs besides coefficients. All entries of a path share one."""
+
+    kernel: Kernel | None
+    features: FeatureMap | None
+    inputs: Array | None  # A kernel's training inputs. For a precomputed one, which columns count.
+    posterior: Any  # What `predict_std` needs, for the solvers that offer it.
+    mapped: Array  # A scalar, so that its axes are the ones that `vmap` has put on every leaf.
+    columns: int = eqx.field(static=True)
+
+    @staticmethod
+    def of(problem: Problem, posterior: Any = None) -> "Model":
+        inputs = None if problem.kernel is None else problem.weights > 0 if problem.precomputed else problem.X
+        return Model(
+            problem.kernel, problem.features, inputs, posterior, jnp.zeros((), bool), problem.X.shape[1]
+        )
+
+    def design(self, X: Inexact[Array, "k d"]) -> Inexact[Array, "k m"]:
+        """The matrix that multiplies `coef`."""
+        if self.kernel is None or self.inputs is None:
+            return X if self.features is None else apply_features(self.features, X)
+        if isinstance(self.kernel, Precomputed):
+            return jnp.where(self.inputs | jnp.isfinite(X), X, 0)
+        return apply_kernel(self.kernel, X, self.inputs)
+
+
+class Fit(eqx.Module):
+    """A fitted model, or a whole path of them. The path's axes lead every attribute.
+
+    Attributes:
+        coef: w, of shape `path + (d,)`, with `+ (t,)` for several targets. With a kernel it is α, with
+            n in place of d.
+        intercept: the constant, 0 if none was asked for.
+        lam: λ, or 0 for a method that has none.
+        norm: ‖f‖ for each target, as the penalty measures it.
+        status: a `Status` code for each entry of the path.
+        objective: F at each iterate returned, for the iterations; otherwise None.
+        slope: the free linear term of a spline; otherwise None.
+
+    >>> import tikhojax as tj
+    >>> path = tj.ridge([[1.0], [2.0]], [1.0, 2.0], [0.0, 2.5])
+    >>> path.shape, round(float(path[1].predict([[4.0]])[0]), 3)
+    ((2,), 2.0)
+    """
+
+    coef: Inexact[Array, "..."]
+    intercept: Inexact[Array, "..."]
+    lam: Float[Array, "..."]
+    norm: Float[Array, "..."]
+    status: Int[Array, "*path"]
+    objective: Float[Array, "..."] | None
+    slope: Inexact[Array, "..."] | None
+    _model: Model
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The path's shape."""
+        return self.status.shape
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("This Fit is a single model, not a path, so it has no length.")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Fit"]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, key: Any) -> "Fit":
+        """Part of the path, indexed as an array of shape `self.shape` would be."""
+        keys = tuple(
+            np.asarray(k) if isinstance(k, list) else k for k in (key if isinstance(key, tuple) else (key,))
+        )
+        # JAX clamps an index that is out of range. NumPy raises, so it does the indexing where it can.
+        xp = jnp if any(isinstance(k, jax.core.Tracer) for k in keys) else np
+        concrete = tuple(np.asarray(k) if xp is np and isinstance(k, jax.Array) else k for k in keys)
+        entries = xp.arange(math.prod(self.shape)).reshape(self.shape)[concrete]
+
+        def take(tree: Any, index: Any, axes: int) -> Any:
+            return jax.tree.map(lambda x: jnp.asarray(x).reshape(-1, *x.shape[axes:])[index], tree)
+
+        model, mapped = self._model, self._model.mapped.ndim
+        if mapped:
+            owners = entries // math.prod(self.shape[mapped:])
+            # Keep one model for a run of entries that share it, rather than a copy for each.
+            while xp is np and owners.ndim and owners.size and np.all(owners == owners[..., :1]):
+                owners = owners[..., 0]
+            model = take(model, owners, mapped)
+        return dataclasses.replace(
+            take(dataclasses.replace(self, _model=None), entries, len(self.shape)), _model=model
+        )
+
+    def predict(self, X: Any) -> Inexact[Array, "..."]:
+        """f at the rows of X, with shape `path + (n_new,)`, and `+ (t,)` for several targets."""
+        return _on_each_model(_predict, self, self._as_inputs(X))
+
+    def check(self) -> "Fit":
+        """Raise `ValueError` if any entry had a bad value, warn if any had trouble, and return this fit."""
+        if isinstance(self.status, jax.core.Tracer):
+            raise TypeError("`check` needs concrete values: return the Fit from jit or vmap, then call it.")
+        report(self.status, "Fit.check")
+        return self
+
+    def _as_inputs(self, X: Any) -> Inexact[Array, "k d"]:
+        X = as_inputs(X, "X", self.coef.dtype)
+        if X.shape[1] != self._model.columns:
+            raise ValueError(
+                f"`X` must have {self._model.columns} columns, as in training; got shape {X.shape}."
+            )
+        return X
+
+
+@compiled("function")
+def _on_each_model(function: Callable[..., Array], fit: Fit, *args: Any) -> Array:
+    for _ in range(fit._model.mapped.ndim):
+        function = jax.vmap(function, (0,) + (None,) * len(args))
+    return function(fit, *args)
+
+
+def _predict(fit: Fit, X: Inexact[Array, "k d"]) -> Inexact[Array, "..."]:
+    axis = len(fit.shape)
+    f = matmul(jnp.moveaxis(fit.coef, axis, -1), fit._model.design(X).T) + fit.intercept[..., None]
+    if fit.slope is not None:
+        f = f + fit.slope[..., None] * X[:, 0]
+    return jnp.moveaxis(f, -1, axis)
+
+
+class Solution(eqx.Module):
+    """A solver's answer in its own layout: path axes, then targets, then coefficients."""
+
+    coef: Inexact[Array, "*path t m"]  # Measured from the prior mean.
+    intercept: Inexact[Array, "*path t"]  # Likewise.
+    norm: Float[Array, "*path t"]
+    slope: Inexact[Array, "*path t"] | None = None
+
+
+def assemble(
+    problem: Problem,
+    solution: Solution,
+    lam: Float[Array, "..."],
+    status: Int[Array, "*path"],
+    *,
+    one_target: bool,
+    objective: Float[Array, "..."] | None = None,
+    posterior: Any = None,
+) -> Fit:
+    """The Fit of a solution: the prior mean added back, bad entries made NaN, overflow flagged.
+
+    `lam` and `objective` are taken as they are.
+    """
+    coef = solution.coef if problem.prior_mean is None else solution.coef + problem.prior_mean
+    status = jnp.broadcast_to(status, coef.shape[:-2])
+    finite = jnp.all(jnp.isfinite(coef), (-2, -1)) & jnp.all(jnp.isfinite(solution.intercept), -1)
+    status = worst(status, flag(~finite & (status == Status.OK), Status.OUT_OF_RANGE))
+
+    parts = coef.mT, solution.intercept, solution.norm, solution.slope
+    if one_target:
+        parts = jax.tree.map(lambda x: x[..., 0], parts)
+    (coef, intercept, norm, slope), objective = poison((parts, objective), is_bad(status))
+    return Fit(
+        coef,
+        intercept,
+        arrays.cast(lam, problem.dtype),
+        norm,
+        status,
+        objective,
+        slope,
+        Model.of(problem, posterior),
+    )

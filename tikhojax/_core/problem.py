@@ -1,0 +1,215 @@
+"""The inputs and the options of a call: checked, cast, and with rows of weight zero made harmless."""
+
+from typing import Any, Literal, get_args
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Inexact, Int
+
+from .._base import arrays
+from .._base.derivatives import frozen
+from .._base.linalg import adjoint, times
+from .._base.status import Status, flag, worst
+from ..features import FeatureMap
+from ..kernels import Kernel, Precomputed
+from ..penalties import Penalty
+
+Method = Literal["auto", "cholesky", "gram", "svd"]
+
+
+class Problem(eqx.Module):
+    """Everything about a fit but the targets and the amount of regularization.
+
+    `prepare` builds it outside `jit`. Inside, call `cleaned` first: the other methods assume it.
+    """
+
+    X: Inexact[Array, "n d"]
+    sample_weight: Float[Array, " n"] | None
+    kernel: Kernel | None
+    features: FeatureMap | None
+    penalty: Penalty | None
+    prior_mean: Inexact[Array, " m"] | None
+    intercept: bool = eqx.field(static=True)
+    method: Method = eqx.field(static=True)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The real dtype of the computation."""
+        return jnp.finfo(self.X.dtype).dtype
+
+    @property
+    def precomputed(self) -> bool:
+        return isinstance(self.kernel, Precomputed)
+
+    @property
+    def weights(self) -> Float[Array, " n"]:
+        """The share p of each row in the mean loss. They sum to 1."""
+        if self.sample_weight is None:
+            return jnp.full(len(self.X), 1 / len(self.X), self.dtype)
+        s = self.sample_weight / frozen(jnp.max(self.sample_weight))
+        return s / jnp.sum(s)
+
+    def cleaned(self) -> "Problem":
+        """This problem with parameters at the data's precision, and no junk in rows of weight zero.
+
+        A row of weight zero that holds ordinary numbers is kept, as the derivative in its weight needs it.
+        """
+        self = arrays.cast(self, self.dtype)
+        X = self.X
+        if self.sample_weight is not None:
+            idle = self.sample_weight == 0
+            if self.precomputed:
+                X = jnp.where((idle[:, None] | idle) & ~_ordinary(X), 0, X)
+            else:
+                usable = jnp.all(_ordinary(X), 1) & jnp.all(_ordinary(frozen(self).design()), 1)
+                X = jnp.where((idle & ~usable)[:, None], frozen(X[jnp.argmax(self.sample_weight)]), X)
+        return eqx.tree_at(lambda p: p.X, self, X)
+
+    def design(self) -> Inexact[Array, "n m"]:
+        """The inputs after the feature map."""
+        return self.X if self.features is None else apply_features(self.features, self.X)
+
+    def kernel_matrix(self) -> Inexact[Array, "n n"]:
+        assert self.kernel is not None
+        if self.precomputed:
+            return (self.X + adjoint(self.X)) / 2
+        design = self.design()
+        return apply_kernel(self.kernel, design, design)
+
+    def targets(self, y: Inexact[Array, "n *t"]) -> Inexact[Array, "t n"]:
+        """The targets as rows, with junk at weight zero replaced by a real row's value."""
+        Y = y.reshape(len(y), -1).T
+        if self.sample_weight is not None:
+            stand_in = frozen(Y[:, jnp.argmax(self.sample_weight), None])
+            Y = jnp.where((self.sample_weight == 0) & ~_ordinary(Y), stand_in, Y)
+        return Y.astype(jnp.result_type(Y, self.X))
+
+    def beyond_prior(self, Y: Inexact[Array, "t n"]) -> Inexact[Array, "t n"]:
+        """What the prior mean leaves unexplained."""
+        return Y if self.prior_mean is None else Y - times(self.design(), self.prior_mean)
+
+    def status(self, *data: Array) -> Int[Array, ""]:
+        """The status of the options, and of `data`: the targets, and the design or kernel matrix."""
+        found = [flag(~arrays.all_finite((data, self.prior_mean)), Status.BAD_DATA)]
+        if self.kernel is not None:
+            # A bad parameter spoils the kernel matrix, so it has to be named first.
+            valid = self.kernel._is_valid()
+            found = [jnp.where(valid, found[0], np.int32(Status.BAD_PARAMETER))]
+            found.append(flag(~arrays.all_finite(self.X), Status.BAD_DATA))
+        if self.precomputed:  # Loose enough to let finite differences through.
+            lopsided = jnp.max(jnp.abs(self.X - adjoint(self.X))) > 0.01 * jnp.max(jnp.abs(self.X))
+            found.append(flag(lopsided, Status.BAD_DATA))
+        if self.penalty is not None:
+            found.append(flag(~self.penalty._is_valid(), Status.BAD_PARAMETER))
+        if (s := self.sample_weight) is not None:
+            found.append(flag(~(jnp.all((s >= 0) & (s < jnp.inf)) & jnp.any(s > 0)), Status.BAD_WEIGHTS))
+        return worst(*found)
+
+
+def _ordinary(x: Array) -> Bool[Array, "..."]:
+    """Where x is small enough to be raised to a few powers and then multiplied by a weight of zero."""
+    return jnp.abs(x) < float(jnp.finfo(x.dtype).max) ** 0.2
+
+
+def apply_features(features: FeatureMap, X: Inexact[Array, "n d"]) -> Inexact[Array, "n m"]:
+    """The features of X, at X's precision."""
+    out = arrays.as_inexact(features(X), "features(X)", X.dtype)
+    if out.ndim != 2 or len(out) != len(X):
+        raise ValueError(f"`features` must map shape {X.shape} to ({len(X)}, m), but gave {out.shape}.")
+    return out
+
+
+def apply_kernel(kernel: Kernel, A: Inexact[Array, "a d"], B: Inexact[Array, "b d"]) -> Inexact[Array, "a b"]:
+    """The kernel matrix, at the points' precision."""
+    out = arrays.as_inexact(kernel(A, B), "kernel(A, B)", A.dtype)
+    if out.shape != (len(A), len(B)):
+        raise ValueError(f"`kernel` must give a matrix of shape {(len(A), len(B))}, but gave {out.shape}.")
+    return out
+
+
+def as_inputs(X: Any, name: str, dtype: np.dtype) -> Inexact[Array, "n d"]:
+    """X as a matrix."""
+    X = arrays.as_inexact(X, name, dtype)
+    if X.ndim != 2:
+        hint = f" For a single feature, pass {name}[:, None]." if X.ndim == 1 else ""
+        raise ValueError(f"`{name}` must have shape (n, d), got {X.shape}.{hint}")
+    return X
+
+
+def as_targets(y: Any, n: int, dtype: np.dtype) -> Inexact[Array, "n *t"]:
+    """y as a vector or a matrix with n rows."""
+    y = arrays.as_inexact(y, "y", dtype)
+    if y.ndim not in (1, 2) or len(y) != n or y.size == 0:
+        raise ValueError(f"`y` must have shape ({n},) or ({n}, t) to match X's rows, got {y.shape}.")
+    return y
+
+
+def as_weights(sample_weight: Any, n: int, dtype: np.dtype) -> Float[Array, " n"] | None:
+    """`sample_weight` as a vector of length n, if it was given."""
+    if sample_weight is None:
+        return None
+    s = arrays.as_real(sample_weight, "sample_weight", dtype)
+    if s.shape != (n,):
+        raise ValueError(f"`sample_weight` must have shape ({n},), got {s.shape}.")
+    return s
+
+
+def as_flag(value: Any, name: str) -> bool:
+    """An option that is on or off."""
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(
+            f"`{name}` must be True or False (bind it with functools.partial under jit), got {value!r}."
+        )
+    return bool(value)
+
+
+def prepare(
+    X: Any,
+    y: Any = None,
+    *,
+    intercept: bool = False,
+    sample_weight: Any = None,
+    kernel: Kernel | None = None,
+    features: FeatureMap | None = None,
+    penalty: Penalty | None = None,
+    prior_mean: Any = None,
+    method: Method = "auto",
+) -> Problem:
+    """Check shapes, types and combinations. `y` only has a say in the precision."""
+    dtype = arrays.precision(X=X) if y is None else arrays.precision(X=X, y=y)
+    X = as_inputs(X, "X", dtype)
+    if X.size == 0:
+        raise ValueError(f"`X` must have at least one row and one column, got shape {X.shape}.")
+    if method not in get_args(Method):
+        raise ValueError(f"`method` must be one of {get_args(Method)}, got {method!r}.")
+    intercept = as_flag(intercept, "intercept")
+
+    if features is not None:
+        arrays.require(features, FeatureMap, "features", "tj.features.Polynomial(2)")
+    if kernel is not None:
+        arrays.require(kernel, Kernel, "kernel", "tj.kernels.RBF(1.0)")
+        for name, value in {"features": features, "penalty": penalty, "prior_mean": prior_mean}.items():
+            if value is not None:
+                raise ValueError(f"`kernel` and `{name}` cannot be combined: `{name}` is for linear models.")
+        if isinstance(kernel, Precomputed) and X.shape[0] != X.shape[1]:
+            raise ValueError(f"With kernel=Precomputed(), `X` must be square, got shape {X.shape}.")
+        intercept = intercept or kernel._leaves_lines_free()
+
+    if penalty is not None or prior_mean is not None:
+        d = X.shape[1] if features is None else jax.eval_shape(apply_features, features, X).shape[1]
+        if penalty is not None:
+            arrays.require(penalty, Penalty, "penalty", "tj.penalties.Difference(2)")
+            penalty._check(d)
+        if prior_mean is not None:
+            prior_mean = arrays.as_inexact(prior_mean, "prior_mean", dtype)
+            prior_mean = prior_mean.T if prior_mean.ndim == 2 else prior_mean
+            allowed = [(d,)] + ([] if y is None else [(*np.shape(y)[1:], d)])
+            if prior_mean.shape not in allowed:
+                raise ValueError(
+                    f"`prior_mean` must have shape ({d},) or that of `coef`, got {prior_mean.T.shape}."
+                )
+
+    weights = as_weights(sample_weight, len(X), dtype)
+    return Problem(X, weights, kernel, features, penalty, prior_mean, intercept, method)

@@ -1,0 +1,1 @@
+"""Scoring a grid and choosing from it."""

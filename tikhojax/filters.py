@@ -1,0 +1,249 @@
+"""Spectral filters. `filter(mu)` is φ(μ), the share of the mode with eigenvalue μ that the fit keeps.
+
+An array in a filter's first field makes a path, and its axes lead:
+
+>>> import tikhojax as tj
+>>> print(tj.filters.Tikhonov([1.0, 3.0])([1.0, 3.0]))
+[[0.5  0.75]
+ [0.25 0.5 ]]
+"""
+
+import abc
+import dataclasses
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from ._base import arrays
+from ._base.compiled import compiled
+from ._base.linalg import safe_divide
+from ._base.polynomials import nu_gain
+
+__all__ = [
+    "Cutoff",
+    "DualTikhonov",
+    "Filter",
+    "GradientFlow",
+    "IteratedTikhonov",
+    "Landweber",
+    "Nu",
+    "Tikhonov",
+    "Truncated",
+]
+
+
+class Filter(eqx.Module):
+    """A filter φ with φ(0) = 0. A subclass defines `__call__`, for a scalar in its first field."""
+
+    @abc.abstractmethod
+    def __call__(self, mu: Float[Array, " m"], /) -> Float[Array, " m"]:
+        """φ(μ), given the whole spectrum."""
+
+    def _gain(self, mu: Float[Array, " m"]) -> Float[Array, " m"]:
+        """g = φ(μ)/μ, and its limit at 0."""
+        # A first Taylor term at 0, which keeps g'(0) right. A φ that is not smooth there gets 0.
+        zero = mu == 0
+        slope = jax.jvp(self, (jnp.where(zero, mu / 2, jnp.max(mu)),), (jnp.ones_like(mu),))[1]
+        return jnp.where(zero, jnp.nan_to_num(slope, posinf=0), safe_divide(self(jnp.where(zero, 1, mu)), mu))
+
+    def _remainder(self, mu: Float[Array, " m"]) -> Float[Array, " m"]:
+        """1 − φ(μ)."""
+        return 1 - mu * self._gain(mu)
+
+    def _is_valid(self) -> Bool[Array, "*path"]:
+        """Where the parameters are in range."""
+        return ~jnp.isnan(self._parameter)
+
+    def _strength(self) -> Array:
+        """A number that rises with the amount of regularization."""
+        return self._parameter
+
+    def _at_top(self, top: Float[Array, ""]) -> Self:
+        """This filter, with any default that depends on the largest eigenvalue filled in."""
+        return self
+
+    @property
+    def _parameter(self) -> Array:
+        """The first field: the one that may make a path."""
+        return jnp.asarray(getattr(self, dataclasses.fields(self)[0].name))
+
+    def _with(self, parameter: Array) -> Self:
+        """This filter with another first field."""
+        return eqx.tree_at(lambda f: getattr(f, dataclasses.fields(f)[0].name), self, parameter)
+
+
+class _BuiltIn(Filter):
+    """Defined by g = φ/μ, which has no cancellation at small μ."""
+
+    @abc.abstractmethod
+    def _gain(self, mu: Float[Array, " m"]) -> Float[Array, " m"]: ...
+
+    def __call__(self, mu: Any, /) -> Float[Array, "..."]:
+        return _factors(self, arrays.as_real(mu, "mu", arrays.precision(mu=mu)))
+
+    def _is_valid(self) -> Bool[Array, "*path"]:
+        return self._parameter >= 0
+
+
+@compiled()
+def _factors(filter: _BuiltIn, mu: Array) -> Array:
+    filter, flat = arrays.cast(filter, mu.dtype), mu.ravel()
+    gains = jax.vmap(lambda value: filter._with(value)._at_top(jnp.max(mu))._gain(flat))(
+        filter._parameter.ravel()
+    )
+    phi = jnp.where(filter._is_valid().reshape(-1, 1), flat * gains, jnp.nan)
+    return phi.reshape(filter._parameter.shape + mu.shape)
+
+
+class _Penalized(_BuiltIn):
+    lam: Float[Array, "*path"]
+
+    def __init__(self, lam: Any) -> None:
+        self.lam = arrays.as_real(lam, "lam")
+
+
+class Tikhonov(_Penalized):
+    """μ/(μ + λ): ridge regression."""
+
+    def _gain(self, mu: Array) -> Array:
+        return safe_divide(1, mu + self.lam)
+
+    def _remainder(self, mu: Array) -> Array:
+        infinite = jnp.isinf(self.lam)
+        return jnp.where(infinite, 1, jnp.where(infinite, 0, self.lam) * self._gain(mu))
+
+
+class IteratedTikhonov(_Penalized):
+    """1 − (λ/(μ + λ))^order: ridge applied `order` times, each time to what the last left over."""
+
+    order: int = eqx.field(static=True)
+
+    def __init__(self, lam: Any, order: int = 2) -> None:
+        super().__init__(lam)
+        self.order = arrays.as_static_count(order, "order", least=1)
+
+    def _gain(self, mu: Array) -> Array:
+        once = Tikhonov(self.lam)
+        gain, left = once._gain(mu).astype(mu.dtype), once._remainder(mu).astype(mu.dtype)
+        return jax.lax.fori_loop(1, self.order, lambda _, total: gain + left * total, gain)
+
+    def _remainder(self, mu: Array) -> Array:
+        return Tikhonov(self.lam)._remainder(mu).astype(mu.dtype) ** self.order
+
+
+class DualTikhonov(_Penalized):
+    """μ²/(μ² + λ): the penalty is on the size of α, not of f."""
+
+    def _gain(self, mu: Array) -> Array:
+        return mu * safe_divide(1, mu**2 + self.lam)
+
+
+class Cutoff(_BuiltIn):
+    """1 where μ > threshold, else 0."""
+
+    threshold: Float[Array, "*path"]
+
+    def __init__(self, threshold: Any) -> None:
+        self.threshold = arrays.as_real(threshold, "threshold")
+
+    def _gain(self, mu: Array) -> Array:
+        return safe_divide(1, jnp.where(mu > self.threshold, mu, 0))
+
+
+class _Counted(_BuiltIn):
+    """A filter whose first field regularizes less as it grows."""
+
+    def _strength(self) -> Array:
+        return -self._parameter
+
+
+class Truncated(_Counted):
+    """1 for the `rank` largest eigenvalues, else 0: the truncated SVD."""
+
+    rank: Int[Array, "*path"]
+
+    def __init__(self, rank: Any) -> None:
+        self.rank = arrays.as_counts(rank, "rank")
+
+    def _gain(self, mu: Array) -> Array:
+        place = jnp.argsort(jnp.argsort(-mu))
+        return safe_divide(1, jnp.where(place < self.rank, mu, 0))
+
+
+def _saturation(x: Array) -> Array:
+    """(1 − e⁻ˣ)/x, with its derivatives right down to x = 0."""
+    small = jnp.abs(x) < 0.1
+    near, far = jnp.where(small, x, 0), jnp.where(small, 1, x)
+    series = jnp.ones_like(x)
+    for k in range(11, 1, -1):
+        series = 1 - near / k * series
+    return jnp.where(small, series, -jnp.expm1(-far) / far)
+
+
+class GradientFlow(_Counted):
+    """1 − e^(−tμ): gradient descent in continuous time."""
+
+    time: Float[Array, "*path"]
+
+    def __init__(self, time: Any) -> None:
+        self.time = arrays.as_real(time, "time")
+
+    def _gain(self, mu: Array) -> Array:
+        forever = jnp.isinf(self.time)
+        time = jnp.where(forever, 0, self.time)
+        return jnp.where(forever, safe_divide(1, mu), time * _saturation(time * mu))
+
+
+class _Stepped(_Counted):
+    """An iteration with step ρ on the normal equations, by default 1/μmax."""
+
+    steps: Int[Array, "*path"]
+    rho: Float[Array, ""] | None
+
+    def __init__(self, steps: Any, rho: Any = None) -> None:
+        self.steps = arrays.as_counts(steps, "steps")
+        self.rho = None if rho is None else arrays.as_scalar(rho, "rho")
+
+    @property
+    def _step(self) -> Array:
+        assert self.rho is not None, "`_at_top` fills it in"
+        return self.rho
+
+    def _at_top(self, top: Float[Array, ""]) -> Self:
+        rho = safe_divide(1, top) if self.rho is None else self.rho
+        return eqx.tree_at(lambda f: f.rho, self, rho, is_leaf=lambda x: x is None)
+
+    def _is_valid(self) -> Bool[Array, "*path"]:
+        return (self.steps >= 0) & (True if self.rho is None else self.rho > 0)
+
+
+class Landweber(_Stepped):
+    """1 − (1 − ρμ)^steps: gradient descent from 0 with step size ρ/2. By default ρ = 1/μmax."""
+
+    def _gain(self, mu: Array) -> Array:
+        x, k = self._step * mu, self.steps.astype(mu.dtype)
+        # With (1 − x)ᵏ = e^(−kr), where r = −log(1 − x) = x / saturation(r).
+        small = x < 0.5
+        r = -jnp.log1p(-jnp.where(small, x, 0))
+        large = jnp.where(small, 1, x)
+        direct = (1 - (1 - large) ** jnp.maximum(k, 1)) / large * (k > 0)
+        return self._step * jnp.where(small, k * _saturation(k * r) / _saturation(r), direct)
+
+
+class Nu(_Stepped):
+    """Brakhage's ν-method on the spectrum scaled by 1/μmax. In k steps it goes as far as Landweber in k²."""
+
+    nu: Float[Array, ""]
+
+    def __init__(self, steps: Any, nu: Any = 1.0, *, rho: Any = None) -> None:
+        super().__init__(steps, rho)
+        self.nu = arrays.as_scalar(nu, "nu")
+
+    def _gain(self, mu: Array) -> Array:
+        return self._step * nu_gain(self._step * mu, self.steps, self.nu)
+
+    def _is_valid(self) -> Bool[Array, "*path"]:
+        return super()._is_valid() & (self.nu > 0)

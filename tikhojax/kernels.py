@@ -1,0 +1,219 @@
+"""Kernels. `kernel(A, B)` is the matrix of values between the rows of A and the rows of B.
+
+Kernels add, multiply, and scale by a number:
+
+>>> import tikhojax as tj
+>>> kernel = 2.0 * tj.kernels.RBF(0.5) + tj.kernels.Linear()
+>>> print(kernel([[1.0, 0.0]], [[1.0, 0.0]]))
+[[3.]]
+"""
+
+import abc
+import math
+from typing import Any
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, ArrayLike, Bool, Float, Inexact
+
+from ._base import arrays
+from ._base.compiled import compiled
+from ._base.distances import squared_distances
+from ._base.linalg import adjoint, matmul, safe_sqrt
+
+__all__ = ["RBF", "CubicSpline", "Exponential", "Kernel", "Linear", "Matern", "Polynomial", "Precomputed"]
+
+
+class Kernel(eqx.Module):
+    """A positive semidefinite kernel. A subclass defines `__call__`."""
+
+    __array_ufunc__ = None  # So that a NumPy scalar times a kernel reaches `__rmul__`.
+
+    @abc.abstractmethod
+    def __call__(self, A: Inexact[Array, "a d"], B: Inexact[Array, "b d"], /) -> Inexact[Array, "a b"]:
+        """The matrix k(aᵢ, bⱼ)."""
+
+    def _is_valid(self) -> Bool[Array, ""]:
+        """Whether the parameters are in range."""
+        return jnp.array(True)
+
+    def _leaves_lines_free(self) -> bool:
+        """Whether constants and straight lines go unpenalized."""
+        return False
+
+    def __add__(self, other: "Kernel") -> "Kernel":
+        return _Sum(self, other) if isinstance(other, Kernel) else NotImplemented
+
+    def __mul__(self, other: "Kernel | ArrayLike") -> "Kernel":
+        return _Product(self, other) if isinstance(other, Kernel) else _Multiple(self, other)
+
+    def __rmul__(self, other: ArrayLike) -> "Kernel":
+        return _Multiple(self, other)
+
+
+class _BuiltIn(Kernel):
+    """Takes points as users hold them, and computes at their precision."""
+
+    @abc.abstractmethod
+    def _matrix(self, A: Inexact[Array, "a d"], B: Inexact[Array, "b d"]) -> Inexact[Array, "a b"]: ...
+
+    def __call__(self, A: Any, B: Any, /) -> Inexact[Array, "a b"]:
+        same, dtype = A is B, arrays.precision(A=A, B=B)
+        A, B = arrays.as_inexact(A, "A", dtype), arrays.as_inexact(B, "B", dtype)
+        if A.ndim != 2 or B.ndim != 2 or A.shape[1] != B.shape[1]:
+            raise ValueError(
+                f"A kernel takes points of shapes (a, d) and (b, d), got {A.shape} and {B.shape}."
+            )
+        return _matrix(self, A, None if same else B)
+
+
+@compiled()
+def _matrix(kernel: _BuiltIn, A: Array, B: Array | None) -> Array:
+    return arrays.cast(kernel, A.dtype)._matrix(A, A if B is None else B)
+
+
+class _Radial(_BuiltIn):
+    """A function of r, the Euclidean distance after dividing by a scalar or per-feature length scale."""
+
+    lengthscale: Float[Array, "*#d"]
+
+    def __init__(self, lengthscale: Any = 1.0) -> None:
+        self.lengthscale = arrays.as_real(lengthscale, "lengthscale")
+
+    def _squared_distances(self, A: Array, B: Array, *, smooth: bool) -> Float[Array, "a b"]:
+        if self.lengthscale.shape not in ((), (1,), A.shape[1:]):
+            raise ValueError(
+                f"`lengthscale` must be a scalar or have one entry for each of the {A.shape[1]} features, "
+                f"got shape {self.lengthscale.shape}. Use jax.vmap for a grid of length scales."
+            )
+        return squared_distances(A, B, self.lengthscale, smooth=smooth)
+
+    def _is_valid(self) -> Bool[Array, ""]:
+        return jnp.all(self.lengthscale > 0)
+
+
+class RBF(_Radial):
+    """exp(−r²/2), with r = ‖(a − b)/lengthscale‖. scikit-learn's `gamma` is 1/(2 lengthscale²)."""
+
+    def _matrix(self, A: Array, B: Array) -> Array:
+        return jnp.exp(-self._squared_distances(A, B, smooth=True) / 2)
+
+
+class Exponential(_Radial):
+    """exp(−r), with r = ‖(a − b)/lengthscale‖."""
+
+    def _matrix(self, A: Array, B: Array) -> Array:
+        return jnp.exp(-safe_sqrt(self._squared_distances(A, B, smooth=False)))
+
+
+class Matern(_Radial):
+    """The Matérn kernel of smoothness `nu`: 0.5 (`Exponential`), 1.5, 2.5, ..., or ∞ (`RBF`)."""
+
+    nu: float = eqx.field(static=True)
+
+    def __init__(self, lengthscale: Any = 1.0, nu: float = 1.5) -> None:
+        if not (nu == math.inf or (nu > 0 and nu % 1 == 0.5)):
+            raise ValueError(f"`nu` must be 0.5, 1.5, 2.5, ... or infinity, got {nu!r}.")
+        super().__init__(lengthscale)
+        self.nu = float(nu)
+
+    def _matrix(self, A: Array, B: Array) -> Array:
+        if self.nu in (0.5, math.inf):
+            return (Exponential if self.nu == 0.5 else RBF)(self.lengthscale)(A, B)
+        r2, p = self._squared_distances(A, B, smooth=True), int(self.nu)
+        s = safe_sqrt(2 * self.nu * r2)
+        series = jnp.zeros_like(s)
+        for k in reversed(range(p + 1)):
+            series = series * s + 2**k * math.comb(p, k) / math.perm(2 * p, k)
+        # Near 0 the square root would lose the curvature, which the first Taylor term keeps.
+        taylor = 1 - self.nu / (2 * self.nu - 2) * r2
+        return jnp.where(r2 < arrays.eps(r2), taylor, series * jnp.exp(-s))
+
+
+class Linear(_BuiltIn):
+    """a·b."""
+
+    def _matrix(self, A: Array, B: Array) -> Array:
+        return matmul(A, adjoint(B))
+
+
+class Polynomial(_BuiltIn):
+    """(a·b + offset)^degree."""
+
+    degree: int = eqx.field(static=True)
+    offset: Float[Array, ""]
+
+    def __init__(self, degree: int, offset: Any = 1.0) -> None:
+        self.degree = arrays.as_static_count(degree, "degree")
+        self.offset = arrays.as_scalar(offset, "offset")
+
+    def _matrix(self, A: Array, B: Array) -> Array:
+        return (matmul(A, adjoint(B)) + self.offset) ** self.degree
+
+    def _is_valid(self) -> Bool[Array, ""]:
+        return self.offset >= 0
+
+
+class CubicSpline(_BuiltIn):
+    """|a − b|³/12 on one input: the penalty is ∫f″², and straight lines are free.
+
+    The fit is the natural cubic smoothing spline. It always has an intercept.
+    """
+
+    def _matrix(self, A: Array, B: Array) -> Array:
+        if A.shape[1] != 1 or jnp.iscomplexobj(A):
+            raise ValueError(f"CubicSpline takes one real input, got {A.shape[1]} columns of {A.dtype}.")
+        return jnp.abs(A - B.T) ** 3 / 12
+
+    def _leaves_lines_free(self) -> bool:
+        return True
+
+
+class Precomputed(Kernel):
+    """X is the n × n kernel matrix itself, and `predict` takes the n_new × n matrix."""
+
+    def __call__(self, A: Any, B: Any, /) -> Inexact[Array, "a b"]:
+        return arrays.as_inexact(A, "A", arrays.precision(A=A))
+
+
+class _Combination(_BuiltIn):
+    parts: tuple[Kernel, ...]
+
+    def __init__(self, *parts: Kernel) -> None:
+        if any(isinstance(part, Precomputed) for part in parts):
+            raise TypeError("Precomputed() cannot be combined or scaled. Do that to the matrix itself.")
+        self.parts = parts
+
+    def _is_valid(self) -> Bool[Array, ""]:
+        return jnp.all(jnp.array([part._is_valid() for part in self.parts]))
+
+    def _leaves_lines_free(self) -> bool:
+        return any(part._leaves_lines_free() for part in self.parts)
+
+
+class _Sum(_Combination):
+    def _matrix(self, A: Array, B: Array) -> Array:
+        return self.parts[0](A, B) + self.parts[1](A, B)
+
+
+class _Product(_Combination):
+    def __check_init__(self) -> None:
+        if self._leaves_lines_free():
+            raise TypeError("A product with CubicSpline() is not a kernel. Sums and multiples are.")
+
+    def _matrix(self, A: Array, B: Array) -> Array:
+        return self.parts[0](A, B) * self.parts[1](A, B)
+
+
+class _Multiple(_Combination):
+    factor: Float[Array, ""]
+
+    def __init__(self, kernel: Kernel, factor: Any) -> None:
+        super().__init__(kernel)
+        self.factor = arrays.as_scalar(factor, "A kernel's multiplier")
+
+    def _matrix(self, A: Array, B: Array) -> Array:
+        return self.factor * self.parts[0](A, B)
+
+    def _is_valid(self) -> Bool[Array, ""]:
+        return super()._is_valid() & (self.factor >= 0)

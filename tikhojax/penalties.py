@@ -1,0 +1,173 @@
+"""Penalties ‖Lw‖² in place of ‖w‖². Whatever L maps to zero is left free.
+
+>>> import jax.numpy as jnp, tikhojax as tj
+>>> fit = tj.ridge(jnp.eye(3), [0, 1, 0], 1 / 3, penalty=tj.penalties.Difference(2))
+>>> print((7 * fit.coef).round(3))
+[2. 3. 2.]
+"""
+
+import abc
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Inexact, Int
+
+from ._base import arrays
+from ._base.derivatives import frozen
+from ._base.linalg import adjoint, inner, svd, times
+
+__all__ = ["Diagonal", "Difference", "Groups", "Matrix", "Penalty"]
+
+
+class Penalty(eqx.Module):
+    """The penalty ‖Lw‖² = wᴴΩw. A subclass defines `__call__`, which applies L."""
+
+    @abc.abstractmethod
+    def __call__(self, w: Inexact[Array, " d"], /) -> Inexact[Array, " k"]:
+        """Lw, which must be linear in w."""
+
+    def _check(self, d: int) -> None:
+        """Raise unless this penalty fits d coefficients."""
+
+    def _is_valid(self) -> Bool[Array, ""]:
+        return arrays.all_finite(self)
+
+    def _times(self, w: Inexact[Array, "*b d"]) -> Inexact[Array, "*b d"]:
+        """Ωw for each vector w."""
+
+        def one(w: Array) -> Array:
+            Lw, transpose = jax.vjp(self, w)
+            return jnp.conj(transpose(jnp.conj(Lw))[0])
+
+        return jnp.vectorize(one, signature="(d)->(d)")(w)
+
+    def _value(self, w: Inexact[Array, "*b d"]) -> Float[Array, "*b"]:
+        """wᴴΩw for each vector w."""
+        Lw = jnp.vectorize(self, signature="(d)->(k)")(w)
+        return inner(Lw, Lw)
+
+    def _rank(self, sigma: Float[Array, " d"]) -> Int[Array, ""] | int:
+        """The rank of L, given its singular values."""
+        return jnp.sum(sigma > 10 * arrays.eps(sigma) * sigma[0])
+
+    def _whiten(self, d: int, dtype: np.dtype) -> tuple[Inexact[Array, "d d"], Bool[Array, " d"]]:
+        """A frozen, invertible T and a mask `free`, such that TᴴΩT = diag(not free)."""
+        L = jax.vmap(frozen(self), out_axes=1)(jnp.eye(d, dtype=dtype))
+        _, sigma, Vh = svd(jnp.pad(frozen(L), ((0, max(d - len(L), 0)), (0, 0))))
+        free = jnp.arange(d) >= self._rank(sigma)
+        return adjoint(Vh) / jnp.where(free, 1, sigma), free
+
+
+class _Weighted(Penalty):
+    """Σ pⱼwⱼ². It is written in p and not √p, which has no derivative at 0."""
+
+    @abc.abstractmethod
+    def _diagonal(self) -> Float[Array, " d"]: ...
+
+    def __call__(self, w: Inexact[Array, " d"], /) -> Inexact[Array, " d"]:
+        return jnp.sqrt(self._diagonal()) * w
+
+    def _check(self, d: int) -> None:
+        if (shape := jax.eval_shape(self._diagonal).shape) != (d,):
+            raise ValueError(
+                f"`penalty` must have one entry for each of the {d} features, got shape {shape}."
+            )
+
+    def _is_valid(self) -> Bool[Array, ""]:
+        return jnp.all((self._diagonal() >= 0) & (self._diagonal() < jnp.inf))
+
+    def _times(self, w: Inexact[Array, "*b d"]) -> Inexact[Array, "*b d"]:
+        return self._diagonal() * w
+
+    def _value(self, w: Inexact[Array, "*b d"]) -> Float[Array, "*b"]:
+        return inner(w, self._times(w))
+
+    def _whiten(self, d: int, dtype: np.dtype) -> tuple[Inexact[Array, "d d"], Bool[Array, " d"]]:
+        p = frozen(self._diagonal())
+        return jnp.diag(jnp.where(p == 0, 1, p) ** -0.5).astype(dtype), p == 0
+
+
+class Diagonal(_Weighted):
+    """Σ pⱼwⱼ². A feature with pⱼ = 0 is free."""
+
+    p: Float[Array, " d"]
+
+    def __init__(self, p: Any) -> None:
+        self.p = arrays.as_real(p, "p")
+
+    def _diagonal(self) -> Float[Array, " d"]:
+        return self.p
+
+
+class Groups(_Weighted):
+    """`Diagonal(p[ids])`: feature j is in group `ids[j]`, counted from 0, and each group has a weight."""
+
+    ids: Int[Array, " d"]
+    p: Float[Array, " groups"]
+
+    def __init__(self, ids: Any, p: Any) -> None:
+        self.ids = arrays.as_counts(ids, "ids")
+        self.p = arrays.as_real(p, "p")
+
+    def _check(self, d: int) -> None:
+        if self.p.ndim != 1:
+            raise ValueError(
+                f"`p` must have one entry for each group, got shape {self.p.shape}. "
+                "Only `evaluate` and `select` take rows of candidates."
+            )
+        super()._check(d)
+
+    def _diagonal(self) -> Float[Array, " d"]:
+        known = (self.ids >= 0) & (self.ids < self.p.shape[-1])
+        return jnp.where(known, self.p[..., self.ids], jnp.nan)
+
+
+class Matrix(Penalty):
+    """‖Lw‖², for a matrix L of shape (k, d) or an operator whose method `mv` applies it."""
+
+    L: Any
+
+    def __init__(self, L: Any) -> None:
+        self.L = L if hasattr(L, "mv") else arrays.as_inexact(L, "L", arrays.precision(L=L))
+
+    def __call__(self, w: Inexact[Array, " d"], /) -> Inexact[Array, " k"]:
+        if not hasattr(self.L, "mv"):
+            return times(self.L, w)
+        return arrays.as_inexact(self.L.mv(w.astype(self.L.in_structure().dtype)), "L", w.dtype)
+
+    def _check(self, d: int) -> None:
+        shape = (self.L.out_size(), self.L.in_size()) if hasattr(self.L, "mv") else self.L.shape
+        if len(shape) != 2 or shape[1] != d:
+            raise ValueError(f"`L` must have shape (k, {d}), one column for each feature; got {shape}.")
+
+
+class Difference(Penalty):
+    """The summed squares of w's differences of the given order. Polynomials of lower degree are free.
+
+    With `shape`, w is a flattened image of that shape, and differences are taken along every axis.
+    """
+
+    order: int = eqx.field(static=True)
+    shape: tuple[int, ...] | None = eqx.field(static=True)
+
+    def __init__(self, order: int = 1, shape: Sequence[int] | None = None) -> None:
+        self.order = arrays.as_static_count(order, "order")
+        self.shape = None if shape is None else tuple(arrays.as_static_count(k, "shape", 1) for k in shape)
+
+    def __call__(self, w: Inexact[Array, " d"], /) -> Inexact[Array, " k"]:
+        if self.order == 0:
+            return w
+        image = w.reshape(self.shape or -1)
+        return jnp.concatenate([jnp.diff(image, self.order, axis).ravel() for axis in range(image.ndim)])
+
+    def _check(self, d: int) -> None:
+        if self.shape is not None and math.prod(self.shape) != d:
+            raise ValueError(f"`shape` {self.shape} does not hold the {d} features.")
+
+    def _rank(self, sigma: Float[Array, " d"]) -> int:
+        return len(sigma) - math.prod(min(self.order, k) for k in self.shape or sigma.shape)
