@@ -24,6 +24,10 @@ class Status(enum.IntEnum):
 
     OK = 0
     UNRESOLVED = 10
+    NOT_CONVERGED = 20
+    SEPARABLE = 30
+    INFEASIBLE = 40
+    DIVERGED = 50
     OUT_OF_RANGE = 90
     BAD_PARAMETER = 110
     BAD_LABELS = 120
@@ -45,13 +49,30 @@ _MESSAGES = {
         "Regularize more, use float64 (jax.config.update('jax_enable_x64', True)), or leave `method` at "
         "'auto'. A kernel matrix that is not positive semidefinite has the same effect."
     ),
+    Status.NOT_CONVERGED: (
+        "The solver did not converge to its tolerance. Raise `max_steps`, loosen `tol`, regularize more, "
+        "put the columns of X on one scale, or use float64."
+    ),
+    Status.SEPARABLE: (
+        "The classes are separable, so with no penalty the loss has no minimum and the coefficients grow "
+        "for ever. Use a positive `lam` or a finite radius, and check that every class is present."
+    ),
+    Status.INFEASIBLE: (
+        "The bound cannot be met: even the least-squares fit leaves a larger residual, and that fit is "
+        "returned. Raise `noise`, or use a richer model."
+    ),
+    Status.DIVERGED: (
+        "The iteration diverged: the step size is too large. Leave `step_size` (or `rho`) at its default, "
+        "or keep it below 2/L."
+    ),
     Status.OUT_OF_RANGE: (
         "The result is not a finite number, or the data's squares do not fit this dtype. Rescale X and y "
         "toward 1 or use float64; for a score, check that enough rows remain to fit the unpenalized part."
     ),
     Status.BAD_PARAMETER: (
         "A parameter is NaN or out of range: `lam`, a radius, a noise level, a count or a penalty is "
-        "negative, or a length scale or step size is not positive."
+        "negative, a length scale or step size is not positive, a count is beyond `max_steps`, or a lower "
+        "bound is above its upper bound."
     ),
     Status.BAD_LABELS: (
         "`y` holds labels that this loss does not take: use {0, 1} or {-1, 1} for two classes, and the "
