@@ -3,5 +3,21 @@
 from . import features, filters, kernels, losses, penalties
 from ._base.status import Status, TroubleWarning
 from ._core.fit import Fit
+from ._core.spectrum import Spectrum, decompose
+from ._solvers.ridge import ridge
+from ._solvers.spectral import spectral
 
-__all__ = ["Fit", "Status", "TroubleWarning", "features", "filters", "kernels", "losses", "penalties"]
+__all__ = [
+    "Fit",
+    "Spectrum",
+    "Status",
+    "TroubleWarning",
+    "decompose",
+    "features",
+    "filters",
+    "kernels",
+    "losses",
+    "penalties",
+    "ridge",
+    "spectral",
+]

@@ -10,6 +10,7 @@ An array in a filter's first field makes a path, and its axes lead:
 
 import abc
 import dataclasses
+import functools
 from typing import Any, Self
 
 import equinox as eqx
@@ -44,10 +45,10 @@ class Filter(eqx.Module):
 
     def _gain(self, mu: Float[Array, " m"]) -> Float[Array, " m"]:
         """g = φ(μ)/μ, and its limit at 0."""
-        # A first Taylor term at 0, which keeps g'(0) right. A φ that is not smooth there gets 0.
-        zero = mu == 0
-        slope = jax.jvp(self, (jnp.where(zero, mu / 2, jnp.max(mu)),), (jnp.ones_like(mu),))[1]
-        return jnp.where(zero, jnp.nan_to_num(slope, posinf=0), safe_divide(self(jnp.where(zero, 1, mu)), mu))
+        # Near 0 this is φ'(μ/2), which keeps g'(0) right. A φ that is not smooth there gets 0.
+        zero, top = mu == 0, jnp.max(mu)
+        slope = jax.jvp(self, (jnp.where(zero, mu / 2, top),), (zero.astype(mu.dtype),))[1]
+        return jnp.where(zero, jnp.nan_to_num(slope, posinf=0), safe_divide(self(mu), mu)).astype(mu.dtype)
 
     def _remainder(self, mu: Float[Array, " m"]) -> Float[Array, " m"]:
         """1 − φ(μ)."""
@@ -60,6 +61,10 @@ class Filter(eqx.Module):
     def _strength(self) -> Array:
         """A number that rises with the amount of regularization."""
         return self._parameter
+
+    def _diverges(self, top: Float[Array, ""]) -> Bool[Array, "*#path"]:
+        """Where this is an iteration whose step is too large for the largest eigenvalue."""
+        return jnp.array(False)
 
     def _at_top(self, top: Float[Array, ""]) -> Self:
         """This filter, with any default that depends on the largest eigenvalue filled in."""
@@ -116,6 +121,16 @@ class Tikhonov(_Penalized):
         return jnp.where(infinite, 1, jnp.where(infinite, 0, self.lam) * self._gain(mu))
 
 
+def _tikhonov(lam: Float[Array, "*path"]) -> Tikhonov:
+    """`Tikhonov(lam)` at the precision that `lam` already has."""
+    return jax.tree.unflatten(_tikhonov_structure(), [lam])
+
+
+@functools.cache
+def _tikhonov_structure() -> Any:
+    return jax.tree.structure(Tikhonov(0.0))
+
+
 class IteratedTikhonov(_Penalized):
     """1 − (λ/(μ + λ))^order: ridge applied `order` times, each time to what the last left over."""
 
@@ -126,12 +141,12 @@ class IteratedTikhonov(_Penalized):
         self.order = arrays.as_static_count(order, "order", least=1)
 
     def _gain(self, mu: Array) -> Array:
-        once = Tikhonov(self.lam)
-        gain, left = once._gain(mu).astype(mu.dtype), once._remainder(mu).astype(mu.dtype)
+        once = _tikhonov(self.lam)
+        gain, left = once._gain(mu), once._remainder(mu)
         return jax.lax.fori_loop(1, self.order, lambda _, total: gain + left * total, gain)
 
     def _remainder(self, mu: Array) -> Array:
-        return Tikhonov(self.lam)._remainder(mu).astype(mu.dtype) ** self.order
+        return _tikhonov(self.lam)._remainder(mu) ** self.order
 
 
 class DualTikhonov(_Penalized):
@@ -232,14 +247,17 @@ class Landweber(_Stepped):
         direct = (1 - (1 - large) ** jnp.maximum(k, 1)) / large * (k > 0)
         return self._step * jnp.where(small, k * _saturation(k * r) / _saturation(r), direct)
 
+    def _diverges(self, top: Float[Array, ""]) -> Bool[Array, "*#path"]:
+        return (self._at_top(top)._step * top > 2) & (self.steps > 0)
+
 
 class Nu(_Stepped):
     """Brakhage's ν-method on the spectrum scaled by 1/μmax. In k steps it goes as far as Landweber in k²."""
 
     nu: Float[Array, ""]
 
-    def __init__(self, steps: Any, nu: Any = 1.0, *, rho: Any = None) -> None:
-        super().__init__(steps, rho)
+    def __init__(self, steps: Any, nu: Any = 1.0) -> None:
+        super().__init__(steps)
         self.nu = arrays.as_scalar(nu, "nu")
 
     def _gain(self, mu: Array) -> Array:

@@ -78,6 +78,12 @@ class _Weighted(Penalty):
                 f"`penalty` must have one entry for each of the {d} features, got shape {shape}."
             )
 
+    def _known_free(self) -> int:
+        """How many features are free, or 0 if that is not known until the program runs."""
+        with jax.ensure_compile_time_eval():
+            count = jnp.sum(self._diagonal() == 0)
+        return 0 if isinstance(count, jax.core.Tracer) else int(count)
+
     def _is_valid(self) -> Bool[Array, ""]:
         return jnp.all((self._diagonal() >= 0) & (self._diagonal() < jnp.inf))
 

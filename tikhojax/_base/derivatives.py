@@ -14,7 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero
-from jaxtyping import Array, Inexact
+from jaxtyping import Array, Float, Inexact
 
 from .arrays import pad_axes
 from .compiled import standard_promotion
@@ -100,6 +100,17 @@ def inverse(M: Inexact[Array, "m m"], value: Inexact[Array, "m m"]) -> Inexact[A
 def _inverse_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
     S = inverse(*primals)
     return S, -matmul(matmul(S, tangents[0]), S)
+
+
+@jax.custom_jvp
+def log_det(M: Inexact[Array, "m m"], known: Inexact[Array, "m m"]) -> Float[Array, ""]:
+    """log|det M| less its frozen value, given that M⁻¹ is `known`."""
+    return jnp.zeros((), M.real.dtype)
+
+
+@log_det.defjvp
+def _log_det_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
+    return log_det(*primals), jnp.sum(inverse(*primals).T * tangents[0]).real
 
 
 def attach(value: T, twin: Callable[[Any, Array], T], data: Any, grid: Array) -> T:

@@ -65,6 +65,16 @@ def add_diagonal(M: Inexact[Array, "m m"], diagonal: Array) -> Inexact[Array, "m
     return M + jnp.where(jnp.eye(len(M), dtype=bool), diagonal, 0)
 
 
+def outer_sum(A: Inexact[Array, "m k"], B: Inexact[Array, "n k"]) -> Inexact[Array, "m n"]:
+    """ABᴴ. For a column or two it is written entry by entry, so that it fuses and takes no memory."""
+    if A.shape[1] > 2:
+        return matmul(A, adjoint(B))
+    return sum(
+        (a[:, None] * jnp.conj(b) for a, b in zip(A.T, B.T, strict=True)),
+        jnp.zeros((len(A), len(B)), A.dtype),
+    )
+
+
 def top_eigenvalue(
     apply: Callable[[Array], Array], size: int, dtype: np.dtype, steps: int = 3
 ) -> Float[Array, ""]:

@@ -30,6 +30,7 @@ class Status(enum.IntEnum):
     DIVERGED = 50
     OUT_OF_RANGE = 90
     BAD_PARAMETER = 110
+    TOO_MANY_FREE = 115
     BAD_LABELS = 120
     BAD_DATA = 130
     BAD_WEIGHTS = 140
@@ -73,6 +74,10 @@ _MESSAGES = {
         "A parameter is NaN or out of range: `lam`, a radius, a noise level, a count or a penalty is "
         "negative, a length scale or step size is not positive, a count is beyond `max_steps`, or a lower "
         "bound is above its upper bound."
+    ),
+    Status.TOO_MANY_FREE: (
+        "With more features than rows, a traced `penalty` may leave at most 32 features free. Make the "
+        "penalty from concrete values, outside jit, or give those features a small positive penalty."
     ),
     Status.BAD_LABELS: (
         "`y` holds labels that this loss does not take: use {0, 1} or {-1, 1} for two classes, and the "

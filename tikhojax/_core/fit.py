@@ -72,6 +72,7 @@ class Fit(eqx.Module):
     status: Int[Array, "*path"]
     objective: Float[Array, "..."] | None
     slope: Inexact[Array, "..."] | None
+    _misfit: Float[Array, "..."] | None
     _model: Model
 
     @property
@@ -118,6 +119,24 @@ class Fit(eqx.Module):
         """f at the rows of X, with shape `path + (n_new,)`, and `+ (t,)` for several targets."""
         return _on_each_model(_predict, self, self._as_inputs(X))
 
+    def predict_std(self, X: Any, noise: Any = None) -> Float[Array, "..."]:
+        """The posterior standard deviation of f at the rows of X, in the shape of `predict`. For ridge only.
+
+        Ridge is the posterior mean under Gaussian noise and a Gaussian prior on f. `noise` is the noise's
+        standard deviation at weight 1, for all targets or for each; by default it is the value that
+        maximizes the evidence. The unpenalized part has a flat prior, and its uncertainty is included.
+        """
+        if self._model.posterior is None:
+            raise ValueError("`predict_std` needs a Fit from `ridge`, and one λ if method='cholesky'.")
+        if noise is not None:
+            noise = arrays.as_real(noise, "noise", self.norm.dtype)
+            if noise.shape not in ((), self.norm.shape[len(self.shape) :]):
+                raise ValueError(
+                    f"`noise` must be a scalar or have one entry per target, got shape {noise.shape}."
+                )
+            report(flag(~jnp.all(noise >= 0), Status.BAD_PARAMETER), "Fit.predict_std")
+        return _on_each_model(_predict_std, self, self._as_inputs(X), noise)
+
     def check(self) -> "Fit":
         """Raise `ValueError` if any entry had a bad value, warn if any had trouble, and return this fit."""
         if isinstance(self.status, jax.core.Tracer):
@@ -149,6 +168,16 @@ def _predict(fit: Fit, X: Inexact[Array, "k d"]) -> Inexact[Array, "..."]:
     return jnp.moveaxis(f, -1, axis)
 
 
+def _predict_std(fit: Fit, X: Inexact[Array, "k d"], noise: Array | None) -> Float[Array, "..."]:
+    assert fit._misfit is not None
+    lam, misfit = (x.reshape(*fit.shape, -1, 1) for x in (fit.lam, fit._misfit))
+    noise = None if noise is None else poison(noise, noise < 0).reshape(-1, 1)
+    std = jnp.broadcast_to(
+        fit._model.posterior.std(fit._model, X, lam, misfit, noise), (*misfit.shape[:-1], len(X))
+    )
+    return poison(std.mT if fit.norm.ndim > len(fit.shape) else std[..., 0, :], is_bad(fit.status))
+
+
 class Solution(eqx.Module):
     """A solver's answer in its own layout: path axes, then targets, then coefficients."""
 
@@ -156,6 +185,10 @@ class Solution(eqx.Module):
     intercept: Inexact[Array, "*path t"]  # Likewise.
     norm: Float[Array, "*path t"]
     slope: Inexact[Array, "*path t"] | None = None
+    misfit: Float[Array, "*path t"] | None = None  # What a posterior estimates the noise from.
+
+    def replace(self, **changes: Any) -> "Solution":
+        return dataclasses.replace(self, **changes)
 
 
 def assemble(
@@ -177,17 +210,9 @@ def assemble(
     finite = jnp.all(jnp.isfinite(coef), (-2, -1)) & jnp.all(jnp.isfinite(solution.intercept), -1)
     status = worst(status, flag(~finite & (status == Status.OK), Status.OUT_OF_RANGE))
 
-    parts = coef.mT, solution.intercept, solution.norm, solution.slope
+    parts = coef.mT, solution.intercept, solution.norm, solution.slope, solution.misfit
     if one_target:
         parts = jax.tree.map(lambda x: x[..., 0], parts)
-    (coef, intercept, norm, slope), objective = poison((parts, objective), is_bad(status))
-    return Fit(
-        coef,
-        intercept,
-        arrays.cast(lam, problem.dtype),
-        norm,
-        status,
-        objective,
-        slope,
-        Model.of(problem, posterior),
-    )
+    (coef, intercept, norm, slope, misfit), objective = poison((parts, objective), is_bad(status))
+    lam, model = arrays.cast(lam, problem.dtype), Model.of(problem, posterior)
+    return Fit(coef, intercept, lam, norm, status, objective, slope, misfit, model)

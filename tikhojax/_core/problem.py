@@ -1,5 +1,6 @@
 """The inputs and the options of a call: checked, cast, and with rows of weight zero made harmless."""
 
+import dataclasses
 from typing import Any, Literal, get_args
 
 import equinox as eqx
@@ -33,6 +34,30 @@ class Problem(eqx.Module):
     prior_mean: Inexact[Array, " m"] | None
     intercept: bool = eqx.field(static=True)
     method: Method = eqx.field(static=True)
+    primal: bool = eqx.field(static=True, default=False)  # Solve in the features even if X is wide.
+
+    def replace(self, **changes: Any) -> "Problem":
+        return dataclasses.replace(self, **changes)
+
+    def with_prior_mean(self, prior_mean: Any, y: Any) -> "Problem":
+        """This problem with a prior mean, of shape (d,) or that of `coef`, checked."""
+        if prior_mean is None:
+            return self
+        if self.kernel is not None:
+            raise ValueError(
+                "`kernel` and `prior_mean` cannot be combined: `prior_mean` is for linear models."
+            )
+        prior_mean, d = arrays.as_inexact(prior_mean, "prior_mean", self.dtype), self.width
+        if prior_mean.shape not in [(d,), (d, *np.shape(y)[1:])]:
+            raise ValueError(
+                f"`prior_mean` must have shape ({d},) or that of `coef`, got {prior_mean.shape}."
+            )
+        return self.replace(prior_mean=prior_mean.T)
+
+    @property
+    def width(self) -> int:
+        """The number of columns of `design`."""
+        return (self.X if self.features is None else jax.eval_shape(Problem.design, self)).shape[1]
 
     @property
     def dtype(self) -> np.dtype:
@@ -65,7 +90,7 @@ class Problem(eqx.Module):
             else:
                 usable = jnp.all(_ordinary(X), 1) & jnp.all(_ordinary(frozen(self).design()), 1)
                 X = jnp.where((idle & ~usable)[:, None], frozen(X[jnp.argmax(self.sample_weight)]), X)
-        return eqx.tree_at(lambda p: p.X, self, X)
+        return self.replace(X=X)
 
     def design(self) -> Inexact[Array, "n m"]:
         """The inputs after the feature map."""
@@ -106,6 +131,15 @@ class Problem(eqx.Module):
         if (s := self.sample_weight) is not None:
             found.append(flag(~(jnp.all((s >= 0) & (s < jnp.inf)) & jnp.any(s > 0)), Status.BAD_WEIGHTS))
         return worst(*found)
+
+
+def range_status(X: Inexact[Array, "n d"]) -> Int[Array, ""]:
+    """Whether X is finite, and of a size whose squares neither overflow nor vanish."""
+    size, info = jnp.max(jnp.abs(frozen(X))), jnp.finfo(X.dtype)
+    outside = (size > float(info.max * info.eps) ** 0.5) | (size > 0) & (
+        size < float(info.tiny / info.eps) ** 0.5
+    )
+    return worst(flag(~arrays.all_finite(X), Status.BAD_DATA), flag(outside, Status.OUT_OF_RANGE))
 
 
 def _ordinary(x: Array) -> Bool[Array, "..."]:
@@ -190,26 +224,16 @@ def prepare(
         arrays.require(features, FeatureMap, "features", "tj.features.Polynomial(2)")
     if kernel is not None:
         arrays.require(kernel, Kernel, "kernel", "tj.kernels.RBF(1.0)")
-        for name, value in {"features": features, "penalty": penalty, "prior_mean": prior_mean}.items():
+        for name, value in {"features": features, "penalty": penalty}.items():
             if value is not None:
                 raise ValueError(f"`kernel` and `{name}` cannot be combined: `{name}` is for linear models.")
         if isinstance(kernel, Precomputed) and X.shape[0] != X.shape[1]:
             raise ValueError(f"With kernel=Precomputed(), `X` must be square, got shape {X.shape}.")
         intercept = intercept or kernel._leaves_lines_free()
 
-    if penalty is not None or prior_mean is not None:
-        d = X.shape[1] if features is None else jax.eval_shape(apply_features, features, X).shape[1]
-        if penalty is not None:
-            arrays.require(penalty, Penalty, "penalty", "tj.penalties.Difference(2)")
-            penalty._check(d)
-        if prior_mean is not None:
-            prior_mean = arrays.as_inexact(prior_mean, "prior_mean", dtype)
-            prior_mean = prior_mean.T if prior_mean.ndim == 2 else prior_mean
-            allowed = [(d,)] + ([] if y is None else [(*np.shape(y)[1:], d)])
-            if prior_mean.shape not in allowed:
-                raise ValueError(
-                    f"`prior_mean` must have shape ({d},) or that of `coef`, got {prior_mean.T.shape}."
-                )
-
     weights = as_weights(sample_weight, len(X), dtype)
-    return Problem(X, weights, kernel, features, penalty, prior_mean, intercept, method)
+    problem = Problem(X, weights, kernel, features, penalty, None, intercept, method)
+    if penalty is not None:
+        arrays.require(penalty, Penalty, "penalty", "tj.penalties.Difference(2)")
+        penalty._check(problem.width)
+    return problem.with_prior_mean(prior_mean, y)

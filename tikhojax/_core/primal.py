@@ -1,0 +1,183 @@
+"""A linear model through its d × d normal equations: (AᴴPA + λΩ)w = AᴴPy, with A the centred X."""
+
+from collections.abc import Callable
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Inexact, Int
+
+from .._base import blocks
+from .._base.arrays import eps
+from .._base.derivatives import frozen, inverse, log_det, with_value
+from .._base.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_sqrt, times
+from ..filters import Filter, Tikhonov
+from ..penalties import Penalty
+from . import perturbation, tall
+from .factors import ACTIVE, FREE, NULL, Factors
+from .fit import Solution
+from .form import Form
+from .problem import Method, Problem, range_status
+from .view import Modes, View, nudged
+
+
+class Primal(Form):
+    X: Inexact[Array, "n d"]
+    mean: Inexact[Array, " d"]
+    penalty: Penalty | None
+    intercept: bool = eqx.field(static=True)
+
+    @staticmethod
+    def of(problem: Problem) -> "Primal":
+        X, weights = problem.design(), problem.weights
+        mean = blocks.weighted_mean(X, weights) if problem.intercept else jnp.zeros(X.shape[1], X.dtype)
+        return Primal(weights, X, mean, problem.penalty, problem.intercept)
+
+    @property
+    def centred(self) -> Inexact[Array, "n d"]:
+        return self.X - self.mean if self.intercept else self.X
+
+    def _centre(self, Y: Inexact[Array, "t n"]) -> tuple[Inexact[Array, "t n"], Inexact[Array, " t"]]:
+        offset = blocks.weighted_mean(Y.T, self.weights) if self.intercept else jnp.zeros(len(Y), Y.dtype)
+        return Y - offset[:, None], offset
+
+    def _gram(self, Y: Inexact[Array, "t n"] | None) -> tall.Gram:
+        Y = jnp.zeros((0, len(self.X)), self.X.dtype) if Y is None else self._centre(Y)[0]
+        G, moments = blocks.gram(self.X, self.mean, self.weights, Y)
+        return tall.Gram(G, moments, self.X, self.mean, self.weights, Y, self.penalty, self.intercept)
+
+    def _by_cholesky(self, gram: tall.Gram, lam: Array) -> tuple[Factors, Array]:
+        return tall.by_cholesky(gram, lam)
+
+    def _by_spectrum(self, gram: tall.Gram, filter: Filter, method: Method, rows: bool) -> Factors:
+        return tall.by_spectrum(gram, filter, method, rows)
+
+    def _metric(self, x: Array) -> Array:
+        return x if self.penalty is None else self.penalty._times(x)
+
+    def _equations(self, Y: Array, lam: Array, x: Array) -> Array:
+        A = self.centred
+        return adjoint_times(A, self.weights * (Y - times(A, x))) - lam * self._metric(x)
+
+    def _operator(self, lam: Array, x: Array) -> Array:
+        A = self.centred
+        return adjoint_times(A, self.weights * times(A, x)) + lam * self._metric(x)
+
+    def _solve(self, factors: Factors, lam: Array, v: Array, *, adjoint: bool) -> Array:
+        return factors.synthesize(factors.resolvent(lam) * factors.analyse(v))
+
+    def _onto_null(self, factors: Factors, v: Array) -> Array:
+        return factors.onto_null(v)
+
+    def _moments(self, factors: Factors, centred: Inexact[Array, "t n"]) -> Inexact[Array, "t d"]:
+        """WᴴAᴴPy."""
+        rows = factors.extra
+        if not isinstance(rows, tall.Rows):
+            return rows
+        sigma = jnp.where(rows.split & (factors.kind != FREE), jnp.sqrt(jnp.abs(factors.mu)), 1)
+        return sigma * adjoint_times(rows.vectors, jnp.sqrt(self.weights) * centred)
+
+    def _solution(self, w: Array, offset: Array, objective: Array | None = None) -> Solution:
+        intercept = offset - matmul(w, self.mean)
+        return Solution(w, intercept, safe_sqrt(self.squared_norm(w)), misfit=objective)
+
+    def ridge(self, factors: Factors, Y: Array, lam: Array) -> Solution:
+        Y, offset = self._centre(Y)
+        moments = frozen(self)._moments(factors, frozen(Y))
+        z = factors.resolvent(frozen(lam)) * moments
+        w = self._as_solution(factors, Y, lam, factors.synthesize(z))
+        explained = with_value(inner(adjoint_times(self.centred, self.weights * Y), w), inner(moments, z))
+        return self._solution(w, offset, inner(Y, self.weights * Y) - explained)
+
+    def filtered(self, factors: Factors, Y: Array, gains: Array) -> Solution:
+        Y, offset = self._centre(Y)
+        return self._solution(factors.synthesize(gains * self._moments(factors, Y)), offset)
+
+    def modes(self, factors: Factors, Y: Array) -> Modes:
+        U, slack, split = factors.extra
+        b = jnp.sqrt(self.weights) * self._centre(Y)[0]
+        # Projected twice, since U from a Gram matrix is only nearly orthonormal.
+        c = adjoint_times(U, b)
+        rest = b - times(U, split * c)
+        correction = split * adjoint_times(U, rest)
+        rest -= times(U, correction)
+        return Modes(factors, self.weights, U, c + correction, rest, slack, split, self.free_count(factors))
+
+    def _rotated(self, factors: Factors) -> tuple[Array, Array, Array, Array]:
+        """W, AW, and the Gram matrix and the penalty in that basis, where both are diagonal."""
+        W = (
+            factors.basis
+            if factors.triangular is None
+            else factors.synthesize(jnp.eye(len(self.mean), dtype=self.X.dtype)).T
+        )
+        A = matmul(self.centred, W)
+        return W, A, matmul(adjoint(A) * self.weights, A), matmul(adjoint(W), self._metric(W.T).T)
+
+    def _changes(self, G: Array, Omega: Array) -> tuple[Array, Array | None]:
+        return perturbation.change(G), None if self.penalty is None else perturbation.change(Omega)
+
+    def twin(self, factors: Factors, Y: Array) -> Callable[[Filter], View]:
+        (Y, offset), p, n = self._centre(Y), self.weights, jnp.sum(self.live)
+        W, A, G, Omega = self._rotated(factors)
+        moments, free = adjoint_times(A, p * Y), self.free_count(factors)
+        rows = factors.extra
+        degenerate = isinstance(rows, tall.Rows) and jnp.any(self.live & (rows.slack < eps(p) ** 0.5))
+
+        def view(filter: Filter) -> View:
+            if isinstance(filter, Tikhonov):
+                lam = nudged(factors, filter.lam, jnp.asarray(degenerate))
+                M, known = G + lam * Omega, jnp.diag(factors.resolvent(frozen(lam))).astype(G.dtype)
+                H = inverse(M, known)
+                dof = self.intercept + jnp.sum(H * G.T).real
+            else:
+                H, penalized = perturbation.response(factors, filter, *self._changes(G, Omega))
+                dof = free + penalized
+            z = times(H, moments)
+            w, residual = times(W, z), Y - times(A, z)
+            leverage = p * (self.intercept + inner(A, matmul(A, H)))
+            common = View(
+                residual,
+                residual / (1 - dof / n),
+                dof,
+                leverage,
+                w,
+                self.squared_norm,
+                solution=self._solution(w, offset),
+            )
+            if not isinstance(filter, Tikhonov):
+                return common
+
+            objective = inner(residual, p * residual) + lam * self.squared_norm(w)
+            return common._replace(
+                left_out=residual / (1 - leverage),
+                log_volume=(n - free) * jnp.log(objective)
+                + log_det(M, known)
+                - self._log_prior(factors, G, Omega),
+            )
+
+        return view
+
+    def _log_prior(self, factors: Factors, G: Array, Omega: Array) -> Array | float:
+        """The part of log det(G + λΩ) that does not belong to the evidence."""
+        if self.penalty is None:
+            return 0.0
+        if factors.triangular is not None:
+            raise ValueError(
+                "`Evidence` with a `penalty` reads the spectrum, which `method='cholesky'` lacks."
+            )
+        penalized, free = (factors.kind == ACTIVE) | (factors.kind == NULL), factors.kind == FREE
+        return sum(log_det(M, jnp.diag(mask).astype(M.dtype)) for M, mask in [(Omega, penalized), (G, free)])
+
+    def live_eigenvalues(self, factors: Factors) -> Array:
+        return perturbation.eigenvalues(factors, *self._changes(*self._rotated(factors)[2:]))
+
+    def eigenvectors(self, factors: Factors) -> Array:
+        return factors.basis
+
+    def squared_norm(self, coef: Array) -> Float[Array, "*b"]:
+        return jnp.sum(abs2(coef), -1) if self.penalty is None else self.penalty._value(coef)
+
+    def free_count(self, factors: Factors) -> Int[Array, ""]:
+        return self.intercept + factors.count(FREE)
+
+    def status(self) -> Int[Array, ""]:
+        return range_status(self.X)
