@@ -1,12 +1,18 @@
 """Tests run in float64 unless they ask for float32 data."""
 
+import os
+
 import jax
 import numpy as np
 import pytest
 
 jax.config.update("jax_enable_x64", True)
-# The problems are tiny, so nearly all the time goes to compiling. This halves it.
+
+# The problems are tiny, so nearly all the time goes to compiling. These settings cut that tenfold.
 jax.config.update("jax_disable_most_optimizations", True)
+if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it no longer knows.
+    flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flags}"
 
 
 def pytest_configure(config):

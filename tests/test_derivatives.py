@@ -39,7 +39,9 @@ def test_every_argument_with_zero_weights_and_repeated_rows(rng, form, name):
     check_derivatives(predictions, args)
 
     # A weight can only rise from zero, so the difference is one-sided.
-    along = jax.jit(lambda h: jax.jvp(lambda h: predictions((*args[:3], s + h * (s == 0), kernel)), (h,), (1.0,)))
+    along = jax.jit(
+        lambda h: jax.jvp(lambda h: predictions((*args[:3], s + h * (s == 0), kernel)), (h,), (1.0,))
+    )
     (at, slope), near, far = along(0.0), along(1e-5)[0], along(2e-5)[0]
     assert error(slope, (4 * near - 3 * at - far) / 2e-5) < 1e-5
 
@@ -49,7 +51,9 @@ def test_every_argument_with_zero_weights_and_repeated_rows(rng, form, name):
 def test_complex_data(rng, name, d):
     X, y = (a + 1j * b for a, b in zip(regression(rng, 10, d), regression(rng, 10, d), strict=True))
     s = np.arange(10.0)
-    check_derivatives(lambda a: solver(name)(*a[:3], intercept=True, sample_weight=a[3]).predict(X), (X, y, 0.1, s))
+    check_derivatives(
+        lambda a: solver(name)(*a[:3], intercept=True, sample_weight=a[3]).predict(X), (X, y, 0.1, s)
+    )
 
 
 def test_ties_in_the_spectrum():
@@ -61,7 +65,14 @@ def test_ties_in_the_spectrum():
 
 @pytest.mark.parametrize(
     "filter",
-    [F.IteratedTikhonov(0.1, 3), F.DualTikhonov(0.1), F.Cutoff(0.2), F.Truncated(3), F.Landweber(9), F.Nu(6, 1.5)],
+    [
+        F.IteratedTikhonov(0.1, 3),
+        F.DualTikhonov(0.1),
+        F.Cutoff(0.2),
+        F.Truncated(3),
+        F.Landweber(9),
+        F.Nu(6, 1.5),
+    ],
     ids=lambda f: type(f).__name__,
 )
 def test_filters_at_repeated_and_zero_eigenvalues(rng, filter):
@@ -99,9 +110,11 @@ def test_second_derivatives_of_ridge(rng, form):
     X, y = regression(rng, 10, d)
 
     def loss(a):
-        return jnp.sum(jnp.sin(tj.ridge(*a, intercept=True, kernel=kernel).predict(X)))
+        return jnp.sum(jnp.sin(tj.ridge(*a, intercept=True, kernel=kernel).predict(X + 0.3)))
 
-    check_derivatives(lambda a: jax.flatten_util.ravel_pytree(jax.grad(loss)(a))[0], (X, y, np.array([0.1, 1.0])))
+    check_derivatives(
+        lambda a: jax.flatten_util.ravel_pytree(jax.grad(loss)(a))[0], (X, y, np.array([0.1, 1.0]))
+    )
 
 
 def test_missing_derivatives_raise(rng):

@@ -52,9 +52,7 @@ def one_at_a_time(function: F) -> F:
 
     @wrapped.def_vmap
     def _batched(size: int, batched: list[bool], *args: Array) -> Any:
-        def together() -> Any:
-            inner = function if batched[0] else wrapped
-            return jax.vmap(inner, [0 if mapped else None for mapped in batched])(*args)
+        together = jax.vmap(function, [0 if mapped else None for mapped in batched])
 
         def in_turn() -> Any:
             pairs = list(zip(args, batched, strict=True))
@@ -62,7 +60,10 @@ def one_at_a_time(function: F) -> F:
                 lambda i: wrapped(*[x[i] if mapped else x for x, mapped in pairs]), jnp.arange(size)
             )
 
-        out = lax.platform_dependent(cpu=in_turn, default=together)
+        if batched[0]:
+            out = lax.platform_dependent(cpu=in_turn, default=lambda: together(*args))
+        else:  # One matrix so far, but an outer `vmap` may bring more.
+            out = one_at_a_time(together)(*args)
         return out, jax.tree.map(lambda _: True, out)
 
     return cast(F, wrapped)

@@ -256,7 +256,7 @@ class Dual(Form):
         return times(inverse(self._block_gram, self._block_identity), adjoint_times(self.N, self.weights * v))
 
     def _rotated(self, factors: Factors, K: Array) -> tuple[Callable[[Array], Array], Array, Array]:
-        """The map that removes the unpenalized block, K after it on both sides, and M's change in the basis."""
+        """The map that removes the unpenalized block, K after it on both sides, and the change of M."""
         remove = lambda v: v - times(self.N, self._regress(v))  # noqa: E731
         K = remove(adjoint(remove(jnp.conj(K)))).T
         basis = self._root[:, None] * factors.basis

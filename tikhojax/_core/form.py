@@ -63,7 +63,8 @@ class Form(eqx.Module):
         if not isinstance(filter, Tikhonov):
             if method == "cholesky":
                 raise ValueError(
-                    f"`method='cholesky'` cannot be combined with `filter` {type(filter).__name__}: it solves ridge only."
+                    f"`method='cholesky'` cannot be combined with `filter` {type(filter).__name__}: "
+                    "it solves ridge only."
                 )
             return self._by_spectrum(gram, filter, method, rows)
 

@@ -38,8 +38,8 @@ def form_of(problem: Problem) -> Form:
     if side > LARGEST:
         size = side**2 * problem.X.dtype.itemsize / 1e9
         raise ValueError(
-            f"This needs a {side:,} × {side:,} matrix ({size:.0f} GB) factored, and the limit is {LARGEST:,} a side. "
-            "Fit on fewer features through `features=`, or on a subset of the rows."
+            f"This needs a {side:,} × {side:,} matrix ({size:.0f} GB) factored, and the limit is "
+            f"{LARGEST:,} a side. Fit on fewer features through `features=`, or on fewer rows."
         )
     return form.of(problem)
 

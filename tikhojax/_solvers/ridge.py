@@ -64,7 +64,8 @@ def ridge(
     y, lam = as_targets(y, len(problem.X), problem.dtype), arrays.as_real(lam, "lam", problem.dtype)
     if as_flag(per_target, "per_target") and y.ndim == 2 and lam.shape[-1:] != y.shape[1:]:
         raise ValueError(
-            f"With `per_target`, the last axis of `lam` must pair with the {y.shape[1]} targets; got shape {lam.shape}."
+            f"With `per_target`, the last axis of `lam` must pair with the {y.shape[1]} targets; "
+            f"got shape {lam.shape}."
         )
     if per_target and y.ndim == 1:
         raise ValueError(f"With `per_target`, `y` must have shape (n, t); got {y.shape}.")

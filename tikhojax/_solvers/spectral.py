@@ -42,7 +42,8 @@ def spectral(
     those of `ridge`.
 
     >>> import tikhojax as tj
-    >>> print(tj.spectral([[2.0, 0.0], [0.0, 1.0]], [2.0, 3.0], tj.filters.Truncated([1, 2])).coef.round(3) + 0)
+    >>> path = tj.spectral([[2.0, 0.0], [0.0, 1.0]], [2.0, 3.0], tj.filters.Truncated([1, 2]))
+    >>> print(path.coef.round(3) + 0)
     [[1. 0.]
      [1. 3.]]
     """
