@@ -8,6 +8,7 @@ import textwrap
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -36,7 +37,9 @@ def _fresh_session(tmp_path, monkeypatch):
 def run(test):
     report = []
     runner = doctest.DocTestRunner(verbose=False, optionflags=doctest.ELLIPSIS | doctest.NORMALIZE_WHITESPACE)
-    assert not runner.run(test, out=report.append, clear_globs=False).failed, "".join(report)
+    with np.printoptions(precision=5):  # The last digits of a float32 differ from device to device.
+        result = runner.run(test, out=report.append, clear_globs=False)
+    assert not result.failed, "".join(report)
 
 
 def name(path):
