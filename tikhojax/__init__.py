@@ -1,6 +1,6 @@
 """Differentiable regularization in JAX: whole paths in one call."""
 
-from . import features, filters, kernels, losses, penalties
+from . import datasets, features, filters, kernels, losses, penalties
 from ._base.status import Status, TroubleWarning
 from ._core.fit import Fit
 from ._core.spectrum import Spectrum, decompose
@@ -12,6 +12,7 @@ __all__ = [
     "Spectrum",
     "Status",
     "TroubleWarning",
+    "datasets",
     "decompose",
     "features",
     "filters",
