@@ -15,9 +15,11 @@ from .._base.linalg import adjoint, times
 from .._base.status import Status, flag, worst
 from ..features import FeatureMap
 from ..kernels import Kernel, Precomputed
-from ..penalties import Penalty
+from ..penalties import Penalty, _Weighted
 
 Method = Literal["auto", "cholesky", "gram", "svd"]
+
+MOST_FREE = 32  # Shapes are static, so wide X keeps this much room for features whose penalty is zero.
 
 
 class Problem(eqx.Module):
@@ -236,4 +238,6 @@ def prepare(
     if penalty is not None:
         arrays.require(penalty, Penalty, "penalty", "tj.penalties.Difference(2)")
         penalty._check(problem.width)
+    if isinstance(penalty, _Weighted) and problem.width > len(X) and penalty._known_free() > MOST_FREE:
+        problem = problem.replace(primal=True)
     return problem.with_prior_mean(prior_mean, y)

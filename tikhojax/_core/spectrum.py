@@ -1,4 +1,4 @@
-"""A factorization to use many times, and the way in for every function that takes one."""
+"""A factorization to use many times."""
 
 from typing import Any
 
@@ -21,7 +21,7 @@ from .form import Form
 from .kernel import KernelDual
 from .primal import Primal
 from .problem import Method, Problem, as_targets, prepare
-from .wide import MOST_FREE, Wide
+from .wide import Wide
 
 LARGEST = 32_000  # Beyond this side, LAPACK's workspace for an eigendecomposition overflows its integers.
 
@@ -217,7 +217,7 @@ def decompose(
     options = dict(
         intercept=intercept, sample_weight=sample_weight, kernel=kernel, features=features, penalty=penalty
     )
-    spectrum = _decompose(gather(X, None, method=method, **options)[0])
+    spectrum = _decompose(prepare(X, method=method, **options))
     report(spectrum.status, "decompose")
     return spectrum
 
@@ -228,27 +228,3 @@ def _decompose(problem: Problem) -> Spectrum:
     form = form_of(problem)
     factors = form.factor(as_filter(0.0, problem.dtype), None, problem.method, rows=True)
     return Spectrum(data_status(problem, form), problem, factors)
-
-
-_DEFAULTS = {"intercept": False, "method": "auto"}
-
-
-def gather(X: Any, y: Any, **options: Any) -> tuple[Problem, Factors | None]:
-    """The problem of a call, and its factors if X is a Spectrum."""
-    if not isinstance(X, Spectrum):
-        problem = prepare(X, y, **options)
-        penalty = problem.penalty
-        if (
-            isinstance(penalty, _Weighted)
-            and problem.width > len(problem.X)
-            and penalty._known_free() > MOST_FREE
-        ):
-            problem = problem.replace(primal=True)
-        return problem, None
-    if X.status.ndim:
-        raise ValueError(f"This Spectrum holds {X.status.shape} problems. Pass it through jax.vmap again.")
-    prior_mean = options.pop("prior_mean", None)
-    for name, value in options.items():
-        if value is not None and (name not in _DEFAULTS or value != _DEFAULTS[name]):
-            raise ValueError(f"`{name}` cannot be combined with a Spectrum as `X`: give it to `decompose`.")
-    return X._problem.with_prior_mean(prior_mean, y), X._factors

@@ -17,9 +17,7 @@ from .factors import NOISE, Factors
 from .fit import Solution
 from .form import gram_limit
 from .graded import column_sizes, complete, graded_svd
-from .problem import Method, Problem, range_status
-
-MOST_FREE = 32  # Shapes are static, so this much room is kept for features whose penalty is zero.
+from .problem import MOST_FREE, Method, Problem, range_status
 
 
 class Wide(Dual):

@@ -13,9 +13,10 @@ from .._base.status import report, worst
 from .._core.factors import Factors
 from .._core.fit import Fit, Solution, assemble
 from .._core.form import Form
+from .._core.gather import gather
 from .._core.posterior import posterior
-from .._core.problem import Method, Problem, as_flag, as_targets
-from .._core.spectrum import data_status, filter_status, form_of, gather
+from .._core.problem import Method, Problem, as_flag
+from .._core.spectrum import data_status, filter_status, form_of
 from ..features import FeatureMap
 from ..filters import _tikhonov
 from ..kernels import Kernel
@@ -60,8 +61,8 @@ def ridge(
      [0.25 0.25]]
     """
     options = dict(kernel=kernel, features=features, penalty=penalty, prior_mean=prior_mean, method=method)
-    problem, factors = gather(X, y, intercept=intercept, sample_weight=sample_weight, **options)
-    y, lam = as_targets(y, len(problem.X), problem.dtype), arrays.as_real(lam, "lam", problem.dtype)
+    problem, factors, y = gather(X, y, intercept=intercept, sample_weight=sample_weight, **options)
+    lam = arrays.as_real(lam, "lam", problem.dtype)
     if as_flag(per_target, "per_target") and y.ndim == 2 and lam.shape[-1:] != y.shape[1:]:
         raise ValueError(
             f"With `per_target`, the last axis of `lam` must pair with the {y.shape[1]} targets; "

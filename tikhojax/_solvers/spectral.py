@@ -14,8 +14,9 @@ from .._base.status import report, worst
 from .._core.factors import Factors
 from .._core.fit import Fit, Solution, assemble
 from .._core.form import Form
-from .._core.problem import Method, Problem, as_targets
-from .._core.spectrum import data_status, filter_status, form_of, gather
+from .._core.gather import gather
+from .._core.problem import Method, Problem
+from .._core.spectrum import data_status, filter_status, form_of
 from ..features import FeatureMap
 from ..filters import Filter, Tikhonov
 from ..kernels import Kernel
@@ -49,8 +50,8 @@ def spectral(
     """
     arrays.require(filter, Filter, "filter", "tj.filters.Tikhonov(0.1)")
     options = dict(kernel=kernel, features=features, penalty=penalty, prior_mean=prior_mean, method=method)
-    problem, factors = gather(X, y, intercept=intercept, sample_weight=sample_weight, **options)
-    fit = spectral_fit(problem, factors, as_targets(y, len(problem.X), problem.dtype), filter)
+    problem, factors, y = gather(X, y, intercept=intercept, sample_weight=sample_weight, **options)
+    fit = spectral_fit(problem, factors, y, filter)
     report(fit.status, "spectral")
     return fit
 

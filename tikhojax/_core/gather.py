@@ -1,0 +1,26 @@
+"""The way in for every public function: whatever stands in for X becomes a problem and its targets."""
+
+from typing import Any
+
+from jaxtyping import Array, Inexact
+
+from .factors import Factors
+from .problem import Problem, as_targets, prepare
+from .spectrum import Spectrum
+
+_DEFAULTS = {"intercept": False, "method": "auto"}
+
+
+def gather(X: Any, y: Any, **options: Any) -> tuple[Problem, Factors | None, Inexact[Array, "n *t"]]:
+    """The problem of a call, its factors if X is a Spectrum, and the targets."""
+    if not isinstance(X, Spectrum):
+        problem = prepare(X, y, **options)
+        return problem, None, as_targets(y, len(problem.X), problem.dtype)
+    if X.status.ndim:
+        raise ValueError(f"This Spectrum holds {X.status.shape} problems. Pass it through jax.vmap again.")
+    prior_mean = options.pop("prior_mean", None)
+    for name, value in options.items():
+        if value is not None and (name not in _DEFAULTS or value != _DEFAULTS[name]):
+            raise ValueError(f"`{name}` cannot be combined with a Spectrum as `X`: give it to `decompose`.")
+    problem = X._problem.with_prior_mean(prior_mean, y)
+    return problem, X._factors, as_targets(y, len(problem.X), problem.dtype)
