@@ -106,6 +106,10 @@ class Space(eqx.Module):
         """AA*, the inner products between rows."""
 
     @abc.abstractmethod
+    def magnitude(self) -> Float[Array, ""]:
+        """The size of the largest entry of the data, frozen. It is not finite if any entry is not."""
+
+    @abc.abstractmethod
     def centred(self) -> Self:
         """This space with the free functions projected out of every Aw."""
 
@@ -149,6 +153,9 @@ class Features(Space):
     def row_gram(self) -> Array:
         return matmul(self.X, linalg.adjoint(self.X))
 
+    def magnitude(self) -> Array:
+        return jnp.max(jnp.abs(frozen(self.X)))
+
     def centred(self) -> Self:
         if self.mean is not None or not len(self.free):
             return self
@@ -183,6 +190,9 @@ class Kernels(Space):
 
     def row_gram(self) -> Array:
         return self.free.remove(self.free.remove(self.K).T).T if self.projected else self.K
+
+    def magnitude(self) -> Array:
+        return jnp.max(jnp.abs(frozen(self.K)))
 
     def centred(self) -> Self:
         return dataclasses.replace(self, projected=True)

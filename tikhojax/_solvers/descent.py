@@ -1,0 +1,288 @@
+"""Gradient descent, with momentum or a projection."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Inexact, Int
+
+from .._base import arrays
+from .._base.derivatives import frozen, with_value
+from .._base.linalg import safe_divide, safe_sqrt
+from .._base.status import Status, flag, report, worst
+from .._core.fit import Fit
+from .._core.iteration import Iteration, Trail, fit_iterates
+from .._core.loop import Stepper, Steps, choose, iterate
+from .._core.risk import Point, Pointwise, Quadratic, Risk, zeros_like
+from .._core.space import Features
+from .._core.top import DENSE
+from ..features import FeatureMap
+from ..kernels import Kernel
+from ..losses import Loss, Squared
+
+Projection = Callable[[Array, Array], Array]
+
+
+class _State(NamedTuple):
+    x: Point
+    previous: Point | None  # For momentum.
+
+
+class _Descent(Stepper):
+    """x ← Π(z − σ∇F(z)), where z is x moved on by the momentum."""
+
+    risk: Risk
+    origin: Point
+    lam: Float[Array, ""]
+    sigma: tuple[Float[Array, ""], Float[Array, ""]]  # For w and for b.
+    momentum: Array | None
+    radius: Float[Array, ""] | None
+    projection: Projection | None = eqx.field(static=True)
+
+    def start(self) -> _State:
+        return _State(self.origin, None if self.momentum is None else self.origin)
+
+    def step(self, k: Array, state: _State) -> _State:
+        z = x = state.x
+        if state.previous is not None:
+            z = x.plus(self._beta(k), x.plus(-1, state.previous))
+        g = self.risk.gradient(z)
+        w = z.w - self.sigma[0] * (g.w + 2 * self.lam * z.w)
+        return _State(Point(self.project(w), z.b - self.sigma[1] * g.b), state.previous and x)
+
+    def keep(self, state: _State) -> Point:
+        return state.x
+
+    def _beta(self, k: Array) -> Array:
+        assert self.momentum is not None
+        if self.momentum.dtype != bool:
+            return self.momentum
+        k = k.astype(self.lam.dtype)
+        return jnp.where(self.momentum, jnp.maximum(k - 1, 0) / (k + 2), 0)
+
+    def project(self, w: Inexact[Array, "c m"]) -> Inexact[Array, "c m"]:
+        if self.radius is None:
+            return w
+        if self.projection is not None:
+            given = w[0] if len(w) == 1 else w.T
+            out = jnp.asarray(self.projection(given, self.radius))
+            if out.shape != given.shape:
+                raise ValueError(f"`projection` must keep w's shape {given.shape}, but gave {out.shape}.")
+            return out.T.reshape(w.shape).astype(w.dtype)
+        norm = safe_sqrt(self.risk.inner(w, w))
+        outside = norm > self.radius
+        return w * jnp.where(outside, jnp.where(outside, self.radius, 1) / jnp.where(outside, norm, 1), 1)
+
+
+class Guarded(Stepper):
+    """A stepper that halts short of overflow, so that no NaN can reach the gradient of an earlier iterate."""
+
+    stepper: Stepper
+
+    def start(self) -> tuple[Any, Bool[Array, ""]]:
+        return self.stepper.start(), jnp.array(True)
+
+    def step(self, k: Array, state: tuple[Any, Array]) -> tuple[Any, Bool[Array, ""]]:
+        old, running = state
+        new = frozen(self.stepper.step(k, old))
+        w = self.stepper.keep(new).w
+        running &= jnp.all(jnp.abs(w) < float(jnp.finfo(w.dtype).max) ** 0.4)
+        # Derivatives take the step again, and from a safe place if it failed, since 0 × ∞ is NaN.
+        live = self.stepper.step(k, choose(running, old, self.stepper.start()))
+        return with_value(choose(running, live, old), choose(running, new, frozen(old))), running
+
+    def keep(self, state: tuple[Any, Array]) -> tuple[Point, Bool[Array, ""]]:
+        return self.stepper.keep(state[0]), state[1]
+
+
+def guarded_trail(
+    risk: Risk, stepper: Stepper, steps: Steps, lam: Float[Array, ""], ceiling: Float[Array, ""]
+) -> Trail:
+    """The iterates, marked as diverged where they halted or where the objective is above `ceiling`."""
+    x, running = iterate(Guarded(stepper), steps)
+    seen = frozen(Trail.of(risk, x, running))
+    finite = jnp.isfinite(seen.risk)
+    status = flag(~(running & (seen.risk + lam * seen.square <= ceiling)), Status.DIVERGED)
+    live = Trail.of(risk, jax.vmap(choose)(finite, x, zeros_like(x)), status)
+    value, square = with_value((live.risk, live.square), (seen.risk, seen.square))
+    return Trail(risk.outward(x), value, square, status)
+
+
+def as_step_size(step_size: Any) -> Float[Array, ""] | None:
+    return None if step_size is None else arrays.as_scalar(step_size, "step_size")
+
+
+def step_size_status(step_size: Float[Array, ""] | None) -> Int[Array, ""]:
+    return flag(step_size is not None and ~((step_size > 0) & (step_size < jnp.inf)), Status.BAD_PARAMETER)
+
+
+class _GradientDescent(Iteration):
+    step_size: Float[Array, ""] | None
+    momentum: Array | None
+    projection: Projection | None = eqx.field(static=True)
+
+    def __init__(self, loss: Loss, step_size: Any, momentum: Any, projection: Projection | None) -> None:
+        require_smooth(loss)
+        self.step_size, self.projection = as_step_size(step_size), projection
+        if momentum is None or momentum is False:
+            self.momentum = None
+        elif (given := arrays.numbers(momentum, "momentum")).dtype == bool and given.ndim == 0:
+            self.momentum = jnp.asarray(given)
+        else:
+            self.momentum = arrays.as_scalar(given, "momentum")
+
+    def status(self) -> Array:
+        beta = 0.0 if self.momentum is None else self.momentum.astype(float)
+        in_range = jnp.logical_and(beta >= 0, beta <= 1)
+        return worst(step_size_status(self.step_size), flag(~in_range, Status.BAD_PARAMETER))
+
+    def run(self, risk: Pointwise, start: Point, steps: Steps, lam: Array, radius: Array | None) -> Trail:
+        fast = self._fastest(risk, steps)
+        start = fast.inward(start)
+        if self.step_size is None:
+            # The penalty adds no curvature along the free functions, so a large λ need not slow them.
+            L = fast.smoothness(start)
+            sigma = safe_divide(1, L + 2 * lam), safe_divide(1, L)
+        else:
+            sigma = self.step_size, self.step_size
+        descent = _Descent(fast, start, lam, sigma, self.momentum, radius, self.projection)
+
+        known = isinstance(risk.curvature_bound(start), float)
+        if self.step_size is None and known and self.projection is None:  # Nothing can diverge.
+            return Trail.of(fast, iterate(descent, steps), flag(steps.counts < 0, Status.BAD_PARAMETER))
+        return guarded_trail(fast, descent, steps, lam, _ceiling(frozen(descent)))
+
+    def _fastest(self, risk: Pointwise, steps: Steps) -> Risk:
+        space = risk.space
+        small = space.size <= min(len(space.weights), max(DENSE, 8 * steps.limit))
+        if isinstance(risk.loss, Squared) and isinstance(space, Features) and small:
+            return Quadratic.of(risk, rotate=self.projection is None)
+        return risk
+
+
+def _ceiling(descent: _Descent) -> Float[Array, ""]:
+    """What the objective never exceeds if the step is small enough, rounding errors included."""
+    risk, start, lam = descent.risk, descent.origin, descent.lam
+    top = risk.objective(start, lam)
+    if descent.radius is not None:  # The first step may have to climb into the feasible set.
+        inside = Point(descent.project(start.w), start.b)
+        jump = inside.w - start.w
+        climb = safe_divide(risk.inner(jump, jump), descent.sigma[0])
+        top = jnp.maximum(top, risk.objective(inside, lam) + climb)
+    eps = arrays.eps(lam)
+    return top + eps**0.5 * jnp.abs(top) + 100 * eps * jnp.abs(risk(zeros_like(start)))
+
+
+def require_smooth(loss: Any) -> None:
+    if isinstance(loss, Loss) and not loss._smooth:
+        raise ValueError(
+            f"loss={type(loss).__name__}() has a kink, and this method needs a smooth loss. "
+            "Use `subgradient_descent` or `tikhonov`."
+        )
+
+
+def gradient_descent(
+    X: Any,
+    y: Any,
+    lam: Any,
+    steps: Any,
+    *,
+    loss: Loss = Squared(),
+    step_size: Any = None,
+    momentum: Any = False,
+    init: Any = None,
+    max_steps: int | None = None,
+    intercept: bool = False,
+    sample_weight: Any = None,
+    kernel: Kernel | None = None,
+    features: FeatureMap | None = None,
+    prior_mean: Any = None,
+) -> Fit:
+    """w ← w − σ∇F(w), with F(w) = (1/n) Σ ℓ(f(xᵢ), yᵢ) + λ‖w‖². Returns iterate number `steps`.
+
+    With a kernel the gradient is taken in the kernel's space: α ← α − σ(ℓ′/n + 2λα).
+
+    Args:
+        lam: λ, or an array of them. Each has one trajectory.
+        steps: a count, or an array of them. 0 is the start. The path's shape is `lam.shape + steps.shape`.
+        step_size: σ. By default 1/L, where L is the Lipschitz constant of ∇F.
+        momentum: `True` for Nesterov's acceleration, with β = (k − 1)/(k + 2); or a constant β in [0, 1].
+        init: where w starts. By default at `prior_mean`, or 0.
+        max_steps: a static bound on `steps`, needed only if that is traced.
+
+    >>> import tikhojax as tj
+    >>> path = tj.gradient_descent([[1.0, 0.0], [0.0, 0.5]], [1.0, 1.0], 0.0, [0, 1, 100])
+    >>> print(path.coef.round(3))
+    [[0.  0. ]
+     [1.  0.5]
+     [1.  2. ]]
+    """
+    fit = fit_iterates(
+        _GradientDescent(loss, step_size, momentum, None),
+        *(X, y, lam, steps),
+        loss=loss,
+        init=init,
+        max_steps=max_steps,
+        intercept=intercept,
+        sample_weight=sample_weight,
+        kernel=kernel,
+        features=features,
+        prior_mean=prior_mean,
+    )
+    report(fit.status, "gradient_descent")
+    return fit
+
+
+def projected_gradient_descent(
+    X: Any,
+    y: Any,
+    radius: Any,
+    steps: Any,
+    lam: Any = 0.0,
+    *,
+    projection: Projection | None = None,
+    loss: Loss = Squared(),
+    step_size: Any = None,
+    momentum: Any = False,
+    init: Any = None,
+    max_steps: int | None = None,
+    intercept: bool = False,
+    sample_weight: Any = None,
+    kernel: Kernel | None = None,
+    features: FeatureMap | None = None,
+    prior_mean: Any = None,
+) -> Fit:
+    """w ← Π(w − σ∇F(w)), where Π projects onto the ball ‖f‖ ≤ radius. Returns iterate number `steps`.
+
+    The path's shape is `radius.shape + steps.shape + lam.shape`. The intercept is not constrained, and the
+    set is centred on `prior_mean`. The other arguments are those of `gradient_descent`.
+
+    Args:
+        projection: `projection(w, radius)` in place of the ball's, as in `optax.projections`. It is given
+            one target's w at a time (for `Softmax`, the d × c matrix). It is static, so make it once.
+
+    >>> import tikhojax as tj
+    >>> print(tj.projected_gradient_descent([[1.0, 0.0], [0.0, 1.0]], [3.0, 4.0], 1.0, 10).coef.round(3))
+    [0.6 0.8]
+    """
+    if projection is not None and not callable(projection):
+        raise TypeError(f"`projection` must be a function of (w, radius), got {type(projection).__name__}.")
+    if projection is not None and kernel is not None:
+        raise ValueError("`kernel` and `projection` cannot be combined: `projection` is for linear models.")
+    fit = fit_iterates(
+        _GradientDescent(loss, step_size, momentum, projection),
+        *(X, y, lam, steps),
+        radius=arrays.numbers(radius, "radius"),
+        loss=loss,
+        init=init,
+        max_steps=max_steps,
+        intercept=intercept,
+        sample_weight=sample_weight,
+        kernel=kernel,
+        features=features,
+        prior_mean=prior_mean,
+    )
+    report(fit.status, "projected_gradient_descent")
+    return fit

@@ -1,0 +1,112 @@
+"""Subgradient descent, for losses with a kink."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._base.arrays import eps
+from .._base.derivatives import frozen
+from .._base.linalg import abs2, safe_divide
+from .._base.status import report
+from .._core.fit import Fit
+from .._core.iteration import Iteration, Trail, fit_iterates
+from .._core.loop import Stepper, Steps
+from .._core.risk import Point, Pointwise, zeros_like
+from .._core.top import top
+from ..features import FeatureMap
+from ..kernels import Kernel
+from ..losses import Hinge, Loss
+from .descent import as_step_size, guarded_trail, step_size_status
+
+
+class _Subgradient(Stepper):
+    risk: Pointwise
+    origin: Point
+    lam: Float[Array, ""]
+    sigma: Float[Array, ""]
+    convexity: Float[Array, ""]  # 2λ if the step sizes are to make use of it, else 0.
+
+    def start(self) -> Point:
+        return self.origin
+
+    def step(self, k: Array, state: Point) -> Point:
+        count = (k + 1).astype(self.lam.dtype)
+        sigma = self.sigma / jnp.sqrt(count)
+        g = self.risk.gradient(state)
+        w = state.w - sigma / (1 + sigma * self.convexity * count) * (g.w + 2 * self.lam * state.w)
+        return Point(w, state.b - sigma * g.b)
+
+    def keep(self, state: Point) -> Point:
+        return state
+
+
+class _SubgradientDescent(Iteration):
+    step_size: Float[Array, ""] | None
+
+    def status(self) -> Array:
+        return step_size_status(self.step_size)
+
+    def run(self, risk: Pointwise, start: Point, steps: Steps, lam: Array, radius: Array | None) -> Trail:
+        zero = zeros_like(start)
+        if self.step_size is None:
+            stepper = _Subgradient(risk, start, lam, _polyak(risk, zero), 2 * lam)
+        else:
+            stepper = _Subgradient(risk, start, lam, self.step_size, jnp.zeros_like(lam))
+        # The objective need not fall at each step, so only an explosion counts as divergence.
+        scale = frozen(jnp.abs(risk.objective(start, lam)) + jnp.abs(risk(zero)))
+        return guarded_trail(risk, stepper, steps, lam, scale / eps(lam) ** 0.5)
+
+
+def _polyak(risk: Pointwise, zero: Point) -> Float[Array, ""]:
+    """R/G² at w = 0, where G² = μmax · mean ℓ′² bounds the squared subgradient, in the units of X."""
+    f = risk.predict(zero)
+    value, slope = jnp.abs(risk.at(f)), jnp.sum(risk.space.weights * abs2(risk.loss._slope(f, risk.Y)))
+    ratio = jnp.where((value > 0) & (slope > 0), safe_divide(value, slope), 1)
+    return safe_divide(ratio, top(risk.space, risk.free))
+
+
+def subgradient_descent(
+    X: Any,
+    y: Any,
+    lam: Any,
+    steps: Any,
+    *,
+    loss: Loss = Hinge(),
+    step_size: Any = None,
+    init: Any = None,
+    max_steps: int | None = None,
+    intercept: bool = False,
+    sample_weight: Any = None,
+    kernel: Kernel | None = None,
+    features: FeatureMap | None = None,
+    prior_mean: Any = None,
+) -> Fit:
+    """w ← w − σₖg, where g is a subgradient of F and k = 1, 2, .... Returns iterate number `steps`.
+
+    It is for `Hinge` (the default) and `Absolute`. F need not fall at every step. The other arguments are
+    those of `gradient_descent`.
+
+    Args:
+        step_size: σ, which makes σₖ = σ/√k. By default σₖ = 1/(√k/σ + 2λk), with σ = 1/μmax for the hinge
+            and mean|y|/μmax for the absolute loss.
+
+    >>> import tikhojax as tj
+    >>> fit = tj.subgradient_descent([[1.0], [1.0], [1.0]], [1, 2, 90], 0, 10**5, loss=tj.losses.Absolute())
+    >>> print(fit.coef.round())  # The median.
+    [2.]
+    """
+    fit = fit_iterates(
+        _SubgradientDescent(as_step_size(step_size)),
+        *(X, y, lam, steps),
+        loss=loss,
+        init=init,
+        max_steps=max_steps,
+        intercept=intercept,
+        sample_weight=sample_weight,
+        kernel=kernel,
+        features=features,
+        prior_mean=prior_mean,
+    )
+    report(fit.status, "subgradient_descent")
+    return fit
