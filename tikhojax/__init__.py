@@ -4,8 +4,10 @@ from . import datasets, features, filters, kernels, losses, penalties
 from ._base.status import Status, TroubleWarning
 from ._core.fit import Fit
 from ._core.spectrum import Spectrum, decompose
+from ._solvers.descent import gradient_descent, projected_gradient_descent
 from ._solvers.ridge import ridge
 from ._solvers.spectral import spectral
+from ._solvers.subgradient import subgradient_descent
 
 __all__ = [
     "Fit",
@@ -16,9 +18,12 @@ __all__ = [
     "decompose",
     "features",
     "filters",
+    "gradient_descent",
     "kernels",
     "losses",
     "penalties",
+    "projected_gradient_descent",
     "ridge",
     "spectral",
+    "subgradient_descent",
 ]
