@@ -1,0 +1,87 @@
+"""Run each workload beside its peers, check that the answers agree, and print a Markdown table."""
+
+import argparse
+import concurrent.futures
+import importlib
+import importlib.metadata
+import multiprocessing
+import os
+import pkgutil
+import platform
+import sys
+
+import jax
+
+from .harness import measure
+
+COLUMNS = "workload,fastest peer,ours,peer,ratio,aim,over floor,error,compile,working,peak".split(",")  # noqa: SIM905
+
+
+def workloads():
+    names = [m.name for m in pkgutil.iter_modules(sys.modules[__package__].__path__) if m.name != "__main__"]
+    modules = [importlib.import_module(f"{__package__}.{name}") for name in names]
+    return {w.name: w for module in modules for w in getattr(module, "WORKLOADS", [])}
+
+
+def run(name):
+    jax.config.update("jax_enable_x64", True)
+    return measure(workloads()[name])
+
+
+def machine():
+    installed = {d.name: d.version for d in importlib.metadata.distributions()}
+    wanted = ["jax", "numpy", "scipy", "scikit-learn", "himalaya", "torch"]
+    versions = ", ".join(f"{name} {installed[name]}" for name in wanted if name in installed)
+    return f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, Python {platform.python_version()}, {versions}"
+
+
+def apart(function, *args):
+    """Call `function` in a fresh process, which gives the accelerator back when it ends."""
+    # The child finds the function by its module's real name, which is not `__main__`.
+    function = getattr(importlib.import_module(f"{__package__}.__main__"), function.__name__)
+    with concurrent.futures.ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *args).result()
+
+
+def line(row):
+    def show(key, form, scale=1.0):
+        return "" if row.get(key) is None else form.format(row[key] * scale)
+
+    def time(key):
+        return show(key, "{:.3g} s") if row.get(key, 0) >= 1 else show(key, "{:.3g} ms", 1e3)
+
+    cells = [
+        row["name"] + (f" ({row['note']})" if "note" in row else ""),
+        row.get("peer", ""),
+        time("ours"),
+        time("theirs"),
+        show("theirs", "**{:.3g}×**", 1 / row["ours"]),
+        show("aim", "{:.3g}×"),
+        f"{row['ours'] / row['floor']:.1f}×" if "floor" in row else "",
+        show("error", "{:.0e}") + ("" if row.get("agrees", True) else " DISAGREES"),
+        show("compile", "{:.1f} s"),
+        show("working", "{:.0f} MB", 1e-6),
+        show("peak", "{:.0f} MB", 1e-6),
+    ]
+    return f"| {' | '.join(cells)} |"
+
+
+def main():
+    parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
+    parser.add_argument("words", nargs="*", help="run only the workloads whose names hold one of these")
+    words = parser.parse_args().words or [""]
+    names = [name for name in workloads() if any(word.lower() in name.lower() for word in words)]
+    if not names:
+        parser.error(f"no workload matches {words}. There are: {'; '.join(workloads())}")
+    os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # A peer may need the card too.
+    print(f"{apart(machine)}\n\n| {' | '.join(COLUMNS)} |\n|{'---|' * len(COLUMNS)}", flush=True)
+    agreed = True
+    for name in names:
+        row = apart(run, name)
+        agreed &= row.get("agrees", True)
+        print(line(row), flush=True)
+    sys.exit(0 if agreed else "An answer disagrees with its peer's.")
+
+
+if __name__ == "__main__":
+    main()

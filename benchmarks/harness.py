@@ -1,0 +1,115 @@
+"""How a workload is described, and how it is timed.
+
+A module of this package lists its workloads in `WORKLOADS`. Each runs in a process of its own, with
+float64 enabled, so that compile time and peak memory are its alone.
+"""
+
+import resource
+import sys
+import time
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from .floor import Work, floor
+
+
+def relative_error(ours, theirs):
+    """The worst relative error, in the Euclidean norm, among matching arrays."""
+    pairs = zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True)
+    return float(
+        np.max([np.linalg.norm(np.ravel(a) - np.ravel(b)) / np.linalg.norm(np.ravel(b)) for a, b in pairs])
+    )
+
+
+class Trial(NamedTuple):
+    """One workload, with its data made."""
+
+    ours: Callable  # Called as ours(*args), under jax.jit unless `jit` is off.
+    args: tuple  # Put on the device before the clock starts.
+    # Each takes no argument, and imports what it needs: one that is not installed is skipped. The ratio
+    # is to the fastest. A peer written in JAX jits itself; its compile time is left out, as ours is.
+    peers: Mapping[str, Callable[[], Any]]
+    error: Callable[[Any, Any], float] = relative_error  # Of our answer and a peer's (None if no peer ran).
+    tolerance: float = 1e-6
+    work: Work | None = None  # What the method cannot avoid.
+    jit: bool = True  # Off: `ours` is called as it is, and `args` stay on the host.
+    note: Callable[[Any], str] | None = None  # One more finding, from our answer.
+
+
+class Workload(NamedTuple):
+    name: str  # With the sizes used on a CPU.
+    build: Callable[[bool], Trial]  # Told whether to use the larger sizes of an accelerator.
+    aim: float | None = None  # The peer's time over ours.
+
+
+def correlated(rng, n, d, smallest=0.01):
+    """Rows whose covariance has a random basis, and singular values that fall from 1 to `smallest`."""
+    rotation = np.linalg.qr(rng.standard_normal((d, d)))[0]
+    return rng.standard_normal((n, d)) @ (np.geomspace(1, smallest, d)[:, None] * rotation)
+
+
+def clock(function):
+    """(seconds, result) of one call."""
+    start = time.perf_counter()
+    result = jax.block_until_ready(function())
+    return time.perf_counter() - start, result
+
+
+def best_time(function, first):
+    """The least time of the calls that fit in about two seconds, after a `first` that took so long.
+
+    A call of over ten seconds is not repeated: warming up is lost in it.
+    """
+    if first > 10:
+        return first
+    times = [clock(function)[0]]
+    while sum(times) < 2 and len(times) < 200:
+        times.append(clock(function)[0])
+    return min(times)
+
+
+def peak_bytes():
+    """The most that the accelerator has held, or on a CPU the whole process."""
+    stats = jax.local_devices()[0].memory_stats()
+    if stats:
+        return stats["peak_bytes_in_use"]
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def measure(workload):
+    """Everything that the table shows of one workload."""
+    trial = workload.build(jax.default_backend() != "cpu")
+    function, args, row = trial.ours, trial.args, {"name": workload.name, "aim": workload.aim}
+    if trial.jit:
+        args = jax.block_until_ready(jax.device_put(args))
+        row["compile"], function = clock(lambda: jax.jit(trial.ours).lower(*args).compile())
+        row["working"] = function.memory_analysis().temp_size_in_bytes
+    first, answer = clock(lambda: function(*args))
+    row["ours"] = best_time(lambda: function(*args), first)
+    row.setdefault("compile", first - row["ours"])
+    row["peak"] = peak_bytes()
+
+    times, errors = {}, []
+    for name, peer in trial.peers.items():
+        try:
+            first, theirs = clock(peer)
+        except ImportError:
+            continue
+        times[name] = best_time(peer, first)
+        errors.append(trial.error(answer, theirs))
+    if times:
+        row["peer"] = min(times, key=times.get)
+        row["theirs"] = times[row["peer"]]
+    elif not trial.peers:
+        errors.append(trial.error(answer, None))
+    if errors:
+        row["error"] = float(np.max(errors))
+        row["agrees"] = row["error"] <= trial.tolerance
+    if trial.work is not None:
+        row["floor"] = floor(trial.work)
+    if trial.note is not None:
+        row["note"] = trial.note(answer)
+    return row
