@@ -89,13 +89,20 @@ def test_the_gradient_lipschitz_constant_is_the_largest_hessian(rng):
     X, y = rng.standard_normal((12, 4)), rng.integers(0, 2, 12)
     for loss in (losses.Squared(), losses.Logistic()):  # Both are most curved at 0.
         H = jax.jit(jax.hessian(lambda w, loss=loss: jnp.mean(loss(X @ w, y)) + 0.3 * w @ w))(np.zeros(4))
-        assert error(theory.gradient_lipschitz(X, 0.3, loss=loss), np.linalg.eigvalsh(H)[-1]) < 1e-12
-    assert np.isposinf(theory.gradient_lipschitz(tj.decompose(X), loss=losses.Hinge()))
+        assert error(theory.gradient_lipschitz(X, y, 0.3, loss=loss), np.linalg.eigvalsh(H)[-1]) < 1e-12
+    assert np.isposinf(theory.gradient_lipschitz(X, y, loss=losses.Hinge()))
+
+
+def test_the_default_step_is_its_reciprocal(rng):
+    X, y = rng.standard_normal((12, 4)) + 1, rng.integers(0, 2, 12)
+    options = dict(loss=losses.Logistic(), intercept=True)
+    L = theory.gradient_lipschitz(X, y, 0.3, **options)
+    assert error(tj.gradient_descent(X, y, 0.3, 1, **options).coef, X.T @ (y - 0.5) / 12 / L) < 1e-12
 
 
 def test_descent_keeps_to_the_optimization_bound(rng):
     X, y = with_spectrum(rng, 12, 4, 0.05), rng.standard_normal(12)
-    L, best = float(theory.gradient_lipschitz(X)), scipy.linalg.lstsq(X, y)[0]
+    L, best = float(theory.gradient_lipschitz(X, y)), scipy.linalg.lstsq(X, y)[0]
     w, gaps = np.zeros(4), []
     for _ in range(3000):
         w = w - 2 * X.T @ (X @ w - y) / 12 / L
@@ -140,7 +147,7 @@ def test_diagnosis(rng):
         (lambda: theory.sample_error_bound(losses.Hinge(), 1, 9, 2, delta=5), "`delta` must be between"),
         (lambda: theory.loss_constants(losses.Hinge(), 1.0, targets=(1, 2)), "BAD_LABELS"),
         (lambda: theory.loss_constants(losses.Hinge, 1.0), "the class Hinge itself"),
-        (lambda: theory.gradient_lipschitz(np.eye(2), loss=Poisson()), "must be a ready-made loss"),
+        (lambda: theory.gradient_lipschitz(np.eye(2), [1.0, np.nan]), "BAD_DATA"),
         (lambda: theory.sufficient_steps(1.0, -1.0, 1.0), "`distance` must be at least 0"),
     ],
 )

@@ -20,15 +20,18 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from ._base import arrays, linalg
-from ._base.compiled import compiled, standard_promotion
+from ._base.compiled import compiled
 from ._base.derivatives import frozen, no_derivative
 from ._base.ranges import within
 from ._base.status import Status, flag, is_bad, poison, report, worst
-from ._core.problem import as_inputs, as_targets
+from ._core.gather import gather
+from ._core.problem import Problem, as_inputs, as_targets
+from ._core.risk import Point, Pointwise
+from ._core.space import Space
 from ._core.spectrum import Spectrum, decompose
 from .features import FeatureMap
 from .kernels import Kernel
-from .losses import Loss, Softmax, Squared, _BuiltIn
+from .losses import Loss, Softmax, Squared
 
 __all__ = [
     "Diagnosis",
@@ -198,33 +201,43 @@ def _sample_bound(
 
 def gradient_lipschitz(
     X: Any,
+    y: Any,
     lam: Any = 0.0,
     *,
     loss: Loss = Squared(),
+    intercept: bool = False,
     sample_weight: Any = None,
     kernel: Kernel | None = None,
     features: FeatureMap | None = None,
 ) -> Float[Array, "*path"]:
     """L = μmax · max ℓ″ + 2λ, with ‖∇F(v) − ∇F(w)‖ ≤ L‖v − w‖. Every step size below 2/L descends.
 
-    It has the shape of `lam`, and is ∞ for a loss with a kink. X may be a `Spectrum`.
+    It has the shape of `lam`, and is ∞ for a loss with a kink. For a loss of your own, ℓ″ is bounded where F
+    is no greater than at 0, which depends on y. `gradient_descent` takes the step size 1/L by default.
 
     >>> import tikhojax as tj
-    >>> print(f"{tj.theory.gradient_lipschitz([[2.0, 0.0], [0.0, 1.0]], 0.5):.1f}")
+    >>> print(f"{tj.theory.gradient_lipschitz([[2.0, 0.0], [0.0, 1.0]], [1.0, 1.0], 0.5):.1f}")
     5.0
     """
     arrays.require(loss, Loss, "loss", "tj.losses.Logistic()")
-    if not isinstance(loss, _BuiltIn):
-        raise TypeError(
-            f"`loss` must be a ready-made loss, whose curvature is known; got {type(loss).__name__}. "
-            "For another, L is its greatest ℓ″ times tj.decompose(X).eigenvalues[0], plus 2λ."
-        )
-    options: dict[str, Any] = dict(sample_weight=sample_weight, kernel=kernel, features=features)
-    if not isinstance(X, Spectrum) or any(option is not None for option in options.values()):
-        X = decompose(X, **options)
-    top = X.eigenvalues[0]
-    with standard_promotion():
-        return loss._bound * top + 2 * within(lam, "lam", "at least 0", top.dtype)
+    options = dict(intercept=intercept, sample_weight=sample_weight, kernel=kernel, features=features)
+    problem, _, y = gather(X, y, **options)
+    if problem.penalty is not None:
+        raise ValueError("`gradient_lipschitz` takes no `penalty`, and this `X` was made with one.")
+    loss._check(y, problem.X)
+    L, status = _gradient_lipschitz(problem, y, loss, within(lam, "lam", "at least 0", problem.dtype))
+    report(status, "gradient_lipschitz")
+    return L
+
+
+@compiled()
+def _gradient_lipschitz(problem: Problem, y: Array, loss: Loss, lam: Array) -> tuple[Array, Array]:
+    problem, loss = problem.cleaned(), arrays.cast(loss, problem.dtype)
+    space, Y = Space.of(problem), problem.targets(y)
+    status = worst(problem.status(space.magnitude(), Y), loss._status(Y, problem.weights > 0))
+    risk = Pointwise.of(space, loss, loss._encode(Y), None)
+    origin = Point(*(jnp.zeros((len(risk.Y), size), Y.dtype) for size in (space.size, len(risk.free))))
+    return poison(risk.smoothness(origin) + 2 * lam, is_bad(status)), status
 
 
 def optimization_error_bound(lipschitz: Any, distance: Any, steps: Any) -> Float[Array, "..."]:
