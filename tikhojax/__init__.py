@@ -1,6 +1,6 @@
 """Differentiable regularization in JAX: whole paths in one call."""
 
-from . import datasets, features, filters, kernels, losses, penalties
+from . import datasets, features, filters, kernels, losses, penalties, theory
 from ._base.status import Status, TroubleWarning
 from ._core.fit import Fit
 from ._core.spectrum import Spectrum, decompose
@@ -26,4 +26,5 @@ __all__ = [
     "ridge",
     "spectral",
     "subgradient_descent",
+    "theory",
 ]
