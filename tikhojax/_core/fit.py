@@ -13,11 +13,15 @@ from jaxtyping import Array, Float, Inexact, Int
 
 from .._base import arrays
 from .._base.compiled import compiled
-from .._base.linalg import matmul
+from .._base.linalg import times
+from .._base.operator import Operator, as_operator, is_operator
+from .._base.rows import by_row_blocks
 from .._base.status import Status, flag, is_bad, poison, report, worst
 from ..features import FeatureMap
 from ..kernels import Kernel, Precomputed
 from .problem import Problem, apply_features, apply_kernel, as_inputs
+
+_BLOCK = 2**22  # `predict` holds this many entries of a kernel or feature matrix at once.
 
 
 class Model(eqx.Module):
@@ -33,9 +37,8 @@ class Model(eqx.Module):
     @staticmethod
     def of(problem: Problem, posterior: Any = None) -> "Model":
         inputs = None if problem.kernel is None else problem.weights > 0 if problem.precomputed else problem.X
-        return Model(
-            problem.kernel, problem.features, inputs, posterior, jnp.zeros((), bool), problem.X.shape[1]
-        )
+        features, columns = problem.inputs
+        return Model(problem.kernel, features, inputs, posterior, jnp.zeros((), bool), columns)
 
     def design(self, X: Inexact[Array, "k d"]) -> Inexact[Array, "k m"]:
         """The matrix that multiplies `coef`."""
@@ -44,6 +47,15 @@ class Model(eqx.Module):
         if isinstance(self.kernel, Precomputed):
             return jnp.where(self.inputs | jnp.isfinite(X), X, 0)
         return apply_kernel(self.kernel, X, self.inputs)
+
+    def apply(self, X: Any, coef: Inexact[Array, "*b m"]) -> Inexact[Array, "*b k"]:
+        """The design times each vector of coefficients, a block of rows at a time."""
+        if isinstance(X, Operator):
+            return X.apply(coef)
+        if self.kernel is None and self.features is None:
+            return times(X, coef)
+        rows = max(_BLOCK // coef.shape[-1], 1)
+        return by_row_blocks(lambda X: times(self.design(X), coef), X, rows)
 
 
 class Fit(eqx.Module):
@@ -116,7 +128,10 @@ class Fit(eqx.Module):
         )
 
     def predict(self, X: Any) -> Inexact[Array, "..."]:
-        """f at the rows of X, with shape `path + (n_new,)`, and `+ (t,)` for several targets."""
+        """f at the rows of X, with shape `path + (n_new,)`, and `+ (t,)` for several targets.
+
+        For a linear model, X may be a lineax operator or a sparse matrix.
+        """
         return _on_each_model(_predict, self, self._as_inputs(X))
 
     def predict_std(self, X: Any, noise: Any = None) -> Float[Array, "..."]:
@@ -127,7 +142,12 @@ class Fit(eqx.Module):
         maximizes the evidence. The unpenalized part has a flat prior, and its uncertainty is included.
         """
         if self._model.posterior is None:
-            raise ValueError("`predict_std` needs a Fit from `ridge`, and one λ if method='cholesky'.")
+            raise ValueError(
+                "`predict_std` needs a Fit from `ridge` that factored a dense X: not an operator, a sparse "
+                "matrix or method='cg', and only one λ if method='cholesky'."
+            )
+        if is_operator(X):
+            raise as_operator(X, "X").refusal("`predict_std`")
         if noise is not None:
             noise = arrays.as_real(noise, "noise", self.norm.dtype)
             if noise.shape not in ((), self.norm.shape[len(self.shape) :]):
@@ -144,8 +164,11 @@ class Fit(eqx.Module):
         report(self.status, "Fit.check")
         return self
 
-    def _as_inputs(self, X: Any) -> Inexact[Array, "k d"]:
-        X = as_inputs(X, "X", self.coef.dtype)
+    def _as_inputs(self, X: Any) -> Any:
+        X = (as_operator if is_operator(X) else as_inputs)(X, "X", self.coef.dtype)
+        model = self._model
+        if isinstance(X, Operator) and not (model.features is None and model.kernel is None):
+            raise X.refusal("a model with `kernel` or `features`")
         if X.shape[1] != self._model.columns:
             raise ValueError(
                 f"`X` must have {self._model.columns} columns, as in training; got shape {X.shape}."
@@ -162,7 +185,7 @@ def _on_each_model(function: Callable[..., Array], fit: Fit, *args: Any) -> Arra
 
 def _predict(fit: Fit, X: Inexact[Array, "k d"]) -> Inexact[Array, "..."]:
     axis = len(fit.shape)
-    f = matmul(jnp.moveaxis(fit.coef, axis, -1), fit._model.design(X).T) + fit.intercept[..., None]
+    f = fit._model.apply(X, jnp.moveaxis(fit.coef, axis, -1)) + fit.intercept[..., None]
     if fit.slope is not None:
         f = f + fit.slope[..., None] * X[:, 0]
     return jnp.moveaxis(f, -1, axis)

@@ -1,7 +1,7 @@
 """The inputs and the options of a call: checked, cast, and with rows of weight zero made harmless."""
 
 import dataclasses
-from typing import Any, Literal, get_args
+from typing import Any, ClassVar, Literal, get_args
 
 import equinox as eqx
 import jax
@@ -9,17 +9,26 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
-from .._base import arrays
+from .._base import arrays, limit
 from .._base.derivatives import frozen
 from .._base.linalg import adjoint, times
+from .._base.operator import Dense, Operator, as_operator, is_operator
 from .._base.status import Status, flag, worst
 from ..features import FeatureMap
 from ..kernels import Kernel, Precomputed
 from ..penalties import Penalty, _Weighted
 
-Method = Literal["auto", "cholesky", "gram", "svd"]
+Method = Literal["auto", "cholesky", "gram", "svd", "cg"]
 
 MOST_FREE = 32  # Shapes are static, so wide X keeps this much room for features whose penalty is zero.
+
+_LINEAR_ROUTE = (
+    "Use method='cg' in `ridge`, or pass X as a lineax operator or a sparse matrix: those need only products."
+)
+_KERNEL_ROUTE = (
+    "Use method='cg' in `ridge` for the exact fit by blocked kernel products, or approximate the kernel with "
+    "features=tj.features.Nystrom(kernel, centers) or RandomFourier."
+)
 
 
 class Problem(eqx.Module):
@@ -28,7 +37,7 @@ class Problem(eqx.Module):
     `prepare` builds it outside `jit`. Inside, call `cleaned` first: the other methods assume it.
     """
 
-    X: Inexact[Array, "n d"]
+    X: Any  # An array of shape (n, d), or an `Operator`.
     sample_weight: Float[Array, " n"] | None
     kernel: Kernel | None
     features: FeatureMap | None
@@ -37,6 +46,9 @@ class Problem(eqx.Module):
     intercept: bool = eqx.field(static=True)
     method: Method = eqx.field(static=True)
     primal: bool = eqx.field(static=True, default=False)  # Solve in the features even if X is wide.
+    gigabytes: float = eqx.field(static=True, default_factory=limit.current.get)  # The dense limit.
+
+    summarized: ClassVar[bool] = False
 
     def replace(self, **changes: Any) -> "Problem":
         return dataclasses.replace(self, **changes)
@@ -67,6 +79,29 @@ class Problem(eqx.Module):
         return jnp.finfo(self.X.dtype).dtype
 
     @property
+    def matrix_free(self) -> bool:
+        """Whether X is an `Operator`. There is then no kernel and no feature map."""
+        return isinstance(self.X, Operator)
+
+    def check_size(self, side: int, *, factored: bool = True) -> None:
+        """Raise if a dense square matrix of this side is out of reach."""
+        route = _LINEAR_ROUTE if self.kernel is None else _KERNEL_ROUTE
+        limit.check(side, self.X.dtype, self.gigabytes, route, factored=factored)
+
+    def require_rows(self, what: str) -> None:
+        """Raise if the rows only stand in for the data."""
+
+    @property
+    def count(self) -> Int[Array, ""]:
+        """The number of rows that have weight."""
+        return jnp.sum(self.weights > 0)
+
+    @property
+    def inputs(self) -> tuple[FeatureMap | None, int]:
+        """The feature map that new rows go through, and how many columns they have."""
+        return self.features, self.X.shape[1]
+
+    @property
     def precomputed(self) -> bool:
         return isinstance(self.kernel, Precomputed)
 
@@ -87,19 +122,27 @@ class Problem(eqx.Module):
         X = self.X
         if self.sample_weight is not None:
             idle = self.sample_weight == 0
-            if self.precomputed:
+            if self.matrix_free:
+                X = X.cleaned(idle, _ordinary)
+            elif self.precomputed:
                 X = jnp.where((idle[:, None] | idle) & ~_ordinary(X), 0, X)
             else:
                 usable = jnp.all(_ordinary(X), 1) & jnp.all(_ordinary(frozen(self).design()), 1)
-                X = jnp.where((idle & ~usable)[:, None], frozen(X[jnp.argmax(self.sample_weight)]), X)
+                stand_in = frozen(jnp.take(X, jnp.argmax(self.sample_weight)[None], 0))
+                X = jnp.where((idle & ~usable)[:, None], stand_in, X)
         return self.replace(X=X)
 
     def design(self) -> Inexact[Array, "n m"]:
         """The inputs after the feature map."""
+        if self.matrix_free:
+            raise self.X.refusal("this call")
         return self.X if self.features is None else apply_features(self.features, self.X)
 
     def kernel_matrix(self) -> Inexact[Array, "n n"]:
         assert self.kernel is not None
+        if self.method == "cg":
+            raise ValueError("`kernel` and `method='cg'` can be combined only in `ridge`.")
+        self.check_size(len(self.X), factored=False)
         if self.precomputed:
             return (self.X + adjoint(self.X)) / 2
         design = self.design()
@@ -109,17 +152,22 @@ class Problem(eqx.Module):
         """The targets as rows, with junk at weight zero replaced by a real row's value."""
         Y = y.reshape(len(y), -1).T
         if self.sample_weight is not None:
-            stand_in = frozen(Y[:, jnp.argmax(self.sample_weight), None])
+            stand_in = frozen(jnp.take(Y, jnp.argmax(self.sample_weight)[None], 1))
             Y = jnp.where((self.sample_weight == 0) & ~_ordinary(Y), stand_in, Y)
-        return Y.astype(jnp.result_type(Y, self.X))
+        return Y.astype(jnp.result_type(Y, self.X.dtype))
 
     def beyond_prior(self, Y: Inexact[Array, "t n"]) -> Inexact[Array, "t n"]:
         """What the prior mean leaves unexplained."""
-        return Y if self.prior_mean is None else Y - times(self.design(), self.prior_mean)
+        if self.prior_mean is None:
+            return Y
+        w = self.prior_mean
+        return Y - (self.X.apply(w) if self.matrix_free else times(self.design(), w))
 
     def status(self, *data: Array) -> Int[Array, ""]:
         """The status of the options, and of `data`: the targets, and the design or kernel matrix."""
         found = [flag(~arrays.all_finite((data, self.prior_mean)), Status.BAD_DATA)]
+        if self.matrix_free:
+            found.append(range_status(self.X.magnitude()))
         if self.kernel is not None:
             # A bad parameter spoils the kernel matrix, so it has to be named first.
             valid = self.kernel._is_valid()
@@ -214,12 +262,23 @@ def prepare(
     method: Method = "auto",
 ) -> Problem:
     """Check shapes, types and combinations. `y` only has a say in the precision."""
-    dtype = arrays.precision(X=X) if y is None else arrays.precision(X=X, y=y)
-    X = as_inputs(X, "X", dtype)
-    if X.size == 0:
-        raise ValueError(f"`X` must have at least one row and one column, got shape {X.shape}.")
     if method not in get_args(Method):
         raise ValueError(f"`method` must be one of {get_args(Method)}, got {method!r}.")
+    others = {} if y is None else {"y": y}
+    if is_operator(X):
+        X = as_operator(X, "X", **others)
+    else:
+        X = as_inputs(X, "X", arrays.precision(X=X, **others))
+        X = Dense(X.shape, X) if method == "cg" and kernel is None else X
+    if isinstance(X, Operator):
+        for name, value in {"kernel": kernel, "features": features}.items():
+            if value is not None:
+                raise X.refusal(f"`{name}`")
+        if method not in ("auto", "cg"):
+            raise X.refusal(f"`method={method!r}`")
+    if 0 in X.shape:
+        raise ValueError(f"`X` must have at least one row and one column, got shape {X.shape}.")
+    dtype = jnp.finfo(X.dtype).dtype
     intercept = as_flag(intercept, "intercept")
 
     if features is not None:
