@@ -1,6 +1,7 @@
 """Differentiable regularization in JAX: whole paths in one call."""
 
 from . import datasets, features, filters, kernels, losses, penalties, theory
+from ._base.limit import dense_limit
 from ._base.status import Status, TroubleWarning
 from ._core.fit import Fit
 from ._core.spectrum import Spectrum, decompose
@@ -16,6 +17,7 @@ __all__ = [
     "TroubleWarning",
     "datasets",
     "decompose",
+    "dense_limit",
     "features",
     "filters",
     "gradient_descent",
