@@ -72,7 +72,7 @@ def _require_path(fit: Fit) -> None:
 
 
 def _target(values: Any, axes: int, target: int | None) -> np.ndarray:
-    """`values`, which have a last axis of targets if they have more than `axes` axes, for one target or all."""
+    """One target's part of `values`, or all. Any axis beyond the first `axes` is that of the targets."""
     values = np.asarray(values)
     return values if target is None or values.ndim == axes else values[..., target]
 
@@ -225,7 +225,7 @@ def lcurve(
 
 
 def picard(X: Any, y: Any, *, ax: Axes | None = None, **style: Any) -> Axes:
-    """The singular values σₖ of X, the data's coefficients |uₖᵀy|, and their ratios, which are the solution's.
+    """The singular values σₖ of X, the data's coefficients |uₖᵀy|, and their ratios, the solution's.
 
     The modes are worth keeping as long as the ratios fall. Where |uₖᵀy| levels off, noise has taken over.
     X may be a `Spectrum`. With weights or a kernel, σₖ is √(nμₖ). Several targets are averaged in squares.

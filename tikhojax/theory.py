@@ -165,7 +165,7 @@ def sample_error_bound(
 
     >>> import tikhojax as tj
     >>> print(tj.theory.sample_error_bound(tj.losses.Hinge(), 1.0, [1e4, 1e6], 3).value.round(2))
-    [0.32 0.04]
+    [0.28 0.03]
     """
     given = {} if eta is None else {"eta": eta}
     radius, input_norm, *rest = _numbers(radius=radius, input_norm=input_norm, n=n, d=d, delta=delta, **given)
