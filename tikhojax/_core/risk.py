@@ -97,13 +97,13 @@ class Pointwise(Risk):
 
     def at(self, f: Inexact[Array, "c n"]) -> Float[Array, ""]:
         """The mean loss of the predictions f."""
-        return jnp.sum(self._weighted(self.loss._value(f, self.Y)))
+        return jnp.sum(self.weighted(self.loss._value(f, self.Y)))
 
     def slopes(self, f: Inexact[Array, "c n"]) -> Inexact[Array, "c n"]:
         """The gradient of `at`."""
-        return self._weighted(self.loss._slope(f, self.Y))
+        return self.weighted(self.loss._slope(f, self.Y))
 
-    def _weighted(self, terms: Array) -> Array:
+    def weighted(self, terms: Inexact[Array, "*b n"]) -> Inexact[Array, "*b n"]:
         p = self.space.weights
         if isinstance(self.loss, Squared):
             return p * terms

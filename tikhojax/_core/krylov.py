@@ -1,0 +1,159 @@
+"""Conjugate gradients and minimal residuals on a Krylov basis, and their filter factors."""
+
+from typing import NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.scipy.sparse.linalg import cg
+from jaxtyping import Array, Bool, Float, Inexact, Int
+
+from .._base.arrays import eps
+from .._base.batching import anywhere
+from .._base.derivatives import frozen, with_value
+from .._base.linalg import abs2, safe_divide
+from .._base.status import Status, flag
+from .lanczos import Basis, Bidiagonal, Process, Tridiagonal
+from .loop import Stepper, Steps, choose, iterate
+from .space import Features, Free, Kernels, Space
+
+
+class _State(NamedTuple):
+    """The part that depends on λ, for y scaled to norm 1."""
+
+    x: Inexact[Array, " m"]  # The iterate of conjugate gradients.
+    smooth: Inexact[Array, " m"]  # That of minimal residuals.
+    direction: Inexact[Array, " m"]
+    residual: Float[Array, ""]  # The residual of x is this times the next basis vector.
+    handed: Float[Array, ""]
+    share: Float[Array, ""]  # The squared ratio of the two iterates' residuals.
+    taken: Int[Array, ""]
+    running: Bool[Array, ""]
+
+
+class _Kept(NamedTuple):
+    x: Inexact[Array, "*s m"]
+    taken: Int[Array, "*s"]
+    singular: Bool[Array, "*s"]  # Whether it has halted short of a solution.
+    top: Float[Array, "*s"]
+
+
+class _Krylov(Stepper):
+    """The tridiagonal matrix plus λ is factored as LDLᴴ, a row at a step.
+
+    The iterate with the least residual is the mean of all the conjugate-gradient iterates so far, weighted
+    by 1/‖residual‖². So the two methods differ by one line.
+    """
+
+    process: Process
+    lam: Float[Array, ""]
+    minimal: bool = eqx.field(static=True)
+
+    def start(self) -> tuple[Basis, _State]:
+        basis, _, residual, handed = self.process.start()
+        x = jnp.zeros_like(basis.v)
+        return basis, _State(
+            x, x, basis.v, residual, handed, jnp.ones_like(handed), jnp.int32(0), residual > 0
+        )
+
+    def step(self, k: Array, state: tuple[Basis, _State]) -> tuple[Basis, _State]:
+        def advance() -> tuple[Basis, _State]:
+            basis = self.process.step(k, state[0])
+            return basis, self._eliminate(basis, state[1])
+
+        return lax.cond(anywhere(state[1].running), advance, lambda: state)
+
+    def _eliminate(self, basis: Basis, old: _State) -> _State:
+        process, rest = self.process, old.handed + self.lam
+        pivot = rest + basis.diagonal  # The curvature along the direction.
+        running = old.running & (jnp.abs(pivot) > process.floor(basis) * self._square(old.direction))
+        pivot = jnp.where(running, pivot, 1)
+        ratio = jnp.where(running, basis.coupling, 0) / pivot
+
+        x = old.x + old.residual / pivot * old.direction
+        share = old.share / (old.share + ratio**2)
+        smooth = old.smooth + share * (x - old.smooth) if self.minimal else old.smooth
+        residual, handed = -ratio * old.residual, process.hand_on(basis, pivot, rest)
+        done = process.converged(*frozen((basis, residual, handed)))
+        new = _State(
+            x, smooth, basis.v - ratio * old.direction, residual, handed, share, old.taken + 1, ~done
+        )
+        return choose(running, new, old._replace(running=running))
+
+    def _square(self, x: Array) -> Array:
+        return jnp.sum(self.process.metric * abs2(x), -1)
+
+    def keep(self, state: tuple[Basis, _State]) -> _Kept:
+        basis, state = state
+        short = isinstance(self.process, Tridiagonal) & (state.residual**2 * state.share > eps(state.share))
+        x = state.smooth if self.minimal else state.x
+        return _Kept(x, state.taken, short & ~state.running, self.process.top(basis))
+
+
+def krylov(
+    space: Space, y: Inexact[Array, " n"], lam: Float[Array, ""], steps: Steps, minimal: bool, stored: bool
+) -> tuple[Inexact[Array, "s m"], Int[Array, " s"]]:
+    """The coefficients after each count of steps from 0, and their status.
+
+    The space and y are centred. `stored` keeps the basis, to orthogonalize each new vector against it.
+    """
+    within = steps.up_to(min(space.size, len(y))) if stored else steps
+    process = (Tridiagonal if isinstance(space, Kernels) else Bidiagonal)(space, y, stored * within.limit)
+    stepper = _Krylov(process, lam, minimal)
+    kept = iterate(stepper, within)
+    past = steps.counts > kept.taken
+
+    # Beyond a vanishing pivot, conjugate gradients have no iterate. The least residual stays what it is,
+    # but is only known if rounding errors have not blown the iterate up.
+    blown = kept.top**2 * stepper._square(kept.x) * eps(lam) > 1
+    status = flag(past & kept.singular & (blown | (not minimal)), Status.UNRESOLVED)
+    x = kept.x * process.start()[1]
+    x = _as_solution(process, lam, x, (past & ~kept.singular)[:, None], jnp.max(kept.top))
+    return process.coefficients(x), status
+
+
+def _as_solution(process: Process, lam: Array, x: Array, solved: Bool[Array, "s 1"], top: Array) -> Array:
+    """x, differentiated as the solution of the equations where the iteration has ended in one.
+
+    With X = I it ends after one step, but with any X nearby it goes on. So the steps taken do not have the
+    whole derivative, and a Newton step, whose value is dropped, supplies the rest.
+    """
+    metric = frozen(jnp.asarray(process.metric, lam.dtype))
+    if isinstance(process, Tridiagonal):  # The derivative in a weight of zero is that row's residual over λ.
+        idle = solved & (metric == 0)
+        x = jnp.where(idle, frozen(safe_divide(-process.image(x, process.y), lam)), x)
+    root = jnp.sqrt(metric)
+    # The floor leaves alone the directions in which M is singular.
+    shift = jnp.maximum(lam, eps(lam) ** 0.5 * jnp.where(top > 0, top, 1))
+
+    def newton(x: Array, solved: Array) -> Array:
+        excess = jnp.where(solved, root * (process.image(x, process.y) + lam * x), 0)
+        step, _ = cg(
+            lambda z: root * process.image(safe_divide(z, root)) + shift * z, excess, tol=eps(lam) ** 0.75
+        )
+        return x - jnp.where(solved, safe_divide(step, root), 0)
+
+    return with_value(jax.vmap(newton)(x, solved), x)
+
+
+def krylov_gains(
+    steps: Int[Array, "*path"], minimal: bool, mu: Float[Array, " m"], c: Float[Array, "t m"], *, kernel: bool
+) -> tuple[Float[Array, "*path t m"], Int[Array, "*path"]]:
+    """The polynomial q with x = q(M)b, at each eigenvalue, for targets whose coordinates have the sizes c.
+
+    It is read off a run on the diagonal problem. The product over its roots would lose every digit.
+    """
+    m, mu = len(mu), jnp.maximum(mu, 0)
+    free = Free(jnp.zeros((0, m), mu.dtype), jnp.zeros((0, 2), mu.dtype), jnp.ones_like(mu))
+    gain = jnp.ones_like(mu) if kernel else jnp.sqrt(mu)
+    space = Kernels(free, jnp.diag(mu), False) if kernel else Features(free, jnp.diag(gain), None)
+
+    def one(c: Array) -> tuple[Array, Array]:
+        c = safe_divide(c, frozen(jnp.max(c)))
+        c = jnp.where(c > 0, c, eps(c) ** 2 * jnp.max(c))  # A mode that y lacks has a factor too.
+        x, status = krylov(space, c, jnp.zeros((), mu.dtype), Steps(steps.ravel(), m), minimal, True)
+        return safe_divide(x, gain * c), status
+
+    gains, status = jax.vmap(one, out_axes=1)(c)
+    return gains.reshape(steps.shape + c.shape), jnp.max(status, 1).reshape(steps.shape)

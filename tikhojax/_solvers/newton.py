@@ -1,0 +1,148 @@
+"""Newton's method, damped by backtracking."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Inexact, Int
+
+from .._base.arrays import eps
+from .._base.batching import anywhere
+from .._base.derivatives import frozen
+from .._base.linalg import inner, safe_divide
+from .._base.status import Status, flag, report
+from .._core.fit import Fit
+from .._core.iteration import Iteration, Trail, fit_iterates
+from .._core.loop import Stepper, Steps, choose, iterate
+from .._core.newton_system import model_minimum, row_matrix
+from .._core.risk import Point, Pointwise, zeros_like
+from .._core.space import Features, Kernels, Space
+from ..features import FeatureMap
+from ..kernels import Kernel
+from ..losses import Loss, Squared
+from .descent import require_smooth
+
+_ARMIJO = 1e-4
+_SETTLED = 2  # After this many steps that change F by rounding alone, x and its derivatives have converged.
+_ENTRIES = 2**24  # The most entries of Hessians to hold at once.
+
+
+class _State(NamedTuple):
+    x: Point
+    idle: Int[Array, ""]
+    status: Int[Array, ""]
+
+
+class _Newton(Stepper):
+    risk: Pointwise
+    K: Inexact[Array, "n n"] | None
+    origin: Point
+    lam: Float[Array, ""]
+    least: Float[Array, ""]  # The least curvature that a row is given, for each unit of its slope.
+    scale: Float[Array, ""]  # The size of F.
+
+    def start(self) -> _State:
+        return _State(self.origin, jnp.int32(0), flag(False, Status.OK))
+
+    def step(self, k: Array, state: _State) -> _State:
+        running = state.idle < _SETTLED
+        return lax.cond(anywhere(running), lambda: choose(running, self._step(state), state), lambda: state)
+
+    def _step(self, state: _State) -> _State:
+        risk, x = self.risk, state.x
+        f = risk.predict(x)
+        goal, status = model_minimum(risk, self.K, x, self._curvatures(f), risk.slopes(f), self.lam)
+        direction = goal.plus(-1, x)
+        length, idle = frozen(self)._backtrack(*frozen((x, f, direction)))
+        return _State(x.plus(length, direction), jnp.where(idle, state.idle + 1, 0), status)
+
+    def _curvatures(self, f: Inexact[Array, "c n"]) -> Float[Array, "c c n"]:
+        """Each row's weighted Hessian. Where the loss is straight, a little curvature keeps the step finite."""
+        loss, Y = self.risk.loss, self.risk.Y
+        eye = jnp.eye(len(f), dtype=self.lam.dtype)[..., None]
+        D = jax.vmap(lambda v: loss._hessian_times(f, Y, v))(eye)
+        if not isinstance(loss, Squared):
+            D += eye * jnp.maximum(self.least * jnp.abs(loss._slope(f, Y)) - jnp.diagonal(D).T, 0)
+        return self.risk.weighted(D)
+
+    def _backtrack(self, x: Point, f: Array, direction: Point) -> tuple[Array, Array]:
+        """The first of 1, ½, ¼, ... that lowers F enough, and whether F has stopped falling."""
+        risk, lam, tiny = self.risk, self.lam, eps(self.lam)
+        change, along, square = (
+            risk.apply(direction),
+            *(risk.inner(w, direction.w) for w in (x.w, direction.w)),
+        )
+        value, slope = risk.at(f), jnp.sum(inner(risk.slopes(f), change)) + 2 * lam * along
+        noise = tiny * (jnp.abs(value) + lam * jnp.abs(risk.inner(x.w, x.w)) + tiny * self.scale)
+
+        def too_long(t: Array) -> Array:
+            rise = risk.at(f + t * change) - value + lam * t * (2 * along + t * square)
+            return ~(rise <= _ARMIJO * t * slope + 10 * noise) & (t > tiny**2)
+
+        length = jnp.ones_like(lam)
+        if not isinstance(risk.loss, Squared):
+            length = lax.while_loop(too_long, lambda t: t / 2, length)
+        return length, ~(-slope > noise)
+
+    def keep(self, state: _State) -> tuple[Point, Array]:
+        return state.x, state.status
+
+
+class _NewtonsMethod(Iteration):
+    def run(self, risk: Pointwise, start: Point, steps: Steps, lam: Array, radius: Array | None) -> Trail:
+        # The iterates do not depend on the origin of X, but their rounding errors would.
+        centred, origin = risk.centred(start)
+        f = risk.predict(zeros_like(start))
+        steepest = jnp.max(jnp.abs(risk.loss._slope(f, risk.Y)), where=risk.space.weights > 0, initial=0)
+        least = eps(lam) ** 0.5 * safe_divide(risk.curvature_bound(start), steepest)
+        stepper = _Newton(centred, row_matrix(centred.space), origin, lam, least, jnp.abs(risk.at(f)))
+        x, status = iterate(stepper, steps)
+        trail = Trail.of(centred, x, status)
+        return trail._replace(x=Point(x.w, x.b - risk.shift(centred.space, x.w))) if len(risk.free) else trail
+
+    def width(self, space: Space, classes: int) -> int | None:
+        side = classes * min(space.size, len(space.weights))
+        return max(_ENTRIES // side**2, 1) if isinstance(space, Features | Kernels) else None
+
+
+def newton(
+    X: Any,
+    y: Any,
+    lam: Any,
+    steps: Any,
+    *,
+    loss: Loss = Squared(),
+    init: Any = None,
+    max_steps: int | None = None,
+    intercept: bool = False,
+    sample_weight: Any = None,
+    kernel: Kernel | None = None,
+    features: FeatureMap | None = None,
+    prior_mean: Any = None,
+) -> Fit:
+    """w ← w − t(∇²F)⁻¹∇F, with the first t of 1, ½, ¼, ... that lowers F enough. Returns iterate `steps`.
+
+    With the squared loss, one step reaches ridge. Each step factors a matrix for each λ, so for a path of
+    converged solutions `tikhonov` is faster. The arguments are those of `gradient_descent`.
+
+    >>> import tikhojax as tj
+    >>> path = tj.newton([[1.0]] * 4, [1, 1, 1, 0], 0.0, [0, 1, 5], loss=tj.losses.Logistic())
+    >>> print(path.coef.ravel().round(3))  # It ends at log 3.
+    [0.    1.    1.099]
+    """
+    require_smooth(loss)
+    fit = fit_iterates(
+        _NewtonsMethod(),
+        *(X, y, lam, steps),
+        loss=loss,
+        init=init,
+        max_steps=max_steps,
+        intercept=intercept,
+        sample_weight=sample_weight,
+        kernel=kernel,
+        features=features,
+        prior_mean=prior_mean,
+    )
+    report(fit.status, "newton")
+    return fit
