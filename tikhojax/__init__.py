@@ -6,6 +6,8 @@ from ._base.status import Status, TroubleWarning
 from ._core.fit import Fit
 from ._core.spectrum import Spectrum, decompose
 from ._solvers.descent import gradient_descent, projected_gradient_descent
+from ._solvers.krylov import conjugate_gradient, minimal_residual
+from ._solvers.newton import newton
 from ._solvers.ridge import ridge
 from ._solvers.spectral import spectral
 from ._solvers.subgradient import subgradient_descent
@@ -15,6 +17,7 @@ __all__ = [
     "Spectrum",
     "Status",
     "TroubleWarning",
+    "conjugate_gradient",
     "datasets",
     "decompose",
     "dense_limit",
@@ -23,6 +26,8 @@ __all__ = [
     "gradient_descent",
     "kernels",
     "losses",
+    "minimal_residual",
+    "newton",
     "penalties",
     "projected_gradient_descent",
     "ridge",
