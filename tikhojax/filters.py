@@ -11,7 +11,7 @@ An array in a filter's first field makes a path, and its axes lead:
 import abc
 import dataclasses
 import functools
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -24,12 +24,14 @@ from ._base.linalg import safe_divide
 from ._base.polynomials import nu_gain
 
 __all__ = [
+    "ConjugateGradient",
     "Cutoff",
     "DualTikhonov",
     "Filter",
     "GradientFlow",
     "IteratedTikhonov",
     "Landweber",
+    "MinimalResidual",
     "Nu",
     "Tikhonov",
     "Truncated",
@@ -38,6 +40,8 @@ __all__ = [
 
 class Filter(eqx.Module):
     """A filter φ with φ(0) = 0. A subclass defines `__call__`, for a scalar in its first field."""
+
+    _depends_on_y: ClassVar[bool] = False
 
     @abc.abstractmethod
     def __call__(self, mu: Float[Array, " m"], /) -> Float[Array, " m"]:
@@ -265,3 +269,33 @@ class Nu(_Stepped):
 
     def _is_valid(self) -> Bool[Array, "*path"]:
         return super()._is_valid() & (self.nu > 0)
+
+
+class _Krylov(_Counted):
+    """A polynomial of degree `steps`, chosen for each target. `Spectrum.filter_factors` gives its values."""
+
+    steps: Int[Array, "*path"]
+    _depends_on_y = True
+    _minimal: ClassVar[bool]
+
+    def __init__(self, steps: Any) -> None:
+        self.steps = arrays.as_counts(steps, "steps")
+
+    def _gain(self, mu: Array) -> Array:
+        raise ValueError(
+            f"The filter {type(self).__name__} depends on y, so it is no function of μ alone and has no "
+            "leverage or degrees of freedom. Its factors are `tj.decompose(X).filter_factors(filter, y)`; "
+            "choose `steps` by KFold, Holdout or Discrepancy."
+        )
+
+
+class ConjugateGradient(_Krylov):
+    """μq(μ), for the polynomial q of `conjugate_gradient` at λ = 0: partial least squares."""
+
+    _minimal = False
+
+
+class MinimalResidual(_Krylov):
+    """μq(μ), for the polynomial q of `minimal_residual` at λ = 0."""
+
+    _minimal = True

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Inexact, Int
 
 from .._base import arrays
@@ -19,7 +20,7 @@ from .._base.compiled import compiled
 from .._base.derivatives import frozen
 from .._base.linalg import safe_sqrt
 from .._base.status import Status, flag, worst
-from ..losses import Loss
+from ..losses import Loss, Squared
 from .fit import Fit, Solution, assemble
 from .gather import gather
 from .loop import Steps, as_steps
@@ -57,6 +58,9 @@ class Iteration(eqx.Module):
         """The status of the settings."""
         return flag(False, Status.OK)
 
+    def check_size(self, problem: Problem, steps: Steps, shape: tuple[int, int]) -> None:
+        """Raise if the memory needed for (targets, classes) is out of reach."""
+
     def width(self, space: Space, classes: int) -> int | None:
         """How many λ may run side by side, if memory limits that."""
         return None
@@ -81,15 +85,17 @@ def fit_iterates(
         raise ValueError("The iterations take no `penalty`, and this `X` was made with one. Use `tikhonov`.")
     dtype = problem.dtype
     arrays.require(loss, Loss, "loss", "tj.losses.Logistic()")
+    if not isinstance(loss, Squared):
+        problem.require_rows(f"`loss` {type(loss).__name__}")
     init = None if init is None else arrays.as_inexact(init, "init", dtype)
-    loss._check(y, problem.X, problem.prior_mean, init)
+    loss._check(y, np.zeros((), problem.X.dtype), problem.prior_mean, init)
     lam = arrays.as_real(lam, "lam", dtype)
     radius = None if radius is None else arrays.as_real(radius, "radius", dtype)
-    return _fit(method, problem, y, loss, init, lam, radius, as_steps(steps, max_steps))
+    return run_iteration(method, problem, y, loss, init, lam, radius, as_steps(steps, max_steps))
 
 
 @compiled()
-def _fit(
+def run_iteration(
     method: Iteration,
     problem: Problem,
     y: Inexact[Array, "n *t"],
@@ -99,6 +105,7 @@ def _fit(
     radius: Float[Array, "*radii"] | None,
     steps: Steps,
 ) -> Fit:
+    """`fit_iterates`, after the checks."""
     problem = problem.cleaned()
     method, loss = arrays.cast((method, loss), problem.dtype)
     space, labels = Space.of(problem), problem.targets(y)
@@ -109,6 +116,7 @@ def _fit(
     offset = None if prior is None else jnp.broadcast_to(space.apply(prior), Y.shape)
     Y = Y.astype(origin.dtype)
     classes = len(Y) if loss._coupled else 1
+    method.check_size(problem, steps, (len(Y) // classes, classes))
     flat = Steps(steps.counts.ravel(), steps.limit)
 
     def one(lam: Array, radius: Array | None, Y: Array, offset: Array | None, w: Array) -> tuple:

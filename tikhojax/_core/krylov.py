@@ -13,7 +13,8 @@ from .._base.arrays import eps
 from .._base.batching import anywhere
 from .._base.derivatives import frozen, with_value
 from .._base.linalg import abs2, safe_divide
-from .._base.status import Status, flag
+from .._base.status import Status, flag, worst
+from ..filters import Filter, _Krylov
 from .lanczos import Basis, Bidiagonal, Process, Tridiagonal
 from .loop import Stepper, Steps, choose, iterate
 from .space import Features, Free, Kernels, Space
@@ -39,7 +40,7 @@ class _Kept(NamedTuple):
     top: Float[Array, "*s"]
 
 
-class _Krylov(Stepper):
+class _Elimination(Stepper):
     """The tridiagonal matrix plus λ is factored as LDLᴴ, a row at a step.
 
     The iterate with the least residual is the mean of all the conjugate-gradient iterates so far, weighted
@@ -100,7 +101,7 @@ def krylov(
     """
     within = steps.up_to(min(space.size, len(y))) if stored else steps
     process = (Tridiagonal if isinstance(space, Kernels) else Bidiagonal)(space, y, stored * within.limit)
-    stepper = _Krylov(process, lam, minimal)
+    stepper = _Elimination(process, lam, minimal)
     kept = iterate(stepper, within)
     past = steps.counts > kept.taken
 
@@ -137,14 +138,23 @@ def _as_solution(process: Process, lam: Array, x: Array, solved: Bool[Array, "s 
     return with_value(jax.vmap(newton)(x, solved), x)
 
 
+def krylov_factors(
+    filter: Filter, mu: Float[Array, " m"], picard: Float[Array, "m *t"], *, kernel: bool
+) -> tuple[Float[Array, "..."], Int[Array, "*path"]]:
+    """φ = μq(μ) for a filter that depends on y, given `Spectrum.picard(y)`."""
+    assert isinstance(filter, _Krylov)
+    gains, status = krylov_gains(filter, mu, picard.reshape(len(mu), -1).T, kernel=kernel)
+    return (mu * gains).mT.reshape(status.shape + picard.shape), status
+
+
 def krylov_gains(
-    steps: Int[Array, "*path"], minimal: bool, mu: Float[Array, " m"], c: Float[Array, "t m"], *, kernel: bool
+    filter: _Krylov, mu: Float[Array, " m"], c: Float[Array, "t m"], *, kernel: bool
 ) -> tuple[Float[Array, "*path t m"], Int[Array, "*path"]]:
     """The polynomial q with x = q(M)b, at each eigenvalue, for targets whose coordinates have the sizes c.
 
     It is read off a run on the diagonal problem. The product over its roots would lose every digit.
     """
-    m, mu = len(mu), jnp.maximum(mu, 0)
+    steps, m, mu = filter.steps, len(mu), jnp.maximum(mu, 0)
     free = Free(jnp.zeros((0, m), mu.dtype), jnp.zeros((0, 2), mu.dtype), jnp.ones_like(mu))
     gain = jnp.ones_like(mu) if kernel else jnp.sqrt(mu)
     space = Kernels(free, jnp.diag(mu), False) if kernel else Features(free, jnp.diag(gain), None)
@@ -152,8 +162,11 @@ def krylov_gains(
     def one(c: Array) -> tuple[Array, Array]:
         c = safe_divide(c, frozen(jnp.max(c)))
         c = jnp.where(c > 0, c, eps(c) ** 2 * jnp.max(c))  # A mode that y lacks has a factor too.
-        x, status = krylov(space, c, jnp.zeros((), mu.dtype), Steps(steps.ravel(), m), minimal, True)
+        x, status = krylov(
+            space, c, jnp.zeros((), mu.dtype), Steps(steps.ravel(), m + 1), filter._minimal, True
+        )
         return safe_divide(x, gain * c), status
 
     gains, status = jax.vmap(one, out_axes=1)(c)
-    return gains.reshape(steps.shape + c.shape), jnp.max(status, 1).reshape(steps.shape)
+    status = worst(jnp.max(status, 1).reshape(steps.shape), flag(~filter._is_valid(), Status.BAD_PARAMETER))
+    return gains.reshape(steps.shape + c.shape), status

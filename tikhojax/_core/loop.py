@@ -54,7 +54,12 @@ def as_steps(steps: Any, max_steps: Any) -> Steps:
             "`steps` is traced, so pass the plain integer `max_steps` as a bound on it, or give `steps` as "
             "an integer, a tuple or a NumPy array."
         )
-    return Steps(counts, 1 << (int(given.max(initial=_LEAST_LIMIT)) - 1).bit_length())
+    return Steps(counts, round_up(given))
+
+
+def round_up(counts: Any) -> int:
+    """A power of two that bounds concrete counts."""
+    return 1 << (int(np.max(np.asarray(counts), initial=_LEAST_LIMIT)) - 1).bit_length()
 
 
 class Stepper(eqx.Module):
@@ -158,7 +163,8 @@ def _march(stepper: Stepper, steps: Steps) -> Any:
 
     @jax.checkpoint
     def block(carry: tuple[Any, Any], first: Array) -> tuple[tuple[Any, Any], None]:
-        return lax.scan(step, carry, first + jnp.arange(width))[0], None
+        ks = first + jnp.arange(width)
+        return lax.cond(wanted(first), lambda: lax.scan(step, carry, ks)[0], lambda: carry), None
 
     start = stepper.start()
     kept = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(ordered) + 1, *x.shape)), stepper.keep(start))

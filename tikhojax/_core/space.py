@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Inexact
 from .._base import blocks, linalg
 from .._base.derivatives import frozen, with_value
 from .._base.linalg import adjoint_times, matmul, safe_divide, safe_sqrt, times
+from .._base.operator import Operator
 from .problem import Problem
 
 
@@ -75,6 +76,8 @@ class Space(eqx.Module):
     def of(problem: Problem) -> "Space":
         """The space of a cleaned problem. Its `penalty` and `prior_mean` play no part."""
         free = Free.of(problem)
+        if problem.matrix_free:
+            return Operated(free, problem.X, False)
         if problem.kernel is None:
             return Features(free, problem.design(), None)
         # A spline's kernel is positive only once its lines are projected out.
@@ -166,6 +169,41 @@ class Features(Space):
         if self.mean is None:
             return jnp.zeros((*w.shape[:-1], len(self.free)), w.dtype)
         return jnp.sum(self.mean * w, -1, keepdims=True)
+
+
+class Operated(Space):
+    """f = Xw, where X is known only by its products."""
+
+    X: Operator
+    projected: bool = eqx.field(static=True)
+
+    @property
+    def size(self) -> int:
+        return self.X.shape[1]
+
+    def apply(self, w: Array) -> Array:
+        f = self.X.apply(w)
+        return self.free.remove(f) if self.projected else f
+
+    def adjoint(self, r: Array) -> Array:
+        return self.X.adjoint(self.free.balance(r) if self.projected else r)
+
+    def inner(self, a: Array, b: Array) -> Array:
+        return linalg.inner(a, b)
+
+    def row_gram(self) -> Array:
+        raise self.X.refusal("a Gram matrix")
+
+    def magnitude(self) -> Array:
+        return self.X.magnitude()
+
+    def centred(self) -> Self:
+        return dataclasses.replace(self, projected=True)
+
+    def removed(self, w: Array) -> Array:
+        if not (self.projected and len(self.free)):
+            return jnp.zeros((*w.shape[:-1], len(self.free)), w.dtype)
+        return self.free.fit(self.X.apply(w))
 
 
 class Kernels(Space):

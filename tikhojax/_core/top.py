@@ -12,7 +12,7 @@ from .._base import linalg
 from .._base.arrays import eps
 from .._base.derivatives import first_order, frozen
 from .._base.linalg import abs2, eigh, inner, matmul, safe_divide, times
-from .space import Features, Free, Space
+from .space import Features, Free, Kernels, Space
 
 DENSE = 512  # Up to this size, a whole eigendecomposition costs less than finding one vector by products.
 _WINDOW = 32
@@ -49,7 +49,7 @@ def _top_function(space: Space, free: Free) -> tuple[Float[Array, ""], Inexact[A
     def extend(v: Array) -> Array:
         return space.apply(space.adjoint(root * v)) + free.apply(free.adjoint(root * v))
 
-    if len(p) <= DENSE // 2:
+    if isinstance(space, Features | Kernels) and len(p) <= DENSE // 2:
         mu, V = eigh(root[:, None] * (space.row_gram() + matmul(free.basis.T, free.basis)) * root)
         return mu[0], extend(V[:, 0])
     probe = np.random.default_rng(0).standard_normal(len(p)).astype(jax.eval_shape(extend, root).dtype)

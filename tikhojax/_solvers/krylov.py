@@ -1,19 +1,25 @@
 """Conjugate gradients and minimal residuals, for the squared loss."""
 
+import dataclasses
 from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._base.status import report
-from .._core.fit import Fit
-from .._core.iteration import Iteration, Trail, fit_iterates
-from .._core.krylov import krylov
+from .._base.derivatives import no_derivative
+from .._base.linalg import safe_divide, safe_sqrt
+from .._base.status import report, worst
+from .._core.factors import ACTIVE, Factors
+from .._core.fit import Fit, assemble
+from .._core.iteration import Iteration, Trail, fit_iterates, run_iteration
+from .._core.krylov import krylov, krylov_gains
 from .._core.loop import Steps
-from .._core.problem import as_flag
+from .._core.problem import Problem, as_flag
 from .._core.risk import Point, Pointwise
+from .._core.spectrum import data_status, form_of
 from ..features import FeatureMap
+from ..filters import _Krylov, _tikhonov
 from ..kernels import Kernel
 from ..losses import Squared
 
@@ -25,6 +31,49 @@ class KrylovIteration(Iteration):
     def run(self, risk: Pointwise, start: Point, steps: Steps, lam: Array, radius: Array | None) -> Trail:
         w, status = krylov(risk.space, risk.Y[0], lam, steps, self.minimal, self.reorthogonalize)
         return Trail.of(risk, Point(w[:, None], jnp.zeros((len(w), *start.b.shape), w.dtype)), status)
+
+    def check_size(self, problem: Problem, steps: Steps, shape: tuple[int, int]) -> None:
+        length = problem.width if problem.kernel is None else len(problem.X)
+        count = shape[0] * min(steps.limit, length, len(problem.X))
+        size = count * length * problem.X.dtype.itemsize / 1e9
+        if self.reorthogonalize and size > problem.gigabytes:
+            raise ValueError(
+                f"This keeps {count:,} basis vectors of length {length:,}, {size:.3g} GB of memory, and the "
+                f"limit is {problem.gigabytes:g} GB. Lower `steps` or `max_steps`, fit fewer targets, "
+                "pass reorthogonalize=False to `conjugate_gradient` or `minimal_residual`, or raise "
+                "`tj.dense_limit`."
+            )
+
+
+def krylov_fit(
+    problem: Problem, factors: Factors | None, y: Array, filter: _Krylov, limit: int | None
+) -> Fit:
+    """`spectral` with a Krylov filter. Only a `penalty` calls for a factorization."""
+    if problem.method == "cholesky":
+        raise ValueError(
+            f"`method='cholesky'` cannot be combined with `filter` {type(filter).__name__}: "
+            "it solves ridge only."
+        )
+    zero = jnp.zeros((), problem.dtype)
+    if problem.penalty is None:
+        # A run ends within as many steps as there are rows, and one more stands for any count beyond.
+        limit = limit or len(y) + 1
+        steps = Steps(jnp.minimum(filter.steps, limit), limit)
+        fit = run_iteration(
+            KrylovIteration(filter._minimal, True), problem, y, Squared(), None, zero, None, steps
+        )
+        return dataclasses.replace(fit, objective=None)
+
+    problem = no_derivative("derivatives of a Krylov filter with a `penalty`, except in y", problem.cleaned())
+    form, Y = form_of(problem), problem.beyond_prior(problem.targets(y))
+    factors = factors or form.factor(_tikhonov(zero), None, problem.method, rows=True)
+    modes = form.modes(factors, Y)
+    c = jnp.abs(modes.coefficients) * jnp.where(modes.split, 1, safe_divide(1, safe_sqrt(factors.mu)))
+    active = factors.kind == ACTIVE
+    gains, status = krylov_gains(filter, active * factors.mu, active * c, kernel=False)
+    solution = form.filtered(factors, Y, factors.by_kind(gains))
+    status = worst(status, data_status(problem, form, Y))
+    return assemble(problem, solution, jnp.zeros_like(status, zero.dtype), status, one_target=y.ndim == 1)
 
 
 def conjugate_gradient(

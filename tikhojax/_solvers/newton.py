@@ -16,6 +16,7 @@ from .._core.fit import Fit
 from .._core.iteration import Iteration, Trail, fit_iterates
 from .._core.loop import Stepper, Steps, choose, iterate
 from .._core.newton_system import model_minimum, row_matrix
+from .._core.problem import Problem
 from .._core.risk import Point, Pointwise, zeros_like
 from .._core.space import Features, Kernels, Space
 from ..features import FeatureMap
@@ -58,7 +59,7 @@ class _Newton(Stepper):
         return _State(x.plus(length, direction), jnp.where(idle, state.idle + 1, 0), status)
 
     def _curvatures(self, f: Inexact[Array, "c n"]) -> Float[Array, "c c n"]:
-        """Each row's weighted Hessian. Where the loss is straight, a little curvature keeps the step finite."""
+        """Each row's weighted Hessian. Where the loss is straight, a little curvature bounds the step."""
         loss, Y = self.risk.loss, self.risk.Y
         eye = jnp.eye(len(f), dtype=self.lam.dtype)[..., None]
         D = jax.vmap(lambda v: loss._hessian_times(f, Y, v))(eye)
@@ -100,6 +101,11 @@ class _NewtonsMethod(Iteration):
         x, status = iterate(stepper, steps)
         trail = Trail.of(centred, x, status)
         return trail._replace(x=Point(x.w, x.b - risk.shift(centred.space, x.w))) if len(risk.free) else trail
+
+    def check_size(self, problem: Problem, steps: Steps, shape: tuple[int, int]) -> None:
+        if not problem.matrix_free:
+            n = len(problem.X)
+            problem.check_size(shape[1] * (min(n, problem.width) if problem.kernel is None else n))
 
     def width(self, space: Space, classes: int) -> int | None:
         side = classes * min(space.size, len(space.weights))

@@ -15,12 +15,14 @@ from .._core.factors import Factors
 from .._core.fit import Fit, Solution, assemble
 from .._core.form import Form
 from .._core.gather import gather
+from .._core.loop import round_up
 from .._core.problem import Method, Problem
 from .._core.spectrum import data_status, filter_status, form_of
 from ..features import FeatureMap
-from ..filters import Filter, Tikhonov
+from ..filters import Filter, Tikhonov, _Krylov
 from ..kernels import Kernel
 from ..penalties import Penalty
+from .krylov import krylov_fit
 from .ridge import ridge_fit
 
 
@@ -51,17 +53,25 @@ def spectral(
     arrays.require(filter, Filter, "filter", "tj.filters.Tikhonov(0.1)")
     options = dict(kernel=kernel, features=features, penalty=penalty, prior_mean=prior_mean, method=method)
     problem, factors, y = gather(X, y, intercept=intercept, sample_weight=sample_weight, **options)
-    fit = spectral_fit(problem, factors, y, filter)
+    known = isinstance(filter, _Krylov) and not isinstance(filter.steps, jax.core.Tracer)
+    fit = spectral_fit(problem, factors, y, filter, round_up(filter._parameter) if known else None)
     report(fit.status, "spectral")
     return fit
 
 
-@compiled()
-def spectral_fit(problem: Problem, factors: Factors | None, y: Array, filter: Filter) -> Fit:
-    """`spectral`, after the checks. `factors` are a Spectrum's, or None."""
+@compiled("limit")
+def spectral_fit(
+    problem: Problem, factors: Factors | None, y: Array, filter: Filter, limit: int | None = None
+) -> Fit:
+    """`spectral`, after the checks. `factors` are a Spectrum's, or None.
+
+    `limit` is a bound on a Krylov filter's steps, if one is known. It saves memory.
+    """
     filter = arrays.cast(filter, problem.dtype)
     if isinstance(filter, Tikhonov):
         return ridge_fit(problem, factors, y, filter.lam, False)
+    if isinstance(filter, _Krylov):
+        return krylov_fit(problem, factors, y, filter, limit)
     problem = problem.cleaned()
     form, Y = form_of(problem), problem.beyond_prior(problem.targets(y))
     factors = factors or form.factor(filter, Y, problem.method)
