@@ -76,6 +76,14 @@ class Loss(eqx.Module):
         """The Hessian at f, applied to v."""
         return self._curvature(f, Y) * v
 
+    def _slopes(self, Y: Float[Array, "t n"]) -> tuple[Float[Array, "t n"], Float[Array, "t n"]]:
+        """The slopes on either side of f = Y, for a loss that is two straight lines meeting there."""
+        raise NotImplementedError
+
+    def _recession(self, f: Float[Array, "*b t n"], Y: Float[Array, "t n"]) -> Float[Array, "*b #t n"] | None:
+        """The limit of ℓ(sf)/s as s grows, for a loss that classes can drive toward 0. Otherwise None."""
+        return None
+
     def _smoothness(
         self, start: Inexact[Array, "t n"], Y: Inexact[Array, "t n"], weights: Float[Array, " n"]
     ) -> Float[Array, ""] | float:
@@ -163,6 +171,9 @@ class Absolute(_BuiltIn):
     def _value(self, f: Array, Y: Array) -> Array:
         return jnp.sign(f - Y) * (f - Y)
 
+    def _slopes(self, Y: Array) -> tuple[Array, Array]:
+        return -jnp.ones_like(Y), jnp.ones_like(Y)
+
 
 class _TwoClass(_BuiltIn):
     """A function of the margin y·f, with y = ±1."""
@@ -194,6 +205,9 @@ class Logistic(_TwoClass):
         small = jax.nn.sigmoid(jnp.where(f > 0, -f, f))  # The larger probability would round to 1.
         return small * (1 - small)
 
+    def _recession(self, f: Array, Y: Array) -> Array:
+        return jax.nn.relu(-Y * f)
+
 
 class Hinge(_TwoClass):
     """max(0, 1 − y·f), the loss of the support vector machine."""
@@ -203,6 +217,9 @@ class Hinge(_TwoClass):
 
     def _value(self, f: Array, Y: Array) -> Array:
         return jax.nn.relu(1 - Y * f)
+
+    def _slopes(self, Y: Array) -> tuple[Array, Array]:
+        return jnp.minimum(-Y, 0), jnp.maximum(-Y, 0)
 
 
 class SquaredHinge(_TwoClass):
@@ -262,3 +279,6 @@ class Softmax(_BuiltIn):
         q = jax.nn.softmax(f, -2)
         v = v - jnp.sum(Y * v, -2, keepdims=True)  # A common shift changes nothing, but would cancel.
         return q * (v - jnp.sum(q * v, -2, keepdims=True))
+
+    def _recession(self, f: Array, Y: Array) -> Array:
+        return jnp.max(f, -2, keepdims=True) - jnp.sum(Y * f, -2, keepdims=True)

@@ -1,0 +1,186 @@
+"""Penalized minimization of any convex loss."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._base import arrays
+from .._base.compiled import compiled
+from .._base.derivatives import frozen, with_value
+from .._base.status import Status, flag, is_bad, report, worst
+from .._core.factors import Factors
+from .._core.fit import Fit, assemble
+from .._core.gather import gather
+from .._core.minimize import Stop, minimize
+from .._core.problem import Problem
+from .._core.task import Task, by_target, grouped
+from ..features import FeatureMap
+from ..kernels import Kernel
+from ..losses import Loss, Softmax, Squared
+from ..penalties import Penalty
+from .ridge import ridge_fit
+
+Bounds = tuple[Float[Array, "#t d"], Float[Array, "#t d"]]
+
+
+def tikhonov(
+    X: Any,
+    y: Any,
+    lam: Any,
+    *,
+    loss: Loss = Squared(),
+    bounds: tuple[Any, Any] | None = None,
+    intercept: bool = False,
+    sample_weight: Any = None,
+    kernel: Kernel | None = None,
+    features: FeatureMap | None = None,
+    penalty: Penalty | None = None,
+    prior_mean: Any = None,
+    init: Any = None,
+    tol: Any = None,
+    max_steps: Any = None,
+) -> Fit:
+    """Minimize (1/n) Σ ℓ(f(xᵢ), yᵢ) + λ‖f‖², for any convex loss ℓ.
+
+    The whole path advances together by Newton's method. `Hinge`, `Absolute` and `bounds` add multipliers,
+    and the first two stop on a certified duality gap. The squared loss with no bounds is `ridge`.
+    Derivatives are those of the exact minimum.
+
+    Args:
+        X: inputs of shape (n, d), a `Spectrum`, or an operator.
+        y: targets or labels, of shape (n,) or (n, t).
+        lam: λ ≥ 0, of any shape, whose axes lead the result.
+        loss: from `tj.losses`.
+        bounds: (lower, upper) on the coefficients, but not on the intercept. Each is None, a number, or
+            an array of shape (d,) or that of one model's `coef`. (0, None) is w ≥ 0.
+        init: coefficients to start from, for one model or for each. They do not change the answer.
+        tol: the relative error, and duality gap, at which to stop. By default √eps of the dtype.
+        max_steps: the most Newton steps. By default 200, or 2,000 with multipliers.
+
+    The other arguments are those of `ridge`.
+
+    >>> import tikhojax as tj
+    >>> X, y = [[1.0], [2.0], [-1.0]], [1, 1, 0]
+    >>> print(tj.tikhonov(X, y, [0.1, 1.0], loss=tj.losses.Hinge()).coef.round(3))
+    [[1. ]
+     [0.5]]
+    """
+    options = dict(kernel=kernel, features=features, penalty=penalty, prior_mean=prior_mean)
+    problem, factors, y = gather_for(loss, X, y, intercept=intercept, sample_weight=sample_weight, **options)
+    lam = arrays.as_real(lam, "lam", problem.dtype)
+    shape = _coef_shape(problem, y, loss)
+    bounds, init = _as_bounds(bounds, problem, y, shape), _as_init(init, problem, lam.shape, shape)
+    fit = tikhonov_fit(
+        problem, factors, y, lam, loss, False, bounds, init, Stop.of(tol, max_steps, problem.dtype)
+    )
+    report(fit.status, "tikhonov")
+    return fit
+
+
+def gather_for(
+    loss: Loss, X: Any, y: Any, *, prior_mean: Any, **options: Any
+) -> tuple[Problem, Factors | None, Array]:
+    """`gather`, with the checks that depend on the loss."""
+    arrays.require(loss, Loss, "loss", "tj.losses.Logistic()")
+    if isinstance(loss, Softmax):  # Its prior mean has a column for each class, where y has one in all.
+        problem, factors, y = gather(X, y, **options)
+        problem = problem.with_prior_mean(prior_mean, np.empty((0, loss.num_classes)))
+    else:
+        problem, factors, y = gather(X, y, prior_mean=prior_mean, **options)
+    loss._check(y, problem.X, problem.prior_mean, problem.penalty)
+    if not isinstance(loss, Squared):
+        problem.require_rows(f"`loss` {type(loss).__name__}")
+    return problem, factors, y
+
+
+def _coef_shape(problem: Problem, y: Array, loss: Loss) -> tuple[int, ...]:
+    size = problem.width if problem.kernel is None else len(y)
+    return (size, loss.num_classes) if isinstance(loss, Softmax) else (size, *y.shape[1:])
+
+
+def _as_bounds(bounds: Any, problem: Problem, y: Array, shape: tuple[int, ...]) -> Bounds | None:
+    if bounds is None:
+        return None
+    if problem.kernel is not None:
+        raise ValueError("`kernel` and `bounds` cannot be combined: `bounds` is for linear models.")
+    if not isinstance(bounds, tuple | list) or len(bounds) != 2:
+        raise TypeError(f"`bounds` must be a pair (lower, upper), such as (0, None); got {bounds!r}.")
+    if bounds[0] is None and bounds[1] is None:
+        return None
+    if jnp.iscomplexobj(y) or problem.X.dtype != problem.dtype:
+        raise TypeError("`bounds` need real data, and `X` or `y` is complex.")
+
+    def one(bound: Any, beyond: float) -> Array:
+        bound = arrays.as_real(beyond if bound is None else bound, "bounds", problem.dtype)
+        if bound.shape not in ((), shape[:1], shape):
+            raise ValueError(
+                f"Each of `bounds` must be None, a number, or have shape ({shape[0]},) or that of `coef`; "
+                f"got {bound.shape}."
+            )
+        return bound.T if bound.ndim == 2 else jnp.broadcast_to(bound, (1, shape[0]))
+
+    return one(bounds[0], -np.inf), one(bounds[1], np.inf)
+
+
+def _as_init(init: Any, problem: Problem, path: tuple[int, ...], shape: tuple[int, ...]) -> Array | None:
+    if init is None:
+        return None
+    init = arrays.as_inexact(init, "init", problem.dtype)
+    if init.shape not in (shape, path + shape):
+        raise ValueError(
+            f"`init` must have the shape of one model's `coef`, {shape}, or of the path's; got {init.shape}."
+        )
+    return init.mT if len(shape) == 2 else init[..., None, :]
+
+
+@compiled("per_target")
+def tikhonov_fit(
+    problem: Problem,
+    factors: Factors | None,
+    y: Array,
+    lam: Array,
+    loss: Loss,
+    per_target: bool,
+    bounds: Bounds | None = None,
+    init: Float[Array, "*#path t d"] | None = None,
+    stop: Stop = Stop(),
+) -> Fit:
+    """`tikhonov`, after the checks. `factors` are a Spectrum's, or None."""
+    if isinstance(loss, Squared) and bounds is None:
+        return ridge_fit(problem, factors, y, lam, per_target)
+    problem, loss = problem.cleaned(), arrays.cast(loss, problem.dtype)
+    lowest = frozen(jnp.min(lam, initial=jnp.inf, where=lam >= 0))
+    task = Task.of(problem, factors, y, loss, lowest, bounds)
+    lams = lam if per_target else lam[..., None]
+    path, (targets, classes, _) = lams.shape[:-1], task.Y.shape
+    status = worst(task.status, stop.status(), flag(~jnp.all(lams >= 0, -1), Status.BAD_PARAMETER))
+    if init is not None:
+        init = frozen(init if problem.prior_mean is None else init - problem.prior_mean).real
+        init = jnp.broadcast_to(init, path + init.shape[-2:])
+        status = worst(status, flag(~jnp.all(jnp.isfinite(init), (-2, -1)), Status.BAD_PARAMETER))
+        init = grouped(init, loss, targets * classes)
+
+    def solve(task: Task, inputs: tuple[Array, Array, Array | None]) -> Any:
+        lam, wanted, init = inputs[0][:, None, None], inputs[1][:, None, None], inputs[2]
+        still = frozen(task)
+        objective = still.objective(frozen(lam))
+        x = (
+            jnp.zeros((len(lam), classes, len(task.frame.gram)), lam.dtype)
+            if init is None
+            else still.coordinates(init)
+        )
+        return task.solution(minimize(objective, objective.start(x), frozen(stop), wanted), lam)
+
+    lams, wanted = (jnp.broadcast_to(x, (*path, targets)) for x in (lams, ~is_bad(status)[..., None]))
+    solution, found = task.over_problems(solve, path, (lams, wanted, init))
+    status = worst(status, jnp.max(found, -1))
+    one_target = y.ndim == 1 and not loss._coupled
+    fit = assemble(problem, by_target(solution, loss), lam, status, one_target=one_target)
+    if bounds is None or problem.prior_mean is None:
+        return fit
+    # Adding the prior mean back may round a coefficient across its bound.
+    inside = jnp.clip(fit.coef, *(bound[0] if one_target else bound.T for bound in bounds))
+    return dataclasses.replace(fit, coef=with_value(fit.coef, inside))
