@@ -11,6 +11,7 @@ from ._solvers.newton import newton
 from ._solvers.ridge import ridge
 from ._solvers.spectral import spectral
 from ._solvers.subgradient import subgradient_descent
+from ._solvers.tikhonov import tikhonov
 
 __all__ = [
     "Fit",
@@ -34,4 +35,5 @@ __all__ = [
     "spectral",
     "subgradient_descent",
     "theory",
+    "tikhonov",
 ]
