@@ -32,7 +32,8 @@ def machine():
     installed = {d.name: d.version for d in importlib.metadata.distributions()}
     wanted = ["jax", "numpy", "scipy", "scikit-learn", "himalaya", "torch"]
     versions = ", ".join(f"{name} {installed[name]}" for name in wanted if name in installed)
-    return f"{jax.devices()[0].device_kind}, {os.cpu_count()} cores, Python {platform.python_version()}, {versions}"
+    device = jax.devices()[0].device_kind
+    return f"{device}, {os.cpu_count()} cores, Python {platform.python_version()}, {versions}"
 
 
 def apart(function, *args):

@@ -43,6 +43,8 @@ def test_forward_and_reverse_mode(case):
 def test_exports_for_accelerators_at_full_precision(case):
     gradient = jax.value_and_grad(lambda *args: jnp.sum(case.function(*args)), (0, 1, 2))
     shapes = [jax.ShapeDtypeStruct(np.shape(a), np.float32) for a in (X, y, 0.0)]
-    text = jax.export.export(jax.jit(gradient), platforms=["cuda", "tpu"])(*shapes).mlir_module()
-    products = re.findall(r"stablehlo\.dot_general.*", text)
-    assert products and all("HIGHEST" in product for product in products)
+    traced = jax.jit(gradient)
+    for platform in ["cuda", "tpu"]:
+        text = jax.export.export(traced, platforms=[platform])(*shapes).mlir_module()
+        products = re.findall(r"stablehlo\.dot_general.*", text)
+        assert products and all("HIGHEST" in product for product in products)

@@ -69,14 +69,22 @@ def one_at_a_time(function: F) -> F:
     return cast(F, wrapped)
 
 
-def in_batches(function: Callable[[Any], Any], items: Any, size: int) -> Any:
-    """`vmap(function)(items)`, holding at most `size` items' intermediates, in reverse mode too."""
+def in_chunks(function: Callable[[Any], Any], items: Any, size: int) -> Any:
+    """`function(items)`, for a function that treats each item apart, on at most `size` items at a time.
+
+    That bounds the memory of intermediates, in reverse mode too.
+    """
     count = len(jax.tree.leaves(items)[0])
     if count <= size:
-        return jax.vmap(function)(items)
-    # Even batches, the last filled up with repeats, so that `function` is compiled once.
-    batches = -(-count // size)
-    size = -(-count // batches)
-    index = jnp.minimum(jnp.arange(batches * size), count - 1).reshape(batches, size)
-    one = jax.checkpoint(lambda rows: jax.vmap(function)(jax.tree.map(lambda x: x[rows], items)))
+        return function(items)
+    # Even chunks, the last filled up with repeats, so that `function` is compiled once.
+    chunks = -(-count // size)
+    size = -(-count // chunks)
+    index = jnp.minimum(jnp.arange(chunks * size), count - 1).reshape(chunks, size)
+    one = jax.checkpoint(lambda rows: function(jax.tree.map(lambda x: x[rows], items)))
     return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count], lax.map(one, index))
+
+
+def in_batches(function: Callable[[Any], Any], items: Any, size: int) -> Any:
+    """`vmap(function)(items)`, on at most `size` items at a time."""
+    return in_chunks(jax.vmap(function), items, size)

@@ -79,6 +79,15 @@ def _implicit_jvp(tangent: Callable[..., Any], primals: tuple, tangents: tuple) 
     return solution, tangent(primals[0], tangents[0], solution)
 
 
+def known(function: Callable[[Any], T], args: Any, value: T) -> T:
+    """`value`, known to be `function(args)`. The function is traced only if a derivative is asked for."""
+
+    def tangent(args: Any, dargs: Any, value: T) -> T:
+        return directional(function, args, dargs) if moves(dargs) else jax.tree.map(jnp.zeros_like, value)
+
+    return implicit(tangent, args, frozen(value))
+
+
 @jax.custom_jvp
 def with_value(live: T, value: T) -> T:
     """`value`, with the derivatives of `live`, a less accurate formula for the same thing."""

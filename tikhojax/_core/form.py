@@ -52,14 +52,21 @@ class Form(eqx.Module):
         return gram_limit(self.weights)
 
     def factor(
-        self, filter: Filter, Y: Inexact[Array, "t n"] | None, method: Method, *, rows: bool = False
+        self,
+        filter: Filter,
+        Y: Inexact[Array, "t n"] | None,
+        method: Method,
+        *,
+        rows: bool = False,
+        gram: Any = None,
     ) -> Factors:
         """Factor once, by the fastest route that keeps the accuracy promise along `filter`'s whole path.
 
         With `rows`, the factors serve `modes`, and any targets. Without, they serve `Y` alone.
+        `gram` is what `_gram` would return, for a caller who has a cheaper way to it.
         """
         self, filter, Y = frozen((self, filter, Y))
-        gram = self._gram(Y)
+        gram = self._gram(Y) if gram is None else gram
         if not isinstance(filter, Tikhonov):
             if method == "cholesky":
                 raise ValueError(
@@ -166,6 +173,11 @@ class Form(eqx.Module):
     def live(self) -> Bool[Array, " n"]:
         """Which rows have positive weight."""
         return self.weights > 0
+
+    @property
+    def count(self) -> Int[Array, ""]:
+        """The number of rows."""
+        return jnp.sum(self.live)
 
 
 def _tangent(params: tuple[Form, Array, Array, Factors], dparams: tuple, x: Array) -> Array:

@@ -25,7 +25,7 @@ def posterior(problem: Problem, form: Form, factors: Factors) -> eqx.Module:
         if problem.sample_weight is None
         else jnp.sum(problem.sample_weight)
     )
-    spare = jnp.sum(form.live) - form.free_count(factors)
+    spare = form.count - form.free_count(factors)
     if not isinstance(form, Primal):
         return _FromData(problem, total, spare) if not problem.precomputed else _Unknown()
     # One d × d array serves twice: its value is the frozen basis, and its derivative is the Gram matrix's.

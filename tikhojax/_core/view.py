@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact
 
 from .._base.arrays import eps
@@ -26,11 +27,13 @@ class View(NamedTuple):
     squared_norm: Callable[[Array], Array]
     # For ridge only.
     left_out: Inexact[Array, "t n"] | None = None  # Each row's residual when it is left out of the fit.
-    log_volume: Float[Array, " t"] | None = (
-        None  # ν·log F + Σ log(1 + μ/λ): ν rows are not spent on free modes.
-    )
+    # ν·log F + Σ log(1 + μ/λ), where ν rows are not spent on free modes.
+    log_volume: Float[Array, " t"] | None = None
     # From the slow way only.
     solution: Solution | None = None
+    # The mean squares of `residual` and `inflated`, where there is a better way than to sum them.
+    misfit: Float[Array, " t"] | None = None
+    gcv: Float[Array, " t"] | None = None
 
 
 class Modes(eqx.Module):
@@ -49,6 +52,7 @@ class Modes(eqx.Module):
     slack: Float[Array, " n"]  # The diagonal of the map from y to `rest`.
     split: Bool[Array, ""]
     free: Array  # The dimension of the unpenalized part.
+    count: Array | None = None  # The number of rows, if these only stand in for them.
 
     @property
     def pinned(self) -> Bool[Array, " n"]:
@@ -56,7 +60,8 @@ class Modes(eqx.Module):
         return self.split & (self.slack <= jnp.minimum(self.factors.blur**2, 10 * eps(self.slack)))
 
     def view(self, filter: Filter) -> View:
-        factors, c, n = self.factors, self.coefficients, jnp.sum(self.weights > 0)
+        factors, c = self.factors, self.coefficients
+        n = jnp.sum(self.weights > 0) if self.count is None else self.count
         counted = (factors.kind == ACTIVE) | ((factors.kind == NULL) & ~self.split)
         unweight = safe_divide(1, jnp.sqrt(self.weights))
         if isinstance(filter, Tikhonov):
@@ -68,15 +73,20 @@ class Modes(eqx.Module):
         squared_norm = lambda z: inner(z, z)  # noqa: E731
         rest = jnp.where(self.pinned, 0, self.rest)
 
+        def mean_square(rest: Array, weights: Array) -> Array:
+            """‖rest + Σ weightsₖcₖuₖ‖². If the vectors are orthonormal, no pass over the rows is needed."""
+            z = weights * c
+            by_rows = lambda: jnp.sum(abs2(rest + times(self.vectors, z)), -1)  # noqa: E731
+            return lax.cond(self.split, lambda: inner(rest, rest) + inner(z, z), by_rows)
+
         if not isinstance(filter, Tikhonov):
             left = jnp.where(counted, filter._at_top(factors.mu[0])._remainder(jnp.maximum(factors.mu, 0)), 0)
-            residual = unweight * (rest + times(self.vectors, jnp.where(self.split, left, -gains) * c))
-            room = (spare + jnp.sum(left)) / n
-            inflated = jnp.where(room > 4 * eps(room), safe_divide(residual, room), jnp.inf)
-            leverage = 1 - self.slack - times(abs2(self.vectors), jnp.where(self.split, left, -gains))
-            return View(
-                residual, inflated, dof, jnp.where(self.weights > 0, leverage, 0), vector, squared_norm
-            )
+            room, left = (spare + jnp.sum(left)) / n, jnp.where(self.split, left, -gains)
+            residual, misfit = unweight * (rest + times(self.vectors, left * c)), mean_square(rest, left)
+            gcv = jnp.where(room > 4 * eps(room), safe_divide(misfit, room**2), jnp.inf)
+            leverage = jnp.where(self.weights > 0, 1 - self.slack - times(abs2(self.vectors), left), 0)
+            inflated = safe_divide(residual, room)
+            return View(residual, inflated, dof, leverage, vector, squared_norm, misfit=misfit, gcv=gcv)
 
         # 1 − φ = λg. Where `rest` and `slack` vanish the factor λ cancels, which gives the limit at λ = 0.
         scale = frozen(filter.lam) + factors.top
@@ -93,19 +103,32 @@ class Modes(eqx.Module):
         whole = self.split & (spare == 0)
         common = jnp.where(whole, 1, lam)
         reduced = jnp.where(whole, unweight * part, residual)
-        inflated = reduced * n / (spare + common * jnp.sum(unit))
+        inflation = n / (spare + common * jnp.sum(unit))
+        misfit = mean_square(rest, factor * unit)
+        gcv = inflation**2 * jnp.where(whole, inner(unit * c, unit * c), misfit)
 
         # The objective is Σ p·e² + λ‖f‖², or λ Σ gₖcₖ² where the fit can interpolate.
         objective = jnp.where(
             self.split,
             jnp.where(whole, 0, inner(rest, rest)) + common * inner(c, unit * c),
-            inner(residual, self.weights * residual) + filter.lam * squared_norm(vector),
+            misfit + filter.lam * squared_norm(vector),
         )
-        log_volume = (n - self.free) * jnp.log(objective) - jnp.sum(
-            jnp.log(jnp.where(counted, common * unit, 1))
-        )
+        shrinkage = jnp.sum(jnp.log(jnp.where(counted, common * unit, 1)))
+        log_volume = (n - self.free) * jnp.log(objective) - shrinkage
         leverage = jnp.where(self.weights > 0, 1 - slack - factor * diagonal, 0)
-        return View(residual, inflated, dof, leverage, vector, squared_norm, left_out, log_volume)
+        return View(
+            residual,
+            inflation * reduced,
+            dof,
+            leverage,
+            vector,
+            squared_norm,
+            left_out,
+            log_volume,
+            None,
+            misfit,
+            gcv,
+        )
 
 
 def nudged(factors: Factors, lam: Array, degenerate: Bool[Array, ""]) -> Array:
