@@ -50,6 +50,12 @@ class Frame(eqx.Module):
         top = jnp.max(safe_divide(self.gram, self.omega))
         return jnp.where(top > 0, top, 1)
 
+    @property
+    def bottom(self) -> Float[Array, ""]:
+        """The smallest such ratio that is not zero."""
+        ratios = safe_divide(self.gram, self.omega)
+        return jnp.min(jnp.where(ratios > 0, ratios, self.top))
+
 
 class Modal(Frame):
     """The modes of the squared loss, in which ZᵀPZ and Ω are both diagonal. Frozen.

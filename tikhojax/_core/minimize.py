@@ -38,6 +38,9 @@ class Stop(NamedTuple):
             raise ValueError(f"`max_steps` must be a single integer, got shape {steps.shape}.")
         return Stop(None if tol is None else arrays.as_scalar(tol, "tol", dtype), steps)
 
+    def tolerance(self, like: Array) -> Array | float:
+        return eps(like) ** 0.5 if self.tol is None else self.tol
+
     def status(self) -> Array:
         return flag(~jnp.all(jnp.array([x >= 0 for x in self if x is not None], bool)), Status.BAD_PARAMETER)
 
@@ -94,11 +97,10 @@ def _line_search(
 def minimize(objective: Objective, start: Point, stop: Stop, wanted: Mask) -> Point:
     """The minimum, to a relative error of `tol` in f and in the penalized part. Others keep their `start`."""
     frame, p, lam, tiny = objective.frame, objective.frame.weights, objective.lam, eps(start.f)
-    tol = tiny**0.5 if stop.tol is None else stop.tol
+    tol = stop.tolerance(lam)
     sharp = tol**1.5  # Once the right constraints bind, each further digit costs next to nothing.
     max_steps = (2000 if objective.constrained else 200) if stop.max_steps is None else stop.max_steps
-    first = objective.curvature(start.f, start.slope, jnp.zeros_like(lam)).mean(p)
-    usual = 1 / objective.scale(start.f) if objective.kinked else jnp.where(first > 0, first, 1)
+    usual = objective.usual(start)
     diagonal = usual * frame.gram + 2 * lam * frame.omega
     diagonal = jnp.where(diagonal > 0, diagonal, 1)
 

@@ -98,6 +98,16 @@ class Objective(eqx.Module):
         scale = total(self.frame.weights * jnp.abs(f))
         return jnp.where(scale > 0, scale, 1)
 
+    def usual(self, point: Point) -> Number:
+        """A curvature of the right size: the mean at `point`, or for a kink the slope over the distance."""
+        p = self.frame.weights
+        if not self.kinked:
+            level = self.curvature(point.f, point.slope, self.lam).mean(p)
+            return jnp.where(level > 0, level, 1)
+        cold = self.shifted(jnp.zeros_like(point.f))
+        spread = total(p * jnp.abs(cold - total(p * cold)))
+        return 1 / jnp.maximum(spread, self.scale(point.f))
+
     @property
     def loose(self) -> Vector:
         """The coordinates on which the penalty has no hold."""

@@ -9,12 +9,13 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int
 
 from .._base.arrays import eps
 from .._base.compiled import standard_promotion
 from .._base.derivatives import directional, frozen, implicit, linear_solve, moves, with_value
-from .._base.linalg import inner, safe_divide, safe_sqrt, times
+from .._base.linalg import inner, safe_divide, safe_sqrt
 from .._base.status import Status, flag, worst
 from ..filters import _tikhonov
 from ..losses import Loss, _BuiltIn
@@ -23,7 +24,7 @@ from .fit import Solution
 from .form import Form
 from .frame import Frame, Modal, Plain
 from .hessian import Number, Values, Vector
-from .kernel import KernelDual
+from .matching import fitted
 from .objective import Objective, Point
 from .problem import Problem, range_status
 from .sensitivity import Linearized, Unknowns
@@ -176,9 +177,13 @@ def _direct_tangent(params: tuple[Objective, Point], dparams: Any, z: Unknowns) 
             )
         return Unknowns(first + frame.adjoint(forces), rows, bounds)
 
-    change = directional(lambda params: conditions(params[0], z), params, dparams)
-    jacobian = lambda dz: jax.jvp(functools.partial(conditions, objective), (z,), (dz,))[1]  # noqa: E731
-    return linear_solve(jacobian, jax.tree.map(jnp.negative, change), linearized.solve)
+    # As one array, since JAX cannot transpose a solve if part of its right-hand side is constant.
+    change, unpack = ravel_pytree(directional(lambda params: conditions(params[0], z), params, dparams))
+
+    def jacobian(dz: Array) -> Array:
+        return ravel_pytree(jax.jvp(functools.partial(conditions, objective), (z,), (unpack(dz),))[1])[0]
+
+    return unpack(linear_solve(jacobian, -change, lambda v: ravel_pytree(linearized.solve(unpack(v)))[0]))
 
 
 class ThroughRidge(Task):
@@ -193,10 +198,7 @@ class ThroughRidge(Task):
     factors: Factors
 
     def values(self, solution: Solution) -> Values:
-        """f at the rows, without the prior mean's part."""
-        matrix = self.form.K if isinstance(self.form, KernelDual) else self.problem.design()
-        f = times(matrix, solution.coef) + solution.intercept[..., None]
-        return f if solution.slope is None else f + solution.slope[..., None] * self.problem.X[:, 0]
+        return fitted(self.problem, self.form, solution)
 
     def coordinates(self, coef: Array) -> Vector:
         zero = jnp.zeros_like(coef[..., 0])
