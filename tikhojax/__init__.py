@@ -6,7 +6,9 @@ from ._base.status import Status, TroubleWarning
 from ._core.fit import Fit
 from ._core.spectrum import Spectrum, decompose
 from ._solvers.descent import gradient_descent, projected_gradient_descent
+from ._solvers.ivanov import ivanov
 from ._solvers.krylov import conjugate_gradient, minimal_residual
+from ._solvers.morozov import morozov
 from ._solvers.newton import newton
 from ._solvers.ridge import ridge
 from ._solvers.spectral import spectral
@@ -25,9 +27,11 @@ __all__ = [
     "features",
     "filters",
     "gradient_descent",
+    "ivanov",
     "kernels",
     "losses",
     "minimal_residual",
+    "morozov",
     "newton",
     "penalties",
     "projected_gradient_descent",
