@@ -114,6 +114,35 @@ def test_descent_keeps_to_the_optimization_bound(rng):
     assert np.array_equal(theory.optimization_error_bound(1.0, [0.0, 1.0], 0), [0, np.inf])
 
 
+def test_the_parts_of_the_excess_risk_in_a_case_with_a_formula(rng):
+    # The population's covariance is I, and x₁x₂ is orthogonal to every linear function.
+    corners, w = np.array([[1.0, 1], [1, -1], [-1, 1], [-1, -1]]), np.array([3.0, 4.0])
+    f = corners @ w + 0.5 * corners.prod(1)
+    X, y, radius = corners[[0, 0, 0, 1]], f[[0, 0, 0, 1]] + rng.standard_normal(4), np.array([1.0, 3.0, 9.0])
+    parts = theory.excess_risk(X, y, radius, (corners, f + 7, f), steps=(1, 300))
+    assert error(parts.irreducible, np.full((3, 2), 0.25)) < 1e-12
+    assert error(parts.approximation[:, 0], [16, 4, 0]) < 1e-12
+    iterates = tj.projected_gradient_descent(X, y, radius, (1, 300)).coef
+    assert error(parts.total, np.sum((iterates - w) ** 2, -1) + 0.25) < 1e-12
+    assert np.abs(parts.optimization[:, 1]).max() < 1e-9 < abs(parts.optimization[2, 0])
+
+
+def test_the_sample_bound_holds_in_simulation(rng):
+    points, loss, radius, n = in_ball(rng, 50, 3), losses.Logistic(), np.array([0.5, 2.0, 8.0]), 200
+    logits = 4 * points[:, 0] + 3 * points[:, 1] ** 2
+    population = np.tile(points, (2, 1)), np.repeat([1.0, 0.0], 50), np.tile(logits, 2)
+    p = np.concatenate([jax.nn.sigmoid(logits), jax.nn.sigmoid(-logits)]) / 50
+
+    def trial(rows):
+        X, y = (jnp.asarray(part)[rows] for part in population[:2])
+        return theory.excess_risk(X, y, radius, population, loss=loss, probability=p)
+
+    parts = jax.lax.map(trial, rng.choice(100, (100, n), p=p))
+    assert np.all(parts.sample <= np.asarray(theory.sample_error_bound(loss, radius, n, 3).value))
+    assert parts.sample.min() > 0 and parts.irreducible.min() > 0 and not np.any(parts.optimization)
+    assert np.all(np.diff(parts.sample.mean(0)) > 0) and np.all(np.diff(parts.approximation[0]) < 0)
+
+
 def test_operation_counts():
     tall, wide = (
         theory.operation_counts(1e5, 1e3, 50, lams=20),

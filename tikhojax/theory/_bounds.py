@@ -1,15 +1,4 @@
-"""The bounds of learning theory for linear models, as numbers.
-
-The hypotheses are f(x) = x·w with ‖w‖ ≤ `radius`, on inputs with ‖x‖ ≤ `input_norm`. The bounds follow
-Carlo Ciliberto's lecture "Tikhonov Regularization", and `diagnose` follows Stéphane Canu and Cheng Soon
-Ong's "Learning and regularization". Numbers broadcast against each other, and every function can be jitted
-and mapped. A number out of range raises, or gives NaN if it is traced.
-
->>> import tikhojax as tj
->>> bound = tj.theory.sample_error_bound(tj.losses.Logistic(), 1.0, n=10_000, d=5)
->>> print(f"{bound.value:.2f}", int(tj.theory.sufficient_steps(10.0, 1.0, bound.value)))
-0.23 22
-"""
+"""Bounds on the sample error and on the optimization error."""
 
 import math
 from typing import Any, NamedTuple
@@ -17,37 +6,20 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float
 
-from ._base import arrays, linalg
-from ._base.compiled import compiled
-from ._base.derivatives import frozen, no_derivative
-from ._base.ranges import within
-from ._base.status import Status, flag, is_bad, poison, report, worst
-from ._core.gather import gather
-from ._core.problem import Problem, as_inputs, as_targets
-from ._core.risk import Point, Pointwise
-from ._core.space import Space
-from ._core.spectrum import Spectrum, decompose
-from .features import FeatureMap
-from .kernels import Kernel
-from .losses import Loss, Softmax, Squared
-
-__all__ = [
-    "Diagnosis",
-    "LossConstants",
-    "OperationCounts",
-    "SampleBound",
-    "covering_number",
-    "diagnose",
-    "gradient_lipschitz",
-    "log_covering_number",
-    "loss_constants",
-    "operation_counts",
-    "optimization_error_bound",
-    "sample_error_bound",
-    "sufficient_steps",
-]
+from .._base import arrays
+from .._base.compiled import compiled
+from .._base.derivatives import frozen
+from .._base.ranges import within
+from .._base.status import is_bad, poison, report, worst
+from .._core.gather import gather
+from .._core.problem import Problem
+from .._core.risk import Point, Pointwise
+from .._core.space import Space
+from ..features import FeatureMap
+from ..kernels import Kernel
+from ..losses import Loss, Softmax, Squared
 
 _RANGES = {
     "d": "at least 1",
@@ -289,63 +261,3 @@ def operation_counts(n: Any, d: Any, steps: Any, *, lams: Any = 1) -> OperationC
     m = jnp.minimum(n, d)
     gram = n * d * m
     return OperationCounts(gram + m**3 + lams * m**2, gram + lams * steps * m**2, 2 * lams * steps * n * d)
-
-
-class Diagnosis(NamedTuple):
-    """Hadamard's three conditions for Xw = y, and the figures behind them.
-
-    Attributes:
-        exists: whether some w meets y, to within its noise.
-        unique: whether the columns of X are independent, as far as the dtype can tell.
-        stable: whether the noise in y, however it falls, moves the least w by less than its own size.
-        residual: the least ‖Xw − y‖/‖y‖, at worst over the targets.
-        rank: the number of independent columns.
-        amplification: σmax/σmin within that rank: the most by which a relative error in y can grow.
-    """
-
-    exists: Bool[Array, ""]
-    unique: Bool[Array, ""]
-    stable: Bool[Array, ""]
-    residual: Float[Array, ""]
-    rank: Int[Array, ""]
-    amplification: Float[Array, ""]
-
-    @property
-    def well_posed(self) -> Bool[Array, ""]:
-        """Whether all three hold."""
-        return self.exists & self.unique & self.stable
-
-
-def diagnose(X: Any, y: Any, *, level: Any = 1e-3) -> Diagnosis:
-    """Whether Xw = y is well posed, when y is known to a relative error of `level`. It has no derivatives.
-
-    In finite dimensions every solution is continuous in y, so stability is a matter of degree: here,
-    amplification · level < 1. For kernel interpolation pass `kernel(X, X)`, and for features `features(X)`.
-
-    >>> import tikhojax as tj
-    >>> A, b, _ = tj.datasets.deriv2(64)
-    >>> print(*tj.theory.diagnose(A, b)[:3])
-    True True False
-    """
-    dtype = arrays.precision(X=X, y=y)
-    X = as_inputs(X, "X", dtype)
-    y, level = as_targets(y, len(X), dtype), within(level, "level", "between 0 and 1", dtype)
-    X, y, level = no_derivative("derivatives of `diagnose`", (X, y, arrays.as_scalar(level, "level", dtype)))
-    diagnosis, status = _diagnose(decompose(X), X, y.reshape(len(y), -1).T, level)
-    report(status, "diagnose")
-    return diagnosis
-
-
-@compiled()
-def _diagnose(spectrum: Spectrum, X: Array, Y: Array, level: Array) -> tuple[Diagnosis, Array]:
-    status = worst(spectrum.status, flag(~arrays.all_finite(Y), Status.BAD_DATA))
-    rank, sound = spectrum.rank, ~is_bad(status) & ~jnp.isnan(level)
-    # A projection, since Xw − y would drown in the rounding of a huge w.
-    U = linalg.svd(linalg.safe_divide(X, jnp.max(jnp.abs(X), 0)))[0]
-    U, Y = U * (jnp.arange(U.shape[1]) < rank), linalg.safe_divide(Y, jnp.max(jnp.abs(Y), 1, keepdims=True))
-    left = Y - linalg.times(U, linalg.adjoint_times(U, Y))
-    residual = jnp.sqrt(jnp.max(linalg.safe_divide(linalg.inner(left, left), linalg.inner(Y, Y))))
-    growth = jnp.where(rank > 0, jnp.sqrt(spectrum.condition_number), 1)
-    residual, growth = poison((residual, growth), ~sound)
-    verdicts = residual <= level, sound & (rank == X.shape[1]), growth * level < 1
-    return Diagnosis(*verdicts, residual, rank, growth), status
