@@ -116,10 +116,13 @@ class Wide(Dual):
         regress = adjoint(self.N) * self.weights
         return self._with_block(w, times(regress, Y) - times(matmul(regress, self.A), w), offset)
 
-    def eigenvectors(self, factors: Factors) -> Array:
+    def right(self, factors: Factors) -> Inexact[Array, "n d"]:
+        """The rows σₖvₖᵀ."""
         by_svd, right = factors.extra
-        through_rows = self.prior * adjoint_times(self.A, self._root * factors.basis.T)
-        return jnp.where(by_svd, right, through_rows).T * safe_divide(1, safe_sqrt(factors.mu))
+        return jnp.where(by_svd, right, self.prior * adjoint_times(self.A, self._root * factors.basis.T))
+
+    def eigenvectors(self, factors: Factors) -> Array:
+        return self.right(factors).T * safe_divide(1, safe_sqrt(factors.mu))
 
     def squared_norm(self, coef: Array) -> Float[Array, "*b"]:
         return jnp.sum(abs2(coef) * (1 if self.penalty is None else self.penalty), -1)

@@ -1,0 +1,142 @@
+"""Ready-made scores for the `metric` of a cross-validation criterion. Any loss is a metric too.
+
+Lower is better, so R² and the correlation are subtracted from 1. Each is taken over all held-out rows
+together, not fold by fold.
+
+>>> import tikhojax as tj
+>>> X, y = [[-2.0], [-1.0], [1.0], [2.0]], [-1, -1, 1, 1]
+>>> print(tj.evaluate(X, y, 0.1, tj.criteria.LOO(metric=tj.metrics.ErrorRate())))
+0.0
+"""
+
+import abc
+from typing import ClassVar
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Inexact, Int
+
+from ._base.blocks import weighted_mean
+from ._base.linalg import abs2, safe_divide, safe_sqrt
+from ._base.status import Status, flag
+from .losses import Logistic, Loss, Softmax, Squared, _TwoClass
+
+__all__ = ["R2", "Correlation", "ErrorRate"]
+
+
+class _Metric(eqx.Module):
+    """A function of the weighted means of a few terms, so that rows can be scored in any order."""
+
+    _analytic: ClassVar[bool] = True  # Whether a polynomial follows it to the last digit.
+    _stepwise: ClassVar[bool] = False  # Whether it is piecewise constant.
+
+    def _check(self, loss: Loss, y: Inexact[Array, "n *t"]) -> None:
+        """Raise unless this can judge a model that `loss` fitted to y."""
+        if loss._coupled:
+            raise ValueError(f"`metric` {self._name} cannot be combined with `loss` {type(loss).__name__}.")
+
+    @property
+    def _name(self) -> str:
+        return type(self).__name__
+
+    def _status(self, loss: Loss, Y: Inexact[Array, "t n"], counted: Bool[Array, " n"]) -> Int[Array, ""]:
+        return flag(False, Status.OK)
+
+    def _anchor(
+        self, loss: Loss, Y: Inexact[Array, "t n"], weights: Float[Array, " n"], intercept: bool
+    ) -> Inexact[Array, "t 2"]:
+        """What the terms need to know of all the rows: here, origins for y and f that spare their digits."""
+        mean = weighted_mean(Y.T, weights)
+        return jnp.stack([mean, mean * (intercept and not isinstance(loss, _TwoClass))], -1)
+
+    @abc.abstractmethod
+    def _terms(
+        self,
+        f: Inexact[Array, "*b c n"],
+        r: Inexact[Array, "*b c n"],
+        Y: Inexact[Array, "t n"],
+        anchor: Array,
+    ) -> tuple[Inexact[Array, "*#b t n"], ...]:
+        """The terms of each row. r is y − f, which may be known more accurately than f."""
+
+    def _finish(self, *means: Inexact[Array, "*b t"]) -> Float[Array, "*b t"]:
+        return means[0]
+
+
+class _MeanLoss(_Metric):
+    loss: Loss
+
+    @property
+    def _analytic(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return isinstance(self.loss, Squared | Logistic | Softmax)
+
+    @property
+    def _name(self) -> str:
+        return type(self.loss).__name__
+
+    def _check(self, loss: Loss, y: Array) -> None:
+        if not self.loss._coupled:
+            super()._check(loss, y)
+        elif loss != self.loss:
+            raise ValueError(f"`metric` {self.loss} needs the same `loss`, got {loss}.")
+        self.loss._check(y)
+
+    def _status(self, loss: Loss, Y: Array, counted: Array) -> Array:
+        return self.loss._status(Y, counted)
+
+    def _terms(self, f: Array, r: Array, Y: Array, anchor: Array) -> tuple[Array, ...]:
+        return (abs2(r) if isinstance(self.loss, Squared) else self.loss._value(f, self.loss._encode(Y)),)
+
+
+class ErrorRate(_Metric):
+    """The share of rows put in the wrong class.
+
+    The class is the largest logit for `Softmax`, the sign of f for the two-class losses, and for a
+    regression on labels {0, 1} or {−1, 1} the label nearer to f. A tie counts as half an error.
+    """
+
+    _analytic = False
+    _stepwise = True
+
+    def _check(self, loss: Loss, y: Array) -> None:
+        Logistic()._check(y)
+
+    def _status(self, loss: Loss, Y: Array, counted: Array) -> Array:
+        return (loss if loss._coupled else Logistic())._status(Y, counted)
+
+    def _anchor(self, loss: Loss, Y: Array, weights: Array, intercept: bool) -> Array:
+        halfway = jnp.any((Y == 0) & (weights > 0), -1) & (not isinstance(loss, _TwoClass))
+        return jnp.stack([halfway, halfway], -1).astype(Y.dtype) / 2
+
+    def _terms(self, f: Array, r: Array, Y: Array, anchor: Array) -> tuple[Array, ...]:
+        if f.shape[-2] == len(Y):
+            margin = jnp.where(Y > 0, 1, -1) * (f - anchor[:, 1:])
+        else:
+            right = jnp.arange(f.shape[-2])[:, None] == Y
+            own = jnp.sum(jnp.where(right, f, 0), -2, keepdims=True)
+            margin = own - jnp.max(jnp.where(right, -jnp.inf, f), -2, keepdims=True)
+        return ((1 - jnp.sign(margin)) / 2,)
+
+
+class R2(_Metric):
+    """1 − R²: the mean squared error over the variance of y. It is 1 for a y that is constant."""
+
+    def _terms(self, f: Array, r: Array, Y: Array, anchor: Array) -> tuple[Array, ...]:
+        return abs2(r), Y - anchor[:, :1], abs2(Y - anchor[:, :1])
+
+    def _finish(self, *means: Array) -> Array:
+        error, y, yy = means
+        variance = yy - abs2(y)
+        return jnp.where(variance == 0, 1, safe_divide(error, variance))
+
+
+class Correlation(_Metric):
+    """1 − Pearson's correlation between f and y. It is 1 if either is constant."""
+
+    def _terms(self, f: Array, r: Array, Y: Array, anchor: Array) -> tuple[Array, ...]:
+        y, f = Y - anchor[:, :1], f - anchor[:, 1:]
+        return y, f, abs2(y), abs2(f), (jnp.conj(y) * f).real
+
+    def _finish(self, *means: Array) -> Array:
+        y, f, yy, ff, yf = means
+        return 1 - safe_divide(yf - (jnp.conj(y) * f).real, safe_sqrt(yy - abs2(y)) * safe_sqrt(ff - abs2(f)))
