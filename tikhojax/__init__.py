@@ -1,10 +1,12 @@
 """Differentiable regularization in JAX: whole paths in one call."""
 
-from . import datasets, features, filters, kernels, losses, penalties, theory
+from . import criteria, datasets, features, filters, kernels, losses, metrics, penalties, theory
 from ._base.limit import dense_limit
 from ._base.status import Status, TroubleWarning
 from ._core.fit import Fit
 from ._core.spectrum import Spectrum, decompose
+from ._selection.evaluate import evaluate
+from ._selection.select import Selection, select
 from ._solvers.descent import gradient_descent, projected_gradient_descent
 from ._solvers.ivanov import ivanov
 from ._solvers.krylov import conjugate_gradient, minimal_residual
@@ -17,25 +19,30 @@ from ._solvers.tikhonov import tikhonov
 
 __all__ = [
     "Fit",
+    "Selection",
     "Spectrum",
     "Status",
     "TroubleWarning",
     "conjugate_gradient",
+    "criteria",
     "datasets",
     "decompose",
     "dense_limit",
+    "evaluate",
     "features",
     "filters",
     "gradient_descent",
     "ivanov",
     "kernels",
     "losses",
+    "metrics",
     "minimal_residual",
     "morozov",
     "newton",
     "penalties",
     "projected_gradient_descent",
     "ridge",
+    "select",
     "spectral",
     "subgradient_descent",
     "theory",
