@@ -9,17 +9,24 @@ import abc
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Inexact
+from jaxtyping import Array, Bool, Float, Inexact
 
-from ._base import arrays
+from . import kernels
+from ._base import arrays, centers
+from ._base.compiled import compiled
+from ._base.derivatives import frozen
+from ._base.linalg import matmul, times
+from ._base.ranges import within
+from ._base.roots import inverse_root
+from .kernels import Kernel
 
-__all__ = ["Dictionary", "FeatureMap", "Polynomial"]
+__all__ = ["Dictionary", "FeatureMap", "Nystrom", "Polynomial", "RandomFourier", "choose_centers"]
 
 _MOST_MONOMIALS = 1_000_000
 
@@ -30,6 +37,10 @@ class FeatureMap(eqx.Module):
     @abc.abstractmethod
     def __call__(self, X: Inexact[Array, "n d"], /) -> Inexact[Array, "n m"]:
         """The features of each row."""
+
+    def _times(self, w: Inexact[Array, "*b m"]) -> Callable[[Array], Array]:
+        """The function from rows to their features times each vector w, with the rows on the last axis."""
+        return lambda X: times(arrays.as_inexact(self(X), "features(X)", X.dtype), w)
 
 
 def _points(X: Any) -> Inexact[Array, "n d"]:
@@ -97,3 +108,232 @@ class Polynomial(FeatureMap):
         factors = np.array(list(monomials), int)[0 if self.constant else 1 :]
         columns = jnp.hstack([jnp.ones((n, 1), X.dtype), X])
         return math.prod((columns[:, j] for j in factors.T), start=jnp.ones((n, len(factors)), X.dtype))
+
+
+class _Expansion(FeatureMap):
+    """Features whose inner products approximate a kernel: columns that are cheap to compute, then mixed.
+
+    A squared-loss fit goes through them in blocks of rows, and mixes only the small sums.
+    """
+
+    kernel: Kernel
+
+    @abc.abstractmethod
+    def _columns(self, X: Inexact[Array, "n d"]) -> Inexact[Array, "n m"]: ...
+
+    @property
+    @abc.abstractmethod
+    def _shape(self) -> tuple[int, int]:
+        """The numbers of features and of inputs."""
+
+    def _ready(self) -> Self:
+        """This map, with whatever does not depend on the rows computed once."""
+        return self
+
+    def _mix(self, B: Inexact[Array, "*b m"]) -> Inexact[Array, "*b m"]:
+        """BT, where the features are `_columns(X)` times the Hermitian T."""
+        return B
+
+    def _unmix(self, w: Inexact[Array, "*b m"]) -> Inexact[Array, "*b m"]:
+        """Tw for each vector w."""
+        return jnp.conj(self._mix(jnp.conj(w)))
+
+    def _times(self, w: Array) -> Callable[[Array], Array]:
+        alpha = self._ready()._unmix(w)
+        return lambda X: times(self._columns(X), alpha)
+
+    def _validity(self) -> tuple[Bool[Array, ""], Bool[Array, ""]]:
+        """Whether the kernel's parameters are in range, and whether every other number is finite."""
+        return self.kernel._is_valid(), jnp.array(True)
+
+    def _check(self, X: Inexact[Array, "n d"]) -> None:
+        if X.shape[1] != self._shape[1]:
+            raise ValueError(
+                f"This {type(self).__name__} takes inputs of {self._shape[1]} columns, got shape {X.shape}."
+            )
+
+    def __call__(self, X: Any, /) -> Inexact[Array, "n m"]:
+        X = _points(X)
+        self._check(X)
+        return _expand(self, X)
+
+
+@compiled()
+def _expand(features: _Expansion, X: Array) -> Array:
+    features = arrays.cast(features, X.dtype)._ready()
+    return features._mix(features._columns(X))
+
+
+def _require_positive(kernel: Any, user: str) -> None:
+    arrays.require(kernel, Kernel, "kernel", "tj.kernels.RBF(1.0)")
+    if isinstance(kernel, kernels.Precomputed) or kernel._leaves_lines_free():
+        raise TypeError(
+            f"{user} needs a positive semidefinite kernel of points: not Precomputed or CubicSpline."
+        )
+
+
+class Nystrom(_Expansion):
+    """k(x, C) k(C, C)^(−½): ridge on these is kernel ridge among the functions Σ αⱼk(·, cⱼ).
+
+    With M centres a fit costs n·M² and, for the squared loss, never holds the n × M matrix. Directions in
+    which k(C, C) is zero to rounding are dropped, so centres may repeat. `choose_centers` picks them, and
+    gradients reach both them and the kernel's parameters.
+
+    >>> import tikhojax as tj
+    >>> features = tj.features.Nystrom(tj.kernels.RBF(1.0), [[0.0], [1.0]])([[0.0], [1.0]])
+    >>> print((features @ features.T).round(3))
+    [[1.    0.607]
+     [0.607 1.   ]]
+    """
+
+    centers: Inexact[Array, "m d"]
+    _root: tuple[Array, Array] | None = eqx.field(repr=False)  # T, and the projector onto its range.
+
+    def __init__(self, kernel: Kernel, centers: Any) -> None:
+        _require_positive(kernel, "Nystrom")
+        centers = arrays.as_inexact(centers, "centers", arrays.precision(centers=centers))
+        if centers.ndim != 2 or centers.size == 0:
+            raise ValueError(
+                f"`centers` must be points, of shape (m, d), got {centers.shape}. "
+                "tj.features.choose_centers picks them from X."
+            )
+        self.kernel, self.centers, self._root = kernel, centers, None
+
+    @property
+    def _shape(self) -> tuple[int, int]:
+        return len(self.centers), self.centers.shape[1]
+
+    def _columns(self, X: Array) -> Array:
+        return arrays.as_inexact(self.kernel(X, self.centers), "kernel(A, B)", X.dtype)
+
+    def _ready(self) -> Self:
+        if self._root is not None:
+            return self
+        root = inverse_root(self._columns(self.centers))
+        return eqx.tree_at(lambda features: features._root, self, root, is_leaf=lambda x: x is None)
+
+    def _mix(self, B: Array) -> Array:
+        assert self._root is not None
+        # T magnifies rounding errors, which would pass for features in the directions that were dropped.
+        return matmul(matmul(B, self._root[0]), self._root[1])
+
+    def _validity(self) -> tuple[Array, Array]:
+        return self.kernel._is_valid(), arrays.all_finite(self.centers)
+
+
+class RandomFourier(_Expansion):
+    """√(2/size) cos(ωⱼ·x + bⱼ), with ω drawn so that the features' inner products average to the kernel.
+
+    The kernel is `RBF`, `Exponential` or `Matern`, or sums, products and multiples of those, on `d` inputs.
+    The draws depend on `key` alone, so gradients reach the length scales. The error in the kernel falls as
+    1/√size. For the squared loss a fit never holds the n × size matrix.
+
+    >>> import jax, tikhojax as tj
+    >>> fourier = tj.features.RandomFourier(tj.kernels.RBF(1.0), 1, 20_000, jax.random.key(0))
+    >>> a, b = fourier([[0.0], [1.0]])
+    >>> print(f"{a @ a:.1f} {a @ b:.1f}")
+    1.0 0.6
+    """
+
+    _draws: Any = eqx.field(repr=False)
+    _phases: Float[Array, " m"] = eqx.field(repr=False)
+    d: int = eqx.field(static=True)
+
+    def __init__(self, kernel: Kernel, d: int, size: int, key: Any) -> None:
+        arrays.require(kernel, Kernel, "kernel", "tj.kernels.RBF(1.0)")
+        self.kernel, self.d = kernel, arrays.as_static_count(d, "d", least=1)
+        size = arrays.as_static_count(size, "size", least=1)
+        self._draws, self._phases = _fourier_draws(kernel, _as_key(key), self.d, size)
+
+    @property
+    def _shape(self) -> tuple[int, int]:
+        return len(self._phases), self.d
+
+    def _columns(self, X: Array) -> Array:
+        if jnp.iscomplexobj(X):
+            raise TypeError(f"RandomFourier takes real inputs, got dtype {X.dtype}.")
+        size = len(self._phases)
+        omega, power = (jnp.repeat(x, 2, 0)[:size] for x in _frequencies(self.kernel, self._draws))
+        return jnp.sqrt(2 / size * power) * jnp.cos(times(omega, X) + self._phases)
+
+
+def _as_key(key: Any) -> Array:
+    typed = isinstance(key, jax.Array) and jnp.issubdtype(key.dtype, jax.dtypes.prng_key)
+    raw = getattr(key, "dtype", None) == np.uint32
+    if not (typed or raw) or np.ndim(key) != raw:
+        raise TypeError(f"`key` must be one JAX random key, such as jax.random.key(0); got {key!r}.")
+    return key
+
+
+@compiled("d", "size")
+def _fourier_draws(kernel: Kernel, key: Array, d: int, size: int) -> tuple[Any, Array]:
+    """Each frequency serves a cosine and a sine. Drawn in float32, they are the same in either precision."""
+    count, (key, other) = -(-size // 2), jax.random.split(key)
+    turns = jax.random.uniform(other, (count, 1), jnp.float32).astype(float) + jnp.array([0, 0.25])
+    return _draw(kernel, key, count, d), 2 * math.pi * turns.ravel()[:size]
+
+
+def _draw(kernel: Kernel, key: Array, count: int, d: int) -> Any:
+    """The random numbers behind `_frequencies`, which do not depend on the kernel's parameters."""
+    key, other = jax.random.split(key)
+    if isinstance(kernel, kernels._Combination):
+        parts = [_draw(part, jax.random.fold_in(key, i), count, d) for i, part in enumerate(kernel.parts)]
+        return parts, jax.random.uniform(other, (count,), jnp.float32)
+    smoothness = {kernels.RBF: math.inf, kernels.Exponential: 0.5, kernels.Matern: getattr(kernel, "nu", 0)}
+    if type(kernel) not in smoothness:
+        raise TypeError(
+            "RandomFourier knows the spectrum of RBF, Exponential and Matern, and of their sums, products "
+            f"and multiples; got {type(kernel).__name__}. Nystrom takes any kernel."
+        )
+    if kernel.lengthscale.shape not in ((), (1,), (d,)):  # pyright: ignore[reportAttributeAccessIssue]
+        raise ValueError(f"`lengthscale` must be a scalar or have one entry for each of the {d} inputs.")
+    nu, normal = smoothness[type(kernel)], jax.random.normal(key, (count, d), jnp.float32)
+    if nu == math.inf:
+        return normal
+    # Student's t, with 2ν degrees of freedom.
+    return normal / jnp.sqrt(jnp.mean(jax.random.normal(other, (int(2 * nu), count, 1), jnp.float32) ** 2, 0))
+
+
+def _frequencies(kernel: Any, draws: Any) -> tuple[Float[Array, "m d"], Float[Array, " m"]]:
+    """ω and a weight for each, such that k(a, b) is the mean of weight·cos(ω·(a − b))."""
+    if not isinstance(kernel, kernels._Combination):
+        return frozen(draws) / kernel.lengthscale, jnp.ones(len(draws), draws.dtype)
+    (omega, power), *others = map(_frequencies, kernel.parts, draws[0])
+    if isinstance(kernel, kernels._Multiple):
+        return omega, kernel.factor * power
+    if isinstance(kernel, kernels._Product):
+        return omega + others[0][0], power * others[0][1]
+    first = draws[1] < 0.5
+    return jnp.where(first[:, None], omega, others[0][0]), 2 * jnp.where(first, power, others[0][1])
+
+
+def choose_centers(
+    X: Any,
+    size: int,
+    key: Any,
+    *,
+    kernel: Kernel | None = None,
+    sample_weight: Any = None,
+) -> Inexact[Array, "size d"]:
+    """`size` distinct rows of X, as centres for `Nystrom`.
+
+    With no `kernel` they are drawn uniformly. With one, by randomly pivoted Cholesky: each is drawn in
+    proportion to how badly those before it represent the row, which finds small clusters and avoids
+    near repeats. That costs size² per row, so it chooses among a uniform sample of 20·size rows (at least
+    10,000). Rows are favoured in proportion to `sample_weight`.
+
+    >>> import jax, tikhojax as tj
+    >>> X = [[0.0]] * 99 + [[5.0]]
+    >>> print(tj.features.choose_centers(X, 2, jax.random.key(0), kernel=tj.kernels.RBF()).sort(0))
+    [[0.]
+     [5.]]
+    """
+    X, size = _points(X), arrays.as_static_count(size, "size", least=1)
+    if size > len(X):
+        raise ValueError(f"`size` must be at most the {len(X)} rows of X, got {size}.")
+    if kernel is not None:
+        _require_positive(kernel, "choose_centers")
+    weights = None if sample_weight is None else within(sample_weight, "sample_weight", "at least 0", X.dtype)
+    if weights is not None and weights.shape != (len(X),):
+        raise ValueError(f"`sample_weight` must have shape ({len(X)},), got {weights.shape}.")
+    return centers.choose(X, weights, arrays.cast(kernel, X.dtype), _as_key(key), size)

@@ -4,17 +4,23 @@ from typing import Any
 
 from jaxtyping import Array, Inexact
 
+from .expanded import expanded
 from .factors import Factors
 from .problem import Problem, as_targets, prepare
 from .spectrum import Spectrum
+from .stand_in import stand_in
+from .summary import Summary
 
 _DEFAULTS = {"intercept": False, "method": "auto"}
 
 
 def gather(X: Any, y: Any, **options: Any) -> tuple[Problem, Factors | None, Inexact[Array, "n *t"]]:
     """The problem of a call, its factors if X is a Spectrum, and the targets."""
+    if isinstance(X, Summary):
+        problem, y = stand_in(X, y, **options)
+        return problem, None, y
     if not isinstance(X, Spectrum):
-        problem = prepare(X, y, **options)
+        problem = expanded(prepare(X, y, **options))
         return problem, None, as_targets(y, len(problem.X), problem.dtype)
     if X.status.ndim:
         raise ValueError(f"This Spectrum holds {X.status.shape} problems. Pass it through jax.vmap again.")

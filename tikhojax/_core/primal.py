@@ -20,17 +20,55 @@ from .problem import Method, Problem, range_status
 from .view import Modes, View, nudged
 
 
+class Rotated(eqx.Module):
+    """AW, the centred design in the factors' basis."""
+
+    A: Inexact[Array, "n d"]
+    weights: Float[Array, " n"]
+
+    def gram(self) -> Inexact[Array, "d d"]:
+        return matmul(adjoint(self.A) * self.weights, self.A)
+
+    def moments(self, Y: Inexact[Array, "t n"]) -> Inexact[Array, "t d"]:
+        return adjoint_times(self.A, self.weights * Y)
+
+    def read(self, z: Inexact[Array, "t d"], H: Inexact[Array, "d d"]) -> tuple[Array, Float[Array, " n"]]:
+        """az and aHaᴴ for each row a."""
+        return times(self.A, z), inner(self.A, matmul(self.A, H))
+
+
 class Primal(Form):
-    X: Inexact[Array, "n d"]
-    mean: Inexact[Array, " d"]
+    inputs: Inexact[Array, "n d"]
+    shift: Inexact[Array, " d"]
     penalty: Penalty | None
+    rows: Array  # How many the data have.
     intercept: bool = eqx.field(static=True)
 
     @staticmethod
     def of(problem: Problem) -> "Primal":
         X, weights = problem.design(), problem.weights
         mean = blocks.weighted_mean(X, weights) if problem.intercept else jnp.zeros(X.shape[1], X.dtype)
-        return Primal(weights, X, mean, problem.penalty, problem.intercept)
+        return Primal(weights, X, mean, problem.penalty, problem.count, problem.intercept)
+
+    @property
+    def count(self) -> Array:
+        return self.rows
+
+    @property
+    def X(self) -> Inexact[Array, "n d"]:
+        return self.inputs
+
+    @property
+    def mean(self) -> Inexact[Array, " d"]:
+        return self.shift
+
+    def known_mean(self, factors: Factors) -> Inexact[Array, " d"]:
+        """`mean`, for a form to which it is not free until it has been factored."""
+        return self.mean
+
+    def live_gram(self, factors: Factors) -> Inexact[Array, "d d"]:
+        """AᴴPA, to be differentiated."""
+        return Rotated(self.centred, self.weights).gram()
 
     @property
     def centred(self) -> Inexact[Array, "n d"]:
@@ -54,13 +92,16 @@ class Primal(Form):
     def _metric(self, x: Array) -> Array:
         return x if self.penalty is None else self.penalty._times(x)
 
-    def _equations(self, Y: Array, lam: Array, x: Array) -> Array:
+    def _pull(self, Y: Array | None, x: Array | None) -> Array:
+        """AᴴP(y − Ax), where None stands for zero."""
         A = self.centred
-        return adjoint_times(A, self.weights * (Y - times(A, x))) - lam * self._metric(x)
+        return adjoint_times(A, self.weights * ((0 if Y is None else Y) - (0 if x is None else times(A, x))))
+
+    def _equations(self, Y: Array, lam: Array, x: Array) -> Array:
+        return self._pull(Y, x) - lam * self._metric(x)
 
     def _operator(self, lam: Array, x: Array) -> Array:
-        A = self.centred
-        return adjoint_times(A, self.weights * times(A, x)) + lam * self._metric(x)
+        return lam * self._metric(x) - self._pull(None, x)
 
     def _solve(self, factors: Factors, lam: Array, v: Array, *, adjoint: bool) -> Array:
         return factors.synthesize(factors.resolvent(lam) * factors.analyse(v))
@@ -73,24 +114,31 @@ class Primal(Form):
         rows = factors.extra
         if not isinstance(rows, tall.Rows):
             return rows
-        sigma = jnp.where(rows.split & (factors.kind != FREE), jnp.sqrt(jnp.abs(factors.mu)), 1)
+        sigma = jnp.where(rows.split, tall.lengths(factors), 1)
         return sigma * adjoint_times(rows.vectors, jnp.sqrt(self.weights) * centred)
 
-    def _solution(self, w: Array, offset: Array, objective: Array | None = None) -> Solution:
-        intercept = offset - matmul(w, self.mean)
+    def _polished(self, factors: Factors, Y: Array, lam: Array, w: Array) -> Array:
+        """The solution that the factors gave, to full accuracy. Frozen."""
+        return w
+
+    def _solution(
+        self, factors: Factors, w: Array, offset: Array, objective: Array | None = None
+    ) -> Solution:
+        intercept = offset - matmul(w, self.known_mean(factors))
         return Solution(w, intercept, safe_sqrt(self.squared_norm(w)), misfit=objective)
 
     def ridge(self, factors: Factors, Y: Array, lam: Array) -> Solution:
         Y, offset = self._centre(Y)
         moments = frozen(self)._moments(factors, frozen(Y))
         z = factors.resolvent(frozen(lam)) * moments
-        w = self._as_solution(factors, Y, lam, factors.synthesize(z))
-        explained = with_value(inner(adjoint_times(self.centred, self.weights * Y), w), inner(moments, z))
-        return self._solution(w, offset, inner(Y, self.weights * Y) - explained)
+        w = frozen(self)._polished(factors, frozen(Y), frozen(lam), factors.synthesize(z))
+        w = self._as_solution(factors, Y, lam, w)
+        explained = with_value(inner(self._pull(Y, None), w), inner(moments, z))
+        return self._solution(factors, w, offset, inner(Y, self.weights * Y) - explained)
 
     def filtered(self, factors: Factors, Y: Array, gains: Array) -> Solution:
         Y, offset = self._centre(Y)
-        return self._solution(factors.synthesize(gains * self._moments(factors, Y)), offset)
+        return self._solution(factors, factors.synthesize(gains * self._moments(factors, Y)), offset)
 
     def modes(self, factors: Factors, Y: Array) -> Modes:
         U, slack, split = factors.extra
@@ -100,25 +148,29 @@ class Primal(Form):
         rest = b - times(U, split * c)
         correction = split * adjoint_times(U, rest)
         rest -= times(U, correction)
-        return Modes(factors, self.weights, U, c + correction, rest, slack, split, self.free_count(factors))
+        free = self.free_count(factors)
+        return Modes(factors, self.weights, U, c + correction, rest, slack, split, free, self.count)
 
-    def _rotated(self, factors: Factors) -> tuple[Array, Array, Array, Array]:
+    def _in_basis(self, factors: Factors, W: Inexact[Array, "d d"]) -> Rotated:
+        return Rotated(matmul(self.centred, W), self.weights)
+
+    def _rotated(self, factors: Factors) -> tuple[Array, Rotated, Array, Array]:
         """W, AW, and the Gram matrix and the penalty in that basis, where both are diagonal."""
         W = (
             factors.basis
             if factors.triangular is None
-            else factors.synthesize(jnp.eye(len(self.mean), dtype=self.X.dtype)).T
+            else factors.synthesize(jnp.eye(len(self.shift), dtype=self.shift.dtype)).T
         )
-        A = matmul(self.centred, W)
-        return W, A, matmul(adjoint(A) * self.weights, A), matmul(adjoint(W), self._metric(W.T).T)
+        A = self._in_basis(factors, W)
+        return W, A, A.gram(), matmul(adjoint(W), self._metric(W.T).T)
 
     def _changes(self, G: Array, Omega: Array) -> tuple[Array, Array | None]:
         return perturbation.change(G), None if self.penalty is None else perturbation.change(Omega)
 
     def twin(self, factors: Factors, Y: Array) -> Callable[[Filter], View]:
-        (Y, offset), p, n = self._centre(Y), self.weights, jnp.sum(self.live)
+        (Y, offset), p, n = self._centre(Y), self.weights, self.count
         W, A, G, Omega = self._rotated(factors)
-        moments, free = adjoint_times(A, p * Y), self.free_count(factors)
+        moments, free = A.moments(Y), self.free_count(factors)
         rows = factors.extra
         degenerate = isinstance(rows, tall.Rows) and jnp.any(self.live & (rows.slack < eps(p) ** 0.5))
 
@@ -132,8 +184,8 @@ class Primal(Form):
                 H, penalized = perturbation.response(factors, filter, *self._changes(G, Omega))
                 dof = free + penalized
             z = times(H, moments)
-            w, residual = times(W, z), Y - times(A, z)
-            leverage = p * (self.intercept + inner(A, matmul(A, H)))
+            fitted, spread = A.read(z, H)
+            w, residual, leverage = times(W, z), Y - fitted, p * (self.intercept + spread)
             common = View(
                 residual,
                 residual / (1 - dof / n),
@@ -141,7 +193,7 @@ class Primal(Form):
                 leverage,
                 w,
                 self.squared_norm,
-                solution=self._solution(w, offset),
+                solution=self._solution(factors, w, offset),
             )
             if not isinstance(filter, Tikhonov):
                 return common

@@ -16,14 +16,15 @@ from .._base.linalg import safe_divide
 from .._base.status import Status, flag, is_bad, poison, report, worst
 from ..filters import Filter, _tikhonov
 from ..penalties import _Weighted
+from .expanded import Expanded, expanded
 from .factors import ACTIVE, FREE, Factors, over_path
 from .form import Form
 from .kernel import KernelDual
+from .krylov import krylov_factors
 from .primal import Primal
 from .problem import Method, Problem, as_targets, prepare
+from .streamed import Streamed
 from .wide import Wide
-
-LARGEST = 32_000  # Beyond this side, LAPACK's workspace for an eigendecomposition overflows its integers.
 
 
 def form_of(problem: Problem) -> Form:
@@ -34,13 +35,8 @@ def form_of(problem: Problem) -> Form:
     elif d > n and not problem.primal and isinstance(problem.penalty, _Weighted | None):
         form, side = Wide, n
     else:
-        form, side = Primal, d
-    if side > LARGEST:
-        size = side**2 * problem.X.dtype.itemsize / 1e9
-        raise ValueError(
-            f"This needs a {side:,} × {side:,} matrix ({size:.0f} GB) factored, and the limit is "
-            f"{LARGEST:,} a side. Fit on fewer features through `features=`, or on fewer rows."
-        )
+        form, side = Streamed if isinstance(problem, Expanded) and problem.streams else Primal, d
+    problem.check_size(side)
     return form.of(problem)
 
 
@@ -102,9 +98,14 @@ class Spectrum(eqx.Module):
         return _picard(self, as_targets(y, len(self._problem.X), self._problem.dtype))
 
     def filter_factors(self, filter: Filter, y: Any = None) -> Float[Array, "*path m"]:
-        """φ at each eigenvalue. `y` is for the filters that depend on it."""
+        """φ at each eigenvalue. `y` is for the filters that depend on it; several targets add a last axis."""
         arrays.require(filter, Filter, "filter", "tj.filters.Tikhonov(0.1)")
-        value, status = _filter_factors(self, filter)
+        if not filter._depends_on_y:
+            value, status = _filter_factors(self, filter)
+        elif y is None:
+            raise ValueError(f"The filter {type(filter).__name__} depends on the targets, so pass `y`.")
+        else:
+            value, status = _krylov_factors(self, filter, self.picard(y))
         report(status, "Spectrum.filter_factors")
         return value
 
@@ -171,6 +172,14 @@ def _filter_factors(spectrum: Spectrum, filter: Filter) -> tuple[Array, Array]:
     return poison(over_path(lambda f: mu * f._at_top(mu[0])._gain(mu), filter), is_bad(status)), status
 
 
+@compiled()
+def _krylov_factors(spectrum: Spectrum, filter: Filter, picard: Array) -> tuple[Array, Array]:
+    kernel = spectrum._problem.kernel is not None
+    value, status = krylov_factors(filter, spectrum.eigenvalues, picard, kernel=kernel)
+    status = worst(status, spectrum.status, flag(~arrays.all_finite(picard), Status.BAD_DATA))
+    return poison(value, is_bad(status)), status
+
+
 def filter_status(factors: Factors, filter: Filter, *, null_matters: bool = False) -> Int[Array, "*path"]:
     """The status of each entry of a filter's path."""
     return worst(
@@ -217,7 +226,7 @@ def decompose(
     options = dict(
         intercept=intercept, sample_weight=sample_weight, kernel=kernel, features=features, penalty=penalty
     )
-    spectrum = _decompose(prepare(X, method=method, **options))
+    spectrum = _decompose(expanded(prepare(X, method=method, **options)))
     report(spectrum.status, "decompose")
     return spectrum
 

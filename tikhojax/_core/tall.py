@@ -71,16 +71,20 @@ def by_spectrum(gram: Gram, filter: Filter, method: Method, rows: bool) -> Facto
     return lax.cond(unsafe, stable, lambda: factors)
 
 
-def _by_eigh(
-    gram: Gram, whiten: tuple[Array, Array] | None, filter: Filter, method: Method, rows: bool
-) -> tuple[Factors, Bool[Array, ""]]:
-    """The factors, and whether they break the accuracy promise. Free modes are not provided for."""
-    G, mean, limit = gram.G, gram.mean, gram_limit(gram.weights)
+def diagonalized(gram: Gram, whiten: tuple[Array, Array] | None, method: Method) -> Factors:
+    """The Gram matrix's eigenvectors, in the penalty's standard form. Free modes are not provided for."""
+    G, mean = gram.G, gram.mean
     if whiten is not None:
         G, mean = matmul(adjoint(whiten[0]), matmul(G, whiten[0])), matmul(mean, whiten[0])
     factors = Factors.from_matrix(G, eps(gram.weights) * inner(mean, mean), 0, cut=method == "gram")
-    if whiten is not None:
-        factors = factors.replace(basis=matmul(whiten[0], factors.basis))
+    return factors if whiten is None else factors.replace(basis=matmul(whiten[0], factors.basis))
+
+
+def _by_eigh(
+    gram: Gram, whiten: tuple[Array, Array] | None, filter: Filter, method: Method, rows: bool
+) -> tuple[Factors, Bool[Array, ""]]:
+    """The factors, and whether they break the accuracy promise."""
+    factors, limit = diagonalized(gram, whiten, method), gram_limit(gram.weights)
     moments, top = factors.analyse(gram.moments), factors.floor / (NOISE * eps(factors.mu))
     condition = top * jnp.max(factors.amplification(filter), initial=0)
     if not rows:
@@ -108,22 +112,32 @@ def _by_eigh(
 def _by_svd(gram: Gram, whiten: tuple[Array, Array] | None, rows: bool) -> Factors:
     (n, d), root, k = gram.X.shape, jnp.sqrt(gram.weights), int(gram.intercept)
     # The constant goes first, so that every other column of Q is orthogonal to it to the last digit.
-    Q, R = linalg.qr(root[:, None] * jnp.hstack([jnp.ones((n, k), gram.X.dtype), gram.X - gram.mean]))
+    Q, R = blocks.qr(root[:, None] * jnp.hstack([jnp.ones((n, k), gram.X.dtype), gram.X - gram.mean]))
     m = len(R)
     R = jnp.pad(R[k:, k:], ((0, d + k - m), (0, 0)))
-    sizes = column_sizes(R, gram.mean)
-    if whiten is None:
-        svd = graded_svd(R, sizes)
-        factors, U = svd.factors(svd.V, jnp.where(svd.kept, ACTIVE, NULL)), svd.U
-    else:
-        factors, U = _with_penalty(R, sizes, *whiten)
+    factors, U = from_root(R, gram.mean, whiten)
     U = jnp.pad(U[: m - k], ((k, 0), (0, 0)))
 
     if not rows:
-        sigma = jnp.where(factors.kind == FREE, 1, jnp.sqrt(factors.mu))
-        return factors.replace(extra=sigma * adjoint_times(U, adjoint_times(Q, root * gram.Y)))
+        return factors.replace(extra=lengths(factors) * adjoint_times(U, adjoint_times(Q, root * gram.Y)))
     vectors = matmul(Q, U)
     return factors.replace(extra=Rows(vectors, _slack(vectors, gram.intercept * root), jnp.array(True)))
+
+
+def from_root(
+    R: Inexact[Array, "d d"], mean: Inexact[Array, " d"], whiten: tuple[Array, Array] | None
+) -> tuple[Factors, Inexact[Array, "d d"]]:
+    """The factors of G = RᴴR, and R's left singular vectors."""
+    sizes = column_sizes(R, mean)
+    if whiten is not None:
+        return _with_penalty(R, sizes, *whiten)
+    svd = graded_svd(R, sizes)
+    return svd.factors(svd.V, jnp.where(svd.kept, ACTIVE, NULL)), svd.U
+
+
+def lengths(factors: Factors) -> Float[Array, " d"]:
+    """The norms of the columns of √P AW."""
+    return jnp.where(factors.kind == FREE, 1, jnp.sqrt(jnp.abs(factors.mu)))
 
 
 def _with_penalty(R: Array, sizes: Array, T: Array, free: Array) -> tuple[Factors, Inexact[Array, "d d"]]:
@@ -149,7 +163,7 @@ def _slack(U: Inexact[Array, "n d"], constant: Float[Array, " n"]) -> Float[Arra
     """1 − leverage at λ = 0, with relative accuracy even for a row of leverage near 1."""
     leverage = constant**2 + jnp.sum(abs2(U), 1)
     # A projector has h(1 − h) = Σⱼ≠ᵢ |Hᵢⱼ|², and that sum has no cancellation.
-    highest, index = lax.top_k(leverage, min(len(U), U.shape[1] + 2))
+    highest, index = blocks.largest(leverage, min(len(U), U.shape[1] + 2))
     H = matmul(U, adjoint(U[index])) + constant[:, None] * constant[index]
     others = jnp.sum(jnp.where(jnp.arange(len(U))[:, None] == index, 0, abs2(H)), 0)
     return (1 - leverage).at[index].set(jnp.where(highest > 0.5, safe_divide(others, highest), 1 - highest))

@@ -1,0 +1,161 @@
+"""Summaries: a fit from batches is the fit from all the rows."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import tikhojax as tj
+
+from .helpers import check_derivatives, direct_ridge, error, regression, with_spectrum
+
+X, y = regression(np.random.default_rng(0), 60, 5)
+s = np.random.default_rng(1).integers(0, 4, 60).astype(float)
+LAMS = np.array([0, 1e-3, 1.0])
+
+
+def batches(*arrays, size=20):
+    return [tuple(x[i : i + size] for x in arrays) for i in range(0, len(arrays[0]), size)]
+
+
+def merged(*arrays, size=20, **options):
+    return tj.summarize_batches(batches(*arrays, size=size), **options)
+
+
+def direct(X, y, lams=LAMS, s=s, intercept=True, **options):
+    fits = [direct_ridge(X, y, lam * s.sum(), s, intercept, **options) for lam in lams]
+    return map(np.array, zip(*fits, strict=True))
+
+
+@pytest.mark.parametrize("intercept", [False, True])
+def test_batches_give_the_fit_of_all_rows(intercept):
+    junk = np.where(s[:, None] == 0, np.nan, X)
+    summary = merged(junk, y, s, intercept=intercept)
+    fit, (w, b) = tj.ridge(summary, None, LAMS), direct(X, y, intercept=intercept)
+    assert error(fit.coef, w) < 1e-12 and error(fit.predict(X), w @ X.T + b[:, None]) < 1e-12
+    assert summary.count == np.sum(s > 0)
+    whole = tj.ridge(X, y, LAMS, intercept=intercept, sample_weight=s)
+    assert error(fit.predict_std(X), whole.predict_std(X)) < 1e-10
+
+
+def test_the_order_of_merging_does_not_matter(rng):
+    parts = [tj.summarize(a, b, sample_weight=c, intercept=True) for a, b, c in batches(X, y, s, size=2)]
+    assert any(part.count == 0 for part in parts)  # Batches narrower than X is wide, and some all padding.
+    w, _ = direct(X, y)
+    for _ in range(3):
+        pool = list(parts)
+        while len(pool) > 1:
+            pool.append(pool.pop(rng.integers(len(pool))).merge(pool.pop(rng.integers(len(pool)))))
+        assert error(tj.ridge(pool[0], None, LAMS).coef, w) < 1e-12
+
+
+@pytest.mark.parametrize(("dtype", "offset"), [(np.float64, 1e12), (np.float32, 1e5)])
+def test_far_from_the_origin(dtype, offset):
+    far, target = (X + offset).astype(dtype), (y - offset).astype(dtype)
+    fit = tj.ridge(merged(far, target, s, intercept=True), None, LAMS)
+    w, _ = direct(far.astype(float) - offset, target.astype(float) + offset)
+    assert fit.coef.dtype == dtype and error(fit.coef, w) < 200 * np.finfo(dtype).eps
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_ill_conditioned_and_badly_scaled_columns(seed):
+    rng = np.random.default_rng(seed)
+    A, units, w = with_spectrum(rng, 60, 5, 1e-11), 10.0 ** rng.integers(-6, 6, 5), rng.standard_normal(5)
+    fit = tj.ridge(merged(A * units, A @ w, s), None, LAMS)
+    assert error(fit.coef[0] * units, w) < 25 * np.finfo(float).eps * 1e11
+
+
+def test_repeated_and_constant_columns_get_the_least_norm():
+    A = np.c_[X[:, :3], X[:, 0], np.full(60, 7.1)]
+    fit = tj.ridge(merged(A, y, s, intercept=True), None, LAMS)
+    assert error(fit.coef, next(direct(A, y))) < 1e-12
+
+
+def test_features_penalties_priors_and_several_targets():
+    features, Y, prior = tj.features.Nystrom(tj.kernels.RBF(3.0), X[:7]), np.c_[y, y**2], np.arange(7.0)
+    summary = merged(X, Y, s, features=features, penalty=tj.penalties.Difference(1))
+    fit, Phi = tj.ridge(summary, None, LAMS, intercept=True, prior_mean=prior), np.asarray(features(X))
+    w, b = direct(Phi, Y - (Phi @ prior)[:, None], L=np.diff(np.eye(7), axis=0))
+    assert error(fit.predict(X), Phi @ (w + prior[:, None]) + b[:, None]) < 1e-10
+
+
+@pytest.mark.parametrize(
+    "solve",
+    [
+        lambda *data, **options: tj.spectral(*data, tj.filters.Truncated([1, 3]), **options),
+        lambda *data, **options: tj.gradient_descent(*data, 0.1, (3, 30), step_size=0.1, **options),
+    ],
+    ids=["spectral", "gradient_descent"],
+)
+def test_other_solvers(solve):
+    fit, whole = solve(merged(X, y, s, intercept=True), None), solve(X, y, intercept=True, sample_weight=s)
+    assert error(fit.predict(X), whole.predict(X)) < 1e-10
+
+
+def test_a_memory_mapped_file_is_read_in_batches(tmp_path, capsys):
+    np.save(tmp_path / "X.npy", X)
+    summary = tj.summarize(np.load(tmp_path / "X.npy", mmap_mode="r"), y, sample_weight=s, batch_size=20)
+    assert error(tj.ridge(summary, None, LAMS).coef, next(direct(X, y, intercept=False))) < 1e-12
+    pytest.importorskip("tqdm")
+    merged(X, y, s, progress=True)
+    assert "3/3" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("singular", [False, True])
+def test_derivatives(singular):
+    def fitted(args):
+        X, y, s, lam = args
+        parts = [tj.summarize(a, b, sample_weight=c, intercept=True) for a, b, c in batches(X, y, s, size=2)]
+        fit = tj.ridge(functools.reduce(tj.Summary.merge, parts), None, lam)
+        return jnp.append(fit.coef, fit.intercept)
+
+    n = 4 if singular else 8
+    check_derivatives(fitted, (X[:n], y[:n], s[:n] + 1, 0.1))
+
+
+def test_the_derivative_in_a_weight_of_zero():
+    summarized = lambda s: tj.ridge(tj.summarize(X, y, sample_weight=s), None, 0.1).coef.sum()  # noqa: E731
+    plain = lambda s: jnp.linalg.solve((X.T * s) @ X + 0.1 * s.sum() * np.eye(5), X.T @ (s * y)).sum()  # noqa: E731
+    assert error(jax.jit(jax.grad(summarized))(s), jax.grad(plain)(s)) < 1e-10
+    with pytest.raises(NotImplementedError, match="second derivatives in the data of a Summary"):
+        jax.eval_shape(jax.hessian(summarized), s)
+
+
+def test_bad_values():
+    with pytest.raises(ValueError, match="in batch 1: BAD_DATA"):
+        merged(X, np.where(np.arange(60) == 30, np.nan, y), s + 1)
+    with pytest.raises(ValueError, match="BAD_WEIGHTS"):
+        merged(X, y, s - 1)
+    with pytest.raises(ValueError, match="BAD_WEIGHTS"):
+        tj.ridge(merged(X, y, 0 * s), None, LAMS)
+    bad = jax.jit(lambda X: tj.summarize(X, y[:20], sample_weight=s[:20]))(X[:20] * np.inf)
+    with pytest.raises(ValueError, match="BAD_DATA"):
+        tj.ridge(bad, None, LAMS)
+
+
+def nystrom(centers):
+    features = tj.features.Nystrom(tj.kernels.RBF(3.0), centers)
+    return merged(X, np.c_[y, y], s, features=features, penalty=tj.penalties.Difference(1))
+
+
+@pytest.mark.parametrize(
+    ("call", "text"),
+    [
+        (lambda a: tj.ridge(a, y, 0.1), "`y` must be None"),
+        (
+            lambda a: tj.ridge(a, None, 0.1, sample_weight=s),
+            "`sample_weight` cannot be combined with a Summary",
+        ),
+        (lambda a: tj.ridge(a, None, 0.1, kernel=tj.kernels.RBF()), "`kernel` cannot be combined.*Nystrom"),
+        (lambda a: a.merge(merged(X, y, s, intercept=True)), "differ in `intercept`"),
+        (lambda a: a.merge(nystrom(X[:7])), "differ in the shape of a row of `y`"),
+        (lambda a: nystrom(X[:7]).merge(nystrom(X[1:8])), "hold the same values"),
+        (lambda a: tj.summarize_batches(iter([])), "held no rows"),
+        (lambda a: tj.summarize_batches([X]), r"must yield \(X, y\).*ndarray of length 60"),
+    ],
+)
+def test_messages(call, text):
+    with pytest.raises((ValueError, TypeError), match=text):
+        call(merged(X, y, s))

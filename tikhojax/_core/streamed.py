@@ -1,0 +1,305 @@
+"""The normal equations of features BT that are computed a block of rows at a time, and never held.
+
+B is cheap to compute and T is small, so sums are taken of B and mixed afterwards. That magnifies their
+rounding errors. So the error of the result is estimated, and if it breaks the accuracy promise the solution
+is refined by one more pass, or else the rows are factored stably.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Inexact, Int
+
+from .._base import blocks
+from .._base.arrays import all_finite, eps
+from .._base.batching import anywhere
+from .._base.derivatives import frozen, with_value
+from .._base.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, times
+from .._base.roots import accurate_root
+from ..features import _Expansion
+from ..filters import Filter, Tikhonov
+from . import tall
+from .factors import ACTIVE, FREE, NOISE, Factors, over_path
+from .primal import Primal, Rotated
+from .problem import Method, Problem, range_status
+from .view import Modes, View
+
+T = TypeVar("T")
+
+_ROUNDING = 4  # A sum over the rows is typically off by this many times eps, for terms of size 1.
+_MOST_REFINED = 4  # With more targets than this, refining a path costs more than factoring stably.
+
+
+class _Sums(NamedTuple):
+    """What the factors keep of the rows."""
+
+    centre: Inexact[Array, " d"]  # The mean of B − shift.
+    moments: Inexact[Array, "t d"] | None  # WᴴAᴴPy, or None if the factors are to serve any targets.
+    stable: Bool[Array, ""]
+    rough: Bool[Array, ""]  # Whether a solution needs refining.
+
+
+class Streamed(Primal):
+    """`inputs` are the rows before the feature map, and `shift` is a row of B, or zero with no intercept."""
+
+    features: _Expansion
+
+    @staticmethod
+    def of(problem: Problem) -> "Streamed":
+        X, p, features = problem.X, problem.weights, problem.features
+        assert isinstance(features, _Expansion)
+        shift = frozen(features)._columns(blocks.heaviest(X, p))[0] * problem.intercept
+        return Streamed(p, X, shift, problem.penalty, problem.count, problem.intercept, features)
+
+    # Passes over the rows.
+
+    @property
+    def _size(self) -> int:
+        return blocks.rows_for(len(self.shift))
+
+    def _block(self, X: Array) -> Inexact[Array, "b d"]:
+        return self.features._columns(X) - self.shift
+
+    def _each(self, function: Callable[[Array], T]) -> T:
+        return blocks.each(lambda X: function(self._block(X)), self.inputs, size=self._size)
+
+    def _total(self, function: Callable[..., T], *rows: Array | None) -> T:
+        """Σ `function(weights, B, *rows)`."""
+        given = [x for x in rows if x is not None]
+        term = lambda p, X, *rest: function(p, self._block(X), *rest)  # noqa: E731
+        return blocks.total(term, self.weights, self.inputs, *given, size=self._size)
+
+    def _live_centre(self) -> Inexact[Array, " d"]:
+        return self._total(matmul) if self.intercept else jnp.zeros_like(self.shift)
+
+    def _known_centre(self, factors: Factors) -> Inexact[Array, " d"]:
+        return with_value(self._live_centre(), factors.extra.centre)
+
+    @property
+    def X(self) -> Inexact[Array, "n d"]:
+        return self._each(lambda B: self.features._mix(B + self.shift))
+
+    @property
+    def mean(self) -> Inexact[Array, " d"]:
+        return self.features._mix(self.shift + self._live_centre())
+
+    def known_mean(self, factors: Factors) -> Inexact[Array, " d"]:
+        return self.features._mix(self.shift + self._known_centre(factors))
+
+    def live_gram(self, factors: Factors) -> Inexact[Array, "d d"]:
+        return self._in_basis(factors, jnp.eye(len(self.shift), dtype=self.shift.dtype)).gram()
+
+    def _in_basis(self, factors: Factors, W: Array) -> Any:
+        return _Rotated(self, self._known_centre(factors), W, self.features._unmix(W.T).T)
+
+    def _pull(self, Y: Array | None, x: Array | None) -> Array:
+        alpha = None if x is None else self.features._unmix(x)
+
+        def sums(p: Array, B: Array, y: Array | None = None) -> tuple[Array, Array, Array]:
+            r = p * ((0 if y is None else y.T) - (0 if alpha is None else times(B, alpha)))
+            return adjoint_times(B, r), jnp.sum(r, -1, keepdims=True), matmul(p, B)
+
+        pull, residual, centre = self._total(sums, None if Y is None else Y.T)
+        return self.features._unmix(pull - residual * jnp.conj(centre) if self.intercept else pull)
+
+    # Factoring.
+
+    def factor(self, filter: Filter, Y: Array | None, method: Method, *, rows: bool = False) -> Factors:
+        if method == "cholesky" or not isinstance(filter, Tikhonov):
+            factors = super().factor(filter, Y, method, rows=rows)
+        else:  # Beside a pass over the rows, a Cholesky factor would save nothing.
+            self, lam, Y = frozen((self, filter.lam, Y))
+            lowest = jnp.min(jnp.where(lam >= 0, lam, jnp.inf), initial=jnp.inf)
+            factors = self._by_spectrum(self._gram(Y), filter._with(lowest), method, rows)
+        return factors.replace(extra=factors.extra._replace(moments=None)) if rows else factors
+
+    def _gram(self, Y: Array | None) -> Any:
+        return jnp.zeros((0, len(self.inputs)), self.shift.dtype) if Y is None else self._centre(Y)[0]
+
+    def _sums(self, columns: Callable[[Array], Array], Y: Array) -> tuple[Array, Array, Array]:
+        """The Gram matrix, the moments and the mean of `columns(X)`, centred if there is an intercept."""
+        ones = jnp.full((1, Y.shape[1]), self.intercept, Y.dtype)
+        G, moments = blocks.gram_of(
+            columns, self.weights, jnp.vstack([Y, ones]), self.inputs, size=self._size
+        )
+        mean = jnp.conj(moments[-1] if jnp.iscomplexobj(G) else moments[-1].real)
+        return G - jnp.conj(mean)[:, None] * mean, moments[:-1], mean
+
+    def _mixed(self, G: Array, moments: Array, centre: Array, Y: Array) -> tall.Gram:
+        mean = self.features._mix(self.shift + centre)
+        return tall.Gram(G, moments, self.inputs, mean, self.weights, Y, self.penalty, self.intercept)
+
+    def _plainly(self, Y: Array) -> tuple[tall.Gram, Array]:
+        """The Gram matrix of the features themselves, for the routes that are forced."""
+        centre = self._live_centre()
+        G, moments, _ = self._sums(lambda X: self.features._mix(self._block(X) - centre), Y)
+        return self._mixed(G, moments, centre, Y), centre
+
+    def _by_cholesky(self, gram: Any, lam: Array) -> tuple[Factors, Array]:
+        gram, centre = self._plainly(gram)
+        factors, condition = tall.by_cholesky(gram, lam)
+        return factors.replace(extra=_Sums(centre, factors.extra, _no(), _no())), condition
+
+    def _by_spectrum(self, gram: Any, filter: Filter, method: Method, rows: bool) -> Factors:
+        Y, mix = gram, self.features._mix
+        whiten = None if self.penalty is None else self.penalty._whiten(len(self.shift), self.shift.dtype)
+        if method == "gram" and whiten is None:
+            gram, centre = self._plainly(Y)
+            factors = tall.diagonalized(gram, None, method)
+            return factors.replace(extra=_Sums(centre, factors.analyse(gram.moments), _no(), _no()))
+
+        G, moments, centre = self._sums(self._block, Y)
+        gram = self._mixed(mix(adjoint(mix(G))), self.features._unmix(moments), centre, Y)
+
+        def stably() -> Factors:
+            columns = lambda X: self._block(X) - centre  # noqa: E731
+            R, c = accurate_root(columns, G, self.weights, Y, self.inputs, size=self._size)
+            factors, U = tall.from_root(mix(R), gram.mean, whiten)
+            moments = tall.lengths(factors) * adjoint_times(U, c) * jnp.where(all_finite(G), 1, jnp.nan)
+            return factors.replace(extra=_Sums(centre, moments.astype(gram.moments.dtype), ~_no(), _no()))
+
+        if method == "svd":
+            return stably()
+        factors = tall.diagonalized(gram, whiten, "auto")
+        moments = factors.analyse(gram.moments)
+        error, rate = self._errors(factors, filter, jnp.diagonal(G).real + abs2(centre), moments, Y)
+        tolerance, refinable = eps(error) ** 0.5, isinstance(filter, Tikhonov) and len(Y) <= _MOST_REFINED
+        rough = ~(error < tolerance)
+        unsafe = rough & ~(refinable & (rate < tolerance**0.5) & (error * rate < tolerance))
+        if rows:  # The residuals are differences, so they must not be small.
+            total, gains = inner(Y, self.weights * Y), over_path(factors.gains, filter)
+            misfit = total - times(abs2(moments), gains * (2 - factors.mu * gains))
+            unsafe |= jnp.any(misfit < tolerance**0.5 * total) | ~(rate < tolerance**0.5)
+        factors = factors.replace(extra=_Sums(centre, moments, _no(), anywhere(rough)))
+        return lax.cond(
+            anywhere(unsafe | (whiten is not None and jnp.any(whiten[1]))), stably, lambda: factors
+        )
+
+    def _errors(self, factors: Factors, filter: Filter, sizes: Array, moments: Array, Y: Array) -> tuple:
+        """The solution's relative error, and the factor by which a refinement shrinks it.
+
+        Entry (i, j) of BᴴPB is taken to be off at random, in proportion to √(sizesᵢ·sizesⱼ).
+        """
+        unit, amplification = eps(sizes), jnp.max(factors.amplification(filter), initial=0)
+        directions = self.features._unmix(factors.basis.T)
+        exposure, gains = times(abs2(directions), sizes), over_path(factors.gains, filter)
+        slopes = jnp.abs(gains) if isinstance(filter, Tikhonov) else amplification
+        ordinary = factors.floor / NOISE * amplification
+        rate = ordinary + _ROUNDING * unit * jnp.sum(slopes * exposure)
+        if not len(Y):
+            return rate, rate
+        z = gains[..., None, :] * moments
+        push = matmul(abs2(matmul(z, directions)), sizes) + inner(Y, self.weights * Y)
+        error = jnp.sqrt(jnp.max(safe_divide(push, inner(z, z)), initial=0) * jnp.sum(slopes**2 * exposure))
+        return ordinary + _ROUNDING * unit * error, rate
+
+    # Solving.
+
+    def _refined(self, factors: Factors, lam: Array, x: Array, defect: Callable[[], Array]) -> Array:
+        solve = super()._solve
+        return lax.cond(
+            factors.extra.rough, lambda: x + solve(factors, lam, defect(), adjoint=False), lambda: x
+        )
+
+    def _polished(self, factors: Factors, Y: Array, lam: Array, w: Array) -> Array:
+        return self._refined(factors, lam, w, lambda: self._equations(Y, lam, w))
+
+    def _solve(self, factors: Factors, lam: Array, v: Array, *, adjoint: bool) -> Array:
+        x = super()._solve(factors, lam, v, adjoint=adjoint)
+        return self._refined(factors, lam, x, lambda: v - self._operator(lam, x))
+
+    def _moments(self, factors: Factors, centred: Array) -> Array:
+        if factors.extra.moments is not None:
+            return factors.extra.moments
+        moments = factors.analyse(self._pull(centred, None))
+
+        def corrected() -> Array:
+            """Taken again from a residual, so that their error follows its size and not that of y."""
+            z = factors.resolvent(eps(factors.mu) * factors.top) * moments
+            return tall.lengths(factors) ** 2 * z + factors.analyse(
+                self._pull(centred, factors.synthesize(z))
+            )
+
+        return lax.cond(factors.extra.stable, corrected, lambda: moments)
+
+    def modes(self, factors: Factors, Y: Array) -> Modes:
+        """Whatever is not read is never computed, and `view` does not read the vectors."""
+        Y, root, split = self._centre(Y)[0], jnp.sqrt(self.weights), factors.extra.stable
+        A, moments = self._in_basis(factors, factors.basis), self._moments(factors, Y)
+        unit = jnp.where(split, safe_divide(1, tall.lengths(factors)), 1)
+        vectors = root[:, None] * A.each(lambda A: A * unit)
+        fitted, leverage = A.read(split * unit**2 * moments, split * unit**2)
+        slack, free = 1 - self.weights * (self.intercept + leverage), self.free_count(factors)
+        rest = root * (Y - fitted)
+        return _Modes(
+            factors, self.weights, vectors, unit * moments, rest, slack, split, free, self.count, A, Y
+        )
+
+    def status(self) -> Int[Array, ""]:
+        return range_status(self.inputs)
+
+
+def _no() -> Bool[Array, ""]:
+    return jnp.zeros((), bool)
+
+
+class _Rotated(eqx.Module):
+    """What `Rotated` is, in blocks."""
+
+    form: Streamed
+    centre: Inexact[Array, " d"]
+    W: Inexact[Array, "d d"]
+    TW: Inexact[Array, "d d"]
+
+    def _of(self, B: Array) -> Inexact[Array, "b d"]:
+        return matmul(B - self.centre, self.TW)
+
+    def each(self, function: Callable[[Array], T]) -> T:
+        return self.form._each(lambda B: function(self._of(B)))
+
+    def gram(self) -> Inexact[Array, "d d"]:
+        return self.form._total(lambda p, B: Rotated(self._of(B), p).gram())
+
+    def moments(self, Y: Inexact[Array, "t n"]) -> Inexact[Array, "t d"]:
+        return adjoint_times(self.W, self.form._pull(Y, None))
+
+    def read(self, z: Inexact[Array, "t d"], H: Inexact[Array, "d *d"]) -> tuple[Array, Float[Array, " n"]]:
+        """H may be given by its diagonal."""
+        alpha = times(self.TW, z)
+
+        def block(B: Array) -> tuple[Array, Array]:
+            A = self._of(B)
+            spread = times(abs2(A), H) if H.ndim == 1 else inner(A, matmul(A, H))
+            return times(B - self.centre, alpha).T, spread
+
+        fitted, spread = self.form._each(block)
+        return fitted.T, spread
+
+
+class _Modes(Modes):
+    A: _Rotated = None  # pyright: ignore[reportAssignmentType]
+    Y: Inexact[Array, "t n"] = None  # pyright: ignore[reportAssignmentType]
+
+    def view(self, filter: Filter) -> View:
+        factors, p, n = self.factors, self.weights, self.A.form.count
+        if isinstance(filter, Tikhonov):
+            filter = filter._with(factors.finite(filter.lam))
+        active = factors.kind == ACTIVE
+        gains = jnp.where(active | (factors.kind == FREE), factors.gains(filter), 0)
+        z = gains * self.coefficients * jnp.where(self.split, tall.lengths(factors), 1)
+        fitted, spread = self.A.read(z, gains)
+        residual, leverage = self.Y - fitted, p * (self.A.form.intercept + spread)
+        dof = self.free + jnp.sum(jnp.where(active, factors.mu * gains, 0))
+        view = View(residual, residual / (1 - dof / n), dof, leverage, z * active, lambda z: inner(z, z))
+        if not isinstance(filter, Tikhonov):
+            return view
+        objective = inner(residual, p * residual) + filter.lam * inner(view.vector, view.vector)
+        volume = (n - self.free) * jnp.log(objective) - jnp.sum(
+            jnp.log(jnp.where(active, filter.lam * gains, 1))
+        )
+        # Where a row is all but interpolated, 1 − leverage is rounding error, and no score is better than that.
+        room = jnp.where(1 - leverage > eps(p) ** 0.5, 1 - leverage, jnp.nan)
+        return view._replace(left_out=residual / room, log_volume=volume)
