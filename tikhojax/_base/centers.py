@@ -25,7 +25,7 @@ def choose(
     key: Array,
     size: int,
 ) -> Inexact[Array, "size d"]:
-    """Rows drawn without replacement: in proportion to their weights, and by pivoting if there is a kernel."""
+    """Rows drawn without replacement: in proportion to their weights, and by pivoting with a kernel."""
     n, (key, other) = len(X), jax.random.split(key)
     weights = jnp.ones_like(X[:, 0].real) if weights is None else frozen(weights)
     count = size if kernel is None else min(n, max(_CANDIDATES * size, _FEWEST))
@@ -43,7 +43,7 @@ def choose(
 def _pivots(
     X: Array, favour: Array, kernel: Callable[..., Array], key: Array, size: int
 ) -> Int[Array, " size"]:
-    """Randomly pivoted Cholesky (Chen, Epperly, Tropp and Webber). Once K is exhausted, the draws are plain."""
+    """Randomly pivoted Cholesky (Chen, Epperly, Tropp and Webber). Past K's rank, the draws are plain."""
     diagonal = jax.vmap(lambda x: kernel(x[None], x[None])[0, 0])(X)
     noise = 16 * eps(favour) * diagonal.real
 

@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Inexact, Int
 
 from .._base import blocks
 from .._base.arrays import eps
-from .._base.derivatives import frozen, inverse, log_det, with_value
+from .._base.derivatives import frozen, inverse, known, log_det
 from .._base.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_sqrt, times
 from ..filters import Filter, Tikhonov
 from ..penalties import Penalty
@@ -66,8 +66,11 @@ class Primal(Form):
         """`mean`, for a form to which it is not free until it has been factored."""
         return self.mean
 
-    def live_gram(self, factors: Factors) -> Inexact[Array, "d d"]:
-        """AᴴPA, to be differentiated."""
+    def as_gram(self, factors: Factors, value: Inexact[Array, "d d"]) -> Inexact[Array, "d d"]:
+        """`value`, with the derivatives of AᴴPA."""
+        return known(lambda args: args[0]._live_gram(args[1]), (self, factors), value)
+
+    def _live_gram(self, factors: Factors) -> Inexact[Array, "d d"]:
         return Rotated(self.centred, self.weights).gram()
 
     @property
@@ -133,7 +136,7 @@ class Primal(Form):
         z = factors.resolvent(frozen(lam)) * moments
         w = frozen(self)._polished(factors, frozen(Y), frozen(lam), factors.synthesize(z))
         w = self._as_solution(factors, Y, lam, w)
-        explained = with_value(inner(self._pull(Y, None), w), inner(moments, z))
+        explained = known(_explained, (self, Y, w), inner(moments, z))
         return self._solution(factors, w, offset, inner(Y, self.weights * Y) - explained)
 
     def filtered(self, factors: Factors, Y: Array, gains: Array) -> Solution:
@@ -232,4 +235,9 @@ class Primal(Form):
         return self.intercept + factors.count(FREE)
 
     def status(self) -> Int[Array, ""]:
-        return range_status(self.X)
+        return range_status(self.inputs)
+
+
+def _explained(args: tuple[Primal, Array, Array]) -> Array:
+    form, Y, w = args
+    return inner(form._pull(Y, None), w)

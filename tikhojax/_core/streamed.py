@@ -11,12 +11,12 @@ from typing import Any, NamedTuple, TypeVar
 import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Inexact, Int
+from jaxtyping import Array, Bool, Float, Inexact
 
 from .._base import blocks
 from .._base.arrays import all_finite, eps
 from .._base.batching import anywhere
-from .._base.derivatives import frozen, with_value
+from .._base.derivatives import frozen, known
 from .._base.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, times
 from .._base.roots import accurate_root
 from ..features import _Expansion
@@ -24,12 +24,13 @@ from ..filters import Filter, Tikhonov
 from . import tall
 from .factors import ACTIVE, FREE, NOISE, Factors, over_path
 from .primal import Primal, Rotated
-from .problem import Method, Problem, range_status
+from .problem import Method, Problem
 from .view import Modes, View
 
 T = TypeVar("T")
 
 _ROUNDING = 4  # A sum over the rows is typically off by this many times eps, for terms of size 1.
+_CHEAP = 2**24  # Up to this many entries another pass takes no time, so more is asked than is promised.
 _MOST_REFINED = 4  # With more targets than this, refining a path costs more than factoring stably.
 
 
@@ -76,7 +77,7 @@ class Streamed(Primal):
         return self._total(matmul) if self.intercept else jnp.zeros_like(self.shift)
 
     def _known_centre(self, factors: Factors) -> Inexact[Array, " d"]:
-        return with_value(self._live_centre(), factors.extra.centre)
+        return known(Streamed._live_centre, self, factors.extra.centre)
 
     @property
     def X(self) -> Inexact[Array, "n d"]:
@@ -89,7 +90,7 @@ class Streamed(Primal):
     def known_mean(self, factors: Factors) -> Inexact[Array, " d"]:
         return self.features._mix(self.shift + self._known_centre(factors))
 
-    def live_gram(self, factors: Factors) -> Inexact[Array, "d d"]:
+    def _live_gram(self, factors: Factors) -> Inexact[Array, "d d"]:
         return self._in_basis(factors, jnp.eye(len(self.shift), dtype=self.shift.dtype)).gram()
 
     def _in_basis(self, factors: Factors, W: Array) -> Any:
@@ -107,7 +108,10 @@ class Streamed(Primal):
 
     # Factoring.
 
-    def factor(self, filter: Filter, Y: Array | None, method: Method, *, rows: bool = False) -> Factors:
+    def factor(
+        self, filter: Filter, Y: Array | None, method: Method, *, rows: bool = False, gram: Any = None
+    ) -> Factors:
+        assert gram is None
         if method == "cholesky" or not isinstance(filter, Tikhonov):
             factors = super().factor(filter, Y, method, rows=rows)
         else:  # Beside a pass over the rows, a Cholesky factor would save nothing.
@@ -166,7 +170,8 @@ class Streamed(Primal):
         factors = tall.diagonalized(gram, whiten, "auto")
         moments = factors.analyse(gram.moments)
         error, rate = self._errors(factors, filter, jnp.diagonal(G).real + abs2(centre), moments, Y)
-        tolerance, refinable = eps(error) ** 0.5, isinstance(filter, Tikhonov) and len(Y) <= _MOST_REFINED
+        tolerance = eps(error) ** (0.5 if len(self.inputs) * len(G) > _CHEAP else 0.8)
+        refinable = isinstance(filter, Tikhonov) and len(Y) <= _MOST_REFINED
         rough = ~(error < tolerance)
         unsafe = rough & ~(refinable & (rate < tolerance**0.5) & (error * rate < tolerance))
         if rows:  # The residuals are differences, so they must not be small.
@@ -238,9 +243,6 @@ class Streamed(Primal):
             factors, self.weights, vectors, unit * moments, rest, slack, split, free, self.count, A, Y
         )
 
-    def status(self) -> Int[Array, ""]:
-        return range_status(self.inputs)
-
 
 def _no() -> Bool[Array, ""]:
     return jnp.zeros((), bool)
@@ -300,6 +302,6 @@ class _Modes(Modes):
         volume = (n - self.free) * jnp.log(objective) - jnp.sum(
             jnp.log(jnp.where(active, filter.lam * gains, 1))
         )
-        # Where a row is all but interpolated, 1 − leverage is rounding error, and no score is better than that.
+        # Where a row is all but interpolated, 1 − leverage is rounding error: better no score than that.
         room = jnp.where(1 - leverage > eps(p) ** 0.5, 1 - leverage, jnp.nan)
         return view._replace(left_out=residual / room, log_volume=volume)

@@ -54,7 +54,8 @@ class Summary(eqx.Module):
         for name, describe in _ALIKE.items():
             if describe(self._single()) != describe(other._single()):
                 raise ValueError(
-                    f"Summaries that differ in {name} cannot be merged: {describe(self)} and {describe(other)}."
+                    f"Summaries that differ in {name} cannot be merged: "
+                    f"{describe(self)} and {describe(other)}."
                 )
         merged, same = _merge(self, other)
         if not isinstance(same, jax.core.Tracer) and not same:
