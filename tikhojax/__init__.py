@@ -5,6 +5,7 @@ from ._base.limit import dense_limit
 from ._base.status import Status, TroubleWarning
 from ._core.fit import Fit
 from ._core.spectrum import Spectrum, decompose
+from ._core.summary import Summary, summarize, summarize_batches
 from ._selection.evaluate import evaluate
 from ._selection.select import Selection, select
 from ._solvers.descent import gradient_descent, projected_gradient_descent
@@ -22,6 +23,7 @@ __all__ = [
     "Selection",
     "Spectrum",
     "Status",
+    "Summary",
     "TroubleWarning",
     "conjugate_gradient",
     "criteria",
@@ -45,6 +47,8 @@ __all__ = [
     "select",
     "spectral",
     "subgradient_descent",
+    "summarize",
+    "summarize_batches",
     "theory",
     "tikhonov",
 ]
