@@ -20,6 +20,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 from ._base import arrays
 from ._base.derivatives import frozen
 from ._base.linalg import adjoint, inner, svd, times
+from ._base.operator import Operator, as_operator, is_operator
 
 __all__ = ["Diagonal", "Difference", "Groups", "Matrix", "Penalty"]
 
@@ -134,20 +135,21 @@ class Groups(_Weighted):
 
 
 class Matrix(Penalty):
-    """‖Lw‖², for a matrix L of shape (k, d) or an operator whose method `mv` applies it."""
+    """‖Lw‖², for a matrix L of shape (k, d): dense, sparse, or a lineax operator."""
 
     L: Any
 
     def __init__(self, L: Any) -> None:
-        self.L = L if hasattr(L, "mv") else arrays.as_inexact(L, "L", arrays.precision(L=L))
+        self.L = as_operator(L, "L") if is_operator(L) else arrays.as_inexact(L, "L", arrays.precision(L=L))
 
     def __call__(self, w: Inexact[Array, " d"], /) -> Inexact[Array, " k"]:
-        if not hasattr(self.L, "mv"):
-            return times(self.L, w)
-        return arrays.as_inexact(self.L.mv(w.astype(self.L.in_structure().dtype)), "L", w.dtype)
+        return self.L.apply(w) if isinstance(self.L, Operator) else times(self.L, w)
+
+    def _is_valid(self) -> Bool[Array, ""]:
+        return arrays.all_finite(self.L.magnitude() if isinstance(self.L, Operator) else self.L)
 
     def _check(self, d: int) -> None:
-        shape = (self.L.out_size(), self.L.in_size()) if hasattr(self.L, "mv") else self.L.shape
+        shape = self.L.shape
         if len(shape) != 2 or shape[1] != d:
             raise ValueError(f"`L` must have shape (k, {d}), one column for each feature; got {shape}.")
 

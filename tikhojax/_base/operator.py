@@ -54,7 +54,7 @@ class Operator(eqx.Module):
 
     def magnitude(self) -> Float[Array, ""]:
         """About the size of the largest entry, frozen. It is not finite if any entry is not."""
-        return jnp.max(jnp.abs(frozen(self).apply(signs((self.shape[1],), self.dtype))))
+        return jnp.max(jnp.abs(frozen(self).apply(probe(self.shape[1], self.dtype))))
 
     def cleaned(self, idle: Bool[Array, " n"], ordinary: Callable[[Array], Array]) -> "Operator":
         """This matrix with 0 for whatever is not `ordinary` in the `idle` rows, if its entries are known."""
@@ -69,9 +69,14 @@ class Operator(eqx.Module):
         )
 
 
-def signs(shape: tuple[int, ...], dtype: Any) -> Inexact[Array, "..."]:
-    """Random ±1, the same at every call."""
-    return (2 * jax.random.bernoulli(jax.random.key(0), np.float32(0.5), shape).astype(dtype)) - 1
+def probe(size: int, dtype: Any) -> Inexact[Array, " size"]:
+    """A vector with no structure, the same at every call, with entries between −1 and 1."""
+    # A multiplicative hash of the index: jax.random would take longer to compile than a whole solver.
+    bits = jnp.arange(1, size + 1, dtype=jnp.uint32)
+    for _ in range(3):
+        bits = bits * np.uint32(0x9E3779B1)
+        bits = bits ^ (bits >> np.uint32(15))
+    return (bits.astype(jnp.finfo(dtype).dtype) / 2.0**31 - 1).astype(dtype)
 
 
 class Dense(Operator):

@@ -9,11 +9,12 @@ from jaxtyping import Array, Float, Inexact, Int
 from .._base import arrays
 from .._base.batching import in_batches
 from .._base.compiled import compiled
-from .._base.status import report, worst
+from .._base.status import Status, flag, report, worst
 from .._core.factors import Factors
 from .._core.fit import Fit, Solution, assemble
 from .._core.form import Form
 from .._core.gather import gather
+from .._core.matrix_free import solve_matrix_free
 from .._core.posterior import posterior
 from .._core.problem import Method, Problem, as_flag
 from .._core.spectrum import data_status, filter_status, form_of
@@ -36,13 +37,16 @@ def ridge(
     prior_mean: Any = None,
     method: Method = "auto",
     per_target: bool = False,
+    tol: Any = None,
+    max_steps: int | None = None,
 ) -> Fit:
     """Minimize (1/n) Σ |f(xᵢ) − yᵢ|² + λ‖f‖²: w = (XᵀX + nλI)⁻¹Xᵀy, or α = (K + nλI)⁻¹y with a kernel.
 
-    One λ is solved by Cholesky where that is safe. An array of λ, or a `vmap` over λ, factors once.
+    One λ is solved by Cholesky where that is safe. An array of λ, or a `vmap` over λ, factors once. If X
+    is an operator or a sparse matrix, one Krylov run serves every λ.
 
     Args:
-        X: inputs of shape (n, d), or a `Spectrum`.
+        X: inputs of shape (n, d), dense, sparse or a lineax operator; or a `Spectrum` or a `Summary`.
         y: targets of shape (n,) or (n, t).
         lam: λ ≥ 0, of any shape, whose axes lead the result. 0 gives the minimum-norm least-squares
             fit, and ∞ the unpenalized part alone.
@@ -52,8 +56,11 @@ def ridge(
         features: from `tj.features`.
         penalty: from `tj.penalties`, in place of ‖w‖².
         prior_mean: the w to shrink toward.
-        method: "auto", or "cholesky", "gram" or "svd" to force a route.
+        method: "auto", or "cholesky", "gram" or "svd" to force a route. "cg" uses only products with X,
+            or with blocks of the kernel matrix, which is never held whole.
         per_target: whether the last axis of `lam` pairs with the targets.
+        tol: for the routes that iterate, the relative error of `coef` to stop at. By default √eps or less.
+        max_steps: for the same routes, the most steps to take. By default 20,000, or 1,000 with a kernel.
 
     >>> import tikhojax as tj
     >>> print(tj.ridge([[1.0, 1.0]], [1.0], [0.0, 2.0]).coef.round(3))
@@ -70,17 +77,31 @@ def ridge(
         )
     if per_target and y.ndim == 1:
         raise ValueError(f"With `per_target`, `y` must have shape (n, t); got {y.shape}.")
-    fit = ridge_fit(problem, factors, y, lam, bool(per_target))
+    tol = None if tol is None else arrays.as_scalar(tol, "tol", problem.dtype)
+    max_steps = None if max_steps is None else arrays.as_static_count(max_steps, "max_steps")
+    fit = ridge_fit(problem, factors, y, lam, bool(per_target), tol, max_steps)
     report(fit.status, "ridge")
     return fit
 
 
-@compiled("per_target")
-def ridge_fit(problem: Problem, factors: Factors | None, y: Array, lam: Array, per_target: bool) -> Fit:
+@compiled("per_target", "max_steps")
+def ridge_fit(
+    problem: Problem,
+    factors: Factors | None,
+    y: Array,
+    lam: Array,
+    per_target: bool,
+    tol: Array | None = None,
+    max_steps: int | None = None,
+) -> Fit:
     """`ridge`, after the checks. `factors` are a Spectrum's, or None."""
     problem = problem.cleaned()
-    form, Y = form_of(problem), problem.beyond_prior(problem.targets(y))
-    lams = lam if per_target else lam[..., None]
+    Y, lams = problem.beyond_prior(problem.targets(y)), lam if per_target else lam[..., None]
+    if problem.matrix_free:
+        solution, status = solve_matrix_free(problem, Y, lams, tol, max_steps)
+        status = worst(status, problem.status(Y), flag(tol is not None and ~(tol >= 0), Status.BAD_PARAMETER))
+        return assemble(problem, solution, lam, status, one_target=y.ndim == 1)
+    form = form_of(problem)
     if problem.method == "cholesky" and lam.size > 1:
         (solution, status), belief = _each_by_cholesky(problem, form, Y, lams), None
     else:

@@ -1,0 +1,226 @@
+"""Krylov solvers that serve many shifts with one run, since a shift leaves the Krylov space unchanged.
+
+Every method here makes a sequence of vectors v, and for each shift two numbers q and s, with
+
+    p ← v − q·p,    x ← x + s·p.
+
+Done step by step, those updates would cost far more than the products with the matrix. So a block of
+vectors is kept, and applied to all shifts by one matrix product.
+
+Each solver takes one right-hand side and a matrix of norm about 1. None has a derivative.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Inexact
+
+from .arrays import eps
+from .batching import anywhere
+from .linalg import abs2, inner, matmul, safe_divide, times
+
+Product = Callable[[Array], Array]
+
+_BASIS = 2**22  # A whole basis of up to this many entries is kept, and kept orthogonal.
+_BLOCK = 64
+
+
+class Run(NamedTuple):
+    x: Inexact[Array, "shifts d"]
+    converged: Bool[Array, " shifts"]
+    inverse: Float[Array, " shifts"]  # For `lsqr`, about the norm of (AᴴA + λ)⁻¹ on the space explored.
+
+
+class _State(NamedTuple):
+    v: Inexact[Array, " d"]
+    shared: Any
+    each: Any  # Numbers for each shift.
+    converged: Bool[Array, " shifts"]
+    exhausted: Bool[Array, " shifts"]  # Converged to rounding. Further steps could only pick up noise.
+
+
+def whole_basis(n: int, d: int) -> int:
+    """How many vectors span the whole run on an n × d matrix, or 0 if they are too many to keep.
+
+    With all of them, orthogonality is restored at each step, and the run ends within that many steps.
+    """
+    count = min(d, 2 * n + 8)
+    return count if count * d <= _BASIS else 0
+
+
+def lsqr(
+    apply: Product,
+    adjoint: Product,
+    b: Inexact[Array, " n"],
+    lam: Float[Array, " shifts"],
+    *,
+    noise: Float[Array, ""],
+    tol: Array | float,
+    steps: int,
+    floor: Array | None = None,
+) -> Run:
+    """The shortest x that minimizes ‖Ax − b‖² + λ‖x‖², by Paige and Saunders' LSQR.
+
+    It stops once the relative error is bounded by `tol`, or x is exact for a matrix within rounding of A.
+    A's rounding errors are `noise` times eps. The bound takes `floor`, which is λ unless given, for the
+    least eigenvalue of AᴴA + λ.
+    """
+    u, length = _unit(b)
+    v, alpha = _unit(adjoint(u))
+    damp, floor = jnp.sqrt(lam), lam if floor is None else floor
+    # Without damping, a null space seen through rounding errors lies just beyond convergence.
+    grain = eps(lam) * jnp.where(lam > eps(lam), 1, 8)
+
+    def step(state: _State, orthogonal: Product) -> tuple[_State, Array, Array]:
+        u, alpha, size = state.shared
+        u, beta = _normal(apply(state.v) - alpha * u)
+        size = jnp.maximum(size, jnp.hypot(alpha, beta))
+        v, alpha = _normal(orthogonal(adjoint(u) - beta * state.v))
+
+        rhobar, phibar, damped, q, xx, xp, pp, inverse = state.each
+        first = jnp.hypot(rhobar, damp)
+        damped += (safe_divide(damp, first) * phibar) ** 2
+        phibar *= safe_divide(rhobar, first)
+        rho = jnp.hypot(first, beta)
+        cos, sin = safe_divide(first, rho), safe_divide(beta, rho)
+        s, turn = safe_divide(cos * phibar, rho), safe_divide(sin * alpha, rho)
+        gradient, residual = jnp.abs(sin * alpha * cos * phibar), jnp.sqrt((sin * phibar) ** 2 + damped)
+        inverse += safe_divide(pp, rho**2)
+        xx, xp, pp = _lengths(xx, xp, pp, turn, s)
+
+        # Gauss–Radau quadrature bounds the error by gradient/(floor·‖p‖).
+        close = ~(gradient > tol * jnp.minimum(floor, 1 / inverse + lam) * jnp.sqrt(xx * pp))
+        exhausted = ~(gradient > grain * size * residual) | ~(residual > grain * size * jnp.sqrt(xx))
+        each = -cos * alpha, sin * phibar, damped, turn, xx, xp, pp, inverse
+        return _State(v, (u, alpha, size), each, close, exhausted), q, s
+
+    zero, nothing = jnp.zeros_like(lam), ~(alpha > grain * noise)
+    each = zero + alpha, zero + 1, zero, zero, zero, zero, zero + 1, zero
+    start = _State(v, (u, alpha, noise), each, nothing, nothing)
+    x, end = _run(step, start, steps, whole_basis(len(b), len(v)), lam.dtype)
+    return Run(length * x, end.converged, end.each[-1])
+
+
+def lanczos(
+    apply: Product,
+    b: Inexact[Array, " d"],
+    shift: Inexact[Array, " shifts"],
+    *,
+    factor: Inexact[Array, " shifts"],
+    floor: Float[Array, " shifts"],
+    tol: Array | float,
+    steps: int,
+) -> Run:
+    """x = factor·(M + shift)⁻¹b for Hermitian M, by conjugate gradients. For real b, the real part of it.
+
+    `floor` is the distance from −shift to M's spectrum, or less. It turns a residual into an error.
+    """
+    v, length = _unit(b)
+
+    def step(state: _State, orthogonal: Product) -> tuple[_State, Array, Array]:
+        before, beta = state.shared
+        image = apply(state.v) - beta * before
+        alpha = inner(state.v, image)
+        v, onward = _normal(orthogonal(image - alpha * state.v))
+
+        # One more row of T + shift = LDLᵀ. The residual is `rest` times the next v.
+        q, rest, xx, xp, pp, paired = state.each
+        pivot = alpha + shift - beta * q
+        s, turn = rest / pivot, onward / pivot
+        rest = -turn * rest
+        # ‖Re z‖² = (‖z‖² + Re zᵀz)/2, so the unconjugated products are followed too.
+        paired = _lengths(*paired, turn, s, conjugate=False)
+        xx, xp, pp = _lengths(xx, xp, pp, turn, s)
+        square = jnp.maximum((xx + paired[0].real) / 2, eps(floor) * xx)
+        close = ~(jnp.abs(rest) > tol * floor * jnp.sqrt(square))
+        exhausted = ~(jnp.abs(rest) > eps(floor) * jnp.sqrt(square))
+        return _State(v, (state.v, onward), (turn, rest, xx, xp, pp, paired), close, exhausted), q, s
+
+    zero, real, nothing = jnp.zeros_like(shift), jnp.zeros_like(floor), jnp.full(shift.shape, ~(length > 0))
+    each = zero, zero + factor, real, zero, real + 1, (zero, zero, zero + 1)
+    start = _State(v, (jnp.zeros_like(v), jnp.zeros_like(length)), each, nothing, nothing)
+    x, end = _run(step, start, steps, whole_basis(len(v), len(v)), shift.dtype)
+    return Run(length * x, end.converged, real)
+
+
+def _lengths(xx: Array, xp: Array, pp: Array, q: Array, s: Array, conjugate: bool = True) -> tuple:
+    """⟨x, x⟩, ⟨x, p⟩ and ⟨p, p⟩ after x ← x + s·p and p ← v − q·p, with v a unit vector normal to both."""
+    if conjugate:
+        return xx + 2 * (s * xp).real + abs2(s) * pp, -q * (xp + jnp.conj(s) * pp), 1 + abs2(q) * pp
+    return xx + 2 * s * xp + s**2 * pp, -q * (xp + s * pp), 1 + q**2 * pp
+
+
+def _normal(v: Inexact[Array, " m"]) -> tuple[Inexact[Array, " m"], Float[Array, ""]]:
+    length = jnp.sqrt(inner(v, v))
+    return v * safe_divide(1, length), length
+
+
+def _unit(v: Inexact[Array, " m"]) -> tuple[Inexact[Array, " m"], Float[Array, ""]]:
+    """`_normal`, for a vector whose squares may overflow or vanish."""
+    largest = jnp.max(jnp.abs(v))
+    v, length = _normal(safe_divide(v, largest))
+    return v, largest * length
+
+
+def _run(
+    step: Callable[[_State, Product], tuple[_State, Array, Array]],
+    state: _State,
+    steps: int,
+    whole: int,
+    dtype: Any,
+) -> tuple[Inexact[Array, "shifts d"], _State]:
+    """Step until every shift has converged. `dtype` is that of q and s."""
+    shifts, d = len(state.converged), len(state.v)
+    block = min(whole or max(2 * shifts, 8), _BLOCK)
+    rows = -(-whole // block) * block or block
+    steps = min(steps, whole or steps)
+    real = not jnp.iscomplexobj(state.v)
+
+    def orthogonal(basis: Array, last: Array, v: Array) -> Array:
+        def project(i: Array, v: Array) -> Array:
+            part = lax.dynamic_slice_in_dim(basis, i % (last + 1) * block, block)
+            return v - matmul(jnp.conj(times(part, jnp.conj(v))), part)
+
+        return lax.fori_loop(0, 2 * (last + 1), project, v) if whole else v
+
+    def unfinished(k: Array, state: _State) -> Array:
+        return (k < steps) & anywhere(~state.converged)
+
+    def advance(carry: tuple) -> tuple:
+        """One step, with x and p as coefficients: of the p before this block, then of its vectors."""
+        k, old, basis, x, p = carry
+        basis = lax.dynamic_update_index_in_dim(basis, old.v, k % rows, 0)
+        new, q, s = step(old, lambda v: orthogonal(basis, k // block, v))
+        q, s = (jnp.where(old.exhausted, 0, c)[:, None] for c in (q, s))
+        p = (jnp.arange(block + 1) == 1 + k % block) - q * p
+        each = jax.tree.map(lambda a, b: jnp.where(old.exhausted, a, b), old.each, new.each)
+        exhausted = old.exhausted | new.exhausted
+        new = _State(new.v, new.shared, each, old.converged | new.converged | exhausted, exhausted)
+        return k + 1, new, basis, x + s * p, p
+
+    def sweep(carry: tuple) -> tuple:
+        first, state, basis, x, p = carry
+        start = jnp.zeros((shifts, block + 1), dtype)
+        k, state, basis, dx, dp = lax.while_loop(
+            lambda carry: (carry[0] < first + block) & unfinished(*carry[:2]),
+            advance,
+            (first, state, basis, start, start.at[:, 0].set(1)),
+        )
+        part = lax.dynamic_slice_in_dim(basis, first % rows, block)
+        if len(p) == 1:
+            x += dx[:, :1] * p[0] + matmul(dx[:, 1:], part)
+            return k, state, basis, x, (dp[:, :1] * p[0] + matmul(dp[:, 1:], part),)
+        # Complex coefficients of real vectors: real products do a third of the work.
+        (a, b), z, c = p, dx[:, :1], dp[:, :1]
+        x += z.real * a - z.imag * b + matmul(dx[:, 1:].real, part)
+        a, b = c.real * a - c.imag * b, c.real * b + c.imag * a
+        return k, state, basis, x, (a + matmul(dp[:, 1:].real, part), b + matmul(dp[:, 1:].imag, part))
+
+    x = jnp.zeros((shifts, d), state.v.dtype)
+    p = (x, x) if real and jnp.issubdtype(dtype, jnp.complexfloating) else (x,)
+    carry = jnp.int32(0), state, jnp.zeros((rows, d), x.dtype), x, p
+    _, state, _, x, _ = lax.while_loop(lambda carry: unfinished(*carry[:2]), sweep, carry)
+    return x, state

@@ -1,0 +1,134 @@
+"""Ridge from products with X alone, and its derivatives."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Inexact, Int
+
+from .._base.arrays import eps
+from .._base.derivatives import directional, frozen, implicit, linear_solve, moves, with_value
+from .._base.linalg import inner, safe_sqrt
+from .._base.operator import Operator
+from .._base.paths import along_path
+from .._base.status import Status, flag, worst
+from ..penalties import Penalty, _Weighted
+from .fit import Solution
+from .problem import Problem
+from .space import Free
+from .system import System
+
+
+class Equations(eqx.Module):
+    """(G + λΩ)w = XᴴP(y − ȳ), with G the centred Gram matrix. They are polynomials in the live arrays."""
+
+    X: Operator
+    free: Free
+    penalty: Penalty | None
+    system: System  # The same, frozen, and able to solve.
+
+    @staticmethod
+    def of(problem: Problem, tol: Any = None, max_steps: int | None = None) -> "Equations":
+        """The equations of a cleaned problem."""
+        return Equations(problem.X, Free.of(problem), problem.penalty, System.of(problem, tol, max_steps))
+
+    def residual(self, Y: Inexact[Array, "t n"], w: Inexact[Array, "*b t d"]) -> Inexact[Array, "*b t n"]:
+        """y − f, with the best intercept."""
+        return self.free.remove(Y - self.X.apply(w))
+
+    def metric(self, w: Inexact[Array, "*b d"]) -> Inexact[Array, "*b d"]:
+        """Ωw."""
+        return w if self.penalty is None else self.penalty._times(w)
+
+    def squared_norm(self, w: Inexact[Array, "*b d"]) -> Float[Array, "*b"]:
+        return inner(w, w) if self.penalty is None else self.penalty._value(w)
+
+    def _pull(self, f: Array) -> Array:
+        return self.X.adjoint(self.free.weights * self.free.remove(f))
+
+    def _operator(self, lam: Array, w: Array) -> Array:
+        return self._pull(self.X.apply(w)) + lam[..., None] * self.metric(w)
+
+    def solve(self, lam: Float[Array, "*#b"], v: Inexact[Array, "*b d"]) -> Inexact[Array, "*b d"]:
+        """(G + λΩ)⁺v, differentiable in everything."""
+        system, known = frozen((self.system, self._capped(lam)))
+        return linear_solve(lambda w: self._operator(lam, w), v, lambda v: system.inverse(known, v))
+
+    def _capped(self, lam: Array) -> Array:
+        return lam if self.penalty is None else jnp.minimum(lam, self.system.unit / eps(lam))
+
+    def coefficients(
+        self, Y: Inexact[Array, "t n"], lam: Float[Array, "*path #t"]
+    ) -> tuple[Inexact[Array, "*path t d"], Int[Array, "*path t"]]:
+        """The solution for each λ, differentiable in everything, and its status."""
+        given = jnp.broadcast_to(lam, (*lam.shape[:-1], len(Y)))
+        lam = self.system.usable(given) * jnp.where(given >= 0, 1, jnp.nan).astype(lam.dtype)
+        flat = frozen(self.system.usable(given)).reshape(math.prod(lam.shape[:-1]), len(Y))
+        w, status = _solve_path(frozen((self.system, Y)), flat)
+        w = self.differentiable(Y, lam, w.reshape(*lam.shape, self.X.shape[1]))
+        if self.penalty is None:  # At λ = ∞, exactly zero rather than nearly.
+            w *= ~jnp.isposinf(given)[..., None]
+        return w, worst(status.reshape(lam.shape), flag(~(given >= 0), Status.BAD_PARAMETER))
+
+    def differentiable(self, Y: Array, lam: Float[Array, "*b t"], w: Inexact[Array, "*b t d"]) -> Array:
+        """`w`, differentiated as the solution at λ."""
+        return implicit(_tangent, (self, Y, lam), frozen(w))
+
+    def solution(self, Y: Inexact[Array, "t n"], w: Inexact[Array, "*path t d"]) -> Solution:
+        intercept = jnp.zeros(w.shape[:-1], w.dtype)
+        if len(self.free):
+            mean = self.X.adjoint(self.free.weights)
+            intercept = self.free.fit(Y)[:, 0] - jnp.sum(jnp.conj(mean) * w, -1)
+        return Solution(w, intercept, safe_sqrt(self.squared_norm(w)))
+
+
+_solve_path: Callable[[tuple, Array], tuple] = along_path(lambda data, lam: data[0].solve(data[1], lam))
+
+
+def _tangent(params: tuple[Equations, Array, Array], dparams: tuple, w: Array) -> Array:
+    if not moves(dparams):
+        return jnp.zeros_like(w)
+    (equations, _, lam), moving = params, dparams[0]
+
+    def gap(params: tuple[Equations, Array, Array]) -> Array:
+        equations, Y, lam = params
+        pulled = equations._pull(Y - equations.X.apply(w))
+        return pulled - equations._capped(lam)[..., None] * equations.metric(w)
+
+    v, singular = directional(gap, params, dparams), frozen(equations.system).singular(frozen(lam))
+    if equations.penalty is not None:
+        # At λ = 0 the penalty may pick one of many fits, and at λ = ∞ its null space may turn.
+        turns = moves(moving.penalty) and not isinstance(equations.penalty, _Weighted)
+        unknown = singular | (turns & (equations._capped(lam) < lam))
+        dw = equations.solve(equations._capped(lam), v)
+        return dw * jnp.where(unknown, jnp.nan, 1).astype(lam.dtype)[..., None]
+
+    # Where λ is as good as 0, `solve` is the pseudo-inverse of G, and the null space turns as G changes.
+    lam, singular = lam - frozen(jnp.where(singular, lam, 0)), singular[..., None]
+    if not moves(moving.X) and not moves(moving.free):
+        return equations.solve(lam, v)
+    pulled = equations.solve(lam, jnp.where(singular, w, 0))
+    turn = directional(lambda equations: equations._operator(lam, pulled), equations, moving)
+    dw = turn + equations.solve(lam, v - equations._operator(lam, turn))
+    # That term is right to first order only, so there a second derivative in the data is NaN.
+    data = sum(
+        jnp.sum(x.real) for x in jax.tree.leaves((equations.X, equations.free)) if eqx.is_inexact_array(x)
+    )
+    trap = jnp.where(singular, jnp.nan, 0).astype(lam.dtype) * data
+    return dw * with_value(trap, jnp.ones_like(trap))
+
+
+def solve_matrix_free(
+    problem: Problem,
+    Y: Inexact[Array, "t n"],
+    lam: Float[Array, "*path #t"],
+    tol: Any = None,
+    max_steps: int | None = None,
+) -> tuple[Solution, Int[Array, "*path"]]:
+    """Ridge on a cleaned problem whose X is an operator, and the status of each λ."""
+    equations = Equations.of(problem, tol, max_steps)
+    w, status = equations.coefficients(Y, lam)
+    return equations.solution(Y, w), jnp.max(status, -1)
