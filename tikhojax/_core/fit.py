@@ -11,11 +11,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Inexact, Int
 
-from .._base import arrays
+from .._base import arrays, blocks
 from .._base.compiled import compiled
+from .._base.describe import describe
 from .._base.linalg import times
 from .._base.operator import Operator, as_operator, is_operator
-from .._base.rows import by_row_blocks
 from .._base.status import Status, flag, is_bad, poison, report, worst
 from ..features import FeatureMap
 from ..kernels import Kernel, Precomputed
@@ -55,7 +55,10 @@ class Model(eqx.Module):
         if self.kernel is None and self.features is None:
             return times(X, coef)
         rows = max(_BLOCK // coef.shape[-1], 1)
-        return by_row_blocks(lambda X: times(self.design(X), coef), X, rows)
+        values = (
+            (lambda X: times(self.design(X), coef)) if self.features is None else self.features._times(coef)
+        )
+        return jnp.moveaxis(blocks.each(lambda X: jnp.moveaxis(values(X), -1, 0), X, size=rows), 0, -1)
 
 
 class Fit(eqx.Module):
@@ -92,6 +95,11 @@ class Fit(eqx.Module):
         """The path's shape."""
         return self.status.shape
 
+    def __repr__(self) -> str:
+        return describe(
+            self, shape=self.shape, coef=self.coef, lam=self.lam, norm=self.norm, status=self.status
+        )
+
     def __bool__(self) -> bool:
         return True
 
@@ -113,18 +121,15 @@ class Fit(eqx.Module):
         concrete = tuple(np.asarray(k) if xp is np and isinstance(k, jax.Array) else k for k in keys)
         entries = xp.arange(math.prod(self.shape)).reshape(self.shape)[concrete]
 
-        def take(tree: Any, index: Any, axes: int) -> Any:
-            return jax.tree.map(lambda x: jnp.asarray(x).reshape(-1, *x.shape[axes:])[index], tree)
-
         model, mapped = self._model, self._model.mapped.ndim
         if mapped:
             owners = entries // math.prod(self.shape[mapped:])
             # Keep one model for a run of entries that share it, rather than a copy for each.
             while xp is np and owners.ndim and owners.size and np.all(owners == owners[..., :1]):
                 owners = owners[..., 0]
-            model = take(model, owners, mapped)
+            model = _take(model, owners, mapped)
         return dataclasses.replace(
-            take(dataclasses.replace(self, _model=None), entries, len(self.shape)), _model=model
+            _take(dataclasses.replace(self, _model=None), entries, len(self.shape)), _model=model
         )
 
     def predict(self, X: Any) -> Inexact[Array, "..."]:
@@ -174,6 +179,11 @@ class Fit(eqx.Module):
                 f"`X` must have {self._model.columns} columns, as in training; got shape {X.shape}."
             )
         return X
+
+
+@compiled("axes")
+def _take(tree: Any, index: Any, axes: int) -> Any:
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[axes:])[index], tree)
 
 
 @compiled("function")
