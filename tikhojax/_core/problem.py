@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._base import arrays, limit
+from .._base.compiled import compiled
 from .._base.derivatives import frozen
 from .._base.linalg import adjoint, times
 from .._base.operator import Dense, Operator, as_operator, is_operator
@@ -71,7 +72,7 @@ class Problem(eqx.Module):
     @property
     def width(self) -> int:
         """The number of columns of `design`."""
-        return (self.X if self.features is None else jax.eval_shape(Problem.design, self)).shape[1]
+        return (self.X if self.features is None else jax.eval_shape(_design, self)).shape[1]
 
     @property
     def dtype(self) -> np.dtype:
@@ -181,6 +182,9 @@ class Problem(eqx.Module):
         if (s := self.sample_weight) is not None:
             found.append(flag(~(jnp.all((s >= 0) & (s < jnp.inf)) & jnp.any(s > 0)), Status.BAD_WEIGHTS))
         return worst(*found)
+
+
+_design = compiled()(Problem.design)  # Compiled, so that it takes rows on any mesh.
 
 
 def range_status(X: Inexact[Array, "n d"]) -> Int[Array, ""]:
