@@ -6,6 +6,7 @@ does not depend on the target or on λ only once.
 
 import abc
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -42,9 +43,15 @@ class Trail(NamedTuple):
     @staticmethod
     def of(risk: Risk, x: Point, status: Int[Array, " s"]) -> "Trail":
         """The trail of iterates that are given in the coordinates of `risk`."""
-        size = max(_ENTRIES // risk.Y.size, 1) if isinstance(risk, Pointwise) else len(status)
-        value, square = in_batches(lambda x: (risk(x), risk.inner(x.w, x.w)), x, size)
+        value, square = each(risk, lambda x: (risk(x), risk.inner(x.w, x.w)), x)
         return Trail(risk.outward(x), value, square, status)
+
+
+def each(risk: Risk, function: Callable[[Point], Any], x: Point) -> Any:
+    """`function` of each of the points x, without holding the predictions of them all."""
+    return in_batches(
+        function, x, max(_ENTRIES // risk.Y.size, 1) if isinstance(risk, Pointwise) else len(x.w)
+    )
 
 
 class Iteration(eqx.Module):

@@ -8,24 +8,26 @@ A vector of unknowns has shape (c, m + k): each class's w or α, and then its b.
 """
 
 import abc
-import functools
-from collections.abc import Callable
+from typing import NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jax.scipy.linalg import lu_factor, lu_solve
+from jax.scipy.linalg import solve_triangular
 from jax.scipy.sparse.linalg import cg
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._base import blocks, linalg
 from .._base.arrays import eps
 from .._base.batching import anywhere, one_at_a_time
+from .._base.compiled import compiled
 from .._base.derivatives import frozen, linear_solve
 from .._base.linalg import adjoint, adjoint_times, inner, matmul, safe_divide, times
 from .._base.status import Status, flag
 from .lanczos import NOISE
+from .loop import choose
 from .risk import Point, Pointwise
 from .space import Features, Kernels, Space
 
@@ -44,8 +46,8 @@ def model_minimum(
 
     if isinstance(risk.space, Features | Kernels):
         # Solving for the change from x mends the rounding errors of the last step.
-        change, status = _solve(system, source - system(here))
-        z = here + change
+        inverse, status = _invert(frozen(system), source.dtype)
+        z = here + linear_solve(system, source - system(here), inverse, inverse.adjoint)
     else:
         z, _ = cg(system, source, tol=eps(lam) ** 0.85)
         missed, size = (jnp.sum(inner(v, v)) for v in frozen((system(z) - source, source)))
@@ -154,12 +156,12 @@ class _InRows(_System):
     def _blocks(self) -> Array:
         N = self.risk.free.basis
 
-        def block(d: Array, shift: Array) -> Array:
-            top = [linalg.add_diagonal(d[:, None] * self.K, shift), (d * N).T]
-            return jnp.block([top, [N, jnp.zeros((len(N), len(N)), N.dtype)]])
+        def block(d: Array, same: Array, shift: Array) -> Array:
+            top = [linalg.add_diagonal(d[:, None] * self.K, same * shift), (d * N).T]
+            return jnp.block([top, [same * N, jnp.zeros((len(N), len(N)), N.dtype)]])
 
-        shifts = jnp.eye(len(self.D), dtype=self.D.dtype)[..., None] * self._shifts
-        return jax.vmap(jax.vmap(block))(self.D, shifts)
+        same = jnp.eye(len(self.D), dtype=self.D.dtype)
+        return jax.vmap(jax.vmap(block, (0, 0, None)))(self.D, same, self._shifts)
 
     def scales(self, M: Array) -> tuple[Array, Array]:
         # These make the matrix Hermitian, with a diagonal of about 1 at most.
@@ -178,36 +180,52 @@ class _InRows(_System):
         return jnp.concatenate([jnp.full(len(self.K), held), border])
 
 
-def _solve(system: _System, v: Inexact[Array, "c m"]) -> tuple[Inexact[Array, "c m"], Int[Array, ""]]:
-    """The solution of least norm, differentiable, and whether rounding errors decide it."""
-    still = frozen(system)
-    M = still.matrix().astype(v.dtype)
-    left, right = still.scales(M)
-    M = left[:, None] * M * right
-    lu, pivots = one_at_a_time(lambda M: lu_factor(M))(M)
+class _Inverse(NamedTuple):
+    """diag(right) S (LU)⁻¹ diag(left). S is the identity, unless the matrix is singular, when LU is."""
 
-    def by_lu(v: Array, trans: int) -> Array:
-        return one_at_a_time(lambda lu, pivots, v: lu_solve((lu, pivots), v.T, trans).T)(lu, pivots, v)
+    left: Float[Array, " m"]
+    lu: Inexact[Array, "m m"]
+    order: Int[Array, " m"]
+    S: Inexact[Array, "m m"]
+    right: Float[Array, " m"]
 
-    norm = linalg.top_eigenvalue(functools.partial(times, M), len(M), M.dtype)
-    condition = norm * linalg.top_eigenvalue(lambda v: by_lu(v, 0), len(M), M.dtype)
+    def __call__(self, v: Array) -> Array:
+        z = _solve_lu(self.lu, (self.left * v.ravel())[self.order], adjoint=False)
+        return (self.right * times(self.S, z)).reshape(v.shape)
+
+    def adjoint(self, v: Array) -> Array:
+        z = _solve_lu(self.lu, adjoint_times(self.S, self.right * v.ravel()), adjoint=True)
+        return (self.left * jnp.zeros_like(z).at[self.order].set(z)).reshape(v.shape)
+
+
+@compiled("adjoint")
+def _solve_lu(lu: Inexact[Array, "m m"], v: Inexact[Array, "m *b"], *, adjoint: bool) -> Array:
+    def solve(lu: Array, v: Array) -> Array:
+        for lower in (not adjoint, adjoint):
+            v = solve_triangular(lu, v, "C" if adjoint else "N", lower, unit_diagonal=lower)
+        return v
+
+    return one_at_a_time(solve)(lu, v)
+
+
+@compiled("dtype")
+def _invert(system: _System, dtype: np.dtype) -> tuple[_Inverse, Int[Array, ""]]:
+    """The inverse of least norm of a frozen system, and whether rounding errors decide it."""
+    M = system.matrix().astype(dtype)
+    left, right = system.scales(M)
+    M, eye = left[:, None] * M * right, jnp.eye(len(M), dtype=dtype)
+    lu, _, order = one_at_a_time(lambda M: tuple(lax.linalg.lu(M)))(M)
+    growth = linalg.top_eigenvalue(lambda v: _solve_lu(lu, v[:, order].T, adjoint=False).T, len(M), dtype, 2)
+    condition = jnp.max(jnp.sum(jnp.abs(M), 1)) * growth
     singular = ~(NOISE * eps(M) * condition < 1)
-    rare = anywhere(singular)
-    S, unresolved = lax.cond(
-        rare, lambda: _pseudo_inverse(M, right), lambda: (jnp.zeros_like(M), jnp.array(False))
-    )
 
-    def solver(first: Array, trans: int, other: Callable[[Array, Array], Array], last: Array) -> Callable:
-        def solve(v: Array) -> Array:
-            z = first * v.ravel()
-            fast = by_lu(z, trans)
-            z = lax.cond(rare, lambda: jnp.where(singular, other(S, z), fast), lambda: fast)
-            return (last * z).reshape(v.shape)
+    def mended() -> tuple[tuple[Array, ...], Array]:
+        S, unresolved = _pseudo_inverse(M, right)
+        parts = choose(singular, (eye, jnp.arange(len(M), dtype=order.dtype), S), (lu, order, eye))
+        return parts, singular & unresolved
 
-        return solve
-
-    z = linear_solve(system, v, solver(left, 0, times, right), solver(right, 2, adjoint_times, left))
-    return z, flag(singular & unresolved, Status.UNRESOLVED)
+    parts, unresolved = lax.cond(anywhere(singular), mended, lambda: ((lu, order, eye), jnp.array(False)))
+    return _Inverse(left, *parts, right), flag(unresolved, Status.UNRESOLVED)
 
 
 def _pseudo_inverse(M: Inexact[Array, "m m"], units: Float[Array, " m"]) -> tuple[Array, Bool[Array, ""]]:

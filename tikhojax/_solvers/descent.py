@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._base import arrays
@@ -13,7 +14,7 @@ from .._base.derivatives import frozen, with_value
 from .._base.linalg import safe_divide, safe_sqrt
 from .._base.status import Status, flag, report, worst
 from .._core.fit import Fit
-from .._core.iteration import Iteration, Trail, fit_iterates
+from .._core.iteration import Iteration, Trail, each, fit_iterates
 from .._core.loop import Stepper, Steps, choose, iterate
 from .._core.risk import Point, Pointwise, Quadratic, Risk, zeros_like
 from .._core.space import Features
@@ -23,6 +24,8 @@ from ..kernels import Kernel
 from ..losses import Loss, Squared
 
 Projection = Callable[[Array, Array], Array]
+
+_WIDEST = 8192  # Beyond this many columns the Gram matrix is never formed.
 
 
 class _State(NamedTuple):
@@ -97,15 +100,12 @@ class Guarded(Stepper):
         return self.stepper.keep(state[0]), state[1]
 
 
-def guarded_trail(
-    risk: Risk, stepper: Stepper, steps: Steps, lam: Float[Array, ""], ceiling: Float[Array, ""]
-) -> Trail:
-    """The iterates, marked as diverged where they halted or where the objective is above `ceiling`."""
+def guarded_trail(risk: Risk, stepper: Stepper, steps: Steps, astray: Callable[[Point], Array]) -> Trail:
+    """The iterates, marked as diverged where they halted or are `astray`."""
     x, running = iterate(Guarded(stepper), steps)
-    seen = frozen(Trail.of(risk, x, running))
-    finite = jnp.isfinite(seen.risk)
-    status = flag(~(running & (seen.risk + lam * seen.square <= ceiling)), Status.DIVERGED)
-    live = Trail.of(risk, jax.vmap(choose)(finite, x, zeros_like(x)), status)
+    status = flag((~running | each(risk, astray, frozen(x))) & (steps.counts > 0), Status.DIVERGED)
+    seen = frozen(Trail.of(risk, x, status))
+    live = Trail.of(risk, jax.vmap(choose)(jnp.isfinite(seen.risk), x, zeros_like(x)), status)
     value, square = with_value((live.risk, live.square), (seen.risk, seen.square))
     return Trail(risk.outward(x), value, square, status)
 
@@ -152,18 +152,20 @@ class _GradientDescent(Iteration):
         known = isinstance(risk.curvature_bound(start), float)
         if self.step_size is None and known and self.projection is None:  # Nothing can diverge.
             return Trail.of(fast, iterate(descent, steps), flag(steps.counts < 0, Status.BAD_PARAMETER))
-        return guarded_trail(fast, descent, steps, lam, _ceiling(frozen(descent)))
+        still = frozen(descent)
+        ceiling = _ceiling(still)
+        return guarded_trail(fast, descent, steps, lambda x: _climbs(still, x, ceiling))
 
     def _fastest(self, risk: Pointwise, steps: Steps) -> Risk:
         space = risk.space
-        small = space.size <= min(len(space.weights), max(DENSE, 8 * steps.limit))
+        small = space.size <= min(len(space.weights), max(DENSE, 8 * steps.limit), _WIDEST)
         if isinstance(risk.loss, Squared) and isinstance(space, Features) and small:
             return Quadratic.of(risk, rotate=self.projection is None)
         return risk
 
 
 def _ceiling(descent: _Descent) -> Float[Array, ""]:
-    """What the objective never exceeds if the step is small enough, rounding errors included."""
+    """What the objective never exceeds if the step is small enough."""
     risk, start, lam = descent.risk, descent.origin, descent.lam
     top = risk.objective(start, lam)
     if descent.radius is not None:  # The first step may have to climb into the feasible set.
@@ -171,8 +173,23 @@ def _ceiling(descent: _Descent) -> Float[Array, ""]:
         jump = inside.w - start.w
         climb = safe_divide(risk.inner(jump, jump), descent.sigma[0])
         top = jnp.maximum(top, risk.objective(inside, lam) + climb)
-    eps = arrays.eps(lam)
-    return top + eps**0.5 * jnp.abs(top) + 100 * eps * jnp.abs(risk(zeros_like(start)))
+    return top
+
+
+def _climbs(descent: _Descent, x: Point, ceiling: Float[Array, ""]) -> Bool[Array, ""]:
+    """Whether F is above `ceiling` at x, or rises in the next two steps. Neither can be if σ < 2/L."""
+    risk, eps = descent.risk, arrays.eps(ceiling)
+    noise = 100 * eps * jnp.abs(risk(zeros_like(x)))
+
+    def look(k: Array, carry: tuple[_State, Array, Array]) -> tuple[_State, Array, Array]:
+        state, last, fell = carry
+        value = risk.objective(state.x, descent.lam)
+        return descent.step(k, state), value, fell & (value <= last + eps**0.5 * jnp.abs(last) + noise)
+
+    # With momentum, or onto a set that may not be convex, F need not fall at every step.
+    monotone = descent.momentum is None and descent.projection is None
+    start = _State(x, None if descent.momentum is None else x), ceiling, jnp.array(True)
+    return ~lax.fori_loop(0, 3 if monotone else 1, look, start)[2]
 
 
 def require_smooth(loss: Any) -> None:

@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Inexact, Int
 
 from .._base.arrays import eps
 from .._base.batching import anywhere
+from .._base.compiled import compiled
 from .._base.derivatives import frozen
 from .._base.linalg import inner, safe_divide
 from .._base.status import Status, flag, report
@@ -67,6 +68,7 @@ class _Newton(Stepper):
             D += eye * jnp.maximum(self.least * jnp.abs(loss._slope(f, Y)) - jnp.diagonal(D).T, 0)
         return self.risk.weighted(D)
 
+    @compiled()
     def _backtrack(self, x: Point, f: Array, direction: Point) -> tuple[Array, Array]:
         """The first of 1, ½, ¼, ... that lowers F enough, and whether F has stopped falling."""
         risk, lam, tiny = self.risk, self.lam, eps(self.lam)

@@ -1,5 +1,6 @@
 """Subgradient descent, for losses with a kink."""
 
+import functools
 from typing import Any
 
 import jax.numpy as jnp
@@ -54,8 +55,9 @@ class _SubgradientDescent(Iteration):
         else:
             stepper = _Subgradient(risk, start, lam, self.step_size, jnp.zeros_like(lam))
         # The objective need not fall at each step, so only an explosion counts as divergence.
-        scale = frozen(jnp.abs(risk.objective(start, lam)) + jnp.abs(risk(zero)))
-        return guarded_trail(risk, stepper, steps, lam, scale / eps(lam) ** 0.5)
+        objective = functools.partial(frozen(risk).objective, lam=frozen(lam))
+        ceiling = (jnp.abs(objective(frozen(start))) + jnp.abs(objective(zero))) / eps(lam) ** 0.5
+        return guarded_trail(risk, stepper, steps, lambda x: ~(objective(x) <= ceiling))
 
 
 def _polyak(risk: Pointwise, zero: Point) -> Float[Array, ""]:
