@@ -37,7 +37,11 @@ def test_jit_vmap_and_precision(case):
 
 
 def test_forward_and_reverse_mode(case):
-    check_derivatives(lambda args: case.function(*args), (X, y, np.float64(case.values[0])), tol=1e-5)
+    """Through a `vmap` over the data, so that the rules are batched before they are differentiated."""
+    mapped = jax.vmap(case.function, (0, None, None))
+    check_derivatives(
+        lambda args: mapped(*args), (np.stack([X, X[::-1]]), y, np.float64(case.values[0])), tol=1e-5
+    )
 
 
 def test_exports_for_accelerators_at_full_precision(case):

@@ -42,6 +42,21 @@ def _lone_batched(size: int, batched: list[bool], data: Array, lam: Array) -> An
     return lone(data, lam), (batched[1], False)  # Asked again, for any outer `vmap`.
 
 
+@custom_vmap
+def tied(value: Any, others: Any) -> Any:
+    """`value`, mapped by any `vmap` that maps one of `others`.
+
+    JAX takes the batch axes of a `custom_jvp` from its value, and fails later if the derivative has more.
+    """
+    return value
+
+
+@tied.def_vmap
+def _tied_batched(size: int, batched: list[Any], value: Any, others: Any) -> Any:
+    spread = lambda x, mapped: x if mapped else jnp.broadcast_to(x, (size, *x.shape))  # noqa: E731
+    return tied(jax.tree.map(spread, value, batched[0]), others), jax.tree.map(lambda _: True, value)
+
+
 def one_at_a_time(function: F) -> F:
     """Under `vmap` on a CPU, loop over the matrices in the first argument. Not differentiable.
 

@@ -6,6 +6,8 @@ from typing import Any, TypeVar, cast
 
 import jax
 
+from .sharding import on_any_mesh
+
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -20,6 +22,6 @@ def compiled(*static: str) -> Callable[[F], F]:
     """Decorator: `jax.jit` with the named arguments static."""
 
     def decorate(function: F) -> F:
-        return cast(F, jax.jit(standard_promotion()(function), static_argnames=static))
+        return cast(F, jax.jit(on_any_mesh(standard_promotion()(function)), static_argnames=static))
 
     return decorate

@@ -17,6 +17,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxtyping import Array, Float, Inexact
 
 from .arrays import pad_axes
+from .batching import tied
 from .compiled import standard_promotion
 from .linalg import matmul
 
@@ -70,7 +71,7 @@ def implicit(tangent: Callable[[Any, Any, T], T], params: Any, solution: T) -> T
     `tangent(params, dparams, solution)` solves the linearized equations; it is usually a `linear_solve`
     of a `directional` derivative. Any derivative that `solution` came with is ignored.
     """
-    return solution
+    return tied(solution, params)
 
 
 @rule(implicit)
@@ -91,7 +92,7 @@ def known(function: Callable[[Any], T], args: Any, value: T) -> T:
 @jax.custom_jvp
 def with_value(live: T, value: T) -> T:
     """`value`, with the derivatives of `live`, a less accurate formula for the same thing."""
-    return value
+    return tied(value, live)
 
 
 @with_value.defjvp
@@ -102,7 +103,7 @@ def _with_value_jvp(primals: tuple, tangents: tuple) -> tuple[Any, Any]:
 @jax.custom_jvp
 def inverse(M: Inexact[Array, "m m"], value: Inexact[Array, "m m"]) -> Inexact[Array, "m m"]:
     """`value`, known to be M⁻¹, differentiated as such to any order."""
-    return value
+    return tied(value, M)
 
 
 @inverse.defjvp
@@ -114,7 +115,7 @@ def _inverse_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
 @jax.custom_jvp
 def log_det(M: Inexact[Array, "m m"], known: Inexact[Array, "m m"]) -> Float[Array, ""]:
     """log|det M| less its frozen value, given that M⁻¹ is `known`."""
-    return jnp.zeros((), M.real.dtype)
+    return tied(jnp.zeros((), M.real.dtype), (M, known))
 
 
 @log_det.defjvp
@@ -135,7 +136,7 @@ def attach(value: T, twin: Callable[[Any, Array], T], data: Any, grid: Array) ->
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def _data_part(twin: Callable[[Any, Array], T], shapes: Callable[[], T], data: Any, grid: Array) -> T:
     """twin(data, grid) − twin(frozen(data), grid), which is zero but has derivatives."""
-    return jax.tree.map(jnp.zeros_like, shapes())
+    return tied(jax.tree.map(jnp.zeros_like, shapes()), (data, grid))
 
 
 @rule(_data_part)
@@ -170,7 +171,7 @@ def _no_derivative_jvp(what: str, primals: tuple, tangents: tuple) -> Any:
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def first_order(what: str, x: Array) -> Array:
     """x − frozen(x): zero, with the first derivative of x. A second derivative raises, naming `what`."""
-    return jnp.zeros_like(x)
+    return tied(jnp.zeros_like(x), x)
 
 
 @first_order.defjvp

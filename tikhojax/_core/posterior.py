@@ -28,10 +28,10 @@ def posterior(problem: Problem, form: Form, factors: Factors) -> eqx.Module:
     spare = form.count - form.free_count(factors)
     if not isinstance(form, Primal):
         return _FromData(problem, total, spare) if not problem.precomputed else _Unknown()
+    mean = form.known_mean(factors)
     # One d × d array serves twice: its value is the frozen basis, and its derivative is the Gram matrix's.
-    gram = matmul(adjoint(form.centred) * form.weights, form.centred)
-    factors = factors.replace(basis=with_value(gram, factors.basis), extra=None)
-    return _FromFactors(factors, form.mean, form.penalty, total, spare, form.intercept)
+    factors = factors.replace(basis=form.as_gram(factors, factors.basis), extra=None)
+    return _FromFactors(factors, mean, form.penalty, total, spare, form.intercept)
 
 
 class _FromFactors(eqx.Module):
