@@ -19,6 +19,7 @@ from ._base import arrays
 from ._core.factors import over_path
 from ._core.fit import Fit
 from ._core.spectrum import Spectrum, decompose
+from ._selection.select import Selection
 from .filters import Filter
 
 try:
@@ -99,7 +100,7 @@ def path(
     _require_path(fit)
     coef, lam = _target(fit.coef, 2, target), _target(fit.lam, 1, target or 0)
     if grid is not None:
-        x, name = _parameter(grid, "steps" if np.asarray(grid).dtype.kind in "iu" else "parameter")
+        x, name = _parameter(grid, "parameter")
     elif lam.shape == fit.shape and len(np.unique(lam)) > 1:
         x, name = lam, "λ"
     else:
@@ -155,18 +156,19 @@ def filters(
     return _legend(ax)
 
 
-def selection(selection: Any, *, target: int | None = None, ax: Axes | None = None, **style: Any) -> Axes:
+def selection(selection: Selection, *, target: int | None = None, ax: Axes | None = None, **style: Any) -> Axes:
     """The scores of a `Selection` along its grid, with the choice circled.
 
     With `per_target` there is a curve for each target, unless `target` picks one.
     """
-    if not hasattr(selection, "scores"):
-        raise TypeError(f"`selection` must be what tj.select returns; got {type(selection).__name__}.")
-    x, name = _parameter(selection.grid, "λ")
+    arrays.require(selection, Selection, "selection", "tj.select(X, y)")
+    x = np.asarray(selection.grid)
+    penalized = x.dtype.kind == "f" and np.array_equal(selection.fit.lam, selection.parameter, equal_nan=True)
+    name = "λ" if penalized else "parameter"
     if x.ndim != 1:
         raise ValueError(f"The grid of `selection` must have one axis, got shape {x.shape}.")
     scores, order = _target(selection.scores, 1, target), np.argsort(x)
-    chosen, score = (_target(v, 0, target) for v in (_parameter(selection.parameter, "")[0], selection.score))
+    chosen, score = (_target(v, 0, target) for v in (selection.parameter, selection.score))
     ax = _axes(ax, name, "score")
     ax.plot(x[order], scores[order], **style)
     label = "chosen" if chosen.ndim else f"{name} = {chosen:.4g}"
