@@ -182,6 +182,12 @@ class ApproximateLOO(_Validation):
             raise self._refuse("grid", filter, "it needs a penalty. Use KFold or GCV")
 
 
+def _as_key(key: Any) -> Array | None:
+    if key is not None and not isinstance(key, jax.Array):
+        raise TypeError(f"`key` must be a JAX random key, such as jax.random.key(0); got {key!r}.")
+    return key
+
+
 class KFold(_Validation):
     """Cross-validation in k folds, with λΣs held fixed as rows leave.
 
@@ -202,9 +208,7 @@ class KFold(_Validation):
         self.k = arrays.as_static_count(k, "k", least=2)
         if ids is not None and key is not None:
             raise ValueError("`ids` and `key` cannot be combined: `ids` already fixes the folds.")
-        if key is not None and not isinstance(key, jax.Array):
-            raise TypeError(f"`key` must be a JAX random key, such as jax.random.key(0); got {key!r}.")
-        self.ids, self.key = None if ids is None else arrays.as_counts(ids, "ids"), key
+        self.ids, self.key = None if ids is None else arrays.as_counts(ids, "ids"), _as_key(key)
         known = None if ids is None else arrays.numbers(ids, "ids")
         if known is None or isinstance(known, jax.core.Tracer):
             self._sizes = None
@@ -228,7 +232,20 @@ class Holdout(_Validation):
 
 
 class GCV(_BuiltIn):
-    """Generalized cross-validation: the mean squared residual over (1 − dof/n)²."""
+    """Generalized cross-validation: the mean squared residual over (1 − dof/n)².
+
+    Args:
+        probes: if X is an operator, dof is estimated from so many vectors of random signs, each at the cost
+            of a fit. The default is from 4 to 32, fewer for more rows; up to 128 rows, dof is exact.
+        key: a JAX random key for them. Without one they are the same at every call.
+    """
+
+    probes: int | None = eqx.field(static=True)
+    key: Array | None
+
+    def __init__(self, probes: int | None = None, key: Any = None) -> None:
+        self.probes = None if probes is None else arrays.as_static_count(probes, "probes", least=1)
+        self.key = _as_key(key)
 
     def _statistic(self, probe: _Probe) -> Any:
         return probe.at().gcv

@@ -10,11 +10,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Inexact, Int
 
 from .._base.arrays import eps
-from .._base.derivatives import directional, frozen, implicit, linear_solve, moves, with_value
+from .._base.derivatives import directional, frozen, implicit, known, linear_solve, moves, with_value
 from .._base.linalg import inner, safe_sqrt
 from .._base.operator import Operator
 from .._base.paths import along_path
-from .._base.status import Status, flag, worst
+from .._base.status import Status, flag, poison, worst
 from ..penalties import Penalty, _Weighted
 from .fit import Solution
 from .problem import Problem
@@ -35,9 +35,10 @@ class Equations(eqx.Module):
         """The equations of a cleaned problem."""
         return Equations(problem.X, Free.of(problem), problem.penalty, System.of(problem, tol, max_steps))
 
-    def residual(self, Y: Inexact[Array, "t n"], w: Inexact[Array, "*b t d"]) -> Inexact[Array, "*b t n"]:
-        """y − f, with the best intercept."""
-        return self.free.remove(Y - self.X.apply(w))
+    def misfit(self, Y: Inexact[Array, "t n"], w: Inexact[Array, "*b t d"]) -> Float[Array, "*b t"]:
+        """The mean squared residual, with the best intercept."""
+        residual = self.free.remove(Y - self.X.apply(w))
+        return inner(residual, self.free.weights * residual)
 
     def metric(self, w: Inexact[Array, "*b d"]) -> Inexact[Array, "*b d"]:
         """Ωw."""
@@ -54,8 +55,8 @@ class Equations(eqx.Module):
 
     def solve(self, lam: Float[Array, "*#b"], v: Inexact[Array, "*b d"]) -> Inexact[Array, "*b d"]:
         """(G + λΩ)⁺v, differentiable in everything."""
-        system, known = frozen((self.system, self._capped(lam)))
-        return linear_solve(lambda w: self._operator(lam, w), v, lambda v: system.inverse(known, v))
+        system, still = frozen((self.system, self._capped(lam)))
+        return linear_solve(lambda w: self._operator(lam, w), v, lambda v: system.inverse(still, v))
 
     def _capped(self, lam: Array) -> Array:
         return lam if self.penalty is None else jnp.minimum(lam, self.system.unit / eps(lam))
@@ -64,14 +65,42 @@ class Equations(eqx.Module):
         self, Y: Inexact[Array, "t n"], lam: Float[Array, "*path #t"]
     ) -> tuple[Inexact[Array, "*path t d"], Int[Array, "*path t"]]:
         """The solution for each λ, differentiable in everything, and its status."""
-        given = jnp.broadcast_to(lam, (*lam.shape[:-1], len(Y)))
-        lam = self.system.usable(given) * jnp.where(given >= 0, 1, jnp.nan).astype(lam.dtype)
-        flat = frozen(self.system.usable(given)).reshape(math.prod(lam.shape[:-1]), len(Y))
-        w, status = _solve_path(frozen((self.system, Y)), flat)
-        w = self.differentiable(Y, lam, w.reshape(*lam.shape, self.X.shape[1]))
+        lam, infinite = self._entries(Y, lam), jnp.isposinf(lam)
+        w, status = self._along(_solve_path, Y, lam)
+        w = self.differentiable(Y, lam, w)
         if self.penalty is None:  # At λ = ∞, exactly zero rather than nearly.
-            w *= ~jnp.isposinf(given)[..., None]
-        return w, worst(status.reshape(lam.shape), flag(~(given >= 0), Status.BAD_PARAMETER))
+            w *= ~infinite[..., None]
+        return w, worst(status, flag(jnp.isnan(lam), Status.BAD_PARAMETER))
+
+    def least(self, Y: Inexact[Array, "t n"], lam: Float[Array, "*path #t"]) -> tuple[Array, Array]:
+        """The objective's minimum for each λ and target, and its status. Its slopes need no solve."""
+        lam = self._entries(Y, lam)
+        w, status = self._along(_solve_path, Y, lam)
+        return implicit(_envelope, (self, Y, lam, w), _objective((self, Y, lam), w)), status
+
+    def slope(self, Y: Array, lam: Float[Array, "*b t"], w: Inexact[Array, "*b t d"]) -> Array:
+        """dw/dλ at the solution `w`. With no penalty, one more run serves the whole path."""
+        if self.penalty is not None:
+            return -self.solve(self._capped(lam), self.metric(w))
+        value = self._along(_slope_path, Y, lam)
+        return known(
+            lambda args: -args[0].solve(args[0]._resolved(args[1])[0], args[2]), (self, lam, w), value
+        )
+
+    def _entries(self, Y: Array, lam: Array) -> Array:
+        """λ for each target: finite, and NaN if bad."""
+        lam, huge = poison(lam, ~(lam >= 0)), self.system.usable(jnp.full((), jnp.inf, lam.dtype))
+        return jnp.broadcast_to(jnp.where(lam > huge, huge, lam), (*lam.shape[:-1], len(Y)))
+
+    def _along(self, function: Callable[[Any, Array], Any], Y: Array, lam: Float[Array, "*b t"]) -> Any:
+        flat = self.system.usable(frozen(lam)).reshape(math.prod(lam.shape[:-1]), len(Y))
+        out = function(frozen((self.system, Y)), frozen(flat))
+        return jax.tree.map(lambda x: x.reshape(lam.shape + x.shape[2:]), out)
+
+    def _resolved(self, lam: Array) -> tuple[Array, Array]:
+        """λ, or 0 where it is as good as 0 beside a null space; and where that is."""
+        singular = frozen(self.system).singular(frozen(lam))
+        return lam - frozen(jnp.where(singular, lam, 0)), singular
 
     def differentiable(self, Y: Array, lam: Float[Array, "*b t"], w: Inexact[Array, "*b t d"]) -> Array:
         """`w`, differentiated as the solution at λ."""
@@ -85,20 +114,37 @@ class Equations(eqx.Module):
         return Solution(w, intercept, safe_sqrt(self.squared_norm(w)))
 
 
-_solve_path: Callable[[tuple, Array], tuple] = along_path(lambda data, lam: data[0].solve(data[1], lam))
+_solve_path = along_path(lambda data, lam: data[0].solve(data[1], lam))
+_slope_path = along_path(lambda data, lam: data[0].slope(data[1], lam))
+
+
+def _objective(params: tuple[Equations, Array, Array], w: Array) -> Array:
+    equations, Y, lam = params
+    # With a penalty, ‖Lw‖ stops falling at the level of rounding, and λ‖Lw‖² would grow again.
+    lam = jnp.where(equations._capped(lam) < lam, 0, lam)
+    return equations.misfit(Y, w) + lam * equations.squared_norm(w)
+
+
+def _envelope(params: tuple[Equations, Array, Array, Array], dparams: tuple, value: Array) -> Array:
+    if not moves(dparams[:3]):
+        return jnp.zeros_like(value)
+    w = params[0].differentiable(*params[1:])
+    return directional(lambda params: _objective(params, w), params[:3], dparams[:3])
 
 
 def _tangent(params: tuple[Equations, Array, Array], dparams: tuple, w: Array) -> Array:
     if not moves(dparams):
         return jnp.zeros_like(w)
-    (equations, _, lam), moving = params, dparams[0]
+    (equations, Y, lam), moving = params, dparams[0]
+    if equations.penalty is None and not moves(dparams[:2]):
+        return equations.slope(Y, lam, w) * dparams[2][..., None]
 
     def gap(params: tuple[Equations, Array, Array]) -> Array:
         equations, Y, lam = params
         pulled = equations._pull(Y - equations.X.apply(w))
         return pulled - equations._capped(lam)[..., None] * equations.metric(w)
 
-    v, singular = directional(gap, params, dparams), frozen(equations.system).singular(frozen(lam))
+    v, (resolved, singular) = directional(gap, params, dparams), equations._resolved(lam)
     if equations.penalty is not None:
         # At λ = 0 the penalty may pick one of many fits, and at λ = ∞ its null space may turn.
         turns = moves(moving.penalty) and not isinstance(equations.penalty, _Weighted)
@@ -107,7 +153,7 @@ def _tangent(params: tuple[Equations, Array, Array], dparams: tuple, w: Array) -
         return dw * jnp.where(unknown, jnp.nan, 1).astype(lam.dtype)[..., None]
 
     # Where λ is as good as 0, `solve` is the pseudo-inverse of G, and the null space turns as G changes.
-    lam, singular = lam - frozen(jnp.where(singular, lam, 0)), singular[..., None]
+    lam, singular = resolved, singular[..., None]
     if not moves(moving.X) and not moves(moving.free):
         return equations.solve(lam, v)
     pulled = equations.solve(lam, jnp.where(singular, w, 0))

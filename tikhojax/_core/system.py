@@ -3,6 +3,7 @@
 A is X with its rows centred and weighted. Nothing in `System` has a derivative.
 """
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -113,6 +114,12 @@ class System(eqx.Module):
         targets = jnp.arange(lam.size) % len(B)
         w, status = self._in_batches(lambda pair: self._general(B[pair[0]], pair[1]), (targets, lam.ravel()))
         return w.reshape(*lam.shape, -1), status.reshape(lam.shape)
+
+    def slope(self, Y: Inexact[Array, "t n"], lam: Float[Array, "l t"]) -> Inexact[Array, "l t d"]:
+        """dw/dλ, with no penalty. The Krylov vectors do not depend on λ, so one run serves it."""
+        lam = jnp.maximum(lam, self.unit * eps(lam) ** 2)  # The run takes its root.
+        finer = dataclasses.replace(self, tol=self.tol / 64)
+        return jax.jvp(lambda lam: finer.solve(Y, lam)[0], (lam,), (jnp.ones_like(lam),))[1]
 
     def _status(self, run: krylov.Run) -> Array:
         blurred = (32 * eps(self.top) * self.noise) ** 2 * run.inverse > 1

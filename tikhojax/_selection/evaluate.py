@@ -26,6 +26,7 @@ from .approximate import NewtonStep
 from .folds import CrossValidated
 from .held_out import HeldOut
 from .in_sample import InSample, LeaveOneOut
+from .matrix_free import MatrixFree
 from .scorer import Scorer
 from .validation import Validator
 
@@ -154,12 +155,17 @@ def plan(
             "it solves ridge only."
         )
 
+    if problem.matrix_free and not isinstance(filter, Tikhonov) and not filter._depends_on_y:
+        raise problem.X.refusal(f"`grid` {type(filter).__name__}")
+
     criterion = _default(problem, filter, loss) if criterion is None else criterion
     arrays.require(criterion, Criterion, "criterion", "tj.criteria.GCV()")
     criterion._check(filter, loss)
     if isinstance(criterion, LOO | ApproximateLOO | KFold):
         problem.require_rows(f"`criterion` {type(criterion).__name__}")
-    scorer = _scorer(problem, criterion, loss)(problem, factors, y, loss, criterion, filter, batch_size)
+    scorer = _scorer(problem, filter, criterion, loss)(
+        problem, factors, y, loss, criterion, filter, batch_size
+    )
     if isinstance(scorer, Validator):
         scorer.metric._check(loss, y)
     return scorer, candidates
@@ -173,11 +179,15 @@ def _default(problem: Problem, filter: Filter, loss: Loss) -> Criterion:
     return LOO() if isinstance(loss, Squared) else ApproximateLOO()
 
 
-def _scorer(problem: Problem, criterion: Criterion, loss: Loss) -> type[Scorer]:
+def _scorer(problem: Problem, filter: Filter, criterion: Criterion, loss: Loss) -> type[Scorer]:
     if isinstance(criterion, Holdout):
         return HeldOut
     if isinstance(criterion, KFold):
         return CrossValidated
+    if problem.matrix_free:
+        if not isinstance(criterion, MatrixFree.criteria):
+            raise problem.X.refusal(f"`criterion` {type(criterion).__name__}")
+        return InSample if filter._depends_on_y else MatrixFree
     if isinstance(criterion, LOO | ApproximateLOO):
         return LeaveOneOut if isinstance(loss, Squared) else NewtonStep
     return InSample

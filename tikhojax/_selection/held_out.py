@@ -143,6 +143,7 @@ class HeldOut(Refitter):
     def status(self) -> Array:
         test, Y = self._test()
         X = Model.of(self.problem).design(test.X) if self.problem.precomputed else test.X
+        X = () if test.matrix_free else X  # Its own status covers an operator.
         return worst(
             super().status(),
             test.status(Y),

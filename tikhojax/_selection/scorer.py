@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Inexact, Int
 
 from .._base.arrays import eps
 from .._base.batching import in_batches, in_chunks
-from .._base.derivatives import known
+from .._base.derivatives import frozen, known
 from .._base.linalg import inner, safe_divide
 from .._base.status import Status, flag, worst
 from .._core.factors import ACTIVE, NULL, Factors
@@ -23,6 +23,7 @@ from ..criteria import QuasiOptimality
 from ..filters import Filter
 from ..losses import Absolute, Huber, Loss, Squared
 from .fitting import fit_path
+from .scan import scan
 
 _ABOVE = 1e4  # A search reaches this far above μmax, where the fit is all but the unpenalized part.
 
@@ -67,6 +68,8 @@ class Scorer(eqx.Module):
 
     def search(self) -> tuple[Self, Float[Array, " l"]]:
         """This scorer prepared for any λ, and a geometric grid over all that the spectrum resolves."""
+        if self.problem.matrix_free:
+            return self, scan(frozen(self))
         self = self.factored(jnp.zeros(2, self.problem.dtype))  # One λ alone would get a Cholesky factor.
         factors = self.factors
         assert factors is not None
