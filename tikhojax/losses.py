@@ -12,7 +12,7 @@ of your own is a subclass with one method, convex in f:
 """
 
 import abc
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -29,6 +29,14 @@ from ._base.status import Status, flag
 __all__ = ["Absolute", "Hinge", "Huber", "Logistic", "Loss", "Softmax", "Squared", "SquaredHinge"]
 
 
+class Ramp(NamedTuple):
+    """ℓ′ = clip(rate·(f − y), least, most), for a loss made of a parabola and lines. A kink has rate ∞."""
+
+    rate: float
+    least: Float[Array, "*#s"]
+    most: Float[Array, "*#s"]
+
+
 class Loss(eqx.Module):
     """A loss, convex in the prediction. A subclass defines `__call__`.
 
@@ -38,6 +46,7 @@ class Loss(eqx.Module):
 
     _smooth: ClassVar[bool] = True  # Whether the first derivative is continuous.
     _coupled: ClassVar[bool] = False  # Whether the t rows are the classes of one problem.
+    _classifies: ClassVar[bool] = False
 
     @abc.abstractmethod
     def __call__(self, f: Inexact[Array, "*s"], y: Inexact[Array, "*s"], /) -> Float[Array, "*s"]:
@@ -76,13 +85,13 @@ class Loss(eqx.Module):
         """The Hessian at f, applied to v."""
         return self._curvature(f, Y) * v
 
-    def _slopes(self, Y: Float[Array, "t n"]) -> tuple[Float[Array, "t n"], Float[Array, "t n"]]:
-        """The slopes on either side of f = Y, for a loss that is two straight lines meeting there."""
-        raise NotImplementedError
-
-    def _recession(self, f: Float[Array, "*b t n"], Y: Float[Array, "t n"]) -> Float[Array, "*b #t n"] | None:
-        """The limit of ℓ(sf)/s as s grows, for a loss that classes can drive toward 0. Otherwise None."""
+    def _ramp(self, Y: Float[Array, "t n"]) -> Ramp | None:
+        """The slope as a `Ramp`, if it is one."""
         return None
+
+    def _wrong_side(self, f: Float[Array, "*b t n"], Y: Float[Array, "t n"]) -> Float[Array, "*b #t n"]:
+        """By how much f favours a wrong class in each row, or 0. Only if `_classifies`."""
+        raise NotImplementedError
 
     def _smoothness(
         self, start: Inexact[Array, "t n"], Y: Inexact[Array, "t n"], weights: Float[Array, " n"]
@@ -135,6 +144,9 @@ class Squared(_BuiltIn):
     def _curvature(self, f: Array, Y: Array) -> Array:
         return jnp.full_like(f.real, 2)
 
+    def _ramp(self, Y: Array) -> Ramp:
+        return Ramp(2.0, jnp.full((), -jnp.inf, Y.dtype), jnp.full((), jnp.inf, Y.dtype))
+
 
 class Huber(_BuiltIn):
     """r² for |r| ≤ delta and 2 delta |r| − delta² beyond, with r = f − y.
@@ -161,6 +173,9 @@ class Huber(_BuiltIn):
     def _slope(self, f: Array, Y: Array) -> Array:
         return 2 * self._clipped(f - Y)
 
+    def _ramp(self, Y: Array) -> Ramp:
+        return Ramp(2.0, -2 * self.delta, 2 * self.delta)
+
 
 class Absolute(_BuiltIn):
     """|f − y|."""
@@ -171,12 +186,14 @@ class Absolute(_BuiltIn):
     def _value(self, f: Array, Y: Array) -> Array:
         return jnp.sign(f - Y) * (f - Y)
 
-    def _slopes(self, Y: Array) -> tuple[Array, Array]:
-        return -jnp.ones_like(Y), jnp.ones_like(Y)
+    def _ramp(self, Y: Array) -> Ramp:
+        return Ramp(jnp.inf, -jnp.ones((), Y.dtype), jnp.ones((), Y.dtype))
 
 
 class _TwoClass(_BuiltIn):
     """A function of the margin y·f, with y = ±1."""
+
+    _classifies = True
 
     def _public(self, f: Array, y: Array) -> Array:
         known = (y == 0) | (jnp.abs(y) == 1)
@@ -188,6 +205,9 @@ class _TwoClass(_BuiltIn):
     def _status(self, Y: Array, counted: Array) -> Array:
         zero_one, signs = (jnp.all((Y == 1) | (other == Y) | ~counted, -1) for other in (0, -1))
         return flag(~jnp.all(zero_one | signs), Status.BAD_LABELS)
+
+    def _wrong_side(self, f: Array, Y: Array) -> Array:
+        return jax.nn.relu(-Y * f)
 
 
 class Logistic(_TwoClass):
@@ -205,9 +225,6 @@ class Logistic(_TwoClass):
         small = jax.nn.sigmoid(jnp.where(f > 0, -f, f))  # The larger probability would round to 1.
         return small * (1 - small)
 
-    def _recession(self, f: Array, Y: Array) -> Array:
-        return jax.nn.relu(-Y * f)
-
 
 class Hinge(_TwoClass):
     """max(0, 1 − y·f), the loss of the support vector machine."""
@@ -218,8 +235,8 @@ class Hinge(_TwoClass):
     def _value(self, f: Array, Y: Array) -> Array:
         return jax.nn.relu(1 - Y * f)
 
-    def _slopes(self, Y: Array) -> tuple[Array, Array]:
-        return jnp.minimum(-Y, 0), jnp.maximum(-Y, 0)
+    def _ramp(self, Y: Array) -> Ramp:
+        return Ramp(jnp.inf, jnp.minimum(-Y, 0), jnp.maximum(-Y, 0))
 
 
 class SquaredHinge(_TwoClass):
@@ -230,12 +247,17 @@ class SquaredHinge(_TwoClass):
     def _value(self, f: Array, Y: Array) -> Array:
         return jax.nn.relu(1 - Y * f) ** 2
 
+    def _ramp(self, Y: Array) -> Ramp:
+        zero = jnp.zeros_like(Y)
+        return Ramp(2.0, jnp.where(Y > 0, -jnp.inf, zero), jnp.where(Y > 0, zero, jnp.inf))
+
 
 class Softmax(_BuiltIn):
     """log Σ exp(fₖ) − f_y, for logits f of shape (..., num_classes) and labels 0 to num_classes − 1."""
 
     num_classes: int = eqx.field(static=True)
     _coupled = True
+    _classifies = True
     _bound = 0.5
 
     def __init__(self, num_classes: int) -> None:
@@ -280,5 +302,5 @@ class Softmax(_BuiltIn):
         v = v - jnp.sum(Y * v, -2, keepdims=True)  # A common shift changes nothing, but would cancel.
         return q * (v - jnp.sum(q * v, -2, keepdims=True))
 
-    def _recession(self, f: Array, Y: Array) -> Array:
+    def _wrong_side(self, f: Array, Y: Array) -> Array:
         return jnp.max(f, -2, keepdims=True) - jnp.sum(Y * f, -2, keepdims=True)

@@ -3,6 +3,7 @@
 import enum
 import functools
 import warnings
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -55,8 +56,9 @@ _MESSAGES = {
         "put the columns of X on one scale, or use float64."
     ),
     Status.SEPARABLE: (
-        "The classes are separable, so with no penalty the loss has no minimum and the coefficients grow "
-        "for ever. Use a positive `lam` or a finite radius, and check that every class is present."
+        "The classes are separable, so with no penalty the loss has no minimum, or no single one. Use a "
+        "positive `lam` or a finite radius. The intercept and other free coefficients have no penalty at "
+        "any `lam`, so check too that every class is present."
     ),
     Status.INFEASIBLE: (
         "The bound cannot be met: even the least-squares fit leaves a larger residual, and that fit is "
@@ -72,8 +74,8 @@ _MESSAGES = {
     ),
     Status.BAD_PARAMETER: (
         "A parameter is NaN or out of range: `lam`, a radius, a noise level, a count or a penalty is "
-        "negative, a length scale or step size is not positive, a count is beyond `max_steps`, or a lower "
-        "bound is above its upper bound."
+        "negative, a length scale or step size is not positive, a count is beyond `max_steps`, a lower "
+        "bound is above its upper bound, or `init` is not finite."
     ),
     Status.TOO_MANY_FREE: (
         "With more features than rows, a traced `penalty` may leave at most 32 features free. Make the "
@@ -119,8 +121,8 @@ def poison(tree: T, where: Bool[Array, "*path"]) -> T:
     return jax.tree.map(one, tree)
 
 
-def report(status: Any, caller: str) -> None:
-    """Raise for a bad value and warn for trouble, if `status` is concrete."""
+def report(status: Any, caller: str, advice: Mapping[Status, str] | None = None) -> None:
+    """Raise for a bad value and warn for trouble, if `status` is concrete. `advice` rewords codes."""
     if isinstance(status, jax.core.Tracer):
         return
     codes = np.asarray(status)
@@ -129,7 +131,8 @@ def report(status: Any, caller: str) -> None:
     for code in np.unique(codes[codes != Status.OK])[::-1]:
         found = np.argwhere(codes == code)
         place = f" at {len(found)} of {codes.size} entries, first {found[0].tolist()}" if codes.ndim else ""
-        text = f"{caller}: {Status(code).name}{place}. {Status(code).message}"
+        message = (advice or {}).get(Status(code), Status(code).message)
+        text = f"{caller}: {Status(code).name}{place}. {message}"
         if code >= _FIRST_BAD:
             raise ValueError(text)
         warnings.warn(text, TroubleWarning, stacklevel=3)

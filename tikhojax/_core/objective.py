@@ -1,8 +1,4 @@
-"""Σ p ℓ(Zx + offset) + λ xᵀΩx within bounds, for a batch of e problems with c classes each.
-
-A kink in the loss and a bound on x are treated alike, by the method of multipliers: each is replaced by
-a parabola of curvature σ, shifted by a multiplier. At the right multipliers the minimum is the true one.
-"""
+"""Σ p ℓ(Zx + offset) + λ xᵀΩx within bounds, for a batch of e problems with c classes each."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -10,11 +6,11 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Bool, Int
 
 from .._base.arrays import eps
 from .._base.linalg import safe_divide
-from ..losses import Loss, _BuiltIn
+from ..losses import Loss, Ramp, _BuiltIn
 from .frame import Frame
 from .hessian import Curvature, Hessian, Mask, Number, Values, Vector, largest, total
 
@@ -23,10 +19,13 @@ class Point(NamedTuple):
     """A solution, or the start for one."""
 
     x: Vector
-    f: Values  # Zx + offset. For a loss with a kink it is measured from there, where the digits matter.
+    f: Values  # Zx + offset. If the loss has a `Ramp`, f is measured from y, where its digits matter.
     slope: Values  # ℓ′(f), or at a kink the multiplier that stands for it.
     push: Vector | None  # The multipliers of the bounds.
     status: Int[Array, "e 1 1"]
+    # What the solver has learned, for the next warm start.
+    sigma: Number  # The steepness at which the ramp was solved, or 0.
+    weakest: Number  # The least curvature met along a step, over what the preconditioner expected.
 
 
 class Objective(eqx.Module):
@@ -41,42 +40,79 @@ class Objective(eqx.Module):
         return dataclasses.replace(self, **changes)
 
     @property
+    def ramp(self) -> Ramp | None:
+        return self.loss._ramp(self.Y)
+
+    @property
     def kinked(self) -> bool:
         return not self.loss._smooth
 
     @property
-    def constrained(self) -> bool:
-        """Whether there are multipliers to find."""
+    def pinned(self) -> bool:
+        """Whether rows or coefficients can be pinned, at a kink or at a bound."""
         return self.kinked or self.bounds is not None
+
+    @property
+    def loose(self) -> Bool[Array, "e 1 m"]:
+        """The coordinates on which the penalty has no hold."""
+        return self.lam * self.frame.omega == 0
 
     def shifted(self, Zx: Values) -> Values:
         """`Point.f`, from Zx."""
         f = Zx if self.offset is None else Zx + self.offset
-        return f - self.Y if self.kinked else f
+        return f if self.ramp is None else f - self.Y
 
-    def start(self, x: Vector) -> Point:
-        if self.loss._coupled:
+    def prediction(self, f: Values) -> Values:
+        """Zx + offset, from `Point.f`."""
+        return f if self.ramp is None else f + self.Y
+
+    def start(self, x: Vector | None = None) -> Point:
+        """The point at x, or at zero."""
+        (_, c, n), one = self.Y.shape, jnp.ones_like(self.lam)
+        cold = x is None and self.bounds is None
+        if x is None:
+            x = jnp.zeros((len(one), c, len(self.frame.gram)), one.dtype)
+        elif self.loss._coupled:
             x -= jnp.mean(x, -2, keepdims=True)
+        push = None if self.bounds is None else jnp.zeros_like(x)
         x = x if self.bounds is None else jnp.clip(x, *self.bounds)
-        f, push = self.shifted(self.frame.apply(x)), None if self.bounds is None else jnp.zeros_like(x)
-        return Point(x, f, jnp.zeros_like(f), push, jnp.zeros(self.lam.shape, jnp.int32))
+        f = self.shifted(jnp.zeros((len(one), c, n), one.dtype) if cold else self.frame.apply(x))
+        # A start from elsewhere may lie far out along a direction of little curvature.
+        weakest = one if cold else one * eps(one) ** 0.5
+        return Point(x, f, jnp.zeros_like(f), push, jnp.zeros(one.shape, jnp.int32), 0 * one, weakest)
 
     def rms(self, f: Values) -> Number:
         return jnp.sqrt(total(self.frame.weights * f**2))
 
-    def slope(self, f: Values, multiplier: Values, sigma: Number) -> Values:
-        """The derivative of the loss, with its kink rounded off."""
-        if not self.kinked:
+    def scale(self, f: Values) -> Number:
+        """The mean of |f|, or 1 if that is zero."""
+        scale = total(self.frame.weights * jnp.abs(f))
+        return jnp.where(scale > 0, scale, 1)
+
+    def norm(self, x: Vector) -> Number:
+        """√(xᵀΩx)."""
+        unit = largest(x)
+        x = safe_divide(x, unit)
+        return unit * jnp.sqrt(jnp.maximum(total(x * self.frame.metric(x)), 0))
+
+    def slope(self, f: Values, multiplier: Values | float = 0.0, sigma: Number | None = None) -> Values:
+        """ℓ′(f). A ramp may be eased to the steepness σ, with a multiplier to make up for that."""
+        if (ramp := self.ramp) is None:
             return self._tamed(self.loss._slope(f, self.Y))
-        return jnp.clip(multiplier + sigma * f, *self.loss._slopes(self.Y))
+        line = ramp.rate * f if sigma is None else (1 - sigma / ramp.rate) * multiplier + sigma * f
+        return jnp.clip(line, ramp.least, ramp.most)
 
-    def on_kink(self, slope: Values) -> Array:
-        least, most = self.loss._slopes(self.Y)
-        return (slope > least) & (slope < most) & (self.frame.weights > 0)
+    def on_ramp(self, slope: Values) -> Bool[Array, "e c n"]:
+        ramp = self.ramp
+        assert ramp is not None
+        return (slope > ramp.least) & (slope < ramp.most) & (self.frame.weights > 0)
 
-    def curvature(self, f: Values, slope: Values, sigma: Number) -> Curvature:
-        if self.kinked:
-            return Curvature(sigma * self.on_kink(slope))
+    def curvature(self, f: Values, slope: Values, sigma: Number | None = None) -> Curvature:
+        """The derivative of `slope`."""
+        if (ramp := self.ramp) is not None:
+            return Curvature(
+                jnp.where(self.on_ramp(slope), ramp.rate if sigma is None else sigma, jnp.zeros_like(f))
+            )
         if self.loss._coupled:
             return Curvature(jnp.zeros((len(f), 1, 1), f.dtype), jax.nn.softmax(f, -2))
         return Curvature(self._tamed(self.loss._curvature(f, self.Y)))
@@ -87,31 +123,15 @@ class Objective(eqx.Module):
             return terms
         return jnp.where((self.frame.weights > 0) | jnp.isfinite(terms), terms, 0)
 
-    def push(self, x: Vector, multiplier: Vector, stiffness: Vector) -> Vector:
-        """The derivative of the bounds' barrier, rounded off."""
-        assert self.bounds is not None
-        below, above = (multiplier + stiffness * (x - bound) for bound in self.bounds)
-        return jnp.minimum(below, 0) + jnp.maximum(above, 0)
-
-    def scale(self, f: Values) -> Number:
-        """The distance from a kink at which rows lie, typically."""
-        scale = total(self.frame.weights * jnp.abs(f))
-        return jnp.where(scale > 0, scale, 1)
-
     def usual(self, point: Point) -> Number:
-        """A curvature of the right size: the mean at `point`, or for a kink the slope over the distance."""
-        p = self.frame.weights
-        if not self.kinked:
-            level = self.curvature(point.f, point.slope, self.lam).mean(p)
+        """A curvature of the right size: the mean at `point`, or a ramp's height over the rows' distance."""
+        p, ramp = self.frame.weights, self.ramp
+        if ramp is None:
+            level = self.curvature(point.f, point.slope).mean(p)
             return jnp.where(level > 0, level, 1)
         cold = self.shifted(jnp.zeros_like(point.f))
-        spread = total(p * jnp.abs(cold - total(p * cold)))
-        return 1 / jnp.maximum(spread, self.scale(point.f))
-
-    @property
-    def loose(self) -> Vector:
-        """The coordinates on which the penalty has no hold."""
-        return self.lam * self.frame.omega == 0
+        distance = jnp.maximum(total(p * jnp.abs(cold - total(p * cold))), self.scale(point.f))
+        return jnp.minimum(ramp.rate, jnp.max(ramp.most - ramp.least) / distance)
 
     def hessian(
         self, curvature: Curvature, usual: Number, damping: Number | float, extra: Vector | None
@@ -121,19 +141,14 @@ class Objective(eqx.Module):
         damping = jnp.maximum(damping, eps(level) * jnp.where(level > 0, level, usual))
         level, gauge = level + damping, None
         if self.loss._coupled:
-            unbounded = True if self.bounds is None else jnp.isinf(self.bounds[0]) & jnp.isinf(self.bounds[1])
-            gauge = level * self.frame.gram * jnp.all(self.loose & unbounded, -2, keepdims=True)
+            # The minimum has a mean of 0 over the classes, or can be given one, unless bounds interfere.
+            gauge = level * self.frame.gram
+            if self.bounds is not None:
+                unbounded = jnp.isinf(self.bounds[0]) & jnp.isinf(self.bounds[1])
+                gauge *= jnp.all(self.loose & unbounded, -2, keepdims=True)
         return Hessian(
             self.frame, curvature._replace(own=curvature.own + damping), level, self.lam, extra, gauge
         )
-
-    def runs_off(self, x: Vector, f: Values) -> Mask:
-        """Whether the direction x, whose values are f, separates classes at no cost."""
-        margin = eps(f) ** 0.6
-        rise = self.loss._recession(f, self.Y)
-        assert rise is not None
-        harmless = largest(rise * (self.frame.weights > 0)) < margin * largest(f)
-        return harmless & self.unhindered(x)
 
     def unhindered(self, x: Vector) -> Mask:
         """Whether neither the penalty nor a bound resists the direction x."""
@@ -143,8 +158,7 @@ class Objective(eqx.Module):
         size = x * jnp.sqrt(self.frame.gram)
         return largest(size * held) < eps(x) ** 0.6 * largest(size)
 
-    def norm(self, x: Vector) -> Number:
-        """√(xᵀΩx)."""
-        unit = largest(x)
-        x = safe_divide(x, unit)
-        return unit * jnp.sqrt(jnp.maximum(total(x * self.frame.metric(x)), 0))
+    def separates(self, f: Values) -> Mask:
+        """Whether the direction with the values f puts no row on the wrong side."""
+        counted = self.frame.weights > 0
+        return largest(counted * self.loss._wrong_side(f, self.Y)) < eps(f) ** 0.6 * largest(counted * f)

@@ -10,7 +10,7 @@ from jaxtyping import Array
 from .._base.arrays import eps
 from .._base.batching import anywhere
 from .._base.status import Status, flag, worst
-from .hessian import Mask, Number, total
+from .hessian import Mask, Number, largest
 from .matching import vanishing
 from .minimize import Stop, minimize
 from .objective import Objective, Point
@@ -39,7 +39,7 @@ class _State(NamedTuple):
 def search(objective: Objective, radius: Number, stop: Stop, wanted: Mask) -> Found:
     """The minimum with norm at most `radius`. `objective.lam` gives only the shape."""
     frame, tiny, tol = objective.frame, eps(radius), stop.tolerance(radius)
-    start = objective.start(jnp.zeros((len(radius), objective.Y.shape[1], len(frame.gram)), radius.dtype))
+    start = objective.start()
     close = jnp.maximum(tol / 100, 16 * tiny)
 
     def step(state: _State) -> _State:
@@ -52,11 +52,9 @@ def search(objective: Objective, radius: Number, stop: Stop, wanted: Mask) -> Fo
 
         # Below `faint`, λ no longer moves the solution, unless the loss is flat or has no minimum.
         faint = tol * here.usual(point) * frame.bottom
-        if objective.kinked:
-            loss = total(frame.weights * objective.loss._value(point.f + objective.Y, objective.Y))
-            spent = (lam < tol**0.5 * faint) | (loss * here.usual(point) <= tol**1.5)
-        else:
-            spent = lam < tiny * faint
+        spent = lam < (tol**0.5 if objective.kinked else tiny) * faint
+        if objective.loss._classifies and objective.ramp is not None:  # Once the loss is 0, it cannot fall.
+            spent |= largest((frame.weights > 0) * objective.loss._wrong_side(point.f, objective.Y)) <= close
         refused = zero & (radius < jnp.inf) & (separable | ~within)
         slack = ~refused & (zero | within & spent) | (norm == 0) & ~separable & (lam <= faint)
         low, high = jnp.where(within | zero, state.low, lam), jnp.where(within & ~zero, lam, state.high)

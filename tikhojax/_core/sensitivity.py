@@ -43,11 +43,11 @@ class Linearized(eqx.Module):
         frame, lam, one = objective.frame, objective.lam, jnp.ones_like(objective.lam)
         stiffness = eps(lam) ** -0.7
         sigma = jnp.where(lam > 0, stiffness * 2 * lam / frame.top, 1)
-        curvature = objective.curvature(point.f, point.slope, sigma)
+        curvature = objective.curvature(point.f, point.slope, sigma if objective.kinked else None)
         stiff = smooth = objective.hessian(curvature, sigma if objective.kinked else one, 0.0, None)
         rows = bounds = None
         if objective.kinked:
-            rows = objective.on_kink(point.slope)
+            rows = objective.on_ramp(point.slope)
             smooth = eqx.tree_at(lambda h: h.curvature, smooth, Curvature(0 * one))
         if point.push is not None:
             bounds = point.push != 0

@@ -55,6 +55,8 @@ class Task(eqx.Module):
         group = functools.partial(grouped, loss=loss, rows=len(Y))
         offset = None if prior is None else group(-problem.beyond_prior(jnp.zeros_like(Y)))
         status = loss._status(labels, problem.weights > 0)
+        if loss._coupled and problem.intercept:  # The intercept of a class that is absent falls for ever.
+            status = worst(status, flag(jnp.any(jnp.sum(problem.weights * Y, -1) == 0), Status.SEPARABLE))
         if bounds is None and not problem.matrix_free:
             form = form_of(problem)
             # The ridge that gives the coefficients runs at 2λ over the curvature.
@@ -127,10 +129,13 @@ def grouped(x: Float[Array, "*b #t k"], loss: Loss, rows: int) -> Float[Array, "
 
 
 def _slope(objective: Objective, f: Values, point: Point) -> Values:
-    """The slope at f, for the rows that are not pinned."""
-    if not objective.kinked:
-        return objective.slope(f, point.slope, objective.lam)
-    return point.slope
+    """The slope at f, with each row held on the piece of a ramp that it has at `point`."""
+    if (ramp := objective.ramp) is None:
+        return objective.slope(f)
+    inside = point.slope if objective.kinked else ramp.rate * f
+    return jnp.where(
+        point.slope <= ramp.least, ramp.least, jnp.where(point.slope >= ramp.most, ramp.most, inside)
+    )
 
 
 class Direct(Task):
@@ -150,7 +155,7 @@ class Direct(Task):
             lower, upper = self.bounds
             x = jnp.where(point.push < 0, lower, jnp.where(point.push > 0, upper, jnp.clip(x, lower, upper)))
         if objective.kinked:
-            rows = self.frame.weights * point.slope * objective.on_kink(point.slope)
+            rows = self.frame.weights * point.slope * objective.on_ramp(point.slope)
         x = implicit(_direct_tangent, (objective, point), frozen(Unknowns(x, rows, point.push))).x
         w, b = self.frame.split(x)
         square = inner(w, w) if self.problem.penalty is None else self.problem.penalty._value(w)
@@ -212,17 +217,17 @@ class ThroughRidge(Task):
     def solution(self, point: Point, lam: Number) -> tuple[Solution, Array]:
         still = frozen(self)
         objective, p = still.objective(frozen(lam)), still.frame.weights
-        f = point.f - objective.shifted(jnp.zeros_like(point.f))
+        f = point.f if objective.ramp is None and self.offset is None else still.frame.apply(point.x)
         if objective.kinked:  # An h that makes the two terms of v alike in size.
             h = jnp.where(objective.lam > 0, objective.rms(point.slope), 1) / objective.rms(f)
         else:
-            h = objective.curvature(point.f, point.slope, lam).mean(p)
+            h = objective.curvature(point.f, point.slope).mean(p)
         h = jnp.where((h > jnp.finfo(h.dtype).tiny ** 0.75) & (h < jnp.inf), h, 1)
         v = f - jnp.where(point.status == Status.SEPARABLE, 0, point.slope / h)
         ridge_lam = 2 * jnp.where(lam >= 0, lam, 1) / h
         if self.problem.sample_weight is not None:  # The derivative in a weight of zero needs that row's v.
             f = still.values(still.ridge(v, frozen(ridge_lam)))
-            slope = objective.slope(objective.shifted(f), jnp.zeros_like(f), h / eps(h))
+            slope = objective.slope(objective.shifted(f), 0.0, h / eps(h) if objective.kinked else None)
             v = jnp.where(p > 0, v, f - slope / h)
             point = point._replace(
                 f=jnp.where(p > 0, point.f, objective.shifted(f)), slope=jnp.where(p > 0, point.slope, slope)

@@ -150,7 +150,7 @@ def tikhonov_fit(
 ) -> Fit:
     """`tikhonov`, after the checks. `factors` are a Spectrum's, or None."""
     if isinstance(loss, Squared) and bounds is None:
-        return ridge_fit(problem, factors, y, lam, per_target)
+        return ridge_fit(problem, factors, y, lam, per_target, stop.tol, stop.max_steps)
     problem, loss = problem.cleaned(), arrays.cast(loss, problem.dtype)
     lowest = frozen(jnp.min(lam, initial=jnp.inf, where=lam >= 0))
     task = Task.of(problem, factors, y, loss, lowest, bounds)
@@ -167,11 +167,7 @@ def tikhonov_fit(
         lam, wanted, init = inputs[0][:, None, None], inputs[1][:, None, None], inputs[2]
         still = frozen(task)
         objective = still.objective(frozen(lam))
-        x = (
-            jnp.zeros((len(lam), classes, len(task.frame.gram)), lam.dtype)
-            if init is None
-            else still.coordinates(init)
-        )
+        x = None if init is None else still.coordinates(init)
         return task.solution(minimize(objective, objective.start(x), frozen(stop), wanted), lam)
 
     lams, wanted = (jnp.broadcast_to(x, (*path, targets)) for x in (lams, ~is_bad(status)[..., None]))

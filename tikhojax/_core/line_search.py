@@ -1,0 +1,60 @@
+"""The minimum of a convex function along a line, from its derivative alone, for a batch of lines."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array
+
+from .._base.batching import anywhere
+from .hessian import Mask, Number, Values
+
+_TRIALS = 60
+
+
+class _Bracket(NamedTuple):
+    length: Number
+    slope: Values
+    ends: tuple[Number, Number]
+    rates: tuple[Number, Number]
+    going: Mask
+    count: Array
+
+
+def line_search(
+    along: Callable[[Number], tuple[Number, Values]],
+    fall: Number,
+    slope: Values,
+    tol: float,
+    first: Number,
+    wanted: Mask,
+) -> tuple[Number, Values]:
+    """A length at which the derivative, −`fall` at 0, is within `tol` times that of zero; and ℓ′ there.
+
+    `along` gives the derivative and ℓ′. Lines that are not `wanted` keep their `first` trial.
+    """
+
+    def step(state: _Bracket) -> _Bracket:
+        t = state.length
+        rate, slope = along(t)
+        short = rate < 0  # NaN, from an overflow, counts as too long.
+        low, high = jnp.where(short, t, state.ends[0]), jnp.where(short, state.ends[1], t)
+        left, right = jnp.where(short, rate, state.rates[0]), jnp.where(short, state.rates[1], rate)
+        beyond = t * jnp.clip(fall / jnp.maximum(fall + rate, 0), 1.5, 8)
+        secant = low + (high - low) * left / (left - right)
+        # The length may be wrong by many orders of magnitude, so the fallback halves its logarithm.
+        middle = jnp.where(
+            low > 0, jnp.sqrt(low) * jnp.sqrt(high), high / 8 ** (1 + state.count // 4).astype(t.dtype)
+        )
+        trusted = (state.count % 3 != 2) & (secant > low) & (secant < high)
+        trial = jnp.where(jnp.isinf(high), beyond, jnp.where(trusted, secant, middle))
+        going = (
+            state.going & ~(jnp.abs(rate) <= tol * fall) & (high > low * (1 + 1e-4)) & (state.count < _TRIALS)
+        )
+        return _Bracket(jnp.where(going, trial, t), slope, (low, high), (left, right), going, state.count + 1)
+
+    ends = jnp.zeros_like(fall), jnp.full_like(fall, jnp.inf)
+    start = _Bracket(first, slope, ends, (-fall, fall), wanted, jnp.zeros((), jnp.int32))
+    end = lax.while_loop(lambda state: (state.count == 0) | anywhere(state.going), step, start)
+    return end.length, end.slope
