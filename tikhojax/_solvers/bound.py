@@ -10,6 +10,7 @@ from .._base.compiled import compiled
 from .._base.derivatives import frozen
 from .._base.linalg import inner, safe_sqrt
 from .._base.status import Status, flag, is_bad, poison, worst
+from .._core.bounded import meet_bound
 from .._core.factors import Factors
 from .._core.fit import Fit, Solution, assemble
 from .._core.matching import Secular, fitted, matched, shrunk, vanishing
@@ -26,7 +27,10 @@ def bound_fit(problem: Problem, factors: Factors | None, y: Array, bound: Array,
     """The fit whose norm is at most a radius, or whose residual is at most a noise level."""
     problem = problem.cleaned()
     Y = problem.beyond_prior(problem.targets(y))
-    solution, lam, status = _by_spectrum(problem, factors, Y, bound, kind)
+    if problem.matrix_free:
+        solution, lam, status = meet_bound(problem, Y, bound, kind)
+    else:
+        solution, lam, status = _by_spectrum(problem, factors, Y, bound, kind)
     status = worst(status, flag(~(bound >= 0), Status.BAD_PARAMETER))
     lam = poison(lam[..., 0] if y.ndim == 1 else lam, is_bad(status))
     return assemble(problem, solution, lam, status, one_target=y.ndim == 1)
