@@ -142,7 +142,10 @@ class Problem(eqx.Module):
     def kernel_matrix(self) -> Inexact[Array, "n n"]:
         assert self.kernel is not None
         if self.method == "cg":
-            raise ValueError("`kernel` and `method='cg'` can be combined only in `ridge`.")
+            raise ValueError(
+                "`kernel` and `method='cg'` can be combined only in `ridge`, and in `evaluate` and `select` "
+                "with a grid of λ and Holdout or KFold."
+            )
         self.check_size(len(self.X), factored=False)
         if self.precomputed:
             return (self.X + adjoint(self.X)) / 2

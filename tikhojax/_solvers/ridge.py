@@ -14,6 +14,7 @@ from .._core.factors import Factors
 from .._core.fit import Fit, Solution, assemble
 from .._core.form import Form
 from .._core.gather import gather
+from .._core.kernel_cg import solve_kernel
 from .._core.matrix_free import solve_matrix_free
 from .._core.posterior import posterior
 from .._core.problem import Method, Problem, as_flag
@@ -97,8 +98,9 @@ def ridge_fit(
     """`ridge`, after the checks. `factors` are a Spectrum's, or None."""
     problem = problem.cleaned()
     Y, lams = problem.beyond_prior(problem.targets(y)), lam if per_target else lam[..., None]
-    if problem.matrix_free:
-        solution, status = solve_matrix_free(problem, Y, lams, tol, max_steps)
+    if problem.matrix_free or problem.method == "cg":
+        solve = solve_matrix_free if problem.matrix_free else solve_kernel
+        solution, status = solve(problem, Y, lams, tol, max_steps)
         status = worst(status, problem.status(Y), flag(tol is not None and ~(tol >= 0), Status.BAD_PARAMETER))
         return assemble(problem, solution, lam, status, one_target=y.ndim == 1)
     form = form_of(problem)
