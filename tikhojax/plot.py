@@ -156,7 +156,9 @@ def filters(
     return _legend(ax)
 
 
-def selection(selection: Selection, *, target: int | None = None, ax: Axes | None = None, **style: Any) -> Axes:
+def selection(
+    selection: Selection, *, target: int | None = None, ax: Axes | None = None, **style: Any
+) -> Axes:
     """The scores of a `Selection` along its grid, with the choice circled.
 
     With `per_target` there is a curve for each target, unless `target` picks one.

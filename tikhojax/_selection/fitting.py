@@ -31,7 +31,7 @@ def fit_path(
     if not per_target:
         return spectral_fit(problem, factors, y, filter)
 
-    if not problem.matrix_free and (factors is None or isinstance(factors.extra, jax.Array)):
+    if not filter._depends_on_y and (factors is None or isinstance(factors.extra, jax.Array)):
         factors = form_of(problem).factor(filter, None, problem.method, rows=True)  # These serve any y.
     prior = (
         None

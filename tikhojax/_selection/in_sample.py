@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from .._base.derivatives import attach, frozen
+from .._core.space import Space
 from .._core.spectrum import filter_status, form_of
 from .._core.view import View
 from .._solvers.spectral import spectral_fit
@@ -25,7 +26,8 @@ class Viewer(Scorer):
     """Reads `View`s of the whole problem."""
 
     def prepared(self, parameter: Array) -> Self:
-        return self if self.problem.method == "cholesky" else self.factored(parameter)
+        unfactored = self.problem.method == "cholesky" or self.filter._depends_on_y
+        return self if unfactored else self.factored(parameter)
 
     def _targets(self) -> tuple[Array, ...]:
         return (self.problem.beyond_prior(self.Y),)
@@ -37,9 +39,9 @@ class Viewer(Scorer):
     def read(self, read: Read, parameter: Array) -> tuple[Any, Int[Array, "l #t"]]:
         if self.problem.method == "cholesky":
             return self._each_by_cholesky(read, parameter)
-        assert self.factors is not None
         if self.filter._depends_on_y:
             return self._by_fits(read, parameter)
+        assert self.factors is not None
         value = frozen(self)._by_modes(read, parameter)
         value = attach(value, lambda scorer, parameter: scorer._by_twin(read, parameter), self, parameter)
         return value, filter_status(self.factors, self.filter._with(parameter))
@@ -77,7 +79,9 @@ class Viewer(Scorer):
 
     def _by_fits(self, read: Read, parameter: Array) -> tuple[Any, Array]:
         """For the filters that depend on y, of which only the residual and the norm can be read."""
-        problem, form = self.problem.replace(prior_mean=None), form_of(self.problem)
+        problem = self.problem.replace(prior_mean=None)
+        space = Space.of(problem)
+        squared_norm = problem.penalty._value if problem.penalty else lambda w: space.inner(w, w)
 
         def reader(targets: Any) -> Callable[[Array], Any]:
             Y, fit = targets[0], functools.partial(spectral_fit, problem, self.factors, targets[0].T)
@@ -85,7 +89,7 @@ class Viewer(Scorer):
             def view(filter: Filter) -> View:
                 found, unknown = fit(filter), jnp.full((), jnp.nan, problem.dtype)
                 residual = Y - predictions(found, problem.X)
-                return View(residual, unknown * residual, unknown, unknown, found.coef.T, form.squared_norm)
+                return View(residual, unknown * residual, unknown, unknown, found.coef.T, squared_norm)
 
             def one(steps: Array) -> Any:
                 out = read(self, self._probe(view, steps, jnp.ones((), problem.dtype)), targets)

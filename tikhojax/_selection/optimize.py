@@ -1,0 +1,156 @@
+"""An optax optimizer in one loop, which evaluates the objective in one place.
+
+optax's own line search would compile a second copy of the objective and its gradient, which is most of the
+time of a first call. So the loop tries a point on each pass, and then either steps on or tries again.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Bool, Float, Int
+
+from .._base.arrays import all_finite, eps
+from .._base.linalg import inner, safe_divide
+
+_REACH = 3.0  # No coordinate moves further at once, since a score is flat far from its minimum.
+_TRIALS = 30
+_SUFFICIENT, _FLATTER = 1e-4, 0.9  # Wolfe's conditions.
+
+
+class Run(NamedTuple):
+    best: Any
+    least: Float[Array, ""]
+    history: Float[Array, " steps"]
+    steps: Int[Array, ""]
+    started: Bool[Array, ""]
+    converged: Bool[Array, ""]
+
+
+class _Line(NamedTuple):
+    """The search along `direction` from the last point accepted."""
+
+    x: Float[Array, " m"]
+    value: Float[Array, ""]
+    direction: Float[Array, " m"]
+    slope: Float[Array, ""]
+    memory: Any  # The optimizer's state.
+    length: Float[Array, ""]
+    short: Float[Array, ""]  # The longest length that was too short,
+    long: Float[Array, ""]  # and the shortest that was too long.
+    trials: Int[Array, ""]
+
+
+class _State(NamedTuple):
+    line: _Line
+    run: Run
+    first: Float[Array, ""]  # The size of the first gradient,
+    last: Float[Array, ""]  # and of that at the best point.
+    walled: Bool[Array, ""]  # Whether this line has run into NaN.
+    done: Bool[Array, ""]
+
+
+def optimize(
+    objective: Callable[[Any], Array],
+    start: Any,
+    optimizer: Any,
+    max_steps: int,
+    tol: Array | None,
+    show: Any,
+) -> Run:
+    """Minimize from `start`. With no optimizer, by L-BFGS under Wolfe's weak conditions."""
+    import optax
+
+    search = optimizer is None
+    optimizer = optax.with_extra_args_support(optax.lbfgs(1.0, linesearch=None) if search else optimizer)
+    x0, unravel = ravel_pytree(start)
+    noise = max(eps(x0), eps(jax.eval_shape(objective, start)))
+    tolerance = noise**0.5 if tol is None else tol.astype(x0.dtype)
+    value_and_grad = jax.value_and_grad(lambda x: objective(unravel(x)).astype(x0.dtype))
+    zero = jnp.zeros((), x0.dtype)
+
+    def turn(line: _Line, x: Array, value: Array, gradient: Array, first: Array) -> _Line:
+        # Scaled, the first step of L-BFGS has length 1 whatever the objective's units.
+        seen = unravel(safe_divide(gradient, first) if search else gradient)
+        update, memory = optimizer.update(
+            seen, line.memory, unravel(x), value=value, grad=seen, value_fn=objective
+        )
+        direction = ravel_pytree(update)[0].astype(x.dtype)
+        length = jnp.minimum(1, _REACH / jnp.max(jnp.abs(direction))) if search else zero + 1
+        return _Line(
+            x,
+            value,
+            direction,
+            inner(gradient, direction),
+            memory,
+            length,
+            zero,
+            zero + jnp.inf,
+            jnp.zeros((), int),
+        )
+
+    def retry(line: _Line, too_long: Array) -> _Line:
+        short, long = (
+            jnp.where(too_long, line.short, line.length),
+            jnp.where(too_long, line.length, line.long),
+        )
+        further = short + jnp.minimum(short, _REACH / jnp.max(jnp.abs(line.direction)))
+        length = jnp.where(long < jnp.inf, (short + long) / 2, further)
+        return line._replace(length=length, short=short, long=long, trials=line.trials + 1)
+
+    def attempt(state: _State) -> _State:
+        line, run, opening = state.line, state.run, state.run.steps < 0
+        x = line.x + line.length * line.direction
+        value, gradient = value_and_grad(x)
+        finite, size = all_finite((value, gradient)), jnp.sqrt(inner(gradient, gradient))
+        first, better = jnp.where(opening, size, state.first), finite & (value < run.least)
+
+        too_long, too_short, blur = ~finite, jnp.array(False), 8 * noise * jnp.abs(line.value)
+        if search:
+            too_long |= ~opening & (value > line.value + _SUFFICIENT * line.length * line.slope + blur)
+            too_short = ~opening & (inner(gradient, line.direction) < _FLATTER * line.slope)
+        accepted = ~too_long & ~too_short
+        moved = turn(line, x, value, gradient, first)
+        after = jax.tree.map(lambda a, b: jnp.where(accepted, a, b), moved, retry(line, too_long))
+
+        settled = size <= (noise if search else tolerance) * first
+        if search:
+            settled |= ~opening & (
+                jnp.maximum(line.value - value, -moved.slope) <= tolerance * jnp.abs(value)
+            )
+        stuck = ~accepted & (
+            opening | (after.trials >= _TRIALS) | search & (-line.slope * (after.long - after.short) < blur)
+        )
+        converged = accepted & settled | stuck & finite & (after.long < jnp.inf) & ~state.walled
+        steps = run.steps + (accepted | stuck)
+        run = Run(
+            jnp.where(better, x, run.best),
+            jnp.where(better, value, run.least),
+            run.history.at[run.steps + 1].min(jnp.where(finite, value, jnp.inf)),
+            steps,
+            run.started | finite,
+            converged,
+        )
+        done = converged | stuck | (steps >= max_steps)
+        if show is not None:
+            jax.debug.callback(show, steps, run.least, done)
+        return _State(
+            after, run, first, jnp.where(better, size, state.last), ~accepted & (state.walled | ~finite), done
+        )
+
+    no, endless = jnp.array(False), zero + jnp.inf
+    line = _Line(
+        x0, zero, jnp.zeros_like(x0), zero, optimizer.init(start), zero, zero, endless, jnp.zeros((), int)
+    )
+    run = Run(x0, endless, jnp.full(max_steps + 1, endless), jnp.array(-1, int), no, no)
+    end = lax.while_loop(lambda state: ~state.done, attempt, _State(line, run, zero, endless, no, no))
+
+    run = end.run
+    history = jnp.where(run.history < jnp.inf, run.history, run.least)
+    level = end.last <= max(noise**0.25, 1e-3) * end.first  # A fixed-step optimizer gets no closer.
+    return run._replace(
+        best=unravel(run.best), history=history, converged=run.converged | level & (not search)
+    )
