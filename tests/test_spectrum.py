@@ -64,7 +64,7 @@ def test_each_filter_is_its_formula(rng, filter, phi):
 def exact_ridge(X, y, a):
     with mpmath.workdps(60):
         A, b = mpmath.matrix(X.tolist()), mpmath.matrix(y.tolist())
-        return np.array(mpmath.lu_solve(A.T * A + a * mpmath.eye(A.cols), A.T * b), float).ravel()
+        return np.array(mpmath.lu_solve(A.T * A + float(a) * mpmath.eye(A.cols), A.T * b), float).ravel()
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float64])
