@@ -8,6 +8,7 @@ from ._core.spectrum import Spectrum, decompose
 from ._core.summary import Summary, summarize, summarize_batches
 from ._selection.evaluate import evaluate
 from ._selection.select import Selection, select
+from ._selection.tune import Tuned, tune
 from ._solvers.descent import gradient_descent, projected_gradient_descent
 from ._solvers.ivanov import ivanov
 from ._solvers.krylov import conjugate_gradient, minimal_residual
@@ -25,6 +26,7 @@ __all__ = [
     "Status",
     "Summary",
     "TroubleWarning",
+    "Tuned",
     "conjugate_gradient",
     "criteria",
     "datasets",
@@ -51,4 +53,5 @@ __all__ = [
     "summarize_batches",
     "theory",
     "tikhonov",
+    "tune",
 ]
