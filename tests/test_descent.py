@@ -107,6 +107,17 @@ def test_descent_is_the_landweber_filter_and_ends_at_the_interpolant(rng):
     assert not np.any(fit.coef[2]) and error(fit.intercept[2, -1], s @ Y / s.sum()) < 1e-14
 
 
+@pytest.mark.parametrize("start", [None, np.zeros(30)], ids=["factored", "stepped"])
+def test_wide_complex_data(rng, start):
+    A, b = regression(rng, 10, 30)
+    A = A + 1j * rng.standard_normal(A.shape)
+    fit = tj.gradient_descent(A, b, 0.1, STEPS, intercept=True, init=start)
+    A, b, sigma = A - A.mean(0), b - b.mean(), 1 / (np.linalg.norm(A - A.mean(0), 2) ** 2 / 5 + 0.2)
+    expected = by_hand(lambda w: A.conj().T @ (A @ w - b) / 5 + 0.2 * w, np.zeros(30), sigma)
+    objective = np.mean(abs(expected @ A.T - b) ** 2, 1) + 0.1 * np.sum(abs(expected) ** 2, 1)
+    assert error(fit.coef, expected) < 1e-13 and error(fit.objective, objective) < 1e-13
+
+
 def test_error_on_noisy_data_falls_and_then_rises(rng):
     A, truth = with_spectrum(rng, N, D, 0.01), rng.standard_normal(D)
     truth = A.T @ A @ truth

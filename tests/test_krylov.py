@@ -1,5 +1,7 @@
 """Conjugate gradients and minimal residuals, as functions and as filters."""
 
+import functools
+
 import jax
 import numpy as np
 import pytest
@@ -31,7 +33,9 @@ both = pytest.mark.parametrize("method", [tj.conjugate_gradient, tj.minimal_resi
 def test_linear_iterates_against_scipy(method, peer):
     for path, lam in zip(method(X, y, LAMS, STEPS), LAMS, strict=True):
         expected = [peer(X, y, np.sqrt(N * lam), 0, 0, 1e99, k)[0] for k in STEPS]
-        assert error(path.coef, np.array(expected)) < 1e-11
+        w = np.array(expected)
+        assert error(path.coef, w) < 1e-11
+        assert error(path.objective, np.mean((w @ X.T - y) ** 2, 1) + lam * np.sum(w**2, 1)) < 1e-11
 
 
 @pytest.mark.parametrize(("method", "peer"), [(tj.conjugate_gradient, cg), (tj.minimal_residual, minres)])
@@ -61,7 +65,7 @@ def test_toolbox_iterates(name, noise):
 
 
 def test_filter_is_partial_least_squares():
-    fit = tj.spectral(X, y, tj.filters.ConjugateGradient(STEPS), intercept=True)
+    fit = jax.jit(functools.partial(tj.spectral, intercept=True))(X, y, tj.filters.ConjugateGradient(STEPS))
     expected = [PLSRegression(min(k, D), scale=False).fit(X, y).predict(X) for k in STEPS]
     assert error(fit.predict(X), np.array(expected)) < 1e-12
 

@@ -20,6 +20,19 @@ from .loop import Stepper, Steps, choose, iterate
 from .space import Features, Free, Kernels, Space
 
 
+class _Objective(NamedTuple):
+    """A linear model's F, as a sum of positive parts that cost no product (Paige and Saunders's)."""
+
+    pending: Float[Array, ""]  # What later steps can still reduce.
+    settled: Float[Array, ""]  # What they cannot.
+    lag: Float[Array, ""]  # How much higher F is at the iterate of minimal residuals.
+
+    def after(self, old: "_State", lam: Array, diagonal: Array, pivot: Array, share: Array) -> "_Objective":
+        part = safe_divide(self.pending, old.handed + lam)
+        lag = (1 - share) ** 2 * (self.lag + old.residual**2 / pivot)
+        return _Objective(part * old.handed * (diagonal / pivot), self.settled + part * lam, lag)
+
+
 class _State(NamedTuple):
     """The part that depends on λ, for y scaled to norm 1."""
 
@@ -29,14 +42,16 @@ class _State(NamedTuple):
     residual: Float[Array, ""]  # The residual of x is this times the next basis vector.
     handed: Float[Array, ""]
     share: Float[Array, ""]  # The squared ratio of the two iterates' residuals.
+    objective: _Objective
     taken: Int[Array, ""]
     running: Bool[Array, ""]
 
 
 class _Kept(NamedTuple):
     x: Inexact[Array, "*s m"]
+    objective: Float[Array, "*s"]
     taken: Int[Array, "*s"]
-    singular: Bool[Array, "*s"]  # Whether it has halted short of a solution.
+    left: Float[Array, "*s"]  # The least squared residual so far.
     top: Float[Array, "*s"]
 
 
@@ -53,10 +68,9 @@ class _Elimination(Stepper):
 
     def start(self) -> tuple[Basis, _State]:
         basis, _, residual, handed = self.process.start()
-        x = jnp.zeros_like(basis.v)
-        return basis, _State(
-            x, x, basis.v, residual, handed, jnp.ones_like(handed), jnp.int32(0), residual > 0
-        )
+        x, zero, one = jnp.zeros_like(basis.v), jnp.zeros_like(handed), jnp.ones_like(handed)
+        objective = _Objective(one, zero, zero)
+        return basis, _State(x, x, basis.v, residual, handed, one, objective, jnp.int32(0), residual > 0)
 
     def step(self, k: Array, state: tuple[Basis, _State]) -> tuple[Basis, _State]:
         def advance() -> tuple[Basis, _State]:
@@ -68,7 +82,7 @@ class _Elimination(Stepper):
     def _eliminate(self, basis: Basis, old: _State) -> _State:
         process, rest = self.process, old.handed + self.lam
         pivot = rest + basis.diagonal  # The curvature along the direction.
-        running = old.running & (jnp.abs(pivot) > process.floor(basis) * self._square(old.direction))
+        running = old.running & (jnp.abs(pivot) > process.floor(basis) * self.square(old.direction))
         pivot = jnp.where(running, pivot, 1)
         ratio = jnp.where(running, basis.coupling, 0) / pivot
 
@@ -77,25 +91,26 @@ class _Elimination(Stepper):
         smooth = old.smooth + share * (x - old.smooth) if self.minimal else old.smooth
         residual, handed = -ratio * old.residual, process.hand_on(basis, pivot, rest)
         done = process.converged(*frozen((basis, residual, handed)))
-        new = _State(
-            x, smooth, basis.v - ratio * old.direction, residual, handed, share, old.taken + 1, ~done
-        )
+        objective = old.objective.after(*frozen((old, self.lam, basis.diagonal, pivot, share)))
+        direction = basis.v - ratio * old.direction
+        new = _State(x, smooth, direction, residual, handed, share, objective, old.taken + 1, ~done)
         return choose(running, new, old._replace(running=running))
 
-    def _square(self, x: Array) -> Array:
+    def square(self, x: Array) -> Array:
         return jnp.sum(self.process.metric * abs2(x), -1)
 
     def keep(self, state: tuple[Basis, _State]) -> _Kept:
         basis, state = state
-        short = isinstance(self.process, Tridiagonal) & (state.residual**2 * state.share > eps(state.share))
         x = state.smooth if self.minimal else state.x
-        return _Kept(x, state.taken, short & ~state.running, self.process.top(basis))
+        pending, settled, lag = state.objective
+        objective = pending + settled + self.minimal * lag
+        return _Kept(x, objective, state.taken, state.residual**2 * state.share, self.process.top(basis))
 
 
 def krylov(
     space: Space, y: Inexact[Array, " n"], lam: Float[Array, ""], steps: Steps, minimal: bool, stored: bool
-) -> tuple[Inexact[Array, "s m"], Int[Array, " s"]]:
-    """The coefficients after each count of steps from 0, and their status.
+) -> tuple[Inexact[Array, "s m"], Float[Array, " s"] | None, Int[Array, " s"]]:
+    """The coefficients after each count of steps from 0, F if it comes free (frozen), and a status.
 
     The space and y are centred. `stored` keeps the basis, to orthogonalize each new vector against it.
     """
@@ -107,11 +122,14 @@ def krylov(
 
     # Beyond a vanishing pivot, conjugate gradients have no iterate. The least residual stays what it is,
     # but is only known if rounding errors have not blown the iterate up.
-    blown = kept.top**2 * stepper._square(kept.x) * eps(lam) > 1
-    status = flag(past & kept.singular & (blown | (not minimal)), Status.UNRESOLVED)
-    x = kept.x * process.start()[1]
-    x = _as_solution(process, lam, x, (past & ~kept.singular)[:, None], jnp.max(kept.top))
-    return process.coefficients(x), status
+    singular = isinstance(process, Tridiagonal) & past & (kept.left > eps(lam))
+    blown = stepper.square(kept.top[:, None] * kept.x) * eps(lam) > kept.left
+    status = flag(singular & (blown | (not minimal)), Status.UNRESOLVED)
+    size = process.start()[1]
+    x = kept.x * size
+    x = _as_solution(process, lam, x, (past & ~singular)[:, None], jnp.max(kept.top, initial=0))
+    objective = frozen(kept.objective * size**2) if isinstance(process, Bidiagonal) else None
+    return process.coefficients(x), objective, status
 
 
 def _as_solution(process: Process, lam: Array, x: Array, solved: Bool[Array, "s 1"], top: Array) -> Array:
@@ -162,7 +180,7 @@ def krylov_gains(
     def one(c: Array) -> tuple[Array, Array]:
         c = safe_divide(c, frozen(jnp.max(c)))
         c = jnp.where(c > 0, c, eps(c) ** 2 * jnp.max(c))  # A mode that y lacks has a factor too.
-        x, status = krylov(
+        x, _, status = krylov(
             space, c, jnp.zeros((), mu.dtype), Steps(steps.ravel(), m + 1), filter._minimal, True
         )
         return safe_divide(x, gain * c), status

@@ -201,5 +201,41 @@ class Quadratic(Risk):
         return x if self.basis is None else Point(times(self.basis, x.w), x.b)
 
 
+class Modal(Risk):
+    """The same for a kernel or for wide X, in the eigenvectors of the n × n matrix. It is frozen.
+
+    Only a descent from 0 stays among the functions that these coordinates describe.
+    """
+
+    space: Space
+    mu: Float[Array, " n"]
+    basis: Inexact[Array, "n n"]
+    target: Inexact[Array, "1 n"]
+
+    @staticmethod
+    def of(risk: Pointwise) -> "Modal":
+        root = jnp.sqrt(risk.space.weights)
+        mu, V = eigh(root[:, None] * risk.space.row_gram() * root)
+        return Modal(risk.space, mu, V, adjoint_times(V, root * risk.Y))
+
+    def __call__(self, x: Point) -> Array:
+        return jnp.sum(abs2(self.mu * x.w - self.target))
+
+    def gradient(self, x: Point) -> Point:
+        return Point(2 * (self.mu * x.w - self.target), jnp.zeros_like(x.b))
+
+    def inner(self, a: Array, b: Array) -> Array:
+        return jnp.sum(linalg.inner(a, self.mu * b))
+
+    def smoothness(self, start: Point) -> Array:
+        return 2 * self.mu[0]
+
+    def inward(self, x: Point) -> Point:
+        return Point(jnp.zeros_like(self.target), x.b)
+
+    def outward(self, x: Point) -> Point:
+        return Point(self.space.adjoint(jnp.sqrt(self.space.weights) * times(self.basis, x.w)), x.b)
+
+
 def zeros_like(x: Point) -> Point:
     return jax.tree.map(jnp.zeros_like, x)

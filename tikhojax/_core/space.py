@@ -203,7 +203,7 @@ class Operated(Space):
     def removed(self, w: Array) -> Array:
         if not (self.projected and len(self.free)):
             return jnp.zeros((*w.shape[:-1], len(self.free)), w.dtype)
-        return self.free.fit(self.X.apply(w))
+        return times(jnp.conj(self.X.adjoint(self.free.basis * self.weights)), w)
 
 
 class Kernels(Space):

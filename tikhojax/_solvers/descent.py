@@ -1,5 +1,6 @@
 """Gradient descent, with momentum or a projection."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -16,8 +17,8 @@ from .._base.status import Status, flag, report, worst
 from .._core.fit import Fit
 from .._core.iteration import Iteration, Trail, each, fit_iterates
 from .._core.loop import Stepper, Steps, choose, iterate
-from .._core.risk import Point, Pointwise, Quadratic, Risk, zeros_like
-from .._core.space import Features
+from .._core.risk import Modal, Point, Pointwise, Quadratic, Risk, zeros_like
+from .._core.space import Features, Kernels
 from .._core.top import DENSE
 from ..features import FeatureMap
 from ..kernels import Kernel
@@ -25,7 +26,7 @@ from ..losses import Loss, Squared
 
 Projection = Callable[[Array, Array], Array]
 
-_WIDEST = 8192  # Beyond this many columns the Gram matrix is never formed.
+_WIDEST = 8192  # No matrix with a longer side is factored.
 
 
 class _State(NamedTuple):
@@ -122,9 +123,13 @@ class _GradientDescent(Iteration):
     step_size: Float[Array, ""] | None
     momentum: Array | None
     projection: Projection | None = eqx.field(static=True)
+    from_zero: bool = eqx.field(static=True)
 
-    def __init__(self, loss: Loss, step_size: Any, momentum: Any, projection: Projection | None) -> None:
+    def __init__(
+        self, loss: Loss, step_size: Any, momentum: Any, projection: Projection | None, init: Any
+    ) -> None:
         require_smooth(loss)
+        self.from_zero = init is None
         self.step_size, self.projection = as_step_size(step_size), projection
         if momentum is None or momentum is False:
             self.momentum = None
@@ -134,34 +139,47 @@ class _GradientDescent(Iteration):
             self.momentum = arrays.as_scalar(given, "momentum")
 
     def status(self) -> Array:
-        beta = 0.0 if self.momentum is None else self.momentum.astype(float)
-        in_range = jnp.logical_and(beta >= 0, beta <= 1)
+        beta = 0.0 if self.momentum is None or self.momentum.dtype == bool else self.momentum
+        in_range = jnp.logical_and(beta >= 0, beta < 1)
         return worst(step_size_status(self.step_size), flag(~in_range, Status.BAD_PARAMETER))
 
     def run(self, risk: Pointwise, start: Point, steps: Steps, lam: Array, radius: Array | None) -> Trail:
-        fast = self._fastest(risk, steps)
-        start = fast.inward(start)
+        # Nothing can diverge at the default step of a loss whose smoothness is known.
+        safe = (
+            self.step_size is None
+            and self.projection is None
+            and isinstance(risk.curvature_bound(start), float)
+        )
+        descend = functools.partial(
+            self._descend, start=start, steps=steps, lam=lam, radius=radius, safe=safe
+        )
+
+        # With the squared loss, one factorization makes every step cheap. It pays if the steps are many.
+        space, n = risk.space, len(risk.space.weights)
+        if not (isinstance(risk.loss, Squared) and isinstance(space, Features | Kernels)):
+            return descend(risk)
+        if isinstance(space, Features) and space.size <= min(n, max(DENSE, 8 * steps.limit), _WIDEST):
+            return descend(Quadratic.of(risk, rotate=self.projection is None))
+        if self.from_zero and self.projection is None and n <= min(space.size, 4 * steps.limit, _WIDEST):
+            return with_value(descend(risk), descend(Modal.of(frozen(risk))))
+        return descend(risk)
+
+    def _descend(
+        self, risk: Risk, start: Point, steps: Steps, lam: Array, radius: Array | None, safe: bool
+    ) -> Trail:
+        start = risk.inward(start)
         if self.step_size is None:
             # The penalty adds no curvature along the free functions, so a large λ need not slow them.
-            L = fast.smoothness(start)
+            L = risk.smoothness(start)
             sigma = safe_divide(1, L + 2 * lam), safe_divide(1, L)
         else:
             sigma = self.step_size, self.step_size
-        descent = _Descent(fast, start, lam, sigma, self.momentum, radius, self.projection)
-
-        known = isinstance(risk.curvature_bound(start), float)
-        if self.step_size is None and known and self.projection is None:  # Nothing can diverge.
-            return Trail.of(fast, iterate(descent, steps), flag(steps.counts < 0, Status.BAD_PARAMETER))
+        descent = _Descent(risk, start, lam, sigma, self.momentum, radius, self.projection)
+        if safe:
+            return Trail.of(risk, iterate(descent, steps), flag(steps.counts < 0, Status.BAD_PARAMETER))
         still = frozen(descent)
         ceiling = _ceiling(still)
-        return guarded_trail(fast, descent, steps, lambda x: _climbs(still, x, ceiling))
-
-    def _fastest(self, risk: Pointwise, steps: Steps) -> Risk:
-        space = risk.space
-        small = space.size <= min(len(space.weights), max(DENSE, 8 * steps.limit), _WIDEST)
-        if isinstance(risk.loss, Squared) and isinstance(space, Features) and small:
-            return Quadratic.of(risk, rotate=self.projection is None)
-        return risk
+        return guarded_trail(risk, descent, steps, lambda x: _climbs(still, x, ceiling))
 
 
 def _ceiling(descent: _Descent) -> Float[Array, ""]:
@@ -225,7 +243,7 @@ def gradient_descent(
         lam: λ, or an array of them. Each has one trajectory.
         steps: a count, or an array of them. 0 is the start. The path's shape is `lam.shape + steps.shape`.
         step_size: σ. By default 1/L, where L is the Lipschitz constant of ∇F.
-        momentum: `True` for Nesterov's acceleration, with β = (k − 1)/(k + 2); or a constant β in [0, 1].
+        momentum: `True` for Nesterov's acceleration, with β = (k − 1)/(k + 2); or a constant β in [0, 1).
         init: where w starts. By default at `prior_mean`, or 0.
         max_steps: a static bound on `steps`, needed only if that is traced.
 
@@ -237,7 +255,7 @@ def gradient_descent(
      [1.  2. ]]
     """
     fit = fit_iterates(
-        _GradientDescent(loss, step_size, momentum, None),
+        _GradientDescent(loss, step_size, momentum, None, init),
         *(X, y, lam, steps),
         loss=loss,
         init=init,
@@ -289,7 +307,7 @@ def projected_gradient_descent(
     if projection is not None and kernel is not None:
         raise ValueError("`kernel` and `projection` cannot be combined: `projection` is for linear models.")
     fit = fit_iterates(
-        _GradientDescent(loss, step_size, momentum, projection),
+        _GradientDescent(loss, step_size, momentum, projection, init),
         *(X, y, lam, steps),
         radius=arrays.numbers(radius, "radius"),
         loss=loss,

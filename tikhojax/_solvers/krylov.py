@@ -7,7 +7,7 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from .._base.derivatives import no_derivative
+from .._base.derivatives import no_derivative, with_value
 from .._base.linalg import safe_divide, safe_sqrt
 from .._base.status import report, worst
 from .._core.factors import ACTIVE, Factors
@@ -29,8 +29,11 @@ class KrylovIteration(Iteration):
     reorthogonalize: bool = eqx.field(static=True)
 
     def run(self, risk: Pointwise, start: Point, steps: Steps, lam: Array, radius: Array | None) -> Trail:
-        w, status = krylov(risk.space, risk.Y[0], lam, steps, self.minimal, self.reorthogonalize)
-        return Trail.of(risk, Point(w[:, None], jnp.zeros((len(w), *start.b.shape), w.dtype)), status)
+        w, objective, status = krylov(risk.space, risk.Y[0], lam, steps, self.minimal, self.reorthogonalize)
+        trail = Trail.of(risk, Point(w[:, None], jnp.zeros((len(w), *start.b.shape), w.dtype)), status)
+        if objective is None:
+            return trail
+        return trail._replace(risk=with_value(trail.risk, objective - lam * trail.square))
 
     def check_size(self, problem: Problem, steps: Steps, shape: tuple[int, int]) -> None:
         length = problem.width if problem.kernel is None else len(problem.X)
