@@ -97,7 +97,7 @@ class Polynomial(FeatureMap):
 
     def __call__(self, X: Any, /) -> Inexact[Array, "n m"]:
         X = _points(X)
-        n, d = X.shape
+        d = X.shape[1]
         if (count := math.comb(d + self.degree, d)) > _MOST_MONOMIALS:
             raise ValueError(
                 f"Degree {self.degree} in {d} inputs makes {count:,} features. "
@@ -106,8 +106,13 @@ class Polynomial(FeatureMap):
         # Each monomial is a product of `degree` columns of [1, X].
         monomials = itertools.combinations_with_replacement(range(d + 1), self.degree)
         factors = np.array(list(monomials), int)[0 if self.constant else 1 :]
-        columns = jnp.hstack([jnp.ones((n, 1), X.dtype), X])
-        return math.prod((columns[:, j] for j in factors.T), start=jnp.ones((n, len(factors)), X.dtype))
+        return _products(X, factors)
+
+
+@compiled()
+def _products(X: Inexact[Array, "n d"], factors: Any) -> Inexact[Array, "n m"]:
+    columns = jnp.hstack([jnp.ones((len(X), 1), X.dtype), X])
+    return math.prod((columns[:, j] for j in factors.T), start=jnp.ones((len(X), len(factors)), X.dtype))
 
 
 class _Expansion(FeatureMap):
