@@ -145,17 +145,69 @@ def test_second_derivatives_in_the_centres_at_ties_and_at_low_rank(kernel, cente
     check_derivatives(jax.grad(size), centers, step=1e-7, tol=1e-5)
 
 
+def test_streamed_leave_one_out_equals_refitting():
+    features, rows = Nystrom(RBF(1.5), CENTERS), np.flatnonzero(s)
+    Phi = np.c_[features(X), np.ones(N)]
+    G, b = (Phi.T * s) @ Phi, Phi.T @ (s * y)
+    without = G - s[rows, None, None] * Phi[rows, :, None] * Phi[rows, None], b - (s * y * Phi.T).T[rows]
+    expected = []
+    for lam in LAMS:
+        w = np.linalg.solve(without[0] + lam * s.sum() * np.diag([1] * M + [0]), without[1][..., None])
+        expected.append(s[rows] @ (y[rows] - np.sum(Phi[rows] * w[..., 0], 1)) ** 2 / s.sum())
+    scores = tj.evaluate(X, y, LAMS, features=features, intercept=True, sample_weight=s)
+    assert error(scores, expected) < 1e-10
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda X, new, **options: tj.select(X, np.c_[y, X[:, 0] * 0 + s], per_target=True, **options).score,
+        lambda X, new, **options: tj.evaluate(
+            X, y, LAMS, tj.criteria.Holdout(new, y[:50], s[:50]), **options
+        ),
+        lambda X, new, **options: tj.evaluate(X, y, LAMS, tj.criteria.Evidence(), **options),
+        lambda X, new, **options: tj.evaluate(
+            X, y, tj.filters.Truncated([3, 9]), tj.criteria.GCV(), **options
+        ),
+        lambda X, new, **options: tj.morozov(X, y, 0.6, **options).predict(new),
+    ],
+    ids=["search", "holdout", "evidence", "gcv", "morozov"],
+)
+def test_streaming_changes_no_answer(call):
+    features, options = Nystrom(RBF(2.5), CENTERS), dict(intercept=True, sample_weight=s)
+    held = call(features(X), features(X[:50]), **options)
+    assert error(call(X, X[:50], features=features, **options), held) < 1e-9
+
+
+def test_derivatives_of_streamed_leave_one_out():
+    def score(args):
+        return tj.evaluate(X, y, args[2], features=Nystrom(RBF(args[0]), args[1]), intercept=True)
+
+    check_derivatives(score, (1.0, CENTERS, 1e-3))
+
+
+def test_a_solver_that_needs_all_the_features_is_refused_when_they_are_too_many():
+    features, shapes = Nystrom(RBF(), np.zeros((1000, 2))), [(10**6, 2), (10**6,)]
+    descend = lambda X, y: tj.gradient_descent(X, y, 0.1, 5, features=features)  # noqa: E731
+    classify = lambda X, y: tj.tikhonov(X, y, 0.1, features=features, loss=tj.losses.Logistic())  # noqa: E731
+    for solve in descend, classify:
+        with pytest.raises(ValueError, match=r"1,000,000 × 1,000 matrix of features, 8 GB.*summarize"):
+            jax.eval_shape(solve, *[jax.ShapeDtypeStruct(shape, float) for shape in shapes])
+
+
 def test_the_feature_matrix_is_never_held():
-    n, m = 200_000, 100
+    n, m = 10**6, 300
 
     def loss(scale, centers, X, y):
-        fit = tj.ridge(X, y, 1e-3, features=Nystrom(RBF(scale), centers), intercept=True, sample_weight=y**2)
-        return jnp.sum(fit.predict(X) ** 2)
+        best = tj.select(
+            X, y, LAMS, features=Nystrom(RBF(scale), centers), intercept=True, sample_weight=y**2
+        )
+        return best.score + jnp.sum(best.fit.predict(X) ** 2)
 
     shapes = [jax.ShapeDtypeStruct(shape, float) for shape in [(), (m, 2), (n, 2), (n,)]]
     program = jax.jit(jax.value_and_grad(loss, (0, 1))).lower(*shapes).compile()
     assert f"{n},{m}]" not in program.as_text()
-    assert program.memory_analysis().temp_size_in_bytes < 8 * n * m * 2
+    assert program.memory_analysis().temp_size_in_bytes < 8 * n * m / 4
 
 
 def test_centres_are_distinct_rows_of_positive_weight():

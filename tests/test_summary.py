@@ -86,12 +86,26 @@ def test_features_penalties_priors_and_several_targets():
     [
         lambda *data, **options: tj.spectral(*data, tj.filters.Truncated([1, 3]), **options),
         lambda *data, **options: tj.gradient_descent(*data, 0.1, (3, 30), step_size=0.1, **options),
+        lambda *data, **options: tj.ivanov(*data, 0.3, **options),
+        lambda *data, **options: tj.select(*data, criterion=tj.criteria.GCV(), **options).fit,
     ],
-    ids=["spectral", "gradient_descent"],
+    ids=["spectral", "gradient_descent", "ivanov", "select"],
 )
 def test_other_solvers(solve):
     fit, whole = solve(merged(X, y, s, intercept=True), None), solve(X, y, intercept=True, sample_weight=s)
     assert error(fit.predict(X), whole.predict(X)) < 1e-10
+
+
+def test_criteria_count_the_true_rows():
+    summary, n = merged(X, y, s, intercept=True), np.sum(s > 0)
+    (w, b), A = direct(X, y), np.sqrt(s / s.sum())[:, None] * (X - s @ X / s.sum())
+    mu = np.linalg.eigvalsh(A.T @ A)
+    dof = 1 + np.sum(mu / (mu + LAMS[:, None]), 1)
+    gcv = (w @ X.T + b[:, None] - y) ** 2 @ s / s.sum() / (1 - dof / n) ** 2
+    assert error(tj.evaluate(summary, None, LAMS), gcv) < 1e-12
+    for criterion in [tj.criteria.Evidence(), tj.criteria.Holdout(X[:9], y[:9])]:
+        whole = tj.evaluate(X, y, LAMS[1:], criterion, intercept=True, sample_weight=s)
+        assert error(tj.evaluate(summary, None, LAMS[1:], criterion), whole) < 1e-12
 
 
 def test_a_memory_mapped_file_is_read_in_batches(tmp_path, capsys):
@@ -149,6 +163,14 @@ def nystrom(centers):
             "`sample_weight` cannot be combined with a Summary",
         ),
         (lambda a: tj.ridge(a, None, 0.1, kernel=tj.kernels.RBF()), "`kernel` cannot be combined.*Nystrom"),
+        (lambda a: tj.select(a, None, criterion=tj.criteria.LOO()), "LOO cannot be combined with a Summary"),
+        (
+            lambda a: tj.tikhonov(a, None, 0.1, loss=tj.losses.Huber(1.0)),
+            "Huber cannot be combined with a Summary",
+        ),
+        (lambda a: tj.ivanov(a, None, 0.1, loss=tj.losses.Absolute()), "it needs the rows"),
+        (lambda a: tj.newton(a, None, 0.1, 3, loss=tj.losses.Logistic()), "it needs the rows"),
+        (lambda a: tj.decompose(a), "`decompose` cannot be combined with a Summary"),
         (lambda a: a.merge(merged(X, y, s, intercept=True)), "differ in `intercept`"),
         (lambda a: a.merge(nystrom(X[:7])), "differ in the shape of a row of `y`"),
         (lambda a: nystrom(X[:7]).merge(nystrom(X[1:8])), "hold the same values"),

@@ -6,6 +6,7 @@ Only `each`, `total`, `heaviest` and `weighted_mean` are meant to be differentia
 """
 
 import itertools
+import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -21,6 +22,7 @@ from .sharding import parts
 T = TypeVar("T")
 
 _ROWS = 512
+_RUN = 64  # Up to this many blocks are simply added in turn.
 _PANELS = 4  # Only the upper panels of the Gram matrix are computed: 10 blocks of 16.
 _NARROW = 128  # Below this many columns, panels cost more than they save.
 
@@ -85,6 +87,20 @@ def _block(i: Array, size: int, *rows: Array) -> list[Array]:
     return [lax.dynamic_slice_in_dim(x, i * size, size) for x in rows]
 
 
+def _sum_of(add: Callable[[Array, T], T], count: int, zero: T) -> T:
+    """`add` over `count` steps. A long sum is taken in runs, which keeps its rounding error from growing."""
+    if count <= _RUN:
+        return lax.fori_loop(0, count, add, zero)
+    run = math.isqrt(count)
+
+    def add_run(i: Array, sums: T) -> T:
+        return jax.tree.map(
+            jnp.add, sums, lax.fori_loop(i * run, jnp.minimum(i * run + run, count), add, zero)
+        )
+
+    return lax.fori_loop(0, -(-count // run), add_run, zero)
+
+
 def _by_platform(n: int, whole: Callable[[], Any], blocked: Callable[[], Any]) -> Any:
     return whole() if n <= _ROWS else lax.platform_dependent(cpu=blocked, default=whole)
 
@@ -115,10 +131,8 @@ def gram_of(
             ]
             return strips, sums[1] + adjoint_times(A, p * y.T)
 
-        start = [jnp.zeros((z - a, d - a), dtype) for a, z in spans]
-        return lax.fori_loop(
-            0, -(-n // b), add, (start, jnp.zeros((Y.shape[1], d), jnp.result_type(dtype, Y)))
-        )
+        moments = jnp.zeros((Y.shape[1], d), jnp.result_type(dtype, Y))
+        return _sum_of(add, -(-n // b), ([jnp.zeros((z - a, d - a), dtype) for a, z in spans], moments))
 
     strips, moments = _summed(_on_parts(part, weights, Y.T, *rows))
     upper = jnp.concatenate([jnp.pad(strip, ((0, 0), (d - strip.shape[1], 0))) for strip in strips])

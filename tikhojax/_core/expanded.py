@@ -1,6 +1,7 @@
 """A problem whose features approximate a kernel, and may be too many to hold for all rows at once."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -46,17 +47,34 @@ class Expanded(Problem):
             X = jnp.where(junk[:, None], blocks.heaviest(X, self.sample_weight), X)
         return self.replace(X=X, features=features)
 
+    def design(self) -> Inexact[Array, "n m"]:
+        check_held(self.X, self.width, self.gigabytes)
+        return super().design()
+
+    def apply(self, w: Inexact[Array, "*b m"]) -> Inexact[Array, "*b n"]:
+        values = self.features._times(w)
+        return jnp.moveaxis(self._each(lambda X: jnp.moveaxis(values(X), -1, 0)), 0, -1)
+
     def beyond_prior(self, Y: Inexact[Array, "t n"]) -> Inexact[Array, "t n"]:
-        if self.prior_mean is None:
-            return Y
-        values = self.features._times(self.prior_mean)
-        return Y - self._each(lambda X: values(X).T).T
+        return Y if self.prior_mean is None else Y - self.apply(self.prior_mean)
 
     def status(self, *data: Array) -> Int[Array, ""]:
         valid, finite = self.features._validity()
         # A bad parameter spoils the features, so it has to be named first.
         status = jnp.where(valid, super().status(*data), np.int32(Status.BAD_PARAMETER))
         return worst(status, flag(~(finite & arrays.all_finite(self.X)), Status.BAD_DATA))
+
+
+def check_held(X: Inexact[Array, "n d"], width: int, gigabytes: float) -> None:
+    """Raise if the features of all the rows are too many to hold."""
+    size = len(X) * width * X.dtype.itemsize / 1e9
+    if size > gigabytes:
+        raise ValueError(
+            f"This needs the whole {len(X):,} × {width:,} matrix of features, {size:.3g} GB of "
+            f"memory; the limit is {gigabytes:g} GB. `ridge`, `spectral`, `evaluate` and `select` "
+            "work in row blocks, and every squared-loss solver takes `summarize(X, y, features=...)`. To "
+            f"raise the limit, call it inside `with tj.dense_limit({math.ceil(size)}):`."
+        )
 
 
 def expanded(problem: Problem) -> Problem:

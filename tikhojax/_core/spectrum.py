@@ -24,6 +24,7 @@ from .krylov import krylov_factors
 from .primal import Primal
 from .problem import Method, Problem, as_targets, prepare
 from .streamed import Streamed
+from .summary import Summary
 from .wide import Wide
 
 
@@ -219,6 +220,8 @@ def decompose(
     >>> print(spectrum.eigenvalues.round(3), tj.ridge(spectrum, [2.0, 3.0], 0.0).coef.round(3))
     [2.  0.5] [1. 3.]
     """
+    if isinstance(X, Summary):
+        raise TypeError("`decompose` cannot be combined with a Summary as `X`: new targets need the rows.")
     if method == "cholesky":
         raise ValueError(
             "`decompose` and `method='cholesky'` cannot be combined: a Cholesky factor has no spectrum."

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact
 
@@ -20,16 +21,18 @@ from .._base.derivatives import frozen, known
 from .._base.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, times
 from .._base.roots import accurate_root
 from ..features import _Expansion
-from ..filters import Filter, Tikhonov
+from ..filters import Filter, Tikhonov, _tikhonov
 from . import tall
-from .factors import ACTIVE, FREE, NOISE, Factors, over_path
-from .primal import Primal, Rotated
+from .expanded import check_held
+from .factors import NOISE, Factors, over_path
+from .primal import Primal
 from .problem import Method, Problem
-from .view import Modes, View
+from .streamed_view import StreamedModes, StreamedRotated
 
 T = TypeVar("T")
 
-_ROUNDING = 4  # A sum over the rows is typically off by this many times eps, for terms of size 1.
+_SAMPLE = 31  # The shift is the mean of so many rows, and of the heaviest.
+_ROUNDING = 2  # A sum over the rows is typically off by this many times eps, for terms of size 1.
 _CHEAP = 2**24  # Up to this many entries another pass takes no time, so more is asked than is promised.
 _MOST_REFINED = 4  # With more targets than this, refining a path costs more than factoring stably.
 
@@ -41,19 +44,25 @@ class _Sums(NamedTuple):
     moments: Inexact[Array, "t d"] | None  # WᴴAᴴPy, or None if the factors are to serve any targets.
     stable: Bool[Array, ""]
     rough: Bool[Array, ""]  # Whether a solution needs refining.
+    weakest: Float[Array, ""]  # A λ near the least that the factors were made for.
 
 
 class Streamed(Primal):
-    """`inputs` are the rows before the feature map, and `shift` is a row of B, or zero with no intercept."""
+    """`inputs` are the rows before the feature map. `shift` is near B's mean if there is an intercept."""
 
     features: _Expansion
+    gigabytes: float = eqx.field(static=True)
 
     @staticmethod
     def of(problem: Problem) -> "Streamed":
         X, p, features = problem.X, problem.weights, problem.features
         assert isinstance(features, _Expansion)
-        shift = frozen(features)._columns(blocks.heaviest(X, p))[0] * problem.intercept
-        return Streamed(p, X, shift, problem.penalty, problem.count, problem.intercept, features)
+        some = jnp.append(np.linspace(0, len(X) - 1, _SAMPLE).astype(int), jnp.argmax(p))
+        B, q = frozen((features._columns(jnp.take(X, some, 0)), jnp.take(p, some)))
+        shift = blocks.weighted_mean(B, q / jnp.sum(q)) * problem.intercept
+        return Streamed(
+            p, X, shift, problem.penalty, problem.count, problem.intercept, features, problem.gigabytes
+        )
 
     # Passes over the rows.
 
@@ -81,6 +90,7 @@ class Streamed(Primal):
 
     @property
     def X(self) -> Inexact[Array, "n d"]:
+        check_held(self.inputs, len(self.shift), self.gigabytes)
         return self._each(lambda B: self.features._mix(B + self.shift))
 
     @property
@@ -94,7 +104,7 @@ class Streamed(Primal):
         return self._in_basis(factors, jnp.eye(len(self.shift), dtype=self.shift.dtype)).gram()
 
     def _in_basis(self, factors: Factors, W: Array) -> Any:
-        return _Rotated(self, self._known_centre(factors), W, self.features._unmix(W.T).T)
+        return StreamedRotated(self, self._known_centre(factors), W, self.features._unmix(W.T).T)
 
     def _pull(self, Y: Array | None, x: Array | None) -> Array:
         alpha = None if x is None else self.features._unmix(x)
@@ -145,7 +155,7 @@ class Streamed(Primal):
     def _by_cholesky(self, gram: Any, lam: Array) -> tuple[Factors, Array]:
         gram, centre = self._plainly(gram)
         factors, condition = tall.by_cholesky(gram, lam)
-        return factors.replace(extra=_Sums(centre, factors.extra, _no(), _no())), condition
+        return _keep(factors, _tikhonov(lam), centre, factors.extra), condition
 
     def _by_spectrum(self, gram: Any, filter: Filter, method: Method, rows: bool) -> Factors:
         Y, mix = gram, self.features._mix
@@ -153,7 +163,7 @@ class Streamed(Primal):
         if method == "gram" and whiten is None:
             gram, centre = self._plainly(Y)
             factors = tall.diagonalized(gram, None, method)
-            return factors.replace(extra=_Sums(centre, factors.analyse(gram.moments), _no(), _no()))
+            return _keep(factors, filter, centre, factors.analyse(gram.moments))
 
         G, moments, centre = self._sums(self._block, Y)
         gram = self._mixed(mix(adjoint(mix(G))), self.features._unmix(moments), centre, Y)
@@ -163,7 +173,7 @@ class Streamed(Primal):
             R, c = accurate_root(columns, G, self.weights, Y, self.inputs, size=self._size)
             factors, U = tall.from_root(mix(R), gram.mean, whiten)
             moments = tall.lengths(factors) * adjoint_times(U, c) * jnp.where(all_finite(G), 1, jnp.nan)
-            return factors.replace(extra=_Sums(centre, moments.astype(gram.moments.dtype), ~_no(), _no()))
+            return _keep(factors, filter, centre, moments.astype(gram.moments.dtype), stable=True)
 
         if method == "svd":
             return stably()
@@ -178,10 +188,9 @@ class Streamed(Primal):
             total, gains = inner(Y, self.weights * Y), over_path(factors.gains, filter)
             misfit = total - times(abs2(moments), gains * (2 - factors.mu * gains))
             unsafe |= jnp.any(misfit < tolerance**0.5 * total) | ~(rate < tolerance**0.5)
-        factors = factors.replace(extra=_Sums(centre, moments, _no(), anywhere(rough)))
-        return lax.cond(
-            anywhere(unsafe | (whiten is not None and jnp.any(whiten[1]))), stably, lambda: factors
-        )
+        unsafe |= whiten is not None and jnp.any(whiten[1])  # Only the stable route provides for free modes.
+        factors = _keep(factors, filter, centre, moments, rough=anywhere(rough))
+        return lax.cond(anywhere(unsafe), stably, lambda: factors)
 
     def _errors(self, factors: Factors, filter: Filter, sizes: Array, moments: Array, Y: Array) -> tuple:
         """The solution's relative error, and the factor by which a refinement shrinks it.
@@ -230,78 +239,21 @@ class Streamed(Primal):
 
         return lax.cond(factors.extra.stable, corrected, lambda: moments)
 
-    def modes(self, factors: Factors, Y: Array) -> Modes:
-        """Whatever is not read is never computed, and `view` does not read the vectors."""
-        Y, root, split = self._centre(Y)[0], jnp.sqrt(self.weights), factors.extra.stable
-        A, moments = self._in_basis(factors, factors.basis), self._moments(factors, Y)
-        unit = jnp.where(split, safe_divide(1, tall.lengths(factors)), 1)
-        vectors = root[:, None] * A.each(lambda A: A * unit)
-        fitted, leverage = A.read(split * unit**2 * moments, split * unit**2)
-        slack, free = 1 - self.weights * (self.intercept + leverage), self.free_count(factors)
-        rest = root * (Y - fitted)
-        return _Modes(
-            factors, self.weights, vectors, unit * moments, rest, slack, split, free, self.count, A, Y
-        )
+    def modes(self, factors: Factors, Y: Array) -> Any:
+        Y = self._centre(Y)[0]
+        return StreamedModes.of(self._in_basis(factors, factors.basis), factors, self._moments(factors, Y), Y)
 
 
-def _no() -> Bool[Array, ""]:
-    return jnp.zeros((), bool)
-
-
-class _Rotated(eqx.Module):
-    """What `Rotated` is, in blocks."""
-
-    form: Streamed
-    centre: Inexact[Array, " d"]
-    W: Inexact[Array, "d d"]
-    TW: Inexact[Array, "d d"]
-
-    def _of(self, B: Array) -> Inexact[Array, "b d"]:
-        return matmul(B - self.centre, self.TW)
-
-    def each(self, function: Callable[[Array], T]) -> T:
-        return self.form._each(lambda B: function(self._of(B)))
-
-    def gram(self) -> Inexact[Array, "d d"]:
-        return self.form._total(lambda p, B: Rotated(self._of(B), p).gram())
-
-    def moments(self, Y: Inexact[Array, "t n"]) -> Inexact[Array, "t d"]:
-        return adjoint_times(self.W, self.form._pull(Y, None))
-
-    def read(self, z: Inexact[Array, "t d"], H: Inexact[Array, "d *d"]) -> tuple[Array, Float[Array, " n"]]:
-        """H may be given by its diagonal."""
-        alpha = times(self.TW, z)
-
-        def block(B: Array) -> tuple[Array, Array]:
-            A = self._of(B)
-            spread = times(abs2(A), H) if H.ndim == 1 else inner(A, matmul(A, H))
-            return times(B - self.centre, alpha).T, spread
-
-        fitted, spread = self.form._each(block)
-        return fitted.T, spread
-
-
-class _Modes(Modes):
-    A: _Rotated = None  # pyright: ignore[reportAssignmentType]
-    Y: Inexact[Array, "t n"] = None  # pyright: ignore[reportAssignmentType]
-
-    def view(self, filter: Filter) -> View:
-        factors, p, n = self.factors, self.weights, self.A.form.count
-        if isinstance(filter, Tikhonov):
-            filter = filter._with(factors.finite(filter.lam))
-        active = factors.kind == ACTIVE
-        gains = jnp.where(active | (factors.kind == FREE), factors.gains(filter), 0)
-        z = gains * self.coefficients * jnp.where(self.split, tall.lengths(factors), 1)
-        fitted, spread = self.A.read(z, gains)
-        residual, leverage = self.Y - fitted, p * (self.A.form.intercept + spread)
-        dof = self.free + jnp.sum(jnp.where(active, factors.mu * gains, 0))
-        view = View(residual, residual / (1 - dof / n), dof, leverage, z * active, lambda z: inner(z, z))
-        if not isinstance(filter, Tikhonov):
-            return view
-        objective = inner(residual, p * residual) + filter.lam * inner(view.vector, view.vector)
-        volume = (n - self.free) * jnp.log(objective) - jnp.sum(
-            jnp.log(jnp.where(active, filter.lam * gains, 1))
-        )
-        # Where a row is all but interpolated, 1 − leverage is rounding error: better no score than that.
-        room = jnp.where(1 - leverage > eps(p) ** 0.5, 1 - leverage, jnp.nan)
-        return view._replace(left_out=residual / room, log_volume=volume)
+def _keep(
+    factors: Factors,
+    filter: Filter,
+    centre: Array,
+    moments: Array,
+    *,
+    stable: bool = False,
+    rough: Any = False,
+) -> Factors:
+    weakest = jnp.maximum(
+        1 / jnp.max(factors.amplification(filter), initial=0), eps(factors.mu) * factors.top
+    )
+    return factors.replace(extra=_Sums(centre, moments, jnp.asarray(stable), jnp.asarray(rough), weakest))
