@@ -7,6 +7,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float
 
 from .._base import arrays
@@ -14,6 +15,7 @@ from .._base.batching import in_batches
 from .._base.compiled import compiled
 from .._base.status import Status, poison, report
 from .._core.gather import gather
+from .._core.loop import round_up
 from .._core.problem import Method, Problem, as_flag
 from .._core.spectrum import as_filter
 from ..criteria import GCV, LOO, ApproximateLOO, Criterion, Holdout, KFold
@@ -26,6 +28,7 @@ from .approximate import NewtonStep
 from .folds import CrossValidated
 from .held_out import HeldOut
 from .in_sample import InSample, LeaveOneOut
+from .many_rows import for_many_rows
 from .matrix_free import MatrixFree
 from .scorer import Scorer
 from .validation import Validator
@@ -163,9 +166,10 @@ def plan(
     criterion._check(filter, loss)
     if isinstance(criterion, LOO | ApproximateLOO | KFold):
         problem.require_rows(f"`criterion` {type(criterion).__name__}")
-    scorer = _scorer(problem, filter, criterion, loss)(
-        problem, factors, y, loss, criterion, filter, batch_size
-    )
+    kind = for_many_rows(_scorer(problem, filter, criterion, loss), problem)
+    counted = filter._depends_on_y and not isinstance(filter._parameter, jax.core.Tracer)
+    limit = round_up(np.asarray(filter._parameter) + 1) if counted else None  # The L-curve looks one step on.
+    scorer = kind(problem, factors, y, loss, criterion, filter, batch_size, limit)
     if isinstance(scorer, Validator):
         scorer.metric._check(loss, y)
     return scorer, candidates

@@ -21,7 +21,13 @@ _TARGETS = 256  # So many targets, each with a filter of its own, are solved at 
 
 
 def fit_path(
-    problem: Problem, factors: Factors | None, y: Array, filter: Filter, loss: Loss, per_target: bool
+    problem: Problem,
+    factors: Factors | None,
+    y: Array,
+    filter: Filter,
+    loss: Loss,
+    per_target: bool,
+    limit: int | None,
 ) -> Fit:
     """The fits along a filter's path. With `per_target`, its last axis pairs with the targets."""
     if not isinstance(loss, Squared):
@@ -29,7 +35,7 @@ def fit_path(
     if isinstance(filter, Tikhonov):
         return ridge_fit(problem, factors, y, filter.lam, per_target)
     if not per_target:
-        return spectral_fit(problem, factors, y, filter)
+        return spectral_fit(problem, factors, y, filter, limit)
 
     if not filter._depends_on_y and (factors is None or isinstance(factors.extra, jax.Array)):
         factors = form_of(problem).factor(filter, None, problem.method, rows=True)  # These serve any y.
@@ -40,7 +46,9 @@ def fit_path(
     )
 
     def one(target: tuple[Array, Array, Array | None]) -> Fit:
-        fit = spectral_fit(problem.replace(prior_mean=target[2]), factors, target[0], filter._with(target[1]))
+        fit = spectral_fit(
+            problem.replace(prior_mean=target[2]), factors, target[0], filter._with(target[1]), limit
+        )
         return dataclasses.replace(fit, _model=None)
 
     each = in_batches(one, (y.T, jnp.moveaxis(filter._parameter, -1, 0), prior), _TARGETS)

@@ -12,6 +12,7 @@ from .._base.batching import in_chunks
 from .._base.derivatives import frozen, known
 from .._base.linalg import times
 from .._base.status import Status, flag, worst
+from .._core.expanded import expanded
 from .._core.factors import Factors
 from .._core.fit import Fit, Model, assemble
 from .._core.problem import Problem, as_targets
@@ -74,7 +75,7 @@ class Refitter(Validator):
 
         def fit(parameter: Array) -> Fit:
             filter = split.filter._with(parameter if paired else parameter[:, 0])
-            return fit_path(train, factors, split.y, filter, self.loss, paired)
+            return fit_path(train, factors, split.y, filter, self.loss, paired, self.limit)
 
         if self.spectral and isinstance(split.filter, Tikhonov):  # The same, without checking the data again.
             assert factors is not None
@@ -130,7 +131,8 @@ class HeldOut(Refitter):
         y = as_targets(held.y, len(held.X), problem.dtype)
         if y.shape[1:] != self.y.shape[1:]:
             raise ValueError(f"Holdout's `y` must have shape {(len(y), *self.y.shape[1:])}, got {y.shape}.")
-        test = Problem(held.X, held.sample_weight, None, features, None, None, False, "auto").cleaned()
+        test = expanded(Problem(held.X, held.sample_weight, None, features, None, None, False, "auto"))
+        test = test.cleaned()
         return test, test.targets(y)
 
     def sums(self, parameter: Array, by_unit: bool) -> tuple[Sums, Array]:

@@ -80,11 +80,16 @@ class Viewer(Scorer):
     def _by_fits(self, read: Read, parameter: Array) -> tuple[Any, Array]:
         """For the filters that depend on y, of which only the residual and the norm can be read."""
         problem = self.problem.replace(prior_mean=None)
+        if problem.summarized:  # Its rows have been through the feature map already.
+            problem = problem.replace(mapping=None, columns=problem.width)
         space = Space.of(problem)
         squared_norm = problem.penalty._value if problem.penalty else lambda w: space.inner(w, w)
 
         def reader(targets: Any) -> Callable[[Array], Any]:
-            Y, fit = targets[0], functools.partial(spectral_fit, problem, self.factors, targets[0].T)
+            Y, fit = (
+                targets[0],
+                functools.partial(spectral_fit, problem, self.factors, targets[0].T, limit=self.limit),
+            )
 
             def view(filter: Filter) -> View:
                 found, unknown = fit(filter), jnp.full((), jnp.nan, problem.dtype)
@@ -118,8 +123,10 @@ class LeaveOneOut(Viewer, Validator):
         return *super()._targets(), self.Y, self.anchor()
 
     def sums(self, parameter: Array, by_unit: bool) -> tuple[Sums, Array]:
-        def read(scorer: LeaveOneOut, probe: _Probe, targets: Any) -> Sums:
-            (_, Y, anchor), r = targets, probe.at().left_out
-            return scorer.summed(Y - r, Y, probe.weights, anchor, by_unit, r)
+        return self.read(functools.partial(left_out_sums, by_row=by_unit), parameter)
 
-        return self.read(read, parameter)
+
+def left_out_sums(scorer: LeaveOneOut, probe: _Probe, targets: Any, by_row: bool = False) -> Sums:
+    (_, Y, anchor), r = targets, probe.at().left_out
+    assert r is not None
+    return scorer.summed(Y - r, Y, probe.weights, anchor, by_row, r)

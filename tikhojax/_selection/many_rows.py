@@ -12,10 +12,9 @@ from .._core.expanded import Expanded
 from .._core.problem import Problem
 from .._core.spectrum import filter_status, form_of
 from .._core.streamed import Streamed
-from ..criteria import _Probe
 from .folds import CrossValidated, _diluted, assign
 from .held_out import Rows, Split
-from .in_sample import LeaveOneOut
+from .in_sample import LeaveOneOut, left_out_sums
 from .scorer import Scorer
 from .validation import Sums
 
@@ -37,7 +36,9 @@ class StreamedLeaveOneOut(LeaveOneOut):
         if by_unit or self.factors is None:
             return super().sums(parameter, by_unit)
         sums = frozen(self)._in_one_pass(parameter)
-        sums = attach(sums, lambda scorer, parameter: scorer._by_twin(_read, parameter), self, parameter)
+        sums = attach(
+            sums, lambda scorer, parameter: scorer._by_twin(left_out_sums, parameter), self, parameter
+        )
         return sums, filter_status(self.factors, self.filter._with(parameter))
 
     def _in_one_pass(self, parameter: Array) -> Sums:
@@ -54,12 +55,6 @@ class StreamedLeaveOneOut(LeaveOneOut):
             return in_chunks(some, parameter, max(self.pairs(max(B.shape)) // len(anchor), 1))
 
         return form._total(block, modes.Y.T, Y.T)
-
-
-def _read(scorer: LeaveOneOut, probe: _Probe, targets: tuple[Array, ...]) -> Sums:
-    (_, Y, anchor), r = targets, probe.at().left_out
-    assert r is not None
-    return scorer.summed(Y - r, Y, probe.weights, anchor, False, r)
 
 
 class MaskedFolds(CrossValidated):

@@ -38,6 +38,7 @@ class Scorer(eqx.Module):
     criterion: Any  # A `Criterion`, of the kind that the subclass serves.
     filter: Filter  # Its first field is replaced by each parameter in turn.
     batch_size: int | None = eqx.field(static=True)
+    limit: int | None = eqx.field(static=True, default=None)  # A bound on a Krylov filter's steps.
 
     needs_rows: ClassVar[bool] = True  # Whether the factors must serve `Form.modes`.
 
@@ -113,7 +114,13 @@ class Scorer(eqx.Module):
     def fit(self, parameter: Array, per_target: bool) -> Fit:
         """The fit to all rows."""
         return fit_path(
-            self.problem, self.factors, self.y, self.filter._with(parameter), self.loss, per_target
+            self.problem,
+            self.factors,
+            self.y,
+            self.filter._with(parameter),
+            self.loss,
+            per_target,
+            self.limit,
         )
 
     def status(self) -> Int[Array, ""]:
