@@ -117,6 +117,8 @@ class _Penalized(_BuiltIn):
 class Tikhonov(_Penalized):
     """μ/(μ + λ): ridge regression."""
 
+    __init__ = _Penalized.__init__  # Or a type checker makes one from the fields.
+
     def _gain(self, mu: Array) -> Array:
         return safe_divide(1, mu + self.lam)
 
@@ -155,6 +157,8 @@ class IteratedTikhonov(_Penalized):
 
 class DualTikhonov(_Penalized):
     """μ²/(μ² + λ): the penalty is on the size of α, not of f."""
+
+    __init__ = _Penalized.__init__
 
     def _gain(self, mu: Array) -> Array:
         return mu * safe_divide(1, mu**2 + self.lam)
@@ -242,6 +246,8 @@ class _Stepped(_Counted):
 class Landweber(_Stepped):
     """1 − (1 − ρμ)^steps: gradient descent from 0 with step size ρ/2. By default ρ = 1/μmax."""
 
+    __init__ = _Stepped.__init__
+
     def _gain(self, mu: Array) -> Array:
         x, k = self._step * mu, self.steps.astype(mu.dtype)
         # With (1 − x)ᵏ = e^(−kr), where r = −log(1 − x) = x / saturation(r).
@@ -292,10 +298,12 @@ class _Krylov(_Counted):
 class ConjugateGradient(_Krylov):
     """μq(μ), for the polynomial q of `conjugate_gradient` at λ = 0: partial least squares."""
 
+    __init__ = _Krylov.__init__
     _minimal = False
 
 
 class MinimalResidual(_Krylov):
     """μq(μ), for the polynomial q of `minimal_residual` at λ = 0."""
 
+    __init__ = _Krylov.__init__
     _minimal = True

@@ -100,11 +100,11 @@ class _Elimination(Stepper):
         return jnp.sum(self.process.metric * abs2(x), -1)
 
     def keep(self, state: tuple[Basis, _State]) -> _Kept:
-        basis, state = state
-        x = state.smooth if self.minimal else state.x
-        pending, settled, lag = state.objective
+        basis, own = state
+        x = own.smooth if self.minimal else own.x
+        pending, settled, lag = own.objective
         objective = pending + settled + self.minimal * lag
-        return _Kept(x, objective, state.taken, state.residual**2 * state.share, self.process.top(basis))
+        return _Kept(x, objective, own.taken, own.residual**2 * own.share, self.process.top(basis))
 
 
 def krylov(

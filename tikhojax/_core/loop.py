@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -46,7 +47,9 @@ def as_steps(steps: Any, max_steps: Any) -> Steps:
         given = np.asarray(given)
         if given.size and np.abs(given).max() > 2**30:
             raise ValueError(f"`steps` must lie between 0 and 2³⁰, got {given.flat[np.abs(given).argmax()]}.")
-    counts = arrays.as_counts(given, "steps")
+    # Integers on the host stay there: `jit` takes them in faster than `jnp.asarray` does.
+    on_host = isinstance(given, np.ndarray) and given.dtype.kind in "iu"
+    counts: Any = given.astype(int) if on_host else arrays.as_counts(given, "steps")
     if max_steps is not None:
         return Steps(counts, arrays.as_static_count(max_steps, "max_steps"))
     if isinstance(given, jax.core.Tracer):

@@ -224,8 +224,10 @@ def _invert(system: _System, dtype: np.dtype) -> tuple[_Inverse, Int[Array, ""]]
         parts = choose(singular, (eye, jnp.arange(len(M), dtype=order.dtype), S), (lu, order, eye))
         return parts, singular & unresolved
 
-    parts, unresolved = lax.cond(anywhere(singular), mended, lambda: ((lu, order, eye), jnp.array(False)))
-    return _Inverse(left, *parts, right), flag(unresolved, Status.UNRESOLVED)
+    (lu, order, S), unresolved = lax.cond(
+        anywhere(singular), mended, lambda: ((lu, order, eye), jnp.array(False))
+    )
+    return _Inverse(left, lu, order, S, right), flag(unresolved, Status.UNRESOLVED)
 
 
 def _pseudo_inverse(M: Inexact[Array, "m m"], units: Float[Array, " m"]) -> tuple[Array, Bool[Array, ""]]:
