@@ -50,9 +50,8 @@ def _pivots(
     def step(state: tuple[Array, Array, Array], i: Array) -> tuple[tuple[Array, Array, Array], Array]:
         L, left, favour = state
         odds = favour * jnp.where(left > noise, left, 0)
-        pivot = jax.random.categorical(
-            jax.random.fold_in(key, i), jnp.log(jnp.where(odds.any(), odds, favour))
-        )
+        logits = jnp.log(jnp.where(odds.any(), odds, favour)).astype(jnp.float32)  # One draw for any dtype.
+        pivot = jax.random.categorical(jax.random.fold_in(key, i), logits)
         column = kernel(X, X[pivot][None])[:, 0] - matmul(jnp.conj(L[:, pivot]), L)
         column = jnp.where(odds.any(), column * lax.rsqrt(left[pivot]), 0).astype(L.dtype)
         return (L.at[i].set(column), left - abs2(column), favour.at[pivot].set(0)), pivot

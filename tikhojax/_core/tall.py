@@ -22,6 +22,8 @@ from .form import gram_limit
 from .graded import column_sizes, complete, graded_svd
 from .problem import Method
 
+_BENIGN = 100  # Below this condition number, Cholesky is about as accurate as any solver.
+
 
 class Gram(eqx.Module):
     """G = AᴴPA and the moments AᴴPy, with the data they came from."""
@@ -56,7 +58,12 @@ def by_cholesky(gram: Gram, lam: Float[Array, ""]) -> tuple[Factors, Float[Array
     size = jnp.sqrt(jnp.diagonal(M).real + eps(lam) * abs2(gram.mean))
     largest = linalg.top_eigenvalue(lambda v: times(M, v / size) / size, d, dtype)
     condition = largest * factors.inverse_norm(size)
-    return factors.checked(condition).replace(extra=factors.analyse(gram.moments)), condition
+    factors = factors.checked(condition).replace(extra=factors.analyse(gram.moments))
+
+    # That bounds the error of size·w. Some of it may fall on the coefficient of a small column.
+    w = factors.synthesize(factors.extra)
+    spill = jnp.sqrt(safe_divide(inner(size * w, size * w), jnp.min(size) ** 2 * inner(w, w)))
+    return factors, jnp.where(condition > _BENIGN, condition * jnp.max(spill, initial=1), condition)
 
 
 def by_spectrum(gram: Gram, filter: Filter, method: Method, rows: bool) -> Factors:

@@ -1,0 +1,104 @@
+"""The processes that test_sharding.py starts, since the number of devices is fixed when JAX starts.
+
+`python -m tests.sharded` runs every job on four devices. With an address and a rank, it is one of two hosts.
+It prints its findings as JSON.
+"""
+
+import json
+import math
+import re
+import sys
+
+import jax
+import numpy as np
+from jax.sharding import AxisType, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import tikhojax as tj
+
+from . import conftest  # noqa: F401
+from .helpers import error, regression
+
+N = 4 * 1237  # Each device has several blocks, and no number of them divides its rows.
+X, Y = regression(np.random.default_rng(0), N, 5, (2,))
+y, s = Y[:, 0], np.random.default_rng(1).integers(0, 3, N).astype(float)
+LAMS = np.geomspace(1e-3, 1, 4)
+
+
+def nystrom(scale):
+    return tj.features.Nystrom(tj.kernels.RBF(scale), X[:7])
+
+
+def ridge_gradient(X, y, s):
+    return jax.grad(lambda X: tj.ridge(X, y, 0.1, intercept=True, sample_weight=s).norm)(X)
+
+
+def nystrom_path(X, y, s):
+    return tj.select(X, y, LAMS, features=nystrom(2.0), intercept=True, sample_weight=s).fit.predict(X)
+
+
+JOBS = {
+    "ridge": lambda X, y, s: tj.ridge(X, y, LAMS, intercept=True, sample_weight=s).predict(X),
+    "gradient": ridge_gradient,
+    "evaluate": lambda X, y, s: tj.evaluate(X, y, LAMS, intercept=True, sample_weight=s, method="svd"),
+    "select": lambda X, y, s: tj.select(X, y, LAMS, tj.criteria.KFold(3), sample_weight=s).scores,
+    "descent": lambda X, y, s: tj.gradient_descent(X, y, LAMS, 20, intercept=True, sample_weight=s).coef,
+    "logistic": lambda X, y, s: tj.tikhonov(X, y > 1, LAMS, intercept=True, loss=tj.losses.Logistic()).coef,
+    "nystrom": nystrom_path,
+    "summary": lambda X, y, s: tj.ridge(tj.summarize(X, y, sample_weight=s), None, LAMS).coef,
+}
+# Inside the package the two kinds of axis share all their code, so two jobs try both.
+RUNS = [(name, "Explicit") for name in JOBS] + [("ridge", "Auto"), ("nystrom", "Auto")]
+
+
+def exchanged(program):
+    """The number of entries in each collective's result."""
+    pattern = r"= (\S+|\(.*?\)) (?:all-[\w-]+|collective-[\w-]+|reduce-scatter)\("
+    shapes = [re.findall(r"\[([\d,]*)\]", result) for result in re.findall(pattern, program.as_text())]
+    return [sum(math.prod(map(int, filter(None, shape.split(",")))) for shape in found) for found in shapes]
+
+
+def by_rows(job, kind):
+    mesh = jax.make_mesh((4,), ("rows",), axis_types=(AxisType[kind],))
+    data = jax.device_put((X, y, s), NamedSharding(mesh, P("rows")))
+    program = jax.jit(job).lower(*data).compile()
+    return {"error": error(program(*data), job(X, y, s)), "exchanged": exchanged(program)}
+
+
+def by_grid_and_targets(kind):
+    """A plain call, with λ on one axis of the mesh and the targets on the other."""
+    mesh = jax.make_mesh((2, 2), ("grid", "targets"), axis_types=(AxisType[kind],) * 2)
+    specs = P(), P(None, "targets"), P("grid")
+    fit = tj.ridge(*jax.device_put((X[:40], Y[:40], LAMS), tuple(NamedSharding(mesh, p) for p in specs)))
+    whole = tj.ridge(X[:40], Y[:40], LAMS)
+    errors = error(fit.coef, whole.coef), error(fit[1].predict(X), whole[1].predict(X))
+    return {"error": max(errors), "shard": fit.coef.addressable_shards[0].data.shape}
+
+
+def on_four_devices():
+    jax.config.update("jax_num_cpu_devices", 4)
+    found = {f"{name}-{kind}": by_rows(JOBS[name], kind) for name, kind in RUNS}
+    return found | {f"grid-{kind}": by_grid_and_targets(kind) for kind in ["Explicit", "Auto"]}
+
+
+def as_one_host(address, rank):
+    """Each host puts only its own half of the rows on its device, and makes a plain call."""
+    jax.config.update("jax_num_cpu_devices", 1)
+    jax.distributed.initialize(
+        address,
+        num_processes=2,
+        process_id=rank,
+        coordinator_bind_address=address,
+        cluster_detection_method="deactivate",
+        initialization_timeout=120,
+    )
+    rows = NamedSharding(jax.make_mesh((2,), ("rows",)), P("rows"))
+    data = [jax.make_array_from_process_local_data(rows, np.split(x, 2)[rank]) for x in (X, y)]
+    best = tj.select(*data, LAMS, intercept=True)
+    found = {"coef": np.asarray(best.fit.coef).tolist(), "scores": np.asarray(best.scores).tolist()}
+    jax.distributed.shutdown()
+    return found
+
+
+if __name__ == "__main__":
+    print(json.dumps(as_one_host(sys.argv[1], int(sys.argv[2])) if sys.argv[1:] else on_four_devices()))
