@@ -36,7 +36,7 @@ def many_targets(large):
 
         model = RidgeCV(n * lams, cv=5).fit(X, y)
         return tuple(
-            map(backend.to_numpy, (-model.cv_scores_[0] / (n / 5), model.best_alphas_ / n, model.coef_))
+            map(backend.to_numpy, (-model.cv_scores_ / (n / 5), model.best_alphas_ / n, model.coef_))
         )
 
     def error(ours, theirs):

@@ -39,14 +39,9 @@ def show(title: str, kernel: tj.kernels.Kernel | None, train: tuple[Any, Any], t
         print(f"    lambda {fit.lam:8.2e}   norm {fit.norm:8.2f}   held-out R2 {score:6.3f}")
     (best, slopes), seconds = timed(choose, *train)
     print(f"  leave-one-out, with no grid: {seconds}")
-    print(
-        f"    picks lambda {best.parameter:.3e}, score {best.score:.1f}, held-out R2 {r2(best.fit.check()):.3f}"
-    )
-    print(
-        "    gradient of the score in lambda: {1:.2g} there, {0:.4g} at a tenth, {2:.4g} at ten times".format(
-            *slopes
-        )
-    )
+    print(f"    picks lambda {best.parameter:.3e}, with held-out R2 {r2(best.fit.check()):.3f}")
+    print(f"    score {best.score:.1f}, whose gradient in lambda is {slopes[1]:.2g}")
+    print(f"    at a tenth of that lambda it is {slopes[0]:.4g}, and at ten times {slopes[2]:.4g}")
 
 
 def main() -> None:
@@ -60,9 +55,7 @@ def main() -> None:
     train, test = np.split(np.random.default_rng(0).permutation(len(y)), [3 * len(y) // 4])
     X = (X - X[train].mean(0)) / X[train].std(0)
     print(f"device: {jax.devices()[0].device_kind}, {jnp.result_type(float)}")
-    print(
-        f"diabetes (Efron et al., 2004): {len(train)} rows to fit, {len(test)} held out, {X.shape[1]} features"
-    )
+    print(f"diabetes (Efron et al., 2004): {len(train)} rows to fit, {len(test)} held out")
     for title, kernel in [("ridge", None), ("kernel ridge, RBF with length scale 5", tj.kernels.RBF(5.0))]:
         show(title, kernel, (X[train], y[train]), (X[test], y[test]))
 

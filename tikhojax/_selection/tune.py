@@ -117,7 +117,7 @@ def tune(
 
 _ADVICE = {
     Status.BAD_PARAMETER: "`init` must be finite, and above 0 wherever `positive` is set.",
-    Status.BAD_DATA: "The objective or its gradient is not finite at `init`. Call `objective(init)` to see why.",
+    Status.BAD_DATA: "The objective or its gradient is not finite at `init`. Call it there to see why.",
     Status.NOT_CONVERGED: (
         "The objective was still falling when `max_steps` ran out or every further step gave NaN; the best "
         "point seen is returned. Raise `max_steps`, loosen `tol`, or use float64."
