@@ -1,7 +1,5 @@
 """Paths of the logistic and hinge losses, and of a bound on the norm."""
 
-import warnings
-
 import jax
 import numpy as np
 
@@ -29,8 +27,8 @@ def logistic_path(large):
         model = LogisticRegression(solver="newton-cholesky", tol=1e-8, warm_start=True)
         return np.stack([model.set_params(C=1 / (2 * n * lam)).fit(X, y).coef_[0].copy() for lam in lams])
 
-    # The Gram matrix, the change of basis, and for each λ some 20 passes through X and back.
-    work = Work(flops=3 * n * d * d + 20 * 4 * n * d * len(lams), bytes=40 * X.nbytes, eigh=(d,))
+    # The Gram matrix, the change of basis, and for each λ some 15 passes through X and back.
+    work = Work(flops=3 * n * d * d + 15 * 4 * n * d * len(lams), bytes=30 * X.nbytes, eigh=(d,))
     return Trial(
         lambda X, y, lams: tj.tikhonov(X, y, lams, loss=tj.losses.Logistic(), intercept=True).coef,
         (X, y, lams),
@@ -62,17 +60,18 @@ def hinge_path(large):
     def sklearn():
         from sklearn.svm import LinearSVC
 
-        # The loosest tolerance, in powers of ten, at which its objective is within 1e-6 of the least.
-        model = LinearSVC(loss="hinge", fit_intercept=False, tol=1e-3, max_iter=10**6, random_state=0)
-        with warnings.catch_warnings(action="ignore"):
-            return np.stack([model.set_params(C=1 / (2 * n * lam)).fit(X, y).coef_[0] for lam in lams])
+        # This leaves its objective some 3e-5 too high. For 3e-6, at tol=1e-3, it takes three times as long.
+        model = LinearSVC(loss="hinge", fit_intercept=False, tol=1e-2, max_iter=10**6, random_state=0)
+        return np.stack([model.set_params(C=1 / (2 * n * lam)).fit(X, y).coef_[0] for lam in lams])
 
     return Trial(
         lambda X, y, lams: tj.tikhonov(X, y, lams, loss=tj.losses.Hinge()).coef,
         (X, y, lams),
         {"scikit-learn LinearSVC": sklearn},
-        error=lambda ours, theirs: float(np.max(np.abs(objective(ours) / objective(theirs) - 1))),
-        work=Work(flops=30 * len(lams) * n * d * d, bytes=30 * len(lams) * X.nbytes, eigh=(d,)),
+        error=lambda ours, theirs: max(float(np.max(objective(ours) / objective(theirs))) - 1, 0),
+        work=Work(
+            flops=len(lams) * (3 * n * d * d + 40 * (4 * n * d + d**3)), bytes=80 * X.nbytes, eigh=(d,)
+        ),
     )
 
 

@@ -19,6 +19,7 @@ from .form import Form
 from .space import Features, Space
 
 _PROBES = 16
+_WORTH_COARSE = 2**18  # Entries of Z.
 
 
 class Frame(eqx.Module):
@@ -27,6 +28,7 @@ class Frame(eqx.Module):
     weights: Float[Array, " n"]
     gram: Float[Array, " m"]
     omega: Float[Array, " m"]
+    coarse: Float[Array, "n m"] | None  # Z with unit columns, in single precision, if that would save time.
 
     @abc.abstractmethod
     def apply(self, x: Float[Array, "*b m"]) -> Float[Array, "*b n"]:
@@ -73,12 +75,11 @@ class Modal(Frame):
         gram = jnp.where(free, 1, active * factors.mu)
         Z = modes.vectors * jnp.where(modes.split, safe_sqrt(gram), gram > 0)
         N = form.N if isinstance(form, Dual) else jnp.ones((len(p), int(form.intercept)), p.dtype)
-        return Modal(
-            p,
-            jnp.concatenate([gram, matmul(p, N**2)]),
-            jnp.pad(jnp.where(free, 0, 1).astype(p.dtype), (0, N.shape[1])),
-            jnp.hstack([Z * safe_divide(1, jnp.sqrt(p))[:, None], N]),
-        )
+        Z = jnp.hstack([Z * safe_divide(1, jnp.sqrt(p))[:, None], N])
+        gram, coarse = jnp.concatenate([gram, matmul(p, N**2)]), None
+        if Z.dtype == jnp.float64 and Z.size >= _WORTH_COARSE:
+            coarse = (Z * safe_divide(1, jnp.sqrt(gram))).astype(jnp.float32)
+        return Modal(p, gram, jnp.pad(jnp.where(free, 0, 1).astype(p.dtype), (0, N.shape[1])), coarse, Z)
 
     def apply(self, x: Array) -> Array:
         return times(self.Z, x)
@@ -120,7 +121,7 @@ class Plain(Frame):
             signs = rng.choice(np.array([-1, 1], np.int8), space.size).astype(p.dtype)
             omega *= frozen(penalty)._value(jnp.asarray(signs)) / space.size
         gram, omega = jnp.pad(gram, (0, k), constant_values=1), jnp.pad(omega, (0, k))
-        return Plain(space.weights, gram, omega, space, penalty)
+        return Plain(space.weights, gram, omega, None, space, penalty)
 
     def split(self, x: Float[Array, "*b m"]) -> tuple[Float[Array, "*b d"], Float[Array, "*b k"]]:
         return x[..., : self.space.size], x[..., self.space.size :]

@@ -8,36 +8,24 @@ from jax import lax
 from jaxtyping import Array
 
 from .._base.batching import anywhere
-from .hessian import Mask, Number, Values
+from .hessian import Mask, Number
 
 _TRIALS = 60
 
 
 class _Bracket(NamedTuple):
     length: Number
-    slope: Values
     ends: tuple[Number, Number]
     rates: tuple[Number, Number]
     going: Mask
     count: Array
 
 
-def line_search(
-    along: Callable[[Number], tuple[Number, Values]],
-    fall: Number,
-    slope: Values,
-    tol: float,
-    first: Number,
-    wanted: Mask,
-) -> tuple[Number, Values]:
-    """A length at which the derivative, −`fall` at 0, is within `tol` times that of zero; and ℓ′ there.
-
-    `along` gives the derivative and ℓ′. Lines that are not `wanted` keep their `first` trial.
-    """
+def line_search(derivative: Callable[[Number], Number], fall: Number, tol: float, wanted: Mask) -> Number:
+    """A length at which `derivative`, −`fall` at 0, is within `tol` times that of zero. 1 if not `wanted`."""
 
     def step(state: _Bracket) -> _Bracket:
-        t = state.length
-        rate, slope = along(t)
+        t, rate = state.length, derivative(state.length)
         short = rate < 0  # NaN, from an overflow, counts as too long.
         low, high = jnp.where(short, t, state.ends[0]), jnp.where(short, state.ends[1], t)
         left, right = jnp.where(short, rate, state.rates[0]), jnp.where(short, state.rates[1], rate)
@@ -52,9 +40,8 @@ def line_search(
         going = (
             state.going & ~(jnp.abs(rate) <= tol * fall) & (high > low * (1 + 1e-4)) & (state.count < _TRIALS)
         )
-        return _Bracket(jnp.where(going, trial, t), slope, (low, high), (left, right), going, state.count + 1)
+        return _Bracket(jnp.where(going, trial, t), (low, high), (left, right), going, state.count + 1)
 
     ends = jnp.zeros_like(fall), jnp.full_like(fall, jnp.inf)
-    start = _Bracket(first, slope, ends, (-fall, fall), wanted, jnp.zeros((), jnp.int32))
-    end = lax.while_loop(lambda state: (state.count == 0) | anywhere(state.going), step, start)
-    return end.length, end.slope
+    start = _Bracket(jnp.ones_like(fall), ends, (-fall, fall), wanted, jnp.zeros((), jnp.int32))
+    return lax.while_loop(lambda state: anywhere(state.going), step, start).length

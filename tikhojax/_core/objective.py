@@ -12,7 +12,7 @@ from .._base.arrays import eps
 from .._base.linalg import safe_divide
 from ..losses import Loss, Ramp, _BuiltIn
 from .frame import Frame
-from .hessian import Curvature, Hessian, Mask, Number, Values, Vector, largest, total
+from .hessian import Curvature, Hessian, Mask, Number, Values, Vector, largest, total, weighted
 
 
 class Point(NamedTuple):
@@ -53,6 +53,11 @@ class Objective(eqx.Module):
         return self.kinked or self.bounds is not None
 
     @property
+    def cornered(self) -> bool:
+        """Whether the curvature jumps, at the ends of a ramp or at bounds."""
+        return self.ramp is not None or self.bounds is not None
+
+    @property
     def loose(self) -> Bool[Array, "e 1 m"]:
         """The coordinates on which the penalty has no hold."""
         return self.lam * self.frame.omega == 0
@@ -82,7 +87,7 @@ class Objective(eqx.Module):
         return Point(x, f, jnp.zeros_like(f), push, jnp.zeros(one.shape, jnp.int32), 0 * one, weakest)
 
     def rms(self, f: Values) -> Number:
-        return jnp.sqrt(total(self.frame.weights * f**2))
+        return jnp.sqrt(weighted(f**2, self.frame.weights))
 
     def scale(self, f: Values) -> Number:
         """The mean of |f|, or 1 if that is zero."""
@@ -114,7 +119,7 @@ class Objective(eqx.Module):
                 jnp.where(self.on_ramp(slope), ramp.rate if sigma is None else sigma, jnp.zeros_like(f))
             )
         if self.loss._coupled:
-            return Curvature(jnp.zeros((len(f), 1, 1), f.dtype), jax.nn.softmax(f, -2))
+            return Curvature(q=jax.nn.softmax(f, -2))
         return Curvature(self._tamed(self.loss._curvature(f, self.Y)))
 
     def _tamed(self, terms: Values) -> Values:
@@ -146,9 +151,7 @@ class Objective(eqx.Module):
             if self.bounds is not None:
                 unbounded = jnp.isinf(self.bounds[0]) & jnp.isinf(self.bounds[1])
                 gauge *= jnp.all(self.loose & unbounded, -2, keepdims=True)
-        return Hessian(
-            self.frame, curvature._replace(own=curvature.own + damping), level, self.lam, extra, gauge
-        )
+        return Hessian(self.frame, curvature, level, damping, extra, self.lam, gauge)
 
     def unhindered(self, x: Vector) -> Mask:
         """Whether neither the penalty nor a bound resists the direction x."""
@@ -158,7 +161,10 @@ class Objective(eqx.Module):
         size = x * jnp.sqrt(self.frame.gram)
         return largest(size * held) < eps(x) ** 0.6 * largest(size)
 
+    def violation(self, f: Values) -> Number:
+        """The most by which f puts a row on the wrong side. For a `Point.f` on a ramp, of its margin."""
+        return largest((self.frame.weights > 0) * self.loss._wrong_side(f, self.Y))
+
     def separates(self, f: Values) -> Mask:
         """Whether the direction with the values f puts no row on the wrong side."""
-        counted = self.frame.weights > 0
-        return largest(counted * self.loss._wrong_side(f, self.Y)) < eps(f) ** 0.6 * largest(counted * f)
+        return self.violation(f) < eps(f) ** 0.6 * largest((self.frame.weights > 0) * f)

@@ -10,7 +10,7 @@ from jaxtyping import Array
 from .._base.arrays import eps
 from .._base.batching import anywhere
 from .._base.status import Status, flag, worst
-from .hessian import Mask, Number, largest
+from .hessian import Mask, Number
 from .matching import vanishing
 from .minimize import Stop, minimize
 from .objective import Objective, Point
@@ -54,7 +54,7 @@ def search(objective: Objective, radius: Number, stop: Stop, wanted: Mask) -> Fo
         faint = tol * here.usual(point) * frame.bottom
         spent = lam < (tol**0.5 if objective.kinked else tiny) * faint
         if objective.loss._classifies and objective.ramp is not None:  # Once the loss is 0, it cannot fall.
-            spent |= largest((frame.weights > 0) * objective.loss._wrong_side(point.f, objective.Y)) <= close
+            spent |= objective.violation(point.f) <= close
         refused = zero & (radius < jnp.inf) & (separable | ~within)
         slack = ~refused & (zero | within & spent) | (norm == 0) & ~separable & (lam <= faint)
         low, high = jnp.where(within | zero, state.low, lam), jnp.where(within & ~zero, lam, state.high)

@@ -4,6 +4,7 @@ The rows on a kink and the coefficients at a bound are *pinned*: a small change 
 there, and moves their multipliers instead.
 """
 
+import dataclasses
 from typing import NamedTuple
 
 import equinox as eqx
@@ -48,11 +49,11 @@ class Linearized(eqx.Module):
         rows = bounds = None
         if objective.kinked:
             rows = objective.on_ramp(point.slope)
-            smooth = eqx.tree_at(lambda h: h.curvature, smooth, Curvature(0 * one))
+            smooth = dataclasses.replace(smooth, curvature=Curvature(), damping=0 * one)
         if point.push is not None:
             bounds = point.push != 0
             springs = stiffness * jnp.where(stiff.diagonal > 0, stiff.diagonal, 1) * bounds
-            stiff = eqx.tree_at(lambda h: h.extra, stiff, springs, is_leaf=lambda leaf: leaf is None)
+            stiff = dataclasses.replace(stiff, extra=springs)
         return Linearized(smooth, stiff, sigma, rows, bounds)
 
     def solve(self, v: Unknowns) -> Unknowns:
@@ -94,10 +95,10 @@ class Linearized(eqx.Module):
         if extra is not None and v.bounds is not None:
             load += extra * v.bounds
         pinned = self.rows is not None or self.bounds is not None
-        x, f, solved = self.stiff.solve(load, eps(load) ** 0.75, largest(load) != 0, rough=pinned)
+        x, solved = self.stiff.solve(load, eps(load) ** 0.75, largest(load) != 0, rough=pinned)
         rows = bounds = None
         if self.rows is not None and v.rows is not None:
-            rows = jnp.where(self.rows, spring * (f - v.rows), v.rows)
+            rows = jnp.where(self.rows, spring * (frame.apply(x) - v.rows), v.rows)
         if self.bounds is not None and extra is not None and v.bounds is not None:
             bounds = jnp.where(self.bounds, extra * (x - v.bounds), v.bounds)
         return Unknowns(jnp.where(solved & jnp.isfinite(largest(load)), x, jnp.nan), rows, bounds)
