@@ -165,6 +165,8 @@ class _Validation(_BuiltIn):
 class LOO(_Validation):
     """Leave-one-out cross-validation of ridge: exact, and for the price of one fit."""
 
+    __init__ = _Validation.__init__
+
     def _check(self, filter: Filter, loss: Loss) -> None:
         if not isinstance(loss, Squared):
             raise self._refuse("loss", loss, "it is exact for ridge only. Use ApproximateLOO or KFold")
@@ -174,6 +176,8 @@ class LOO(_Validation):
 
 class ApproximateLOO(_Validation):
     """Leave-one-out for a smooth loss, by one Newton step from the fit to all rows. Exact for ridge."""
+
+    __init__ = _Validation.__init__
 
     def _check(self, filter: Filter, loss: Loss) -> None:
         if not loss._smooth:
@@ -210,7 +214,7 @@ class KFold(_Validation):
             raise ValueError("`ids` and `key` cannot be combined: `ids` already fixes the folds.")
         self.ids, self.key = None if ids is None else arrays.as_counts(ids, "ids"), _as_key(key)
         known = None if ids is None else arrays.numbers(ids, "ids")
-        if known is None or isinstance(known, jax.core.Tracer):
+        if known is None or arrays.is_traced(known):
             self._sizes = None
         else:
             sizes = np.bincount(np.clip(np.ravel(np.asarray(known, int)), 0, self.k - 1), minlength=self.k)
@@ -286,6 +290,8 @@ class UPRE(_KnownNoise):
     `noise` is the noise's root mean square.
     """
 
+    __init__ = _KnownNoise.__init__
+
     def _statistic(self, probe: _Probe) -> Array:
         view = probe.at()
         return view.misfit + self.noise**2 * (2 * view.dof / probe.n - 1)
@@ -299,6 +305,7 @@ class Discrepancy(_KnownNoise):
 
     _reads_dof = False
     _level = 1.0
+    __init__ = _KnownNoise.__init__
 
     def _is_valid(self) -> Bool[Array, ""]:
         return super()._is_valid() & (self.noise > 0)

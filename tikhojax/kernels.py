@@ -95,12 +95,16 @@ class _Radial(_BuiltIn):
 class RBF(_Radial):
     """exp(−r²/2), with r = ‖(a − b)/lengthscale‖. scikit-learn's `gamma` is 1/(2 lengthscale²)."""
 
+    __init__ = _Radial.__init__  # Said again, or a type checker would derive one from the fields.
+
     def _matrix(self, A: Array, B: Array) -> Array:
         return jnp.exp(-self._squared_distances(A, B, smooth=True) / 2)
 
 
 class Exponential(_Radial):
     """exp(−r), with r = ‖(a − b)/lengthscale‖."""
+
+    __init__ = _Radial.__init__
 
     def _matrix(self, A: Array, B: Array) -> Array:
         return jnp.exp(-safe_sqrt(self._squared_distances(A, B, smooth=False)))
@@ -192,11 +196,15 @@ class _Combination(_BuiltIn):
 
 
 class _Sum(_Combination):
+    __init__ = _Combination.__init__
+
     def _matrix(self, A: Array, B: Array) -> Array:
         return self.parts[0](A, B) + self.parts[1](A, B)
 
 
 class _Product(_Combination):
+    __init__ = _Combination.__init__
+
     def __check_init__(self) -> None:
         if self._leaves_lines_free():
             raise TypeError("A product with CubicSpline() is not a kernel. Sums and multiples are.")

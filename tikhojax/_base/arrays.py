@@ -4,6 +4,7 @@ import operator
 from typing import Any, TypeVar
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
@@ -17,7 +18,7 @@ def numbers(value: Any, name: str) -> Any:
         return value
     try:
         if isinstance(value, np.ma.MaskedArray):
-            value = value.astype(np.result_type(value, np.float32)).filled(np.nan)
+            value = np.ma.filled(value.astype(np.result_type(value, np.float32)), np.nan)
         array = np.asarray(value)
         # A table of mixed column types arrives as objects.
         if array.dtype == object and array.ndim > 0 and not any(isinstance(x, str) for x in array.flat):
@@ -31,6 +32,11 @@ def numbers(value: Any, name: str) -> Any:
             f"`{name}` must be a dense array of numbers, got {type(value).__name__} with dtype {array.dtype}."
         )
     return array
+
+
+def is_traced(value: Any) -> bool:
+    """Whether the value is unknown until the program runs."""
+    return isinstance(value, jax.core.Tracer)
 
 
 def precision(**data: Any) -> np.dtype:

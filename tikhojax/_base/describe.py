@@ -5,6 +5,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from .arrays import is_traced
 from .status import Status
 
 
@@ -22,7 +23,7 @@ def describe(result: Any, **fields: Any) -> str:
 
 
 def _brief(value: Any, is_status: bool) -> str:
-    if isinstance(value, jax.core.Tracer):
+    if is_traced(value):
         return f"<traced {value.shape}>"
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key!r}: {_brief(item, False)}" for key, item in value.items()) + "}"

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from .arrays import pad_axes
+from .arrays import is_traced, pad_axes
 
 T = TypeVar("T")
 
@@ -123,7 +123,7 @@ def poison(tree: T, where: Bool[Array, "*path"]) -> T:
 
 def report(status: Any, caller: str, advice: Mapping[Status, str] | None = None) -> None:
     """Raise for a bad value and warn for trouble, if `status` is concrete. `advice` rewords codes."""
-    if isinstance(status, jax.core.Tracer):
+    if is_traced(status):
         return
     codes = np.asarray(status)
     if not codes.any():

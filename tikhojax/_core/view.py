@@ -1,7 +1,7 @@
 """One fit of the squared loss as the criteria read it, and the fast way to it."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -32,8 +32,8 @@ class View(NamedTuple):
     # From the slow way only.
     solution: Solution | None = None
     # The mean squares of `residual` and `inflated`, where there is a better way than to sum them.
-    misfit: Float[Array, " t"] | None = None
-    gcv: Float[Array, " t"] | None = None
+    misfit: Any = None
+    gcv: Any = None
 
 
 class Modes(eqx.Module):

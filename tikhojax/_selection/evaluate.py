@@ -167,7 +167,7 @@ def plan(
     if isinstance(criterion, LOO | ApproximateLOO | KFold):
         problem.require_rows(f"`criterion` {type(criterion).__name__}")
     kind = for_many_rows(_scorer(problem, filter, criterion, loss), problem)
-    counted = filter._depends_on_y and not isinstance(filter._parameter, jax.core.Tracer)
+    counted = filter._depends_on_y and not arrays.is_traced(filter._parameter)
     limit = round_up(np.asarray(filter._parameter) + 1) if counted else None  # The L-curve looks one step on.
     scorer = kind(problem, factors, y, loss, criterion, filter, batch_size, limit)
     if isinstance(scorer, Validator):

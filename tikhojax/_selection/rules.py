@@ -14,7 +14,7 @@ _FLAT = 32  # Scores that differ by less than this many times eps are taken to b
 class Minima(NamedTuple):
     least: Int[Array, ""]
     smoothest: Int[Array, ""]
-    count: Int[Array, ""]  # The interior ones, and the least even if it lies at an end.
+    number: Int[Array, ""]  # The interior ones, and the least even if it lies at an end.
 
 
 def last(where: Bool[Array, " l"]) -> Int[Array, ""]:

@@ -207,7 +207,7 @@ def _choose(scorer: Scorer, search: bool, rule: Rule, per_target: bool) -> tuple
         fit, coef=parts[0], intercept=parts[1], norm=parts[2], status=worst(fit.status, reason)
     )
 
-    results = choice.parameter, score, choice.at_edge | scorer.criterion._is_doubtful(score), minima.count
+    results = choice.parameter, score, choice.at_edge | scorer.criterion._is_doubtful(score), minima.number
     parameter, score, at_edge, count = results if per_target else (x[0] for x in results)
     scores = scores.reshape(grid.shape + scores.shape[1:] * per_target)
     selection = Selection(fit, parameter, score, grid, scores, at_edge, count)
