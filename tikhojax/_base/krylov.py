@@ -20,7 +20,7 @@ from jaxtyping import Array, Bool, Float, Inexact
 
 from .arrays import eps
 from .batching import anywhere
-from .linalg import abs2, inner, matmul, safe_divide, times
+from .linalg import abs2, matmul, safe_divide, times
 
 Product = Callable[[Array], Array]
 
@@ -77,14 +77,14 @@ def lsqr(
     def step(state: _State, orthogonal: Product) -> tuple[_State, Array, Array]:
         u, alpha, size = state.shared
         u, beta = _normal(apply(state.v) - alpha * u)
-        size = jnp.maximum(size, jnp.hypot(alpha, beta))
+        size = jnp.maximum(size, _hypot(alpha, beta))
         v, alpha = _normal(orthogonal(adjoint(u) - beta * state.v))
 
         rhobar, phibar, damped, q, xx, xp, pp, inverse = state.each
-        first = jnp.hypot(rhobar, damp)
+        first = _hypot(rhobar, damp)
         damped += (safe_divide(damp, first) * phibar) ** 2
         phibar *= safe_divide(rhobar, first)
-        rho = jnp.hypot(first, beta)
+        rho = _hypot(first, beta)
         cos, sin = safe_divide(first, rho), safe_divide(beta, rho)
         s, turn = safe_divide(cos * phibar, rho), safe_divide(sin * alpha, rho)
         gradient, residual = jnp.abs(sin * alpha * cos * phibar), jnp.sqrt((sin * phibar) ** 2 + damped)
@@ -123,7 +123,7 @@ def lanczos(
     def step(state: _State, orthogonal: Product) -> tuple[_State, Array, Array]:
         before, beta = state.shared
         image = apply(state.v) - beta * before
-        alpha = inner(state.v, image)
+        alpha = _dot(state.v, image)
         v, onward = _normal(orthogonal(image - alpha * state.v))
 
         # One more row of T + shift = LDLᵀ. The residual is `rest` times the next v.
@@ -153,8 +153,18 @@ def _lengths(xx: Array, xp: Array, pp: Array, q: Array, s: Array, conjugate: boo
     return xx + 2 * s * xp + s**2 * pp, -q * (xp + s * pp), 1 + q**2 * pp
 
 
+def _hypot(a: Array, b: Array) -> Array:
+    """With the matrix scaled to 1, no square overflows, and `jnp.hypot` would only lengthen the program."""
+    return jnp.sqrt(a**2 + b**2)
+
+
+def _dot(a: Inexact[Array, " m"], b: Inexact[Array, " m"]) -> Float[Array, ""]:
+    """On a CPU a product is three times as fast as a sum."""
+    return matmul(jnp.conj(a), b).real
+
+
 def _normal(v: Inexact[Array, " m"]) -> tuple[Inexact[Array, " m"], Float[Array, ""]]:
-    length = jnp.sqrt(inner(v, v))
+    length = jnp.sqrt(_dot(v, v))
     return v * safe_divide(1, length), length
 
 
@@ -177,7 +187,9 @@ def _run(
     block = min(whole or max(2 * shifts, 8), _BLOCK)
     rows = -(-whole // block) * block or block
     steps = min(steps, whole or steps)
-    real = not jnp.iscomplexobj(state.v)
+    split = jnp.issubdtype(dtype, jnp.complexfloating) and not jnp.iscomplexobj(state.v)
+    groups, width = 1 if whole else min(-(-shifts // 8), 8), 2 + split
+    size = -(-shifts // groups)
 
     def orthogonal(basis: Array, last: Array, v: Array) -> Array:
         def project(i: Array, v: Array) -> Array:
@@ -202,25 +214,32 @@ def _run(
         return k + 1, new, basis, x + s * p, p
 
     def sweep(carry: tuple) -> tuple:
-        first, state, basis, x, p = carry
+        first, old, basis, held = carry
         start = jnp.zeros((shifts, block + 1), dtype)
-        k, state, basis, dx, dp = lax.while_loop(
+        k, state, basis, x, p = lax.while_loop(
             lambda carry: (carry[0] < first + block) & unfinished(*carry[:2]),
             advance,
-            (first, state, basis, start, start.at[:, 0].set(1)),
+            (first, old._replace(exhausted=old.converged), basis, start, start.at[:, 0].set(1)),
         )
-        part = lax.dynamic_slice_in_dim(basis, first % rows, block)
-        if len(p) == 1:
-            x += dx[:, :1] * p[0] + matmul(dx[:, 1:], part)
-            return k, state, basis, x, (dp[:, :1] * p[0] + matmul(dp[:, 1:], part),)
-        # Complex coefficients of real vectors: real products do a third of the work.
-        (a, b), z, c = p, dx[:, :1], dp[:, :1]
-        x += z.real * a - z.imag * b + matmul(dx[:, 1:].real, part)
-        a, b = c.real * a - c.imag * b, c.real * b + c.imag * a
-        return k, state, basis, x, (a + matmul(dp[:, 1:].real, part), b + matmul(dp[:, 1:].imag, part))
+        # Complex coefficients of real vectors are split, since real products do a third of the work.
+        parts = jnp.stack([x.real, p.real, p.imag] if split else [x, p], 1)
+        kept = [parts[..., 0]] + ([jnp.stack([-x.imag, -p.imag, p.real], 1)[..., 0]] if split else [])
+        vectors = lax.dynamic_slice_in_dim(basis, first % rows, block)
 
-    x = jnp.zeros((shifts, d), state.v.dtype)
-    p = (x, x) if real and jnp.issubdtype(dtype, jnp.complexfloating) else (x,)
-    carry = jnp.int32(0), state, jnp.zeros((rows, d), x.dtype), x, p
-    _, state, _, x, _ = lax.while_loop(lambda carry: unfinished(*carry[:2]), sweep, carry)
-    return x, state
+        def update(i: Array, held: Array) -> Array:
+            """One group of shifts. Most converge long before the last, and then cost nothing."""
+            new = sum(grouped(c)[i][..., None] * held[i, :, 1 + j, None] for j, c in enumerate(kept))
+            new += matmul(grouped(parts)[i, ..., 1:].reshape(-1, block), vectors).reshape(new.shape)
+            return held.at[i].set(new + (jnp.arange(width) == 0)[:, None] * held[i, :, :1])
+
+        busy = jnp.stack([anywhere(group) for group in grouped(~old.converged)])
+        return k, state, basis, lax.fori_loop(jnp.argmax(busy), groups - jnp.argmax(busy[::-1]), update, held)
+
+    def grouped(x: Array) -> Array:
+        x = jnp.pad(x, [(0, groups * size - shifts)] + [(0, 0)] * (x.ndim - 1))
+        return x.reshape(groups, size, *x.shape[1:])
+
+    held = jnp.zeros((groups, size, width, d), state.v.dtype)  # For each shift, x and then p.
+    carry = jnp.int32(0), state, jnp.zeros((rows, d), held.dtype), held
+    _, state, _, held = lax.while_loop(lambda carry: unfinished(*carry[:2]), sweep, carry)
+    return held[:, :, 0].reshape(-1, d)[:shifts], state

@@ -54,7 +54,7 @@ class Model(eqx.Module):
             return X.apply(coef)
         if self.kernel is None and self.features is None:
             return times(X, coef)
-        rows = max(_BLOCK // coef.shape[-1], 1)
+        rows = max(min(_BLOCK // coef.shape[-1], blocks.rows_for(coef.shape[-1])), 1)
         values = (
             (lambda X: times(self.design(X), coef)) if self.features is None else self.features._times(coef)
         )

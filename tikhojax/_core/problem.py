@@ -139,6 +139,10 @@ class Problem(eqx.Module):
             raise self.X.refusal("this call")
         return self.X if self.features is None else apply_features(self.features, self.X)
 
+    def apply(self, w: Inexact[Array, "*b m"]) -> Inexact[Array, "*b n"]:
+        """The design times each vector w."""
+        return self.X.apply(w) if self.matrix_free else times(self.design(), w)
+
     def kernel_matrix(self) -> Inexact[Array, "n n"]:
         assert self.kernel is not None
         if self.method == "cg":
@@ -162,10 +166,7 @@ class Problem(eqx.Module):
 
     def beyond_prior(self, Y: Inexact[Array, "t n"]) -> Inexact[Array, "t n"]:
         """What the prior mean leaves unexplained."""
-        if self.prior_mean is None:
-            return Y
-        w = self.prior_mean
-        return Y - (self.X.apply(w) if self.matrix_free else times(self.design(), w))
+        return Y if self.prior_mean is None else Y - self.apply(self.prior_mean)
 
     def status(self, *data: Array) -> Int[Array, ""]:
         """The status of the options, and of `data`: the targets, and the design or kernel matrix."""

@@ -99,9 +99,11 @@ class System(eqx.Module):
         return krylov.lsqr(*products, b, lam, **settings)
 
     def _in_batches(self, function: Callable[[Any], Any], items: Any) -> Any:
-        """Small runs go side by side. Large ones go in turn, so that none waits for the slowest."""
+        """Runs go side by side only if one cannot fill the device. In turn, none waits for another."""
         n, d = self.X.shape
-        return in_batches(function, items, max(min(2**18 // (n + d), 2**24 // (d * min(n, d)), 64), 1))
+        room = 2**12 if jax.default_backend() == "cpu" else 2**21
+        size = min(room // (n + d), 64, len(jax.tree.leaves(items)[0]))
+        return in_batches(function, items, size) if size > 1 else lax.map(function, items)
 
     def solve(
         self, Y: Inexact[Array, "t n"], lam: Float[Array, "l t"]

@@ -1,0 +1,13 @@
+"""The routes that use products alone."""
+
+import tikhojax as tj
+
+from . import Case
+
+CASES = [
+    Case("ridge by products", lambda X, y, lam: tj.ridge(X, y, lam, intercept=True, method="cg").coef),
+    Case(
+        "kernel ridge by tiles",
+        lambda X, y, lam: tj.ridge(X, y, lam, kernel=tj.kernels.RBF(2.0), method="cg").coef,
+    ),
+]
