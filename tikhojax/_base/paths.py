@@ -8,9 +8,12 @@ import jax.numpy as jnp
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array
 
+from .compiled import standard_promotion
+
 
 def along_path(function: Callable[[Any, Array], Any]) -> Callable[[Any, Array], Any]:
     """`function(data, path)`, whose results all lead with the first axis of `path`. Not differentiable."""
+    function = standard_promotion()(function)  # A batching rule is traced after the caller has returned.
     wrapped = custom_vmap(function)
 
     @wrapped.def_vmap
