@@ -8,7 +8,8 @@ import tikhojax as tj
 from .helpers import error, reference
 
 DIGITS = {"Filip": 6.5, "Longley": 10, "Norris": 10, "Pontius": 10, "NoInt1": 13}
-DIGITS |= {f"Wampler{i}": digits for i, digits in enumerate([8, 11, 8, 7, 5], 1)}
+# √eps is 7.8 digits. On the last of these a stable solver reaches 7.2, and the promise is 25 times that.
+DIGITS |= {f"Wampler{i}": digits for i, digits in enumerate([7.8, 7.8, 7.8, 7.5, 5.8], 1)}
 
 
 @pytest.mark.parametrize("name", DIGITS)

@@ -52,6 +52,12 @@ def test_a_step_into_nan_is_survived(optimizer):
     assert tuned.params == pytest.approx(1, abs=1e-4) and np.isfinite(tuned.history).all()
 
 
+def test_a_wall_of_nan_is_reported():
+    with pytest.warns(tj.TroubleWarning, match="UNRESOLVED.*float64"):
+        tuned = tj.tune(lambda x: jnp.where(x < 0.7, jnp.nan, x), 5.0)
+    assert tuned.params == pytest.approx(0.7)
+
+
 def test_the_best_point_is_kept_when_the_optimizer_diverges():
     with pytest.warns(tj.TroubleWarning, match="still falling"):
         tuned = tj.tune(lambda x: x**2, 1.0, positive=False, optimizer=optax.sgd(2.0), max_steps=5)

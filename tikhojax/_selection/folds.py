@@ -149,19 +149,19 @@ class CrossValidated(Refitter):
 
         def one(j: Array) -> tuple[Sums, Array]:
             rows, kept = folds.rows[j], jnp.where(folds.ids == j, 0, weights)
-            train, y, test = self._divide(folds, j, kept)
+            train, targets, test = self._divide(folds, j, kept, Y)
             held = weights[rows] * folds.held[j]
             filter, factors = _diluted(self.filter, parameter, jnp.sum(kept)), None
             if self.spectral:
-                form, targets = form_of(train), train.beyond_prior(train.targets(y))
-                gram = whole and _without(whole, *frozen((form, targets, rows, held, jnp.sum(kept))))
-                factors = form.factor(filter, targets, train.method, gram=gram)
+                form, beyond = form_of(train), train.beyond_prior(targets)
+                gram = whole and _without(whole, *frozen((form, beyond, rows, held, jnp.sum(kept))))
+                factors = form.factor(filter, beyond, train.method, gram=gram)
             scored = (
                 Rows(test, Y, weights - kept, anchor)
                 if problem.matrix_free
                 else Rows(test, Y[:, rows], held, anchor)
             )
-            return self.score_split(Split(train, factors, y, filter, scored), False)
+            return self.score_split(Split(train, factors, targets, filter, scored), False)
 
         def add(total: Any, j: Array) -> tuple[Any, Any]:
             sums, status = one(j)
@@ -175,12 +175,12 @@ class CrossValidated(Refitter):
         )
         return tuple(jnp.moveaxis(x, 0, -1) for x in each) if by_unit else sums, status
 
-    def _divide(self, folds: Folds, j: Array, kept: Float[Array, " n"]) -> tuple[Any, Array, Any]:
+    def _divide(self, folds: Folds, j: Array, kept: Float[Array, " n"], Y: Array) -> tuple[Any, Array, Any]:
         """The problem without fold j, its targets, and the fold's inputs."""
         problem, n = self.problem, len(kept)
         test = problem.X if problem.matrix_free else problem.X[folds.rows[j]]
         if problem.matrix_free or (problem.kernel is None and problem.width <= n):
-            return problem.replace(sample_weight=kept), self.y, test
+            return problem.replace(sample_weight=kept), Y, test
         # The work grows as the cube of the rows here, so the fold's are taken out and not just ignored.
         rows = jnp.argsort(folds.ids == j)[: n - folds.smallest]
         X, test = (
@@ -188,7 +188,7 @@ class CrossValidated(Refitter):
         )
         return (
             problem.replace(X=X, sample_weight=kept[rows]),
-            self.Y.T[rows].reshape(-1, *self.y.shape[1:]),
+            Y[:, rows],
             test,
         )
 

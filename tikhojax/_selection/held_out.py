@@ -40,7 +40,7 @@ class Split(eqx.Module):
 
     train: Problem
     factors: Factors | None
-    y: Inexact[Array, "n *t"]
+    Y: Inexact[Array, "t n"]  # Cleaned.
     filter: Filter  # With a parameter of shape (l, #t).
     test: Rows
 
@@ -71,15 +71,15 @@ class Refitter(Validator):
 
     def _by_fits(self, split: Split, by_row: bool) -> tuple[Sums, Array]:
         train, factors, test = split.train, split.factors, split.test
-        paired = split.filter._parameter.shape[1] > 1
+        paired, y = split.filter._parameter.shape[1] > 1, split.Y.T.reshape(-1, *self.y.shape[1:])
 
         def fit(parameter: Array) -> Fit:
             filter = split.filter._with(parameter if paired else parameter[:, 0])
-            return fit_path(train, factors, split.y, filter, self.loss, paired, self.limit)
+            return fit_path(train, factors, y, filter, self.loss, paired, self.limit)
 
         if self.spectral and isinstance(split.filter, Tikhonov):  # The same, without checking the data again.
             assert factors is not None
-            form, Y = form_of(train), train.beyond_prior(train.targets(split.y))
+            form, Y = form_of(train), train.beyond_prior(split.Y)
 
             def fit(parameter: Array) -> Fit:
                 solution, status = solve_ridge(train, form, factors, Y, parameter)
@@ -97,9 +97,7 @@ class Refitter(Validator):
         train, factors, test = split.train, split.factors, split.test
         assert factors is not None
         design = Model.of(train).design(test.X)
-        vectors, coordinates, base = forecast(
-            form_of(train), factors, train.beyond_prior(train.targets(split.y)), design
-        )
+        vectors, coordinates, base = forecast(form_of(train), factors, train.beyond_prior(split.Y), design)
         if train.prior_mean is not None:
             base += times(design, train.prior_mean)
 
@@ -139,7 +137,7 @@ class HeldOut(Refitter):
         test, Y = self._test()
         own = frozen(self.metric._anchor(self.loss, Y, test.weights, self.problem.intercept))
         rows = Rows(test.X, Y, test.weights, jnp.stack([own[:, 0], self.anchor()[:, 1]], -1))
-        split = Split(self.problem, self.factors, self.y, self.filter._with(parameter), rows)
+        split = Split(self.problem, self.factors, self.Y, self.filter._with(parameter), rows)
         return self.score_split(split, by_unit)
 
     def status(self) -> Array:

@@ -79,7 +79,7 @@ class MaskedFolds(CrossValidated):
             if self.spectral:
                 factors = form_of(train).factor(filter, train.beyond_prior(self.Y), train.method)
             scored = Rows(problem.X, self.Y, problem.weights - kept, anchor)
-            return self.score_split(Split(train, factors, self.y, filter, scored), False)
+            return self.score_split(Split(train, factors, self.Y, filter, scored), False)
 
         each, status = lax.map(one, jnp.arange(self.criterion.k))
         return tuple(jnp.moveaxis(x, 0, -1) if by_unit else jnp.sum(x, 0) for x in each), jnp.max(status, 0)

@@ -28,6 +28,7 @@ class Run(NamedTuple):
     steps: Int[Array, ""]
     started: Bool[Array, ""]
     converged: Bool[Array, ""]
+    walled: Bool[Array, ""]  # Whether the last line ran into NaN.
 
 
 class _Line(NamedTuple):
@@ -49,7 +50,6 @@ class _State(NamedTuple):
     run: Run
     first: Float[Array, ""]  # The size of the first gradient,
     last: Float[Array, ""]  # and of that at the best point.
-    walled: Bool[Array, ""]  # Whether this line has run into NaN.
     done: Bool[Array, ""]
 
 
@@ -124,7 +124,7 @@ def optimize(
         stuck = ~accepted & (
             opening | (after.trials >= _TRIALS) | search & (-line.slope * (after.long - after.short) < blur)
         )
-        converged = accepted & settled | stuck & finite & (after.long < jnp.inf) & ~state.walled
+        converged = accepted & settled | stuck & finite & (after.long < jnp.inf) & ~run.walled
         steps = run.steps + (accepted | stuck)
         run = Run(
             jnp.where(better, x, run.best),
@@ -133,20 +133,19 @@ def optimize(
             steps,
             run.started | finite,
             converged,
+            ~accepted & (run.walled | ~finite),
         )
         done = converged | stuck | (steps >= max_steps)
         if show is not None:
             jax.debug.callback(show, steps, run.least, done)
-        return _State(
-            after, run, first, jnp.where(better, size, state.last), ~accepted & (state.walled | ~finite), done
-        )
+        return _State(after, run, first, jnp.where(better, size, state.last), done)
 
     no, endless = jnp.array(False), zero + jnp.inf
     line = _Line(
         x0, zero, jnp.zeros_like(x0), zero, optimizer.init(start), zero, zero, endless, jnp.zeros((), int)
     )
-    run = Run(x0, endless, jnp.full(max_steps + 1, endless), jnp.array(-1, int), no, no)
-    end = lax.while_loop(lambda state: ~state.done, attempt, _State(line, run, zero, endless, no, no))
+    run = Run(x0, endless, jnp.full(max_steps + 1, endless), jnp.array(-1, int), no, no, no)
+    end = lax.while_loop(lambda state: ~state.done, attempt, _State(line, run, zero, endless, no))
 
     run = end.run
     history = jnp.where(run.history < jnp.inf, run.history, run.least)

@@ -119,8 +119,12 @@ _ADVICE = {
     Status.BAD_PARAMETER: "`init` must be finite, and above 0 wherever `positive` is set.",
     Status.BAD_DATA: "The objective or its gradient is not finite at `init`. Call it there to see why.",
     Status.NOT_CONVERGED: (
-        "The objective was still falling when `max_steps` ran out or every further step gave NaN; the best "
-        "point seen is returned. Raise `max_steps`, loosen `tol`, or use float64."
+        "The objective was still falling when `max_steps` ran out; the best point seen is returned. Raise "
+        "`max_steps` or loosen `tol`."
+    ),
+    Status.UNRESOLVED: (
+        "The objective falls toward parameters at which it is NaN, most likely a λ below what this dtype "
+        "resolves; the best point seen is returned. Use float64 (jax.config.update('jax_enable_x64', True))."
     ),
 }
 
@@ -145,7 +149,10 @@ def _tune(
 
     origin = each(jnp.log, start)
     run = optimize(lambda x: objective(each(jnp.exp, x)), origin, optimizer, max_steps, tol, show)
-    status = worst(flag(~run.converged, Status.NOT_CONVERGED), flag(~run.started, Status.BAD_DATA))
+    trouble = jnp.where(
+        run.walled, flag(~run.converged, Status.UNRESOLVED), flag(~run.converged, Status.NOT_CONVERGED)
+    )
+    status = worst(trouble, flag(~run.started, Status.BAD_DATA))
     status = jnp.where(arrays.all_finite(origin), status, np.int32(Status.BAD_PARAMETER))
     return Tuned(
         *poison((each(jnp.exp, run.best), run.least, run.history), is_bad(status)), run.steps, status
