@@ -20,6 +20,7 @@ from ._core.factors import over_path
 from ._core.fit import Fit
 from ._core.spectrum import Spectrum, decompose
 from ._selection.select import Selection
+from ._selection.tune import Tuned
 from .filters import Filter
 
 try:
@@ -180,7 +181,19 @@ def selection(
     finite = scores[np.isfinite(scores)]
     if finite.size and finite.min() > 0 and finite.max() > 10 * finite.min():
         ax.set_yscale("log")
+    if ax.get_xscale() == "log" and finite.size:
+        _trim(ax, x[order], scores[order].reshape(len(x), -1), chosen)
     return _legend(ax)
+
+
+def _trim(ax: Axes, x: np.ndarray, scores: np.ndarray, chosen: np.ndarray) -> None:
+    """Show at most two decades of the level stretches at either end, which a search makes very long."""
+    known = np.ma.masked_invalid(scores)
+    steep = np.ma.filled(np.abs(np.diff(known, axis=0)) > 1e-4 * np.abs(known[1:]), False).any(1)
+    shown = np.concatenate([x[1:][steep], x[:-1][steep], np.ravel(chosen)])
+    shown, (left, right) = shown[np.isfinite(shown)], ax.get_xlim()
+    if steep.any():
+        ax.set_xlim(max(left, shown.min() / 100), min(right, shown.max() * 100))
 
 
 def _sizes(fit: Fit, X: Any, y: np.ndarray, weights: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -248,7 +261,7 @@ def picard(X: Any, y: Any, *, ax: Axes | None = None, **style: Any) -> Axes:
 
 
 def convergence(
-    result: Any, steps: Any = None, *, optimum: Any = None, ax: Axes | None = None, **style: Any
+    result: Fit | Tuned, steps: Any = None, *, optimum: Any = None, ax: Axes | None = None, **style: Any
 ) -> Axes:
     """The objective against the number of steps, with a curve for each λ or radius, and for each target.
 
@@ -261,8 +274,8 @@ def convergence(
     if isinstance(result, Fit) and result.objective is not None and result.shape:
         values = np.moveaxis(np.asarray(result.objective), len(result.shape) - 1, 0)
         lams = np.asarray(result.lam)[:, 0] if values.ndim == np.ndim(result.lam) == 2 else np.zeros(0)
-    elif hasattr(result, "history"):
-        values, lams = np.moveaxis(np.asarray(result.history), -1, 0), np.zeros(0)
+    elif isinstance(result, Tuned):
+        values, lams = np.moveaxis(np.asarray(result.history), -1, 0)[: np.max(result.steps) + 1], np.zeros(0)
     else:
         raise TypeError("`result` must come from `tune`, or from an iteration given several `steps`.")
     x = np.arange(len(values)) if steps is None else np.asarray(steps)
