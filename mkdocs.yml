@@ -13,6 +13,8 @@ nav:
   - Home: index.md
   - Guide:
       - getting-started.md
+      - iterations.md
+      - large-data.md
   - Look-up:
       - other-libraries.md
       - troubleshooting.md

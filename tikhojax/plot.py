@@ -26,7 +26,7 @@ from .filters import Filter
 try:
     from matplotlib import pyplot
     from matplotlib.axes import Axes
-    from matplotlib.ticker import MaxNLocator
+    from matplotlib.ticker import LogLocator, MaxNLocator
 except ImportError as error:
     raise ImportError('tikhojax.plot needs matplotlib: pip install "tikhojax[plot]".') from error
 
@@ -238,6 +238,12 @@ def lcurve(
         ax.plot(*_sizes(mark, X, y, sample_weight), label=label, **_MARK)
     ax.set_xscale("log", nonpositive="mask")
     ax.set_yscale("log", nonpositive="mask")
+    for axis in (ax.xaxis, ax.yaxis):  # Over a short range, the default labels run into each other.
+        low, high = axis.get_view_interval()
+        if high < 100 * low:
+            axis.set_major_locator(MaxNLocator(4) if high < 5 * low else LogLocator(subs=(1, 2, 5)))
+            axis.set_major_formatter("{x:g}")
+            axis.set_minor_formatter("")
     return _legend(ax)
 
 
