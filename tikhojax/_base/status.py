@@ -1,9 +1,11 @@
 """Status codes, and how they reach the caller."""
 
+import contextlib
+import contextvars
 import enum
 import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -121,8 +123,25 @@ def poison(tree: T, where: Bool[Array, "*path"]) -> T:
     return jax.tree.map(one, tree)
 
 
+_held: contextvars.ContextVar[dict[str, Any] | None] = contextvars.ContextVar("held", default=None)
+
+
+@contextlib.contextmanager
+def withheld(caller: str) -> Iterator[dict[str, Any]]:
+    """Within this block, what `caller` reports is put into the dictionary instead."""
+    held = {caller: None}
+    token = _held.set(held)
+    try:
+        yield held
+    finally:
+        _held.reset(token)
+
+
 def report(status: Any, caller: str, advice: Mapping[Status, str] | None = None) -> None:
     """Raise for a bad value and warn for trouble, if `status` is concrete. `advice` rewords codes."""
+    if (held := _held.get()) and caller in held:
+        held[caller] = status
+        return
     if is_traced(status):
         return
     codes = np.asarray(status)

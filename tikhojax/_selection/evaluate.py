@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 from .._base import arrays
 from .._base.batching import in_batches
 from .._base.compiled import compiled
+from .._base.shortcut import shortcut
 from .._base.status import Status, poison, report
 from .._core.gather import gather
 from .._core.loop import round_up
@@ -34,6 +35,7 @@ from .scorer import Scorer
 from .validation import Validator
 
 
+@shortcut
 def evaluate(
     X: Any,
     y: Any,

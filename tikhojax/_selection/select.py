@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .._base.compiled import compiled
 from .._base.derivatives import frozen, known
 from .._base.describe import describe
+from .._base.shortcut import shortcut
 from .._base.status import Status, flag, is_bad, poison, report, worst
 from .._core.fit import Fit, Model
 from .._core.problem import Method
@@ -64,6 +65,7 @@ class Selection(eqx.Module):
         )
 
 
+@shortcut
 def select(
     X: Any,
     y: Any,
