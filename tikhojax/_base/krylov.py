@@ -32,6 +32,7 @@ class Run(NamedTuple):
     x: Inexact[Array, "shifts d"]
     converged: Bool[Array, " shifts"]
     inverse: Float[Array, " shifts"]  # For `lsqr`, about the norm of (AᴴA + λ)⁻¹ on the space explored.
+    bounded: Bool[Array, " shifts"]  # Whether the error is known to be small, whatever was not explored.
 
 
 class _State(NamedTuple):
@@ -71,8 +72,7 @@ def lsqr(
     u, length = _unit(b)
     v, alpha = _unit(adjoint(u))
     damp, floor = jnp.sqrt(lam), lam if floor is None else floor
-    # Without damping, a null space seen through rounding errors lies just beyond convergence.
-    grain = eps(lam) * jnp.where(lam > eps(lam), 1, 8)
+    grain, half = 8 * eps(lam), eps(lam) ** 0.5
 
     def step(state: _State, orthogonal: Product) -> tuple[_State, Array, Array]:
         u, alpha, size = state.shared
@@ -80,7 +80,7 @@ def lsqr(
         size = jnp.maximum(size, _hypot(alpha, beta))
         v, alpha = _normal(orthogonal(adjoint(u) - beta * state.v))
 
-        rhobar, phibar, damped, q, xx, xp, pp, inverse = state.each
+        rhobar, phibar, damped, q, xx, xp, pp, inverse, _ = state.each
         first = _hypot(rhobar, damp)
         damped += (safe_divide(damp, first) * phibar) ** 2
         phibar *= safe_divide(rhobar, first)
@@ -93,15 +93,22 @@ def lsqr(
 
         # Gauss–Radau quadrature bounds the error by gradient/(floor·‖p‖).
         close = ~(gradient > tol * jnp.minimum(floor, 1 / inverse + lam) * jnp.sqrt(xx * pp))
-        exhausted = ~(gradient > grain * size * residual) | ~(residual > grain * size * jnp.sqrt(xx))
-        each = -cos * alpha, sin * phibar, damped, turn, xx, xp, pp, inverse
+        bounded = close | (gradient <= half * floor * jnp.sqrt(xx * pp))
+        # Just beyond this point lies a null space, seen through rounding errors. But if the singular
+        # values met so far are small enough to matter, it pays to go on.
+        rounding = ~(gradient > grain * size * residual) | ~(residual > grain * size * jnp.sqrt(xx))
+        pays = (gradient * inverse > half / 64 * jnp.sqrt(xx)) & (inverse * (grain * size) ** 2 < 1)
+        each, exhausted = (
+            (-cos * alpha, sin * phibar, damped, turn, xx, xp, pp, inverse, bounded),
+            rounding & ~pays,
+        )
         return _State(v, (u, alpha, size), each, close, exhausted), q, s
 
-    zero, nothing = jnp.zeros_like(lam), ~(alpha > grain * noise)
-    each = zero + alpha, zero + 1, zero, zero, zero, zero, zero + 1, zero
+    zero, nothing = jnp.zeros_like(lam), jnp.full(lam.shape, ~(alpha > grain * noise))
+    each = zero + alpha, zero + 1, zero, zero, zero, zero, zero + 1, zero, zero > 0
     start = _State(v, (u, alpha, noise), each, nothing, nothing)
     x, end = _run(step, start, steps, whole_basis(len(b), len(v)), lam.dtype)
-    return Run(length * x, end.converged, end.each[-1])
+    return Run(length * x, end.converged, *end.each[-2:])
 
 
 def lanczos(
@@ -143,7 +150,7 @@ def lanczos(
     each = zero, zero + factor, real, zero, real + 1, (zero, zero, zero + 1)
     start = _State(v, (jnp.zeros_like(v), jnp.zeros_like(length)), each, nothing, nothing)
     x, end = _run(step, start, steps, whole_basis(len(v), len(v)), shift.dtype)
-    return Run(length * x, end.converged, real)
+    return Run(length * x, end.converged, real, end.converged)
 
 
 def _lengths(xx: Array, xp: Array, pp: Array, q: Array, s: Array, conjugate: bool = True) -> tuple:

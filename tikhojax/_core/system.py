@@ -123,9 +123,22 @@ class System(eqx.Module):
         finer = dataclasses.replace(self, tol=self.tol / 64)
         return jax.jvp(lambda lam: finer.solve(Y, lam)[0], (lam,), (jnp.ones_like(lam),))[1]
 
-    def _status(self, run: krylov.Run) -> Array:
-        blurred = (32 * eps(self.top) * self.noise) ** 2 * run.inverse > 1
-        return worst(flag(~run.converged, Status.NOT_CONVERGED), flag(blurred, Status.UNRESOLVED))
+    def _least_squares(
+        self, products: tuple[Callable, Callable], b: Array, lam: Array, **changes: Any
+    ) -> tuple:
+        """LSQR's solutions, and their statuses."""
+        run, e, n = self._lsqr(products, b, lam, **changes), eps(lam), len(self.X)
+        # A column within rounding of 0 beside the others passes for a null space. Each column's own
+        # equation tells them apart, with its length estimated from probes.
+        x, z = run.x[jnp.argmin(lam)], probe(4 * n, b.dtype).reshape(4, n)
+        lengths = jnp.sum(jnp.abs(self.X.adjoint(self._rows * z)), 0)
+        if self.penalty is not None:
+            lengths += jnp.sum(jnp.abs(jax.vmap(products[1])(probe(4 * len(b), b.dtype).reshape(4, -1))), 0)
+        gradient = jnp.abs(products[1](b - products[0](x)) - jnp.min(lam) * x)
+        allowed = lengths * (e**0.5 * _length(b) + 8 * e * self.noise * _length(x))
+        overlooked = ~run.bounded & jnp.any(gradient > allowed)
+        blurred = overlooked | ((32 * e * self.noise) ** 2 * run.inverse > 1)
+        return run.x, worst(flag(~run.converged, Status.NOT_CONVERGED), flag(blurred, Status.UNRESOLVED))
 
     def _by_symmetry(self, b: Array, lam: Array, factor: Array) -> krylov.Run:
         """Re factor·(A − i√λ)⁻¹b, where (A − i√λ)⁻¹ = (A + i√λ)/(A² + λ).
@@ -143,14 +156,14 @@ class System(eqx.Module):
         return anywhere(~self.symmetric | (lam < 16 * eps(lam)))
 
     def _path(self, b: Inexact[Array, " n"], lam: Float[Array, " l"]) -> tuple[Array, Array]:
-        general = functools.partial(self._lsqr, (self._apply, self._adjoint), b, lam)
+        def by_symmetry() -> tuple[Array, Array]:
+            run = self._by_symmetry(b, lam, jnp.ones_like(lam))
+            return run.x, flag(~run.converged, Status.NOT_CONVERGED)
+
+        general = functools.partial(self._least_squares, (self._apply, self._adjoint), b, lam)
         if self.symmetric is None or jnp.iscomplexobj(b):
-            run = general()
-        else:
-            run = lax.cond(
-                self._asymmetric(lam), general, lambda: self._by_symmetry(b, lam, jnp.ones_like(lam))
-            )
-        return run.x, self._status(run)
+            return general()
+        return lax.cond(self._asymmetric(lam), general, by_symmetry)
 
     def _general(self, b: Inexact[Array, " n"], lam: Float[Array, ""]) -> tuple[Array, Array]:
         """One λ with a penalty, as least squares on [A; √λ L].
@@ -172,8 +185,10 @@ class System(eqx.Module):
 
         def again(carry: tuple) -> tuple:
             k, goal, old, _, first, _ = carry
-            run = self._lsqr(products, goal, jnp.zeros(1, lam.dtype), floor=jnp.minimum(used, 1) / 100)
-            w, status = run.x[0], self._status(run)[0]
+            run = self._least_squares(
+                products, goal, jnp.zeros(1, lam.dtype), floor=jnp.minimum(used, 1) / 100
+            )
+            w, status = (x[0] for x in run)
             first = jnp.where(k == 0, _length(w), first)
             moving = (low | high) & (_length(w - old) > e**0.5 * jnp.maximum(_length(w), first / 100))
             return k + 1, data + carried * (goal - products[0](w)), w, status, first, moving

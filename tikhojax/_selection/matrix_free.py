@@ -85,7 +85,9 @@ class MatrixFree(Scorer):
         else:  # A row's signs do not depend on the rows of weight zero before it.
             signs = jax.random.rademacher(jax.random.key(0) if key is None else key, (n, count), jnp.int8)
             Z = signs[jnp.cumsum(live) - 1].T.astype(p.dtype) / count**0.5
-        equations = dataclasses.replace(equations, system=dataclasses.replace(system, tol=system.tol**0.75))
+        if count < n:  # With a penalty, `tol` already has a margin of 100.
+            tol = eps(p) ** (3 / 8 if system.penalty is None else 1 / 4)
+            equations = dataclasses.replace(equations, system=dataclasses.replace(system, tol=tol))
 
         def some(Z: Array) -> tuple[Array, Array]:
             targets = (Z * live / jnp.sqrt(jnp.where(live, p, 1))).astype(self.problem.X.dtype)
