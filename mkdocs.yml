@@ -13,9 +13,15 @@ nav:
   - Home: index.md
   - Guide:
       - getting-started.md
+      - choosing.md
+      - tuning.md
+      - penalties.md
       - iterations.md
       - large-data.md
   - Look-up:
+      - support.md
+      - derivatives.md
+      - precision.md
       - other-libraries.md
       - troubleshooting.md
       - architecture.md

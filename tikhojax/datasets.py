@@ -240,7 +240,7 @@ def regression(
     mu = within(eigenvalues, "eigenvalues", "at least 0", dtype)
     if mu.ndim != 1 or not mu.size:
         raise ValueError(f"`eigenvalues` must have shape (d,), got {mu.shape}.")
-    if not isinstance(mu, jax.core.Tracer) and np.any(np.asarray(mu)[n:]):
+    if not arrays.is_traced(mu) and np.any(np.asarray(mu)[n:]):
         raise ValueError(f"With n = {n} rows, `eigenvalues` must be 0 after the first {n}.")
     if coef is not None:
         coef = arrays.as_real(coef, "coef", dtype)

@@ -51,7 +51,7 @@ def validated(estimator: Any, X: Any, y: Any, sample_weight: Any, **checks: Any)
     if sample_weight is None:
         return X, y, None
     s = np.full(len(y), sample_weight) if np.isscalar(sample_weight) else sample_weight
-    s = check_array(s, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
+    s = check_array(s, ensure_2d=False, input_name="sample_weight").astype(float)
     if s.shape != (len(y),):
         raise ValueError(f"`sample_weight` must have shape ({len(y)},), got {s.shape}.")
     if np.any(s < 0) or not np.any(s):

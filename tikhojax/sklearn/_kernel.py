@@ -1,6 +1,6 @@
 """Kernel ridge regression with its alpha chosen by cross-validation."""
 
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import numpy as np
 import scipy.sparse
@@ -26,7 +26,7 @@ class KernelRidgeCV(Estimator, kernel_ridge.KernelRidge):
     0.01 [1.]
     """
 
-    _parameter_constraints: ClassVar[dict[str, Any]] = {
+    _parameter_constraints = {  # noqa: RUF012
         name: constraint
         for name, constraint in (_PLAIN | _SEARCH).items()
         if name not in ("alpha", "gcv_mode")

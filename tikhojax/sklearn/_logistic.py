@@ -83,7 +83,7 @@ class LogisticRegressionCV(Estimator, linear_model.LogisticRegressionCV):
         return np.concatenate([coef, intercept[..., None]], -1) if self.fit_intercept else coef
 
     def _adopt(self, w: np.ndarray) -> Self:
-        self.coef_ = w[:, : self.n_features_in_]
+        self.coef_ = w[:, :-1] if self.fit_intercept else w
         self.intercept_ = w[:, -1] if self.fit_intercept else np.zeros(len(w), w.dtype)
         return self
 

@@ -42,7 +42,7 @@ class _KnownMargins(ClassifierMixin, _Known):
 
 
 class _Choice(NamedTuple):
-    index: np.ndarray  # Into the alphas: a scalar, or one for each target.
+    place: np.ndarray  # Among the alphas: a scalar, or one for each target.
     score: np.ndarray
     model: Path
 
@@ -64,7 +64,7 @@ def search(estimator: Any, data: Data, y: np.ndarray, params: dict[str, Any]) ->
         choice = _by_squared_error(used := data.dense(), alphas, each)
     else:
         choice = _by_scores(used := data.dense(), alphas, _left_out_scores(estimator, used, y, alphas, each))
-    estimator.alpha_, estimator.best_score_ = alphas[choice.index], choice.score[()]
+    estimator.alpha_, estimator.best_score_ = alphas[choice.place], choice.score[()]
     coef, intercept = (x[0] for x in choice.model)
     estimator._adopt(coef if used.kernel == data.kernel else coef @ data.X, intercept, y)
 
@@ -85,7 +85,7 @@ def _by_squared_error(data: Data, alphas: np.ndarray, each: bool) -> _Choice:
 
 
 @compiled()
-def _left_out(problem: Problem, y: Array, lam: Array) -> Array:
+def _left_out(problem: Problem, y: Array, lam: Any) -> Array:
     problem = problem.cleaned()
     form, Y = form_of(problem), problem.targets(y)
     modes = form.modes(form.factor(_tikhonov(lam), Y, "auto", rows=True), Y)

@@ -33,7 +33,8 @@ _RANGES = {
 
 def _numbers(**values: Any) -> list[Array]:
     """The arguments at one precision and shape, each checked against its range (by default, at least 0)."""
-    dtype = arrays.precision(**{name: x for name, x in values.items() if getattr(x, "ndim", 0)})
+    typed = {name: x for name, x in values.items() if hasattr(x, "dtype")}
+    dtype = arrays.precision(**{name: x for name, x in typed.items() if not getattr(x, "weak_type", False)})
     checked = {name: within(x, name, _RANGES.get(name, "at least 0"), dtype) for name, x in values.items()}
     try:
         return list(jnp.broadcast_arrays(*checked.values()))
@@ -103,7 +104,7 @@ def _constants(loss: Loss, reach: Array, Y: Float[Array, "1 n"]) -> tuple[LossCo
     edge = reach[..., None, None] * jnp.ones_like(Y)
 
     # A convex function is largest and steepest at an end. Its least value matters only if it is negative.
-    def halve(k: int, t: Array) -> Array:
+    def halve(k: Array, t: Array) -> Array:
         return t - jnp.sign(frozen(loss)._slope(t * frozen(edge), frozen(Y))) * 0.5 ** (k + 1).astype(t.dtype)
 
     lowest = frozen(lax.fori_loop(0, jnp.finfo(Y.dtype).nmant, halve, jnp.zeros_like(edge))) * edge
