@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import scipy.sparse
 import scipy.special
-from sklearn.linear_model import LogisticRegression
+from sklearn.linear_model import LogisticRegression, PoissonRegressor
 from sklearn.metrics.pairwise import rbf_kernel
 
 import tikhojax as tj
@@ -52,6 +52,23 @@ def test_damping_descends_from_where_the_loss_is_straight():
     fit = tj.newton(X, y, 0.0, np.arange(40), loss=tj.losses.Huber(0.1), init=np.full(D, 1e3))
     assert np.all(np.diff(fit.objective) <= 1e-15)
     assert np.linalg.norm(X.T @ np.clip(X @ np.asarray(fit.coef[-1]) - y, -0.1, 0.1)) < 1e-12
+
+
+def test_an_outlier_that_swamps_the_objective():
+    options = dict(loss=tj.losses.Huber(0.1), init=np.full(D, 1e3))
+    near, far = (tj.newton(X, np.r_[size, y[1:]], 0.0, np.arange(40), **options) for size in (1e3, 1e15))
+    assert error(far.coef[-1], near.coef[-1]) < 1e-12
+
+
+def test_a_loss_of_ones_own_with_no_bound_on_its_curvature(rng):
+    class Poisson(tj.losses.Loss):
+        def __call__(self, f, y):
+            return jax.numpy.exp(f) - y * f
+
+    counts = rng.poisson(np.exp(y / 2 + 4))
+    fit = tj.newton(X, counts, 0.01, 30, loss=Poisson(), intercept=True)
+    model = PoissonRegressor(alpha=0.02, solver="newton-cholesky", tol=1e-12).fit(X, counts)
+    assert error(fit.coef, model.coef_) < 1e-10
 
 
 def test_one_step_is_ridge_for_wide_complex_data(rng):

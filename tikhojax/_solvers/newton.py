@@ -41,8 +41,8 @@ class _Newton(Stepper):
     K: Inexact[Array, "n n"] | None
     origin: Point
     lam: Float[Array, ""]
-    least: Float[Array, ""]  # The least curvature that a row is given, for each unit of its slope.
-    scale: Float[Array, ""]  # The size of F.
+    scale: Float[Array, ""]  # The size of F at w = 0.
+    steepest: Float[Array, ""]  # The greatest slope of the loss there.
 
     def start(self) -> _State:
         return _State(self.origin, jnp.int32(0), flag(False, Status.OK))
@@ -65,7 +65,9 @@ class _Newton(Stepper):
         eye = jnp.eye(len(f), dtype=self.lam.dtype)[..., None]
         D = jax.vmap(lambda v: loss._hessian_times(f, Y, v))(eye)
         if not isinstance(loss, Squared):
-            D += eye * jnp.maximum(self.least * jnp.abs(loss._slope(f, Y)) - jnp.diagonal(D).T, 0)
+            own, span = jnp.diagonal(D).T, _greatest(self.risk, jnp.abs(f) + jnp.abs(Y))
+            bend = jnp.maximum(safe_divide(_greatest(self.risk, own), self.steepest), safe_divide(1, span))
+            D += eye * jnp.maximum(eps(f) ** 0.5 * bend * jnp.abs(loss._slope(f, Y)) - own, 0)
         return self.risk.weighted(D)
 
     @compiled()
@@ -76,20 +78,31 @@ class _Newton(Stepper):
             risk.apply(direction),
             *(risk.inner(w, direction.w) for w in (x.w, direction.w)),
         )
-        value, slope = risk.at(f), jnp.sum(inner(risk.slopes(f), change)) + 2 * lam * along
-        noise = tiny * (jnp.abs(value) + lam * jnp.abs(risk.inner(x.w, x.w)) + tiny * self.scale)
+        value, rest = risk.at(f), lam * jnp.abs(risk.inner(x.w, x.w)) + tiny * self.scale
+
+        def slope(t: Array | float) -> Array:
+            return jnp.sum(inner(risk.slopes(f + t * change), change)) + 2 * lam * (along + t * square)
+
+        fall, noise = -slope(0.0), 10 * tiny * (jnp.abs(value) + rest)
+        idle = ~(fall > tiny * (jnp.sum(jnp.abs(risk.slopes(f) * f)) + rest))
 
         def too_long(t: Array) -> Array:
-            rise = risk.at(f + t * change) - value + lam * t * (2 * along + t * square)
-            return ~(rise <= _ARMIJO * t * slope + 10 * noise) & (t > tiny**2)
+            excess = risk.at(f + t * change) - value + t * (lam * (2 * along + t * square) + _ARMIJO * fall)
+            # Where rounding hides the change in F, the slope still shows a step that overshoots.
+            fine = (excess <= -noise) | (excess <= noise) & (idle | (slope(t) <= 0.9 * fall))
+            return ~fine & (t > tiny**2)
 
         length = jnp.ones_like(lam)
         if not isinstance(risk.loss, Squared):
             length = lax.while_loop(too_long, lambda t: t / 2, length)
-        return length, ~(-slope > noise)
+        return length, idle
 
     def keep(self, state: _State) -> tuple[Point, Array]:
         return state.x, state.status
+
+
+def _greatest(risk: Pointwise, x: Float[Array, "c n"]) -> Float[Array, ""]:
+    return jnp.max(jnp.where(risk.space.weights > 0, x, 0))
 
 
 class _NewtonsMethod(Iteration):
@@ -97,9 +110,8 @@ class _NewtonsMethod(Iteration):
         # The iterates do not depend on the origin of X, but their rounding errors would.
         centred, origin = risk.centred(start)
         f = risk.predict(zeros_like(start))
-        steepest = jnp.max(jnp.abs(risk.loss._slope(f, risk.Y)), where=risk.space.weights > 0, initial=0)
-        least = eps(lam) ** 0.5 * safe_divide(risk.curvature_bound(start), steepest)
-        stepper = _Newton(centred, row_matrix(centred.space), origin, lam, least, jnp.abs(risk.at(f)))
+        steepest = _greatest(risk, jnp.abs(risk.loss._slope(f, risk.Y)))
+        stepper = _Newton(centred, row_matrix(centred.space), origin, lam, jnp.abs(risk.at(f)), steepest)
         x, status = iterate(stepper, steps)
         trail = Trail.of(centred, x, status)
         return trail._replace(x=Point(x.w, x.b - risk.shift(centred.space, x.w))) if len(risk.free) else trail
