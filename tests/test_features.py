@@ -69,6 +69,14 @@ def test_streamed_path_keeps_the_accuracy_promise(lengthscale):
     assert error(fit.predict(X), w @ Phi.T + b[:, None]) < 1e-9
 
 
+def test_many_centres_keep_it_too():
+    A = np.c_[X, X[::-1], np.roll(X, 7, 0)]
+    for scale in [1.0, 3.0, 9.0]:
+        features = Nystrom(RBF(scale), A[:130])
+        w = [direct_ridge(np.asarray(features(A)), y, lam * N, intercept=True)[0] for lam in LAMS]
+        assert max(map(error, tj.ridge(A, y, LAMS, features=features, intercept=True).coef, w)) < 1.5e-8
+
+
 @pytest.mark.parametrize("method", ["cholesky", "gram", "svd"])
 def test_forced_methods(method):
     features = Nystrom(RBF(4.0), CENTERS)

@@ -18,7 +18,7 @@ from .._base import blocks
 from .._base.arrays import all_finite, eps
 from .._base.batching import anywhere
 from .._base.derivatives import frozen, known
-from .._base.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, times
+from .._base.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, svd, times
 from .._base.roots import accurate_root
 from ..features import _Expansion
 from ..filters import Filter, Tikhonov, _tikhonov
@@ -31,7 +31,7 @@ from .streamed_view import StreamedModes, StreamedRotated
 
 T = TypeVar("T")
 
-_SAMPLE = 31  # The shift is the mean of so many rows, and of the heaviest.
+_SAMPLE = 128  # So many rows show roughly what B's mean and largest directions are.
 _ROUNDING = 2  # A sum over the rows is typically off by this many times eps, for terms of size 1.
 _CHEAP = 2**24  # Up to this many entries another pass takes no time, so more is asked than is promised.
 _MOST_REFINED = 4  # With more targets than this, refining a path costs more than factoring stably.
@@ -57,9 +57,7 @@ class Streamed(Primal):
     def of(problem: Problem) -> "Streamed":
         X, p, features = problem.X, problem.weights, problem.features
         assert isinstance(features, _Expansion)
-        some = jnp.append(np.linspace(0, len(X) - 1, _SAMPLE).astype(int), jnp.argmax(p))
-        B, q = frozen((features._columns(jnp.take(X, some, 0)), jnp.take(p, some)))
-        shift = blocks.weighted_mean(B, q / jnp.sum(q)) * problem.intercept
+        shift = blocks.weighted_mean(*_sample(features, X, p)) * problem.intercept
         return Streamed(
             p, X, shift, problem.penalty, problem.count, problem.intercept, features, problem.gigabytes
         )
@@ -157,6 +155,15 @@ class Streamed(Primal):
         factors, condition = tall.by_cholesky(gram, lam)
         return _keep(factors, _tikhonov(lam), centre, factors.extra), condition
 
+    def _largest(self) -> tuple[Inexact[Array, "d r"], Float[Array, " r"]]:
+        """B's largest directions, so few that they add a twentieth to a pass, and how far to damp each."""
+        count = min(len(self.shift) // 60, _SAMPLE // 4)
+        if not count:
+            return jnp.zeros((len(self.shift), 0), self.shift.dtype), jnp.ones(0, self.weights.dtype)
+        B, p = _sample(self.features, self.inputs, self.weights)
+        _, sigma, Vh = svd(jnp.sqrt(p)[:, None] * (B - self.shift))
+        return adjoint(Vh[:count]), jnp.maximum(safe_divide(sigma[count], sigma[:count]), 0.01)
+
     def _by_spectrum(self, gram: Any, filter: Filter, method: Method, rows: bool) -> Factors:
         Y, mix = gram, self.features._mix
         whiten = None if self.penalty is None else self.penalty._whiten(len(self.shift), self.shift.dtype)
@@ -165,12 +172,18 @@ class Streamed(Primal):
             factors = tall.diagonalized(gram, None, method)
             return _keep(factors, filter, centre, factors.analyse(gram.moments))
 
-        G, moments, centre = self._sums(self._block, Y)
-        gram = self._mixed(mix(adjoint(mix(G))), self.features._unmix(moments), centre, Y)
+        # The errors follow the size of what is summed, so B's few largest directions are damped meanwhile.
+        V, damping = self._largest()
+        scaled = lambda B, scale: B + matmul(matmul(B, V) * (scale - 1), adjoint(V))  # noqa: E731
+        G, moments, centre = self._sums(lambda X: scaled(self._block(X), damping), Y)
+        sizes, centre = jnp.diagonal(G).real + abs2(centre), scaled(centre, 1 / damping)
+        T = mix(scaled(jnp.eye(len(G), dtype=G.dtype), 1 / damping))
+        gram = self._mixed(matmul(adjoint(T), matmul(G, T)), adjoint_times(T, moments), centre, Y)
 
         def stably() -> Factors:
             columns = lambda X: self._block(X) - centre  # noqa: E731
-            R, c = accurate_root(columns, G, self.weights, Y, self.inputs, size=self._size)
+            rough = scaled(adjoint(scaled(G, 1 / damping)), 1 / damping)
+            R, c = accurate_root(columns, rough, self.weights, Y, self.inputs, size=self._size)
             factors, U = tall.from_root(mix(R), gram.mean, whiten)
             moments = tall.lengths(factors) * adjoint_times(U, c) * jnp.where(all_finite(G), 1, jnp.nan)
             return _keep(factors, filter, centre, moments.astype(gram.moments.dtype), stable=True)
@@ -179,7 +192,7 @@ class Streamed(Primal):
             return stably()
         factors = tall.diagonalized(gram, whiten, "auto")
         moments = factors.analyse(gram.moments)
-        error, rate = self._errors(factors, filter, jnp.diagonal(G).real + abs2(centre), moments, Y)
+        error, rate = self._errors(factors, filter, T, sizes, moments, Y)
         tolerance = eps(error) ** (0.5 if len(self.inputs) * len(G) > _CHEAP else 0.8)
         refinable = isinstance(filter, Tikhonov) and len(Y) <= _MOST_REFINED
         rough = ~(error < tolerance)
@@ -192,13 +205,15 @@ class Streamed(Primal):
         factors = _keep(factors, filter, centre, moments, rough=anywhere(rough))
         return lax.cond(anywhere(unsafe), stably, lambda: factors)
 
-    def _errors(self, factors: Factors, filter: Filter, sizes: Array, moments: Array, Y: Array) -> tuple:
+    def _errors(
+        self, factors: Factors, filter: Filter, T: Array, sizes: Array, moments: Array, Y: Array
+    ) -> tuple:
         """The solution's relative error, and the factor by which a refinement shrinks it.
 
-        Entry (i, j) of BᴴPB is taken to be off at random, in proportion to √(sizesᵢ·sizesⱼ).
+        Entry (i, j) of the matrix that T mixed is taken to be off at random, as √(sizesᵢ·sizesⱼ).
         """
         unit, amplification = eps(sizes), jnp.max(factors.amplification(filter), initial=0)
-        directions = self.features._unmix(factors.basis.T)
+        directions = times(T, factors.basis.T)
         exposure, gains = times(abs2(directions), sizes), over_path(factors.gains, filter)
         slopes = jnp.abs(gains) if isinstance(filter, Tikhonov) else amplification
         ordinary = factors.floor / NOISE * amplification
@@ -257,3 +272,10 @@ def _keep(
         1 / jnp.max(factors.amplification(filter), initial=0), eps(factors.mu) * factors.top
     )
     return factors.replace(extra=_Sums(centre, moments, jnp.asarray(stable), jnp.asarray(rough), weakest))
+
+
+def _sample(features: _Expansion, X: Array, p: Array) -> tuple[Inexact[Array, "k d"], Float[Array, " k"]]:
+    """B at the heaviest row and at some evenly spaced ones, and their weights, which sum to 1. Frozen."""
+    some = jnp.append(np.linspace(0, len(X) - 1, _SAMPLE - 1).astype(int), jnp.argmax(p))
+    B, p = frozen((features._columns(jnp.take(X, some, 0)), jnp.take(p, some)))
+    return B, p / jnp.sum(p)
