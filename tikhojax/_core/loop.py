@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
-import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -43,7 +42,7 @@ class Steps(eqx.Module):
 def as_steps(steps: Any, max_steps: Any) -> Steps:
     """Check the arguments of these names. The bound is rounded up, so most new counts reuse a program."""
     given = arrays.numbers(steps, "steps")
-    if not isinstance(given, jax.core.Tracer):
+    if not arrays.is_traced(given):
         given = np.asarray(given)
         if given.size and np.abs(given).max() > 2**30:
             raise ValueError(f"`steps` must lie between 0 and 2³⁰, got {given.flat[np.abs(given).argmax()]}.")
@@ -52,7 +51,7 @@ def as_steps(steps: Any, max_steps: Any) -> Steps:
     counts: Any = given.astype(int) if on_host else arrays.as_counts(given, "steps")
     if max_steps is not None:
         return Steps(counts, arrays.as_static_count(max_steps, "max_steps"))
-    if isinstance(given, jax.core.Tracer):
+    if arrays.is_traced(given):
         raise TypeError(
             "`steps` is traced, so pass the plain integer `max_steps` as a bound on it, or give `steps` as "
             "an integer, a tuple or a NumPy array."

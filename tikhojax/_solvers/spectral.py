@@ -3,7 +3,6 @@
 from typing import Any
 
 import jax
-import jax.core
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -11,6 +10,7 @@ from .._base import arrays
 from .._base.batching import in_batches
 from .._base.compiled import compiled
 from .._base.derivatives import attach, frozen
+from .._base.shortcut import shortcut
 from .._base.status import report, worst
 from .._core.factors import Factors
 from .._core.fit import Fit, Solution, assemble
@@ -27,6 +27,7 @@ from .krylov import krylov_fit
 from .ridge import ridge_fit
 
 
+@shortcut
 def spectral(
     X: Any,
     y: Any,
@@ -54,7 +55,7 @@ def spectral(
     arrays.require(filter, Filter, "filter", "tj.filters.Tikhonov(0.1)")
     options = dict(kernel=kernel, features=features, penalty=penalty, prior_mean=prior_mean, method=method)
     problem, factors, y = gather(X, y, intercept=intercept, sample_weight=sample_weight, **options)
-    known = isinstance(filter, _Krylov) and not isinstance(filter.steps, jax.core.Tracer)
+    known = isinstance(filter, _Krylov) and not arrays.is_traced(filter.steps)
     fit = spectral_fit(problem, factors, y, filter, round_up(filter._parameter) if known else None)
     report(fit.status, "spectral")
     return fit
