@@ -161,6 +161,19 @@ def test_holdout_with_each_metric(rng):
         )
 
 
+@pytest.mark.parametrize("criterion", [LOO, lambda metric: KFold(40, metric=metric)], ids=["loo", "kfold"])
+def test_a_fit_far_smaller_than_y_keeps_its_signs(rng, criterion):
+    X, y = regression(rng, 40, 4)
+    X, y, lams = X - X.mean(0), np.sign(y - np.median(y)), [1, 1e4, 1e8, 1e10]
+    expected = [
+        np.mean(np.sign(refitted(X, y, 40 * lam, np.arange(40), intercept=False)) != y) for lam in lams
+    ]
+    scores = tj.evaluate(
+        X.astype(np.float32), y.astype(np.float32), [*lams, np.inf], criterion(tj.metrics.ErrorRate())
+    )
+    np.testing.assert_allclose(scores, [*expected, 0.5], rtol=1e-6)
+
+
 def logistic_refits(X, y, lam, ids):
     probabilities = np.zeros((len(y), y.max() + 1))
     for fold in np.unique(ids):

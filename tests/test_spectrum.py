@@ -108,6 +108,14 @@ def test_the_posterior_standard_deviation(rng, options):
     assert error(fit.predict_std(new)[0], noise * np.sqrt(spread)) < 1e-10
 
 
+def test_an_interpolant_is_as_uncertain_as_the_noise_at_its_rows(rng):
+    (X, y), s = regression(rng, 9, 4), rng.random(9) + 0.5
+    std = tj.ridge(X, y, [0, 1e-20], kernel=tj.kernels.RBF(), sample_weight=s).predict_std(
+        [X[0], X[1], X[0] + 1], 0.5
+    )
+    assert error(std[:, :2], np.tile(0.5 / np.sqrt(s[:2]), (2, 1))) < 1e-10 and std[0, 2] == np.inf
+
+
 def test_a_penalty_leaves_its_null_space_free(rng):
     second = tj.penalties.Difference(2)
     assert (

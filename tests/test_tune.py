@@ -52,6 +52,10 @@ def test_a_step_into_nan_is_survived(optimizer):
     assert tuned.params == pytest.approx(1, abs=1e-4) and np.isfinite(tuned.history).all()
 
 
+def test_a_minimum_far_from_the_start():
+    assert tj.tune(lambda x: (x - 5e12) ** 2, 0.0, positive=False).params == pytest.approx(5e12)
+
+
 def test_a_wall_of_nan_is_reported():
     with pytest.warns(tj.TroubleWarning, match="UNRESOLVED.*float64"):
         tuned = tj.tune(lambda x: jnp.where(x < 0.7, jnp.nan, x), 5.0)

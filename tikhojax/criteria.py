@@ -216,6 +216,10 @@ class KFold(_Validation):
         known = None if ids is None else arrays.numbers(ids, "ids")
         if known is None or arrays.is_traced(known):
             self._sizes = None
+        elif np.max(known, initial=0) >= self.k:
+            raise ValueError(
+                f"`ids` must be less than `k` = {self.k}, got {np.max(known)}. Pass the number of folds."
+            )
         else:
             sizes = np.bincount(np.clip(np.ravel(np.asarray(known, int)), 0, self.k - 1), minlength=self.k)
             self._sizes = int(sizes.min()), int(sizes.max())

@@ -29,6 +29,7 @@ class _Metric(eqx.Module):
 
     _analytic: ClassVar[bool] = True  # Whether a polynomial follows it to the last digit.
     _stepwise: ClassVar[bool] = False  # Whether it is piecewise constant.
+    _scale_free: ClassVar[bool] = False  # Whether it reads an f that is tiny beside y.
 
     def _check(self, loss: Loss, y: Inexact[Array, "n *t"]) -> None:
         """Raise unless this can judge a model that `loss` fitted to y."""
@@ -97,6 +98,7 @@ class ErrorRate(_Metric):
 
     _analytic = False
     _stepwise = True
+    _scale_free = True
 
     def _check(self, loss: Loss, y: Array) -> None:
         Logistic()._check(y)
@@ -132,6 +134,8 @@ class R2(_Metric):
 
 class Correlation(_Metric):
     """1 − Pearson's correlation between f and y. It is 1 if either is constant."""
+
+    _scale_free = True
 
     def _terms(self, f: Array, r: Array, Y: Array, anchor: Array) -> tuple[Array, ...]:
         y, f = Y - anchor[:, :1], f - anchor[:, 1:]

@@ -40,4 +40,5 @@ def _by_differences(A: Float[Array, "a d"], B: Float[Array, "b d"], scale: Float
         a, b, s = feature
         return total + ((a[:, None] - b) * s) ** 2, None
 
-    return lax.scan(add, jnp.zeros((len(A), len(B)), A.dtype), (A.T, B.T, scale), unroll=8)[0]
+    unroll = 1 if len(A) * len(B) <= 2**20 else 8  # Unrolling pays only once the total outgrows the cache.
+    return lax.scan(add, jnp.zeros((len(A), len(B)), A.dtype), (A.T, B.T, scale), unroll=unroll)[0]

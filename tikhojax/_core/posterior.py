@@ -86,10 +86,18 @@ class _FromData(eqx.Module):
         u, beta = form._split(
             form.solve(factors, lam[..., None], jnp.broadcast_to(k, lam.shape[:-1] + k.shape))
         )
-        spread = own - inner(k, jnp.concatenate([form._scalings(lam[..., None])[0] * u, beta], -1))
+        alpha = form._scalings(lam[..., None])[0] * u
+        weights = jnp.concatenate([alpha, beta], -1)
+        # The spread is an interpolation error plus λ times the noise passed on. At a training point the
+        # first is zero as λ vanishes, and its rounding error must not be divided by λ.
+        passed = inner(u, alpha)
+        gap = own - inner(k, weights) - lam * passed
+        gap = jnp.where(gap > 16 * eps(gap) * (jnp.abs(own) + inner(jnp.abs(k), jnp.abs(weights))), gap, 0)
         # The dual's misfit is the objective over λ, which has no limit at λ = 0 unless the fit interpolates.
         misfit = jnp.where((lam == 0) & (factors.count(NULL) > 0), jnp.nan, misfit)
-        return safe_sqrt(spread * (misfit / self.spare if noise is None else noise**2 / (lam * self.total)))
+        if noise is None:
+            return safe_sqrt((gap + lam * passed) * misfit / self.spare)
+        return safe_sqrt((gap / jnp.where(gap > 0, lam, 1) + passed) * noise**2 / self.total)
 
 
 class _Unknown(eqx.Module):

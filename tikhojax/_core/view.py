@@ -34,6 +34,8 @@ class View(NamedTuple):
     # The mean squares of `residual` and `inflated`, where there is a better way than to sum them.
     misfit: Any = None
     gcv: Any = None
+    # For ridge with nothing free, each row's prediction when left out: right even where it is far below y.
+    faint: Inexact[Array, "t n"] | None = None
 
 
 class Modes(eqx.Module):
@@ -116,6 +118,12 @@ class Modes(eqx.Module):
         shrinkage = jnp.sum(jnp.log(jnp.where(counted, common * unit, 1)))
         log_volume = (n - self.free) * jnp.log(objective) - shrinkage
         leverage = jnp.where(self.weights > 0, 1 - slack - factor * diagonal, 0)
+        shares = jnp.where(self.split, factors.mu, 1) * gains
+        own, whole_y = (
+            times(abs2(self.vectors), shares),
+            self.rest + self.split * times(self.vectors, counted * c),
+        )
+        faint = unweight * safe_divide(times(self.vectors, shares * c) - own * whole_y, 1 - own)
         return View(
             residual,
             inflation * reduced,
@@ -128,6 +136,7 @@ class Modes(eqx.Module):
             None,
             misfit,
             gcv,
+            faint,
         )
 
 

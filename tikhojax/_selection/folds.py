@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._base import blocks
+from .._base.arrays import eps
 from .._base.batching import anywhere
 from .._base.derivatives import frozen, known
 from .._base.linalg import abs2, inner
@@ -97,7 +98,11 @@ class CrossValidated(Refitter):
 
     def status(self) -> Array:
         ids, k = self.criterion.ids, self.criterion.k
-        stray = ids is not None and jnp.any(((ids < 0) | (ids >= k)) & (self.problem.weights > 0))
+        if ids is None:
+            return super().status()
+        folds, stray = self._folds(), jnp.any(((ids < 0) | (ids >= k)) & (self.problem.weights > 0))
+        sizes = jnp.bincount(folds.ids, length=k)  # They outgrow their bounds if `ids` has been swapped.
+        stray |= (jnp.min(sizes) < folds.smallest) | (jnp.max(sizes) > folds.rows.shape[1])
         return worst(super().status(), flag(stray, Status.BAD_PARAMETER))
 
     def sums(self, parameter: Array, by_unit: bool) -> tuple[Sums, Array]:
@@ -139,6 +144,7 @@ class CrossValidated(Refitter):
         pairs = min(len(Y), self.pairs(len(self.y))) if parameter.shape[1] == 1 else 1
         sums, unsafe = over_grid(reader, (Y, self.Y, self.anchor()), parameter, pairs)
         status = filter_status(factors, self.filter._with(parameter))
+        unsafe |= self.reads_faint_fits & (parameter * eps(parameter) ** 0.25 > factors.top)
         return sums, status, anywhere(unsafe & (status == Status.OK))
 
     def _by_refits(self, parameter: Array, by_unit: bool) -> tuple[Sums, Array]:

@@ -7,6 +7,7 @@ from typing import Any, Self
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from .._base.arrays import eps
 from .._base.derivatives import attach, frozen
 from .._core.space import Space
 from .._core.spectrum import filter_status, form_of
@@ -127,6 +128,11 @@ class LeaveOneOut(Viewer, Validator):
 
 
 def left_out_sums(scorer: LeaveOneOut, probe: _Probe, targets: Any, by_row: bool = False) -> Sums:
-    (_, Y, anchor), r = targets, probe.at().left_out
+    (_, Y, anchor), view = targets, probe.at()
+    r = view.left_out
     assert r is not None
-    return scorer.summed(Y - r, Y, probe.weights, anchor, by_row, r)
+    f = Y - r
+    if scorer.reads_faint_fits:
+        faint = jnp.where(view.dof > 1000 * eps(view.dof), f, jnp.nan) if view.faint is None else view.faint
+        f = jnp.where(view.dof < 0.5, jnp.where(jnp.isinf(probe.filter._parameter), 0, faint), f)
+    return scorer.summed(f, Y, probe.weights, anchor, by_row, r)

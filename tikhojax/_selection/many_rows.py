@@ -33,7 +33,7 @@ class StreamedLeaveOneOut(LeaveOneOut):
     """One pass over the rows scores the whole grid."""
 
     def sums(self, parameter: Array, by_unit: bool) -> tuple[Sums, Array]:
-        if by_unit or self.factors is None:
+        if by_unit or self.factors is None or self.reads_faint_fits:
             return super().sums(parameter, by_unit)
         sums = frozen(self)._in_one_pass(parameter)
         sums = attach(

@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .._base.arrays import all_finite, eps
 from .._base.linalg import inner, safe_divide
 
-_REACH = 3.0  # No coordinate moves further at once, since a score is flat far from its minimum.
+_REACH = 3.0  # No logarithm moves further at once, since a score is flat far from its minimum.
 _TRIALS = 30
 _SUFFICIENT, _FLATTER = 1e-4, 0.9  # Wolfe's conditions.
 
@@ -56,12 +56,16 @@ class _State(NamedTuple):
 def optimize(
     objective: Callable[[Any], Array],
     start: Any,
+    logged: Any,
     optimizer: Any,
     max_steps: int,
     tol: Array | None,
     show: Any,
 ) -> Run:
-    """Minimize from `start`. With no optimizer, by L-BFGS under Wolfe's weak conditions."""
+    """Minimize from `start`. With no optimizer, by L-BFGS under Wolfe's weak conditions.
+
+    `logged` says of each leaf whether it is a logarithm.
+    """
     import optax
 
     search = optimizer is None
@@ -72,6 +76,12 @@ def optimize(
     value_and_grad = jax.value_and_grad(lambda x: objective(unravel(x)).astype(x0.dtype))
     zero = jnp.zeros((), x0.dtype)
 
+    logs = ravel_pytree(jax.tree.map(jnp.full_like, start, logged))[0] > 0
+
+    def reach(x: Array, direction: Array) -> Array:
+        """The longest move to try from x. What is not a logarithm may double."""
+        return jnp.min(jnp.where(logs, _REACH, jnp.maximum(_REACH, jnp.abs(x))) / jnp.abs(direction))
+
     def turn(line: _Line, x: Array, value: Array, gradient: Array, first: Array) -> _Line:
         # Scaled, the first step of L-BFGS has length 1 whatever the objective's units.
         seen = unravel(safe_divide(gradient, first) if search else gradient)
@@ -79,7 +89,10 @@ def optimize(
             seen, line.memory, unravel(x), value=value, grad=seen, value_fn=objective
         )
         direction = ravel_pytree(update)[0].astype(x.dtype)
-        length = jnp.minimum(1, _REACH / jnp.max(jnp.abs(direction))) if search else zero + 1
+        length = zero + 1
+        if search:
+            direction = jnp.where(inner(gradient, direction) < 0, direction, -safe_divide(gradient, first))
+            length = jnp.minimum(1, reach(x, direction))
         return _Line(
             x,
             value,
@@ -97,7 +110,7 @@ def optimize(
             jnp.where(too_long, line.short, line.length),
             jnp.where(too_long, line.length, line.long),
         )
-        further = short + jnp.minimum(short, _REACH / jnp.max(jnp.abs(line.direction)))
+        further = short + jnp.minimum(short, reach(line.x + short * line.direction, line.direction))
         length = jnp.where(long < jnp.inf, (short + long) / 2, further)
         return line._replace(length=length, short=short, long=long, trials=line.trials + 1)
 
@@ -112,6 +125,7 @@ def optimize(
         if search:
             too_long |= ~opening & (value > line.value + _SUFFICIENT * line.length * line.slope + blur)
             too_short = ~opening & (inner(gradient, line.direction) < _FLATTER * line.slope)
+            too_short &= (line.trials + 1 < _TRIALS) | run.walled
         accepted = ~too_long & ~too_short
         moved = turn(line, x, value, gradient, first)
         after = jax.tree.map(lambda a, b: jnp.where(accepted, a, b), moved, retry(line, too_long))

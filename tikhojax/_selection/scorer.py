@@ -159,7 +159,7 @@ class Scorer(eqx.Module):
         if not per_target:
             statistic, status = jnp.mean(statistic, 1, keepdims=True), jnp.max(status, 1, keepdims=True)
         return statistic, worst(
-            status, flag(jnp.isnan(statistic) & (status == Status.OK), Status.OUT_OF_RANGE)
+            status, flag(~(statistic > -jnp.inf) & (status == Status.OK), Status.OUT_OF_RANGE)
         )
 
 

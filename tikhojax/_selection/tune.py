@@ -148,7 +148,15 @@ def _tune(
         )
 
     origin = each(jnp.log, start)
-    run = optimize(lambda x: objective(each(jnp.exp, x)), origin, optimizer, max_steps, tol, show)
+    run = optimize(
+        lambda x: objective(each(jnp.exp, x)),
+        origin,
+        structure.unflatten(logged),
+        optimizer,
+        max_steps,
+        tol,
+        show,
+    )
     trouble = jnp.where(
         run.walled, flag(~run.converged, Status.UNRESOLVED), flag(~run.converged, Status.NOT_CONVERGED)
     )

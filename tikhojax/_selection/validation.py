@@ -34,6 +34,11 @@ class Validator(Scorer):
     def stepwise(self) -> bool:
         return self.metric._stepwise
 
+    @property
+    def reads_faint_fits(self) -> bool:
+        """Whether a large λ leaves an f that matters, but that y − residual would lose to rounding."""
+        return self.metric._scale_free and not self.problem.intercept and self.problem.prior_mean is None
+
     def anchor(self) -> Inexact[Array, "t 2"]:
         return frozen(self.metric._anchor(self.loss, self.Y, self.problem.weights, self.problem.intercept))
 
