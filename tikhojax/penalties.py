@@ -83,7 +83,7 @@ class _Weighted(Penalty):
         """How many features are free, or 0 if that is not known until the program runs."""
         with jax.ensure_compile_time_eval():
             count = jnp.sum(self._diagonal() == 0)
-        return 0 if isinstance(count, jax.core.Tracer) else int(count)
+        return 0 if arrays.is_traced(count) else int(count)
 
     def _is_valid(self) -> Bool[Array, ""]:
         return jnp.all((self._diagonal() >= 0) & (self._diagonal() < jnp.inf))

@@ -139,7 +139,7 @@ def lanczos(
         s, turn = rest / pivot, onward / pivot
         rest = -turn * rest
         # ‖Re z‖² = (‖z‖² + Re zᵀz)/2, so the unconjugated products are followed too.
-        paired = _lengths(*paired, turn, s, conjugate=False)
+        paired = _lengths(paired[0], paired[1], paired[2], turn, s, conjugate=False)
         xx, xp, pp = _lengths(xx, xp, pp, turn, s)
         square = jnp.maximum((xx + paired[0].real) / 2, eps(floor) * xx)
         close = ~(jnp.abs(rest) > tol * floor * jnp.sqrt(square))
@@ -236,7 +236,7 @@ def _run(
         def update(i: Array, held: Array) -> Array:
             """One group of shifts. Most converge long before the last, and then cost nothing."""
             new = sum(grouped(c)[i][..., None] * held[i, :, 1 + j, None] for j, c in enumerate(kept))
-            new += matmul(grouped(parts)[i, ..., 1:].reshape(-1, block), vectors).reshape(new.shape)
+            new += matmul(grouped(parts)[i, ..., 1:].reshape(-1, block), vectors).reshape(held.shape[1:])
             return held.at[i].set(new + (jnp.arange(width) == 0)[:, None] * held[i, :, :1])
 
         busy = jnp.stack([anywhere(group) for group in grouped(~old.converged)])

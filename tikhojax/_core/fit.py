@@ -117,7 +117,7 @@ class Fit(eqx.Module):
             np.asarray(k) if isinstance(k, list) else k for k in (key if isinstance(key, tuple) else (key,))
         )
         # JAX clamps an index that is out of range. NumPy raises, so it does the indexing where it can.
-        xp = jnp if any(isinstance(k, jax.core.Tracer) for k in keys) else np
+        xp = jnp if any(arrays.is_traced(k) for k in keys) else np
         concrete = tuple(np.asarray(k) if xp is np and isinstance(k, jax.Array) else k for k in keys)
         entries = xp.arange(math.prod(self.shape)).reshape(self.shape)[concrete]
 
@@ -164,7 +164,7 @@ class Fit(eqx.Module):
 
     def check(self) -> "Fit":
         """Raise `ValueError` if any entry had a bad value, warn if any had trouble, and return this fit."""
-        if isinstance(self.status, jax.core.Tracer):
+        if arrays.is_traced(self.status):
             raise TypeError("`check` needs concrete values: return the Fit from jit or vmap, then call it.")
         report(self.status, "Fit.check")
         return self

@@ -95,8 +95,12 @@ class System(eqx.Module):
         )
 
     def _lsqr(self, products: tuple[Callable, Callable], b: Array, lam: Array, **changes: Any) -> krylov.Run:
-        settings = dict(noise=self.noise, tol=self.tol, steps=self.steps) | changes
+        settings: Any = dict(noise=self.noise, tol=self.tol, steps=self.steps) | changes
         return krylov.lsqr(*products, b, lam, **settings)
+
+    def _lanczos(self, apply: Callable, b: Array, shift: Array, factor: Array) -> krylov.Run:
+        steps = 2 * self.steps
+        return krylov.lanczos(apply, b, shift, factor=factor, floor=jnp.abs(shift), tol=self.tol, steps=steps)
 
     def _in_batches(self, function: Callable[[Any], Any], items: Any) -> Any:
         """Runs go side by side only if one cannot fill the device. In turn, none waits for another."""
@@ -109,6 +113,8 @@ class System(eqx.Module):
         self, Y: Inexact[Array, "t n"], lam: Float[Array, "l t"]
     ) -> tuple[Inexact[Array, "l t d"], Int[Array, "l t"]]:
         """The solution for each λ and target, and its status."""
+        if not lam.size:
+            return jnp.zeros((*lam.shape, self.X.shape[1]), Y.dtype), flag(lam < 0, Status.OK)
         B, lam = self._rows * self.free.remove(self.free.remove(Y)), lam / self.unit
         if self.penalty is None:
             w, status = self._in_batches(lambda pair: self._path(*pair), (B, lam.T))
@@ -146,9 +152,7 @@ class System(eqx.Module):
         Each step takes one product, not two. If A is semidefinite, as most blurs nearly are, the steps
         grow as λ^(−1/4) and not as λ^(−1/2).
         """
-        root, factor = jnp.sqrt(lam), jnp.broadcast_to(factor, lam.shape)
-        settings = dict(factor=factor, floor=root, tol=self.tol, steps=2 * self.steps)
-        return krylov.lanczos(self._apply, b, -1j * root, **settings)
+        return self._lanczos(self._apply, b, -1j * jnp.sqrt(lam), factor)
 
     def _asymmetric(self, lam: Array) -> Array:
         """Whether to do without `_by_symmetry`, whose real part drowns in the imaginary as λ vanishes."""
@@ -222,13 +226,12 @@ class System(eqx.Module):
         def by_least_squares() -> krylov.Run:
             """S⁺(Sᴴ)⁺v, with S = [A; √λ L]. It never squares S, and takes a null space in its stride."""
             products, zero = self._stacked(lam, v), jnp.zeros_like(shift)
-            half = self._lsqr(products[::-1], v, zero, tol=0.0)
+            half = self._lsqr((products[1], products[0]), v, zero, tol=0.0)
             run = self._lsqr(products, half.x[0], zero, tol=0.0)
             return run._replace(converged=run.converged & half.converged)
 
         def by_conjugate_gradients() -> krylov.Run:
-            settings = dict(factor=jnp.ones_like(shift), floor=shift, tol=self.tol, steps=2 * self.steps)
-            return krylov.lanczos(lambda w: self._adjoint(self._apply(w)), v, shift, **settings)
+            return self._lanczos(lambda w: self._adjoint(self._apply(w)), v, shift, jnp.ones_like(shift))
 
         if self.penalty is not None or krylov.whole_basis(*self.X.shape):
             run = by_least_squares()

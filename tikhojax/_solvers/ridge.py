@@ -9,6 +9,7 @@ from jaxtyping import Array, Float, Inexact, Int
 from .._base import arrays
 from .._base.batching import in_batches
 from .._base.compiled import compiled
+from .._base.shortcut import shortcut
 from .._base.status import Status, flag, report, worst
 from .._core.factors import Factors
 from .._core.fit import Fit, Solution, assemble
@@ -25,6 +26,7 @@ from ..kernels import Kernel
 from ..penalties import Penalty
 
 
+@shortcut
 def ridge(
     X: Any,
     y: Any,
