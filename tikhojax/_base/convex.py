@@ -41,12 +41,22 @@ def greatest_curvature(
     least = lax.fori_loop(0, len(offsets), lower, value(start))
     ceiling = least + jnp.sum(weights * (value(start) - least), -1, keepdims=True) / weights
 
+    def reach(side: int) -> Array:
+        """How far each entry can move to one side below its ceiling, by halving the distance's exponent."""
+
+        def narrow(i: Array, power: Array) -> Array:
+            step = jnp.exp2(5 - i.astype(Y.dtype))
+            return jnp.where(value(start + side * jnp.exp2(power)) <= ceiling, power + step, power - step)
+
+        return start + side * jnp.exp2(lax.fori_loop(0, 24, narrow, jnp.zeros_like(start)))
+
+    low, high = reach(-1), reach(1)
+
     def steeper(i: Array, best: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        a, b = anchors + offsets[i], anchors + offsets[i + 1]
+        a, b = (jnp.clip(anchors + offsets[j], low, high) for j in (i, i + 1))
         rise = slope(b) - slope(a) - 8 * eps(Y) * (jnp.abs(slope(a)) + jnp.abs(slope(b)))
         steep = jnp.fmax(curvature(a), jnp.where(b > a, rise / (b - a), 0))
-        reachable = (jnp.minimum(value(a), value(b)) <= ceiling) & (weights > 0)
-        better = reachable & (steep > best[0]) & (steep < jnp.inf)
+        better = (weights > 0) & (steep > best[0]) & (steep < jnp.inf)
         return jax.tree.map(lambda new, old: jnp.where(better, new, old), (steep, a, b), best)
 
     def halve(_: Array, cell: tuple[Array, Array]) -> tuple[Array, Array]:

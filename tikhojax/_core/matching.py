@@ -22,8 +22,8 @@ from .problem import Problem
 
 def fitted(problem: Problem, form: Form, solution: Solution) -> Inexact[Array, "*b n"]:
     """f at the rows, without the prior mean's part."""
-    matrix = form.K if isinstance(form, KernelDual) else problem.design()
-    f = times(matrix, solution.coef) + solution.intercept[..., None]
+    f = times(form.K, solution.coef) if isinstance(form, KernelDual) else problem.apply(solution.coef)
+    f = f + solution.intercept[..., None]
     return f if solution.slope is None else f + solution.slope[..., None] * problem.X[:, 0]
 
 
@@ -32,7 +32,8 @@ class Secular(NamedTuple):
 
     mu: Float[Array, " m"]
     sizes: Float[Array, "t m"]  # |uₖᵀy|, in the mean.
-    rest: Float[Array, " t"]  # The least residual.
+    rest: Float[Array, " t"]  # The least residual. Negative if modes at the level of rounding claim too much.
+    trusted: Float[Array, " t"] | float = 0.0  # Below this λ, rounding decides the residual.
 
     @staticmethod
     def of(problem: Problem, form: Form, factors: Factors, Y: Inexact[Array, "t n"]) -> "Secular":
@@ -41,18 +42,28 @@ class Secular(NamedTuple):
         if not isinstance(form, Primal):
             modes = form.modes(factors, Y)
             return Secular(mu, active * jnp.abs(modes.coefficients), jnp.sqrt(inner(modes.rest, modes.rest)))
-        moments = form._moments(factors, form._centre(Y)[0])
-        # As a difference of squares the least residual would lose half its digits. So would it if what
-        # the rounding errors of the fit leave in it were not taken out.
-        residual = Y - fitted(problem, form, form.ridge(factors, Y, jnp.zeros((1, 1), mu.dtype)))
-        residual = form._centre(residual)[0]
-        left = abs2(
-            factors.analyse(form._equations(residual, jnp.zeros_like(mu[0]), jnp.zeros_like(moments)))
+        sizes = active * safe_divide(jnp.abs(form._moments(factors, form._centre(Y)[0])), jnp.sqrt(mu))
+
+        # As |y|² less the squared sizes, the least residual would lose half its digits. So it is read from
+        # the objective at a fit, less what the modes explain and what the fit's rounding errors add.
+        lam = (factors.top * jnp.array([0, eps(mu)], mu.dtype))[:, None, None]
+        fit = form.ridge(factors, Y, lam)
+        residual = form._centre((Y - fitted(problem, form, fit)).reshape(-1, Y.shape[1]))[0].reshape(
+            2, *Y.shape
         )
-        square = inner(residual, form.weights * residual) - jnp.sum(left * factors.resolvent(0 * mu[:1]), -1)
-        return Secular(
-            mu, active * safe_divide(jnp.abs(moments), jnp.sqrt(mu)), jnp.sqrt(jnp.maximum(square, 0))
+        gradient = form._equations(residual, lam, jnp.zeros_like(fit.coef)) - lam * form._metric(fit.coef)
+        objective = inner(residual, form.weights * residual) + lam[..., 0] * fit.norm**2
+        excess = abs2(factors.analyse(gradient)) * factors.resolvent(lam) + sizes**2 * safe_divide(
+            lam, mu + lam
         )
+        sharp, safe = objective - jnp.sum(excess, -1)
+        # The fit at λ = 0 tells it best, unless that fit is so large that its residual is all rounding.
+        agree = jnp.abs(sharp - safe) <= eps(mu) ** 0.5 * objective[1] + (32 * eps(mu)) ** 2 * inner(
+            Y, form.weights * Y
+        )
+        square = jnp.where(agree, jnp.maximum(sharp, 0), safe)
+        trusted = jnp.where(agree, 0, eps(mu) ** 0.5 * lam[1, 0, 0])
+        return Secular(mu, sizes, jnp.sign(square) * jnp.sqrt(jnp.abs(square)), trusted)
 
     def for_radius(self, radius: Float[Array, "*path t"]) -> Float[Array, "*path t"]:
         """The least λ at which the norm is within `radius`."""
@@ -64,13 +75,18 @@ class Secular(NamedTuple):
 
     def for_noise(self, noise: Float[Array, "*path t"]) -> Float[Array, "*path t"]:
         """The greatest λ at which the residual is within `noise`, or 0 if there is none."""
-        sizes, room = safe_divide(self.sizes, noise[..., None]), 1 - safe_divide(self.rest, noise) ** 2
+        sizes, room = (
+            safe_divide(self.sizes, noise[..., None]),
+            1 - jnp.sign(self.rest) * safe_divide(self.rest, noise) ** 2,
+        )
 
         def beyond(lam: Array) -> Array:
             return jnp.sum((sizes / (1 + self.mu / lam[..., None])) ** 2, -1) > room
 
-        slack = jnp.hypot(self.rest, jnp.sqrt(inner(self.sizes, self.sizes))) <= noise
-        return jnp.where(slack, jnp.inf, jnp.where(self.rest < noise, _first(beyond, noise), 0))
+        slack = self.rest * jnp.abs(self.rest) + inner(self.sizes, self.sizes) <= noise**2
+        return jnp.where(
+            slack, jnp.inf, jnp.where(jnp.maximum(self.rest, 0) < noise, _first(beyond, noise), 0)
+        )
 
 
 def _first(holds: Callable[[Array], Array], like: Float[Array, "*s"]) -> Float[Array, "*s"]:

@@ -128,7 +128,7 @@ def _newton(objective: Objective, state: _State, tol: Array | float) -> _Step:
     gradient = gradient if point.push is None else gradient + point.push
 
     size, forces = objective.rms(objective.prediction(point.f)), objective.rms(point.slope)
-    forces = forces + hessian.level * size if objective.ramp is None else forces
+    forces = forces + curvature.mean(frame.weights) * size if objective.ramp is None else forces
     rounding = tiny * (jnp.sqrt(frame.gram) * forces + jnp.abs(pull))
     # The rows' errors average out, but a solver that has stalled has not waited for that.
     share = jnp.where(state.stride > _doubt(size), 1, jnp.sqrt(jnp.sum(frame.weights**2)))
@@ -167,7 +167,8 @@ def _advance(objective: Objective, state: _State, step: _Step) -> tuple[Point, N
         if new.push is not None and point.push is not None:
             rate += total((new.push - point.push) * dx)
         # A long step suits the flat directions and overshoots in the rest. The next, whole, step mends that.
-        return rate if objective.cornered else jnp.where(state.count % 2 == 1, jnp.maximum(rate, 0), rate)
+        capped = (state.count % 2 == 1) & (t >= 1)
+        return rate if objective.cornered else jnp.where(capped, jnp.maximum(rate, 0), rate)
 
     left, settled = fall, step.settled
     if objective.cornered:

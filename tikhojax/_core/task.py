@@ -224,6 +224,12 @@ class ThroughRidge(Task):
             h = objective.curvature(point.f, point.slope).mean(p)
         h = jnp.where((h > jnp.finfo(h.dtype).tiny ** 0.75) & (h < jnp.inf), h, 1)
         v = f - jnp.where(point.status == Status.SEPARABLE, 0, point.slope / h)
+        if objective.kinked:
+            # On a kink the slopes are less certain than x. What they leave of the gradient must not move it.
+            frame = still.frame
+            gradient = frame.adjoint(p * point.slope) + 2 * objective.lam * frame.metric(point.x)
+            resolved = frame.gram > eps(h) * frame.top * frame.omega
+            v += frame.apply(resolved * safe_divide(gradient / h, frame.gram)) * (point.status == Status.OK)
         ridge_lam = 2 * jnp.where(lam >= 0, lam, 1) / h
         if self.problem.sample_weight is not None:  # The derivative in a weight of zero needs that row's v.
             f = still.values(still.ridge(v, frozen(ridge_lam)))

@@ -59,6 +59,7 @@ def _by_spectrum(
         root = secular.for_noise(frozen(bound))
         lam = matched(_residual_gap, params, root, (root > 0) & (root < jnp.inf))
         solution, trouble = solve_ridge(problem, form, factors, Y, lam)
+        trouble = worst(trouble, flag(jnp.any(root < secular.trusted, -1), Status.UNRESOLVED))
         rounding = 32 * eps(root) * jnp.sqrt(inner(Y, form.weights * Y))
         trouble = worst(trouble, flag(jnp.any(secular.rest > bound + rounding, -1), Status.INFEASIBLE))
     return solution, lam, worst(status, trouble)

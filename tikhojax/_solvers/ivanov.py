@@ -9,6 +9,7 @@ from .._base import arrays
 from .._base.compiled import compiled
 from .._base.derivatives import frozen
 from .._base.linalg import safe_sqrt
+from .._base.shortcut import shortcut
 from .._base.status import Status, flag, is_bad, poison, report, worst
 from .._core.factors import Factors
 from .._core.fit import Fit, assemble
@@ -25,6 +26,7 @@ from .bound import bound_fit
 from .tikhonov import gather_for
 
 
+@shortcut
 def ivanov(
     X: Any,
     y: Any,

@@ -3,6 +3,7 @@
 from typing import Any
 
 from .._base import arrays
+from .._base.shortcut import shortcut
 from .._base.status import report
 from .._core.fit import Fit
 from .._core.gather import gather
@@ -12,6 +13,7 @@ from ..penalties import Penalty
 from .bound import bound_fit
 
 
+@shortcut
 def morozov(
     X: Any,
     y: Any,

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 from .._base import arrays
 from .._base.compiled import compiled
 from .._base.derivatives import frozen, with_value
+from .._base.shortcut import shortcut
 from .._base.status import Status, flag, is_bad, report, worst
 from .._core.factors import Factors
 from .._core.fit import Fit, assemble
@@ -26,6 +27,7 @@ from .ridge import ridge_fit
 Bounds = tuple[Float[Array, "#t d"], Float[Array, "#t d"]]
 
 
+@shortcut
 def tikhonov(
     X: Any,
     y: Any,
