@@ -17,6 +17,7 @@ nav:
       - tuning.md
       - penalties.md
       - iterations.md
+      - operators.md
       - large-data.md
   - Look-up:
       - support.md
@@ -57,6 +58,7 @@ plugins:
           options:
             docstring_section_style: list
             extensions: [docs/docstrings.py]
+            filters: public
             members_order: source
             merge_init_into_class: true
             separate_signature: true

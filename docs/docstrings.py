@@ -16,3 +16,10 @@ class Markdown(griffe.Extension):
         if obj.docstring:
             text = EXAMPLE.sub(r"```pycon\n\g<0>\n```", obj.docstring.value)
             obj.docstring.value = STAR.sub(lambda match: match[1] or r"\*", text)
+
+    def on_class(self, *, cls: griffe.Class, **kwargs: Any) -> None:
+        """Shows the parameters of a constructor that comes from a private base class."""
+        found = (owner.members.get("__init__") for owner in [cls, *cls.mro()])
+        init = next((member for member in found if isinstance(member, griffe.Function)), None)
+        if init and init.parent is not cls:
+            cls.set_member("__init__", griffe.Function("__init__", parameters=init.parameters))

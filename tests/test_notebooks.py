@@ -22,6 +22,7 @@ def pictures(notebook):
 def test_notebook(path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
     monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")  # Other tests are using the other cores.
     monkeypatch.delenv("MPLBACKEND", raising=False)
     notebook = nbformat.read(path, as_version=4)
     stored = pictures(notebook)
