@@ -16,6 +16,7 @@ nav:
       - choosing.md
       - tuning.md
       - penalties.md
+      - losses-and-constraints.md
       - iterations.md
       - operators.md
       - large-data.md
@@ -25,6 +26,7 @@ nav:
       - precision.md
       - other-libraries.md
       - troubleshooting.md
+      - benchmarks.md
       - architecture.md
   - API reference:
       - api/solvers.md
