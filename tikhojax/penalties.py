@@ -163,9 +163,10 @@ class Difference(Penalty):
     order: int = eqx.field(static=True)
     shape: tuple[int, ...] | None = eqx.field(static=True)
 
-    def __init__(self, order: int = 1, shape: Sequence[int] | None = None) -> None:
+    def __init__(self, order: int = 1, shape: int | Sequence[int] | None = None) -> None:
         self.order = arrays.as_static_count(order, "order")
-        self.shape = None if shape is None else tuple(arrays.as_static_count(k, "shape", 1) for k in shape)
+        sides: Any = [shape] if shape is not None and np.ndim(shape) == 0 else shape
+        self.shape = None if shape is None else tuple(arrays.as_static_count(k, "shape", 1) for k in sides)
 
     def __call__(self, w: Inexact[Array, " d"], /) -> Inexact[Array, " k"]:
         if self.order == 0:

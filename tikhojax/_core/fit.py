@@ -149,7 +149,8 @@ class Fit(eqx.Module):
         if self._model.posterior is None:
             raise ValueError(
                 "`predict_std` needs a Fit from `ridge` that factored a dense X: not an operator, a sparse "
-                "matrix or method='cg', and only one λ if method='cholesky'."
+                "matrix or method='cg', nor a choice among Groups candidates, and only one λ if "
+                "method='cholesky'."
             )
         if is_operator(X):
             raise as_operator(X, "X").refusal("`predict_std`")
