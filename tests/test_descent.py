@@ -144,10 +144,10 @@ def test_a_loss_of_ones_own_with_features_and_junk_at_weight_zero(rng):
         def __call__(self, f, y):
             return jnp.exp(f) - y * f
 
-    x, counts, s = rng.uniform(-1, 1, (N, 1)), rng.poisson(2, N).astype(float), rng.integers(0, 3, N)
+    x, counts, s = rng.uniform(-1, 1, (N, 1)), rng.poisson(60, N).astype(float), rng.integers(0, 3, N)
     features = tj.features.Dictionary(lambda x: jnp.sin(x), lambda x: x**2)
     spoiled = (np.where(s[:, None] > 0, x, np.nan), np.where(s > 0, counts, np.inf))
-    fit = tj.gradient_descent(*spoiled, 0.1, STEPS, loss=Poisson(), features=features, sample_weight=s)
+    fit = tj.gradient_descent(*spoiled, 0.1, 3 * STEPS, loss=Poisson(), features=features, sample_weight=s)
     A, w = np.c_[np.sin(x), x**2], np.asarray(fit.coef[-1])
     assert np.all(np.diff(fit.objective) < 0)
     assert np.linalg.norm(A.T @ (s * (np.exp(A @ w) - counts)) / s.sum() + 0.2 * w) < 1e-12
