@@ -144,6 +144,13 @@ def test_a_logistic_spline(rng):
     assert abs(ours.coef.sum()) + abs(ours.coef @ x[:, 0]) < 1e-9
 
 
+def test_problems_in_several_batches(monkeypatch):
+    monkeypatch.setattr("tikhojax._core.task._HELD", 3 * N)
+    labels, lams = np.c_[TWO, 1 - TWO], LAMS[:2]
+    both, alone = fit(X, labels, lams, Logistic()), fit(X, TWO, LAMS, Logistic()).coef[:2]
+    assert error(both.coef, np.stack([alone, -alone], -1)) < 1e-8
+
+
 def test_a_sparse_matrix_and_a_spectrum_stand_in_for_x():
     dense = fit(X, TWO, LAMS, Logistic())
     assert error(fit(scipy.sparse.csr_array(X), TWO, LAMS, Logistic()).coef, dense.coef) < 1e-8
@@ -248,6 +255,10 @@ def test_classes_that_are_only_partly_separable_or_absent():
     assert fit(marked, TWO, [1e-3, 1e-9, 0], Logistic()).status.tolist() == [0, 0, Status.SEPARABLE]
     assert np.all(fit(X, np.ones(N), LAMS, Logistic()).status == Status.SEPARABLE)
     assert np.all(fit(X, THREE // 2 * 2, LAMS, Softmax(3)).status == Status.SEPARABLE)
+
+
+def test_an_empty_path():
+    assert jax.eval_shape(lambda: fit(X, THREE, [], Softmax(3)).coef).shape == (0, D, 3)
 
 
 def test_too_few_steps():

@@ -16,6 +16,7 @@ from ..penalties import Penalty, _Weighted
 from .dual import Dual
 from .factors import ACTIVE, FREE, Factors
 from .form import Form
+from .primal import Primal
 from .space import Features, Space
 
 _PROBES = 16
@@ -74,6 +75,7 @@ class Modal(Frame):
         free, active = factors.kind == FREE, (factors.kind == ACTIVE) & (factors.mu > 0)
         gram = jnp.where(free, 1, active * factors.mu)
         Z = modes.vectors * jnp.where(modes.split, safe_sqrt(gram), gram > 0)
+        assert isinstance(form, Dual | Primal)
         N = form.N if isinstance(form, Dual) else jnp.ones((len(p), int(form.intercept)), p.dtype)
         Z = jnp.hstack([Z * safe_divide(1, jnp.sqrt(p))[:, None], N])
         gram, coarse = jnp.concatenate([gram, matmul(p, N**2)]), None

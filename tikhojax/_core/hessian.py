@@ -67,7 +67,7 @@ class _Descent(NamedTuple):
     residual: Vector
     direction: Vector
     size: Number  # The residual's square, in the preconditioner's norm.
-    count: Array
+    turns: Array
 
 
 class Hessian(eqx.Module):
@@ -140,10 +140,10 @@ class Hessian(eqx.Module):
             residual = state.residual - length * Hd
             size = total(residual * inverse * residual)
             turned = inverse * residual + jnp.where(length > 0, size / state.size, 0) * d
-            return _Descent(state.x + length * d, residual, turned, size, state.count + 1)
+            return _Descent(state.x + length * d, residual, turned, size, state.turns + 1)
 
         start = _Descent(jnp.zeros_like(v), v, inverse * v, first, jnp.zeros((), int))
-        end = lax.while_loop(lambda state: anywhere(going(state)) & (state.count < most), step, start)
+        end = lax.while_loop(lambda state: anywhere(going(state)) & (state.turns < most), step, start)
         return unit * end.x, ~going(end)
 
     def _by_factoring(
@@ -186,7 +186,9 @@ def _gram_of_few(Z: Float[Array, "n m"], D: Float[Array, " n"]) -> Float[Array, 
         A, weights = jnp.take(Z, rows, 0, mode="clip"), jnp.take(D, rows, mode="fill", fill_value=0)
         return state[0] + linalg.matmul(lax.optimization_barrier(A.T * weights), A), state[1] + _CHUNK
 
-    return lax.while_loop(lambda state: state[1] < count, add, (jnp.zeros((m, m), Z.dtype), 0))[0]
+    return lax.while_loop(
+        lambda state: state[1] < count, add, (jnp.zeros((m, m), Z.dtype), jnp.zeros_like(count))
+    )[0]
 
 
 def _solve_definite(H: Float[Array, "m m"], v: Float[Array, " m"]) -> Float[Array, " m"]:

@@ -18,7 +18,7 @@ class _Bracket(NamedTuple):
     ends: tuple[Number, Number]
     rates: tuple[Number, Number]
     going: Mask
-    count: Array
+    turns: Array
 
 
 def line_search(derivative: Callable[[Number], Number], fall: Number, tol: float, wanted: Mask) -> Number:
@@ -33,14 +33,14 @@ def line_search(derivative: Callable[[Number], Number], fall: Number, tol: float
         secant = low + (high - low) * left / (left - right)
         # The length may be wrong by many orders of magnitude, so the fallback halves its logarithm.
         middle = jnp.where(
-            low > 0, jnp.sqrt(low) * jnp.sqrt(high), high / 8 ** (1 + state.count // 4).astype(t.dtype)
+            low > 0, jnp.sqrt(low) * jnp.sqrt(high), high / 8 ** (1 + state.turns // 4).astype(t.dtype)
         )
-        trusted = (state.count % 3 != 2) & (secant > low) & (secant < high)
+        trusted = (state.turns % 3 != 2) & (secant > low) & (secant < high)
         trial = jnp.where(jnp.isinf(high), beyond, jnp.where(trusted, secant, middle))
         going = (
-            state.going & ~(jnp.abs(rate) <= tol * fall) & (high > low * (1 + 1e-4)) & (state.count < _TRIALS)
+            state.going & ~(jnp.abs(rate) <= tol * fall) & (high > low * (1 + 1e-4)) & (state.turns < _TRIALS)
         )
-        return _Bracket(jnp.where(going, trial, t), (low, high), (left, right), going, state.count + 1)
+        return _Bracket(jnp.where(going, trial, t), (low, high), (left, right), going, state.turns + 1)
 
     ends = jnp.zeros_like(fall), jnp.full_like(fall, jnp.inf)
     start = _Bracket(jnp.ones_like(fall), ends, (-fall, fall), wanted, jnp.zeros((), jnp.int32))

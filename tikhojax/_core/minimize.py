@@ -52,7 +52,7 @@ class _State(NamedTuple):
     reach: Number  # The largest that f has been since it was computed afresh.
     going: Mask
     probing: Mask  # Converged, but it remains to be seen how far rounding could have moved the answer.
-    count: Array
+    turns: Array
 
 
 class _Step(NamedTuple):
@@ -86,7 +86,7 @@ def minimize(objective: Objective, start: Point, stop: Stop, wanted: Mask) -> Po
             point = point._replace(slope=slope, push=multipliers.push_at(objective, point.x))
             stride = jnp.where(moved, jnp.inf, stride)
 
-        spent = state.count + 1 >= max_steps
+        spent = state.turns + 1 >= max_steps
         status = worst(
             point.status,
             flag(unresolved, Status.UNRESOLVED),
@@ -98,7 +98,7 @@ def minimize(objective: Objective, start: Point, stop: Stop, wanted: Mask) -> Po
         going &= ~settled
         point, reach = _refreshed(objective, point, multipliers, state.reach, step.size, going)
         point, damping = point._replace(status=status), going * damping
-        return _State(point, multipliers, damping, stride, reach, going, probing, state.count + 1)
+        return _State(point, multipliers, damping, stride, reach, going, probing, state.turns + 1)
 
     multipliers, zero = Multipliers.of(objective, start), jnp.zeros_like(objective.lam)
     point = start._replace(
@@ -167,7 +167,7 @@ def _advance(objective: Objective, state: _State, step: _Step) -> tuple[Point, N
         if new.push is not None and point.push is not None:
             rate += total((new.push - point.push) * dx)
         # A long step suits the flat directions and overshoots in the rest. The next, whole, step mends that.
-        capped = (state.count % 2 == 1) & (t >= 1)
+        capped = (state.turns % 2 == 1) & (t >= 1)
         return rate if objective.cornered else jnp.where(capped, jnp.maximum(rate, 0), rate)
 
     left, settled = fall, step.settled

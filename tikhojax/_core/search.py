@@ -33,7 +33,7 @@ class _State(NamedTuple):
     high: Number
     unpenalized: Array  # The status at λ = 0, or −1 until that has been tried.
     going: Mask
-    count: Array
+    turns: Array
 
 
 def search(objective: Objective, radius: Number, stop: Stop, wanted: Mask) -> Found:
@@ -83,7 +83,7 @@ def search(objective: Objective, radius: Number, stop: Stop, wanted: Mask) -> Fo
             (last, state.excess),
         )
         unpenalized = jnp.where(zero, point.status, state.unpenalized)
-        return _State(found, excess, trial, low, high, unpenalized, state.going & ~done, state.count + 1)
+        return _State(found, excess, trial, low, high, unpenalized, state.going & ~done, state.turns + 1)
 
     one, scale = jnp.ones_like(radius), objective.usual(start) * frame.top
     trial = jnp.where(radius == 0, vanishing(scale), jnp.where(jnp.isposinf(radius), 0, scale / 100))
@@ -91,7 +91,7 @@ def search(objective: Objective, radius: Number, stop: Stop, wanted: Mask) -> Fo
     state = _State(
         found, jnp.inf * one, trial, 0 * one, jnp.inf * one, start.status - 1, wanted, jnp.zeros((), int)
     )
-    end = lax.while_loop(lambda state: anywhere(state.going) & (state.count < _TRIALS), step, state)
+    end = lax.while_loop(lambda state: anywhere(state.going) & (state.turns < _TRIALS), step, state)
     unfinished = jnp.where(end.going, jnp.maximum(end.unpenalized, Status.NOT_CONVERGED.value), 0)
     return end.found._replace(
         point=end.found.point._replace(status=worst(end.found.point.status, unfinished))

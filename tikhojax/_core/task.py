@@ -2,8 +2,9 @@
 
 import abc
 import functools
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 import equinox as eqx
 import jax
@@ -31,14 +32,16 @@ from .sensitivity import Linearized, Unknowns
 from .space import Space
 from .spectrum import data_status, filter_status, form_of
 
+F = TypeVar("F", bound=Frame)
+
 _HELD = 2**22  # Problems run side by side until an array over their rows has this many entries.
 
 
-class Task(eqx.Module):
+class Task(eqx.Module, Generic[F]):
     """The live data of a call. Each target at each λ is one problem, as are `Softmax`'s classes."""
 
     problem: Problem
-    frame: Frame
+    frame: F
     loss: Loss
     Y: Values  # Encoded. This and the two below have one entry for each target, or for each problem.
     offset: Values | None  # What the prior mean predicts.
@@ -101,11 +104,13 @@ class Task(eqx.Module):
     ) -> Any:
         """`function` of batches of problems. The axes `path + (targets,)` lead `inputs` and the results."""
         shape = (*path, len(self.Y))
-        flat = jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(shape) :]), inputs)
-        count = len(jax.tree.leaves(flat)[0])
+        count = math.prod(shape)
+        flat = jax.tree.map(lambda x: x.reshape(count, *x.shape[len(shape) :]), inputs)
+        if count == 0:  # An empty path still needs its shapes, which one blank problem gives.
+            flat = jax.tree.map(lambda x: jnp.zeros((1, *x.shape[1:]), x.dtype), flat)
         each = self.Y.shape[1] * max(self.Y.shape[2], len(self.frame.gram))
         batches = max(-(-count // max(_HELD // each, 1)), 1)
-        size = -(-count // batches)
+        size = max(-(-count // batches), 1)
 
         def batch(index: Int[Array, " e"]) -> Any:
             own = lambda task: (task.Y, task.offset, task.bounds)  # noqa: E731
@@ -113,7 +118,7 @@ class Task(eqx.Module):
             task = eqx.tree_at(own, self, picked, is_leaf=lambda leaf: leaf is None)
             return function(task, jax.tree.map(lambda x: x[index], flat))
 
-        index = jnp.minimum(jnp.arange(batches * size), count - 1).reshape(batches, size)
+        index = jnp.minimum(jnp.arange(batches * size), max(count - 1, 0)).reshape(batches, size)
         out = (
             jax.tree.map(lambda x: x[None], batch(index[0]))
             if batches == 1
@@ -138,10 +143,8 @@ def _slope(objective: Objective, f: Values, point: Point) -> Values:
     )
 
 
-class Direct(Task):
+class Direct(Task[Plain]):
     """Solved in the model's own coefficients, as bounds and operators require."""
-
-    frame: Plain
 
     def coordinates(self, coef: Array) -> Vector:
         return jnp.concatenate([coef, self.frame.space.removed(coef)], -1)
@@ -191,14 +194,13 @@ def _direct_tangent(params: tuple[Objective, Point], dparams: Any, z: Unknowns) 
     return unpack(linear_solve(jacobian, -change, lambda v: ravel_pytree(linearized.solve(unpack(v)))[0]))
 
 
-class ThroughRidge(Task):
+class ThroughRidge(Task[Modal]):
     """Solved in the modes of the squared loss.
 
     For any h > 0, the minimum is also ridge's at 2λ/h for the targets v = f − ℓ′(f)/h. So ridge turns it
     into coefficients, whatever the options, and only v needs a derivative of its own.
     """
 
-    frame: Modal
     form: Form
     factors: Factors
 
