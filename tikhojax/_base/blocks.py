@@ -16,7 +16,7 @@ from jax import lax
 from jaxtyping import Array, Float, Inexact
 
 from . import linalg
-from .linalg import adjoint, adjoint_times, matmul
+from .linalg import abs2, adjoint, adjoint_times, matmul
 from .sharding import parts
 
 T = TypeVar("T")
@@ -155,20 +155,27 @@ def gram(
 
 
 def rotate(
-    X: Inexact[Array, "n d"], mean: Inexact[Array, " d"], scale: Float[Array, " n"], V: Inexact[Array, "d m"]
-) -> Inexact[Array, "n m"]:
-    """diag(scale) (X − mean) V."""
+    X: Inexact[Array, "n d"],
+    mean: Inexact[Array, " d"],
+    scale: Float[Array, " n"],
+    V: Inexact[Array, "d m"],
+    shares: Float[Array, "k m"],
+) -> tuple[Inexact[Array, "n m"], Float[Array, "n k"]]:
+    """U = diag(scale) (X − mean) V, and Σⱼ sharesⱼ|Uᵢⱼ|² for each row of shares, while U is in cache."""
 
-    def product(X: Array, scale: Array) -> Array:
-        return matmul(scale[:, None] * (X - mean), V)
+    def product(X: Array, scale: Array) -> tuple[Array, Array]:
+        U = matmul(scale[:, None] * (X - mean), V)
+        return U, jnp.stack([jnp.sum(abs2(U) * row, 1) for row in shares], 1)
 
-    def part(X: Array, scale: Array) -> Array:
+    def part(X: Array, scale: Array) -> tuple[Array, Array]:
         n, b = len(X), min(_ROWS, len(X))
 
-        def fill(i: Array, out: Array) -> Array:
-            return lax.dynamic_update_slice_in_dim(out, product(*_block(i, b, X, scale)), i * b, 0)
+        def fill(i: Array, out: tuple[Array, Array]) -> tuple[Array, Array]:
+            write = lambda whole, block: lax.dynamic_update_slice_in_dim(whole, block, i * b, 0)  # noqa: E731
+            return jax.tree.map(write, out, product(*_block(i, b, X, scale)))
 
-        return lax.fori_loop(0, -(-n // b), fill, jnp.zeros((n, V.shape[1]), X.dtype))
+        start = jnp.zeros((n, V.shape[1]), X.dtype), jnp.zeros((n, len(shares)), scale.dtype)
+        return lax.fori_loop(0, -(-n // b), fill, start)
 
     return _by_platform(len(X), lambda: product(X, scale), lambda: _joined(_on_parts(part, X, scale)))
 

@@ -98,6 +98,8 @@ class Primal(Form):
     def _pull(self, Y: Array | None, x: Array | None) -> Array:
         """AᴴP(y − Ax), where None stands for zero."""
         A = self.centred
+        if x is not None and x.size > A.shape[1] ** 2:  # With more vectors than columns, AᴴPA is the cheaper.
+            return (0 if Y is None else self._pull(Y, None)) - times(Rotated(A, self.weights).gram(), x)
         return adjoint_times(A, self.weights * ((0 if Y is None else Y) - (0 if x is None else times(A, x))))
 
     def _equations(self, Y: Array, lam: Array, x: Array) -> Array:
@@ -235,7 +237,9 @@ class Primal(Form):
         return self.intercept + factors.count(FREE)
 
     def status(self) -> Int[Array, ""]:
-        return range_status(self.inputs)
+        # NaN and ∞ show in a mean, which spares two passes over X.
+        mean = self.shift if self.intercept else matmul(self.weights, self.inputs)
+        return range_status(jnp.append(0 * jnp.abs(mean), jnp.max(jnp.abs(self.inputs))))
 
 
 def _explained(args: tuple[Primal, Array, Array]) -> Array:

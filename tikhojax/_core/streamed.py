@@ -26,7 +26,7 @@ from . import tall
 from .expanded import check_held
 from .factors import NOISE, Factors, over_path
 from .primal import Primal
-from .problem import Method, Problem
+from .problem import Method, Problem, range_status
 from .streamed_view import StreamedModes, StreamedRotated
 
 T = TypeVar("T")
@@ -253,6 +253,9 @@ class Streamed(Primal):
             )
 
         return lax.cond(factors.extra.stable, corrected, lambda: moments)
+
+    def status(self) -> Array:
+        return range_status(self.inputs)
 
     def modes(self, factors: Factors, Y: Array) -> Any:
         Y = self._centre(Y)[0]

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Inexact
 
 from .._base import blocks, linalg
 from .._base.arrays import eps
-from .._base.batching import anywhere
+from .._base.batching import anywhere, in_chunks
 from .._base.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, times
 from ..filters import Filter, Tikhonov
 from ..penalties import Penalty
@@ -99,17 +99,17 @@ def _by_eigh(
 
     split = top < limit / 4 * factors.mu[-1]
     W = factors.basis * jnp.where(split, lax.rsqrt(factors.mu), 1)
-    vectors = blocks.rotate(gram.X, gram.mean, jnp.sqrt(gram.weights), W)
+    shares = [jnp.ones_like(factors.mu)]
+    if isinstance(filter, Tikhonov):
+        shares.append(factors.gains(filter) * jnp.where(split, factors.mu, 1))
+    vectors, leverages = blocks.rotate(gram.X, gram.mean, jnp.sqrt(gram.weights), W, jnp.stack(shares))
     whole = 1 - gram.intercept * gram.weights
-    slack = whole - split * jnp.sum(abs2(vectors), 1)
+    slack = whole - split * leverages[:, 0]
     factors = factors.replace(extra=Rows(vectors, slack, split), blur=jnp.zeros_like(top))
     condition = jnp.where(split, top / factors.mu[-1], condition)
 
     # 1 − leverage and the residual are differences here, so neither may be small.
-    room = 1.0
-    if isinstance(filter, Tikhonov):
-        shares = factors.gains(filter) * jnp.where(split, factors.mu, 1)
-        room = jnp.min(whole - jnp.sum(abs2(vectors) * shares, 1))
+    room = jnp.min(whole - leverages[:, 1]) if isinstance(filter, Tikhonov) else 1.0
     total, gains = inner(gram.Y, gram.weights * gram.Y), over_path(factors.gains, filter)
     misfit = total - times(abs2(moments), gains * (2 - factors.mu * gains))
     cancels = ~split & jnp.any(misfit < 10 * eps(top) * condition * total)
@@ -119,14 +119,19 @@ def _by_eigh(
 def _by_svd(gram: Gram, whiten: tuple[Array, Array] | None, rows: bool) -> Factors:
     (n, d), root, k = gram.X.shape, jnp.sqrt(gram.weights), int(gram.intercept)
     # The constant goes first, so that every other column of Q is orthogonal to it to the last digit.
-    Q, R = blocks.qr(root[:, None] * jnp.hstack([jnp.ones((n, k), gram.X.dtype), gram.X - gram.mean]))
+    # A few targets go last, which gives Qᴴy with no need to form Q.
+    along = not rows and len(gram.Y) <= d and gram.Y.dtype == gram.X.dtype
+    columns = [jnp.ones((n, k), gram.X.dtype), gram.X - gram.mean] + [gram.Y.T] * along
+    Q, R = blocks.qr(root[:, None] * jnp.hstack(columns))
+    R, projected = R[: d + k, : d + k], R[: d + k, d + k :].T
     m = len(R)
     R = jnp.pad(R[k:, k:], ((0, d + k - m), (0, 0)))
     factors, U = from_root(R, gram.mean, whiten)
     U = jnp.pad(U[: m - k], ((k, 0), (0, 0)))
 
     if not rows:
-        return factors.replace(extra=lengths(factors) * adjoint_times(U, adjoint_times(Q, root * gram.Y)))
+        projected = projected if along else adjoint_times(Q, root * gram.Y)
+        return factors.replace(extra=lengths(factors) * adjoint_times(U, projected))
     vectors = matmul(Q, U)
     return factors.replace(extra=Rows(vectors, _slack(vectors, gram.intercept * root), jnp.array(True)))
 
@@ -171,6 +176,10 @@ def _slack(U: Inexact[Array, "n d"], constant: Float[Array, " n"]) -> Float[Arra
     leverage = constant**2 + jnp.sum(abs2(U), 1)
     # A projector has h(1 − h) = Σⱼ≠ᵢ |Hᵢⱼ|², and that sum has no cancellation.
     highest, index = blocks.largest(leverage, min(len(U), U.shape[1] + 2))
-    H = matmul(U, adjoint(U[index])) + constant[:, None] * constant[index]
-    others = jnp.sum(jnp.where(jnp.arange(len(U))[:, None] == index, 0, abs2(H)), 0)
+
+    def off_diagonal(index: Array) -> Array:
+        H = matmul(U, adjoint(U[index])) + constant[:, None] * constant[index]
+        return jnp.sum(jnp.where(jnp.arange(len(U))[:, None] == index, 0, abs2(H)), 0)
+
+    others = in_chunks(off_diagonal, index, max(len(index) // 4, 64))
     return (1 - leverage).at[index].set(jnp.where(highest > 0.5, safe_divide(others, highest), 1 - highest))
