@@ -179,37 +179,26 @@ class Primal(Form):
         rows = factors.extra
         degenerate = isinstance(rows, tall.Rows) and jnp.any(self.live & (rows.slack < eps(p) ** 0.5))
 
-        def view(filter: Filter) -> View:
-            if isinstance(filter, Tikhonov):
-                lam = nudged(factors, filter.lam, jnp.asarray(degenerate))
-                M, known = G + lam * Omega, jnp.diag(factors.resolvent(frozen(lam))).astype(G.dtype)
-                H = inverse(M, known)
-                dof = self.intercept + jnp.sum(H * G.T).real
-            else:
-                H, penalized = perturbation.response(factors, filter, *self._changes(G, Omega))
-                dof = free + penalized
+        def read(H: Array, dof: Array) -> View:
             z = times(H, moments)
             fitted, spread = A.read(z, H)
             w, residual, leverage = times(W, z), Y - fitted, p * (self.intercept + spread)
-            common = View(
-                residual,
-                residual / (1 - dof / n),
-                dof,
-                leverage,
-                w,
-                self.squared_norm,
-                solution=self._solution(factors, w, offset),
-            )
-            if not isinstance(filter, Tikhonov):
-                return common
+            inflated, solution = residual / (1 - dof / n), self._solution(factors, w, offset)
+            return View(residual, inflated, dof, leverage, w, self.squared_norm, solution=solution)
 
-            objective = inner(residual, p * residual) + lam * self.squared_norm(w)
-            return common._replace(
-                left_out=residual / (1 - leverage),
-                log_volume=(n - free) * jnp.log(objective)
-                + log_det(M, known)
-                - self._log_prior(factors, G, Omega),
+        def view(filter: Filter) -> View:
+            if not isinstance(filter, Tikhonov):
+                H, penalized = perturbation.response(factors, filter, *self._changes(G, Omega))
+                return read(H, free + penalized)
+            lam = nudged(factors, filter.lam, jnp.asarray(degenerate))
+            M, resolvent = G + lam * Omega, jnp.diag(factors.resolvent(frozen(lam))).astype(G.dtype)
+            H = inverse(M, resolvent)
+            found = read(H, self.intercept + jnp.sum(H * G.T).real)
+            objective = inner(found.residual, p * found.residual) + lam * self.squared_norm(found.vector)
+            volume = (
+                (n - free) * jnp.log(objective) + log_det(M, resolvent) - self._log_prior(factors, G, Omega)
             )
+            return found._replace(left_out=found.residual / (1 - found.leverage), log_volume=volume)
 
         return view
 

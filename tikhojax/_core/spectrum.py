@@ -226,7 +226,7 @@ def decompose(
         raise ValueError(
             "`decompose` and `method='cholesky'` cannot be combined: a Cholesky factor has no spectrum."
         )
-    options = dict(
+    options: dict[str, Any] = dict(
         intercept=intercept, sample_weight=sample_weight, kernel=kernel, features=features, penalty=penalty
     )
     spectrum = _decompose(expanded(prepare(X, method=method, **options)))

@@ -76,7 +76,7 @@ def stand_in(summary: Summary, y: Any, **options: Any) -> tuple[Problem, Inexact
     X, y, weights, verdict = _rows(summary._single())
     problem = prepare(X, y, sample_weight=weights, **options)
     fields = {field.name: getattr(problem, field.name) for field in dataclasses.fields(problem)}
-    known = dict(
+    known: dict[str, Any] = dict(
         rows=frozen(summary.count), verdict=verdict, mapping=summary._features, columns=summary._columns
     )
     return Summarized(**fields, **known), y

@@ -43,9 +43,7 @@ class StreamedRotated(eqx.Module):
         alpha = times(self.TW, z)
         return self.form._each(lambda B: times(B - self.centre, alpha).T).T
 
-    def read(
-        self, z: Inexact[Array, "t d"], H: Inexact[Array, "d d"]
-    ) -> tuple[Array, Bool, Float[Array, " n"]]:
+    def read(self, z: Inexact[Array, "t d"], H: Inexact[Array, "d d"]) -> tuple[Array, Float[Array, " n"]]:
         return self.fitted(z), self.each(lambda A: inner(A, matmul(A, H)))
 
 

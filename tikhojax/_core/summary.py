@@ -58,7 +58,7 @@ class Summary(eqx.Module):
                     f"{describe(self)} and {describe(other)}."
                 )
         merged, same = _merge(self, other)
-        if not isinstance(same, jax.core.Tracer) and not same:
+        if not arrays.is_traced(same) and not same:
             raise ValueError(
                 "Summaries cannot be merged unless `features` and `penalty` hold the same values."
             )
@@ -77,7 +77,7 @@ class Summary(eqx.Module):
         return with_value(self._root, matmul(adjoint(R), R))
 
     def __repr__(self) -> str:
-        known = not isinstance(self.count, jax.core.Tracer) and np.ndim(self.count) == 0
+        known = not arrays.is_traced(self.count) and np.ndim(self.count) == 0
         rows = f"{float(self.count):,.0f}" if known else "some"
         return (
             f"Summary of {rows} rows, with X of {self._columns} columns and y of shape {self._targets} each"
@@ -158,9 +158,9 @@ def _summarize(problem: Problem, y: Array) -> Summary:
     )
     origin, offset = mix(origin)[0], mix(offset)[0]
     moments = frozen(origin), offset + (origin - frozen(origin)), root
-    moments = jax.tree.map(lambda x: jnp.where(empty, 0, x), moments)
+    origin, offset, root = (jnp.where(empty, 0, x) for x in moments)
     count, statics = jnp.sum(s > 0).astype(float), (X.shape[1], y.shape[1:], problem.intercept)
-    return Summary(count, status, jnp.sum(s), *moments, given.features, given.penalty, *statics)
+    return Summary(count, status, jnp.sum(s), origin, offset, root, given.features, given.penalty, *statics)
 
 
 def summarize(

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Inexact
 
 from .._base import blocks, linalg
 from .._base.arrays import eps
-from .._base.batching import anywhere, in_chunks
+from .._base.batching import anywhere
 from .._base.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, times
 from ..filters import Filter, Tikhonov
 from ..penalties import Penalty
@@ -176,10 +176,6 @@ def _slack(U: Inexact[Array, "n d"], constant: Float[Array, " n"]) -> Float[Arra
     leverage = constant**2 + jnp.sum(abs2(U), 1)
     # A projector has h(1 − h) = Σⱼ≠ᵢ |Hᵢⱼ|², and that sum has no cancellation.
     highest, index = blocks.largest(leverage, min(len(U), U.shape[1] + 2))
-
-    def off_diagonal(index: Array) -> Array:
-        H = matmul(U, adjoint(U[index])) + constant[:, None] * constant[index]
-        return jnp.sum(jnp.where(jnp.arange(len(U))[:, None] == index, 0, abs2(H)), 0)
-
-    others = in_chunks(off_diagonal, index, max(len(index) // 4, 64))
+    H = matmul(U, adjoint(U[index])) + constant[:, None] * constant[index]
+    others = jnp.sum(jnp.where(jnp.arange(len(U))[:, None] == index, 0, abs2(H)), 0)
     return (1 - leverage).at[index].set(jnp.where(highest > 0.5, safe_divide(others, highest), 1 - highest))
