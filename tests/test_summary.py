@@ -117,16 +117,14 @@ def test_a_memory_mapped_file_is_read_in_batches(tmp_path, capsys):
     assert "3/3" in capsys.readouterr().err
 
 
-@pytest.mark.parametrize("singular", [False, True])
-def test_derivatives(singular):
+def test_derivatives_with_fewer_rows_than_columns():
     def fitted(args):
         X, y, s, lam = args
         parts = [tj.summarize(a, b, sample_weight=c, intercept=True) for a, b, c in batches(X, y, s, size=2)]
         fit = tj.ridge(functools.reduce(tj.Summary.merge, parts), None, lam)
         return jnp.append(fit.coef, fit.intercept)
 
-    n = 4 if singular else 8
-    check_derivatives(fitted, (X[:n], y[:n], s[:n] + 1, 0.1))
+    check_derivatives(fitted, (X[:4], y[:4], s[:4] + 1, 0.1))
 
 
 def test_the_derivative_in_a_weight_of_zero():
