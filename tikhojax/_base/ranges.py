@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
@@ -22,7 +21,7 @@ _RANGES: dict[str, Callable[[Any], Any]] = {
 def within(value: Any, name: str, bounds: str, dtype: Any = float) -> Float[Array, "..."]:
     """A real parameter as a floating array. Entries out of range raise if concrete, and are NaN if traced."""
     holds, array = _RANGES[bounds], arrays.numbers(value, name)
-    if not isinstance(array, jax.core.Tracer) and not jnp.iscomplexobj(array):
+    if not arrays.is_traced(array) and not jnp.iscomplexobj(array):
         known = np.asarray(array)
         if not np.all(holds(known)):
             raise ValueError(f"`{name}` must be {bounds}, got {known[~holds(known)][0]}.")

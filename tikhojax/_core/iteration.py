@@ -98,6 +98,8 @@ def fit_iterates(
     loss._check(y, np.zeros((), problem.X.dtype), problem.prior_mean, init)
     lam = arrays.as_real(lam, "lam", dtype)
     radius = None if radius is None else arrays.as_real(radius, "radius", dtype)
+    if lam.size == 0:
+        raise ValueError(f"`lam` must have at least one entry, got shape {lam.shape}.")
     return run_iteration(method, problem, y, loss, init, lam, radius, as_steps(steps, max_steps))
 
 
