@@ -93,6 +93,6 @@ def stream(batches):
 WORKLOADS = [
     Workload("Nyström path of 50 λ, 200,000 rows, 1,000 centres", nystrom_path, 2.5),
     Workload("Nyström path of 50 λ, 1,000,000 rows, 1,000 centres", million_rows),
-    Workload("summary of 10 batches of 20,000 × 100", stream(10)),
-    Workload("summary of 100 batches of 20,000 × 100", stream(100)),
+    Workload("summary of 4 batches of 20,000 × 100", stream(4)),
+    Workload("summary of 40 batches of 20,000 × 100", stream(40)),
 ]
