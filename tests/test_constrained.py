@@ -136,3 +136,12 @@ def test_a_radius_tames_separable_classes():
     assert np.all(hard.status == Status.OK) and not hard.lam[2:].any()
     assert error(np.min((2 * labels - 1) * hard[3].predict(X)), 1.0) < 1e-9
     assert error(hard.coef[3], hard.coef[2]) < 1e-9
+
+
+def test_a_radius_that_rounding_decides_is_flagged(rng):
+    x = np.sort(rng.uniform(0, 3, (40, 1)), 0).astype(np.float32)
+    y = (np.sin(2 * x[:, 0]) + 0.1 * rng.standard_normal(40)).astype(np.float32)
+    radii = np.array([1, 2, 3, 4, 6, 10])
+    with pytest.warns(tj.TroubleWarning, match="UNRESOLVED"):
+        fit = tj.ivanov(x, y, radii, kernel=tj.kernels.RBF(), intercept=True)
+    assert fit.status[0] == 0 and np.all((np.abs(fit.norm / radii - 1) < 2e-3) | (fit.status != 0))

@@ -154,3 +154,12 @@ def test_filter_factors():
 def test_a_basis_too_large_is_refused():
     with tj.dense_limit(1e-7), pytest.raises(ValueError, match=r"8 basis vectors.*reorthogonalize=False"):
         tj.conjugate_gradient(X, y, 0.0, 100)
+
+
+@pytest.mark.parametrize("singular_values", [[1, 1, 1e-4, 1e-4], [1, 1, 1, 1]])
+def test_past_convergence_the_derivative_is_right_at_small_ties(rng, singular_values):
+    U, V = np.linalg.qr(rng.standard_normal((20, 4)))[0], np.linalg.qr(rng.standard_normal((4, 4)))[0]
+    A, b, dA = U * singular_values @ V.T, rng.standard_normal(20), rng.standard_normal((20, 4))
+    P = np.linalg.pinv(A)
+    _, change = jax.jvp(lambda A: tj.conjugate_gradient(A, b, 0.0, 10).coef, (A,), (dA,))
+    assert error(change, P @ (P.T @ dA.T @ (b - A @ P @ b) - dA @ P @ b)) < 1e-6

@@ -2,8 +2,11 @@
 
 from typing import Any
 
+import numpy as np
 from jaxtyping import Array, Inexact
 
+from .._base import arrays
+from ..losses import Loss, Softmax, Squared
 from .expanded import expanded
 from .factors import Factors
 from .problem import Problem, as_targets, prepare
@@ -30,3 +33,19 @@ def gather(X: Any, y: Any, **options: Any) -> tuple[Problem, Factors | None, Ine
             raise ValueError(f"`{name}` cannot be combined with a Spectrum as `X`: give it to `decompose`.")
     problem = X._problem.with_prior_mean(prior_mean, y)
     return problem, X._factors, as_targets(y, len(problem.X), problem.dtype)
+
+
+def gather_for(
+    loss: Loss, X: Any, y: Any, *, prior_mean: Any = None, **options: Any
+) -> tuple[Problem, Factors | None, Array]:
+    """`gather`, with the checks that depend on the loss."""
+    arrays.require(loss, Loss, "loss", "tj.losses.Logistic()")
+    if isinstance(loss, Softmax):  # Its prior mean has a column for each class, where y has one in all.
+        problem, factors, y = gather(X, y, **options)
+        problem = problem.with_prior_mean(prior_mean, np.empty((0, loss.num_classes)))
+    else:
+        problem, factors, y = gather(X, y, prior_mean=prior_mean, **options)
+    loss._check(y, problem.X, problem.prior_mean, problem.penalty)
+    if not isinstance(loss, Squared):
+        problem.require_rows(f"`loss` {type(loss).__name__}")
+    return problem, factors, y

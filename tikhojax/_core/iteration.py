@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float, Inexact, Int
 
 from .._base import arrays
@@ -21,9 +20,9 @@ from .._base.compiled import compiled
 from .._base.derivatives import frozen
 from .._base.linalg import safe_sqrt
 from .._base.status import Status, flag, worst
-from ..losses import Loss, Squared
+from ..losses import Loss
 from .fit import Fit, Solution, assemble
-from .gather import gather
+from .gather import gather_for
 from .loop import Steps, as_steps
 from .problem import Problem
 from .risk import Point, Pointwise, Risk
@@ -87,15 +86,12 @@ def fit_iterates(
     **options: Any,
 ) -> Fit:
     """Check the arguments and run. The caller reports the status."""
-    problem, _, y = gather(X, y, **options)
+    problem, _, y = gather_for(loss, X, y, **options)
     if problem.penalty is not None:
         raise ValueError("The iterations take no `penalty`, and this `X` was made with one. Use `tikhonov`.")
     dtype = problem.dtype
-    arrays.require(loss, Loss, "loss", "tj.losses.Logistic()")
-    if not isinstance(loss, Squared):
-        problem.require_rows(f"`loss` {type(loss).__name__}")
     init = None if init is None else arrays.as_inexact(init, "init", dtype)
-    loss._check(y, np.zeros((), problem.X.dtype), problem.prior_mean, init)
+    loss._check(y, init)
     lam = arrays.as_real(lam, "lam", dtype)
     radius = None if radius is None else arrays.as_real(radius, "radius", dtype)
     if lam.size == 0:

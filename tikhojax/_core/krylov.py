@@ -1,5 +1,6 @@
 """Conjugate gradients and minimal residuals on a Krylov basis, and their filter factors."""
 
+import functools
 from typing import NamedTuple
 
 import equinox as eqx
@@ -143,15 +144,22 @@ def _as_solution(process: Process, lam: Array, x: Array, solved: Bool[Array, "s 
         idle = solved & (metric == 0)
         x = jnp.where(idle, frozen(safe_divide(-process.image(x, process.y), lam)), x)
     root = jnp.sqrt(metric)
-    # The floor leaves alone the directions in which M is singular.
-    shift = jnp.maximum(lam, eps(lam) ** 0.5 * jnp.where(top > 0, top, 1))
+    # With a floor on λ, M⁻¹ is taken as (M + floor)⁻¹M(M + floor)⁻¹, which leaves alone the directions in
+    # which M is singular. Repeating the step removes what the floor takes from the others.
+    shift = jnp.maximum(lam, eps(lam) ** 0.75 * jnp.where(top > 0, top, 1))
+
+    def shifted(by: Array, z: Array) -> Array:
+        return root * process.image(safe_divide(z, root)) + by * z
+
+    def solve(z: Array) -> Array:
+        return cg(functools.partial(shifted, shift), z, tol=eps(lam) ** 0.75)[0]
 
     def newton(x: Array, solved: Array) -> Array:
-        excess = jnp.where(solved, root * (process.image(x, process.y) + lam * x), 0)
-        step, _ = cg(
-            lambda z: root * process.image(safe_divide(z, root)) + shift * z, excess, tol=eps(lam) ** 0.75
-        )
-        return x - jnp.where(solved, safe_divide(step, root), 0)
+        def step(_: int, x: Array) -> Array:
+            excess = jnp.where(solved, root * (process.image(x, process.y) + lam * x), 0)
+            return x - jnp.where(solved, safe_divide(solve(shifted(lam, solve(excess))), root), 0)
+
+        return lax.fori_loop(0, 3, step, x)
 
     return with_value(jax.vmap(newton)(x, solved), x)
 

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Inexact
 from .._base.arrays import eps
 from .._base.derivatives import directional, frozen, implicit, moves, with_value
 from .._base.linalg import abs2, inner, safe_divide, times
+from .._base.status import poison
 from .factors import ACTIVE, Factors
 from .fit import Solution
 from .form import Form
@@ -137,3 +138,8 @@ def shrunk(problem: Problem, solution: Solution, where: Bool[Array, "*path #t"])
     """`solution`, with exact zeros for the values that `vanishing` has left tiny."""
     coef = solution.coef if problem.penalty is not None else jnp.where(where[..., None], 0, solution.coef)
     return with_value(solution, solution.replace(coef=coef, norm=jnp.where(where, 0, solution.norm)))
+
+
+def untold(solution: Solution, where: Bool[Array, "*path #t"]) -> Solution:
+    """`solution`, with derivatives of NaN in the marked entries."""
+    return with_value(poison(solution, where), solution)

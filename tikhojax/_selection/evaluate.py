@@ -15,7 +15,7 @@ from .._base.batching import in_batches
 from .._base.compiled import compiled
 from .._base.shortcut import shortcut
 from .._base.status import Status, poison, report
-from .._core.gather import gather
+from .._core.gather import gather_for
 from .._core.loop import round_up
 from .._core.problem import Method, Problem, as_flag
 from .._core.spectrum import as_filter
@@ -133,21 +133,16 @@ def plan(
     if isinstance(penalty, Groups) and penalty.p.ndim == 2 and len(penalty.p):
         with jax.ensure_compile_time_eval():  # The route must suit the candidate with the most free features.
             candidates, options["penalty"] = penalty.p, Groups(penalty.ids, jnp.min(penalty.p, 0))
-    problem, factors, y = gather(X, y, **options)
+    problem, factors, y = gather_for(loss, X, y, **options)
     filter = as_filter(0.0 if grid is None else grid, problem.dtype)
     if filter._parameter.size == 0:
         raise ValueError(f"`grid` must have at least one entry, got shape {filter._parameter.shape}.")
 
-    arrays.require(loss, Loss, "loss", "tj.losses.Logistic()")
-    loss._check(y, problem.X)
-    if not isinstance(loss, Squared):
-        problem.require_rows(f"`loss` {type(loss).__name__}")
-        if not isinstance(filter, Tikhonov):
-            raise ValueError(
-                f"`grid` {type(filter).__name__} cannot be combined with `loss` {type(loss).__name__}: "
-                "a filter is for the squared loss. To stop early, score a path from `gradient_descent` "
-                "on held-out rows."
-            )
+    if not isinstance(loss, Squared) and not isinstance(filter, Tikhonov):
+        raise ValueError(
+            f"`grid` {type(filter).__name__} cannot be combined with `loss` {type(loss).__name__}: a filter "
+            "is for the squared loss. To stop early, score a path from `gradient_descent` on held-out rows."
+        )
     if as_flag(per_target, "per_target") and (y.ndim == 1 or loss._coupled):
         raise ValueError(
             f"With `per_target`, `y` must have shape (n, t), of separate targets; got {y.shape}."

@@ -54,6 +54,11 @@ def _by_spectrum(
         lam = jnp.where(jnp.isinf(root), vanishing(factors.top), root)
         lam = matched(_norm_gap, params, lam, root > 0)
         solution, trouble = solve_ridge(problem, form, factors, Y, lam)
+        # Modes at the level of rounding can hold much of a kernel fit's norm.
+        missed = (
+            (root > 0) & (root < jnp.inf) & (jnp.abs(solution.norm - bound) > 4 * eps(root) ** 0.5 * bound)
+        )
+        trouble = worst(trouble, flag(jnp.any(missed, -1), Status.UNRESOLVED))
         solution, lam = shrunk(problem, solution, jnp.isinf(root)), jnp.where(jnp.isinf(root), jnp.inf, lam)
     else:
         root = secular.for_noise(frozen(bound))

@@ -13,7 +13,8 @@ from .._base.shortcut import shortcut
 from .._base.status import Status, flag, is_bad, poison, report, worst
 from .._core.factors import Factors
 from .._core.fit import Fit, assemble
-from .._core.matching import matched, shrunk
+from .._core.gather import gather_for
+from .._core.matching import matched, shrunk, untold
 from .._core.minimize import Stop
 from .._core.problem import Problem
 from .._core.search import search
@@ -23,7 +24,6 @@ from ..kernels import Kernel
 from ..losses import Loss, Squared
 from ..penalties import Penalty
 from .bound import bound_fit
-from .tikhonov import gather_for
 
 
 @shortcut
@@ -83,6 +83,8 @@ def _by_search(
         lam = matched(_gap, (task, point, radius), lam, ~slack)
         solution, status = task.solution(point, lam)
         lam = jnp.where(slack, 0, jnp.where(radius == 0, jnp.inf, lam))
+        if not loss._smooth and problem.intercept:  # Beside the intercept, f is too faint to tell its kinks.
+            solution = untold(solution, radius[..., 0] == 0)
         return shrunk(task.problem, solution, jnp.isinf(lam[..., 0])), lam.ravel(), status
 
     inputs = tuple(

@@ -14,7 +14,7 @@ from .._base.shortcut import shortcut
 from .._base.status import Status, flag, is_bad, report, worst
 from .._core.factors import Factors
 from .._core.fit import Fit, assemble
-from .._core.gather import gather
+from .._core.gather import gather_for
 from .._core.minimize import Stop, minimize
 from .._core.problem import Problem
 from .._core.task import Task, by_target, grouped
@@ -80,22 +80,6 @@ def tikhonov(
     )
     report(fit.status, "tikhonov")
     return fit
-
-
-def gather_for(
-    loss: Loss, X: Any, y: Any, *, prior_mean: Any, **options: Any
-) -> tuple[Problem, Factors | None, Array]:
-    """`gather`, with the checks that depend on the loss."""
-    arrays.require(loss, Loss, "loss", "tj.losses.Logistic()")
-    if isinstance(loss, Softmax):  # Its prior mean has a column for each class, where y has one in all.
-        problem, factors, y = gather(X, y, **options)
-        problem = problem.with_prior_mean(prior_mean, np.empty((0, loss.num_classes)))
-    else:
-        problem, factors, y = gather(X, y, prior_mean=prior_mean, **options)
-    loss._check(y, problem.X, problem.prior_mean, problem.penalty)
-    if not isinstance(loss, Squared):
-        problem.require_rows(f"`loss` {type(loss).__name__}")
-    return problem, factors, y
 
 
 def _coef_shape(problem: Problem, y: Array, loss: Loss) -> tuple[int, ...]:
