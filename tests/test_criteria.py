@@ -73,6 +73,7 @@ def test_the_toolboxes_rules(rule, penalty):
         assert best.parameter == pytest.approx(theirs, rel=1e-4) and not best.at_edge
 
 
+@pytest.mark.filterwarnings("ignore:select. UNRESOLVED")  # Its grids reach down to rounding.
 def test_the_smoothest_minimum_is_the_last_on_the_toolboxes_curve():
     moved = []
     for data, level in [(toolbox(name), level) for name in PROBLEMS for level in ["n2", "n3"]]:

@@ -250,3 +250,14 @@ def test_pivoting_beats_uniform_draws_on_uneven_clusters(rng):
 def test_messages(call, kind, text):
     with pytest.raises(kind, match=text):
         call()
+
+
+def test_features_that_cannot_be_held_are_refused():
+    X, y = jax.ShapeDtypeStruct((2_000_000, 30), float), jax.ShapeDtypeStruct((2_000_000,), float)
+    cubic = tj.features.Polynomial(3)
+    with pytest.raises(ValueError, match=r"2,000,000 × 5,45\d matrix of features.*summarize"):
+        jax.eval_shape(lambda X, y: tj.ridge(X, y, 0.1, features=cubic), X, y)
+    assert jax.eval_shape(lambda X, y: tj.summarize(X, y, features=cubic), X, y).count.shape == ()
+    many = tj.features.Nystrom(tj.kernels.RBF(), np.zeros((40_000, 3)))
+    with pytest.raises(ValueError, match=r"40,000 × 40,000.*fewer centres"):
+        tj.ridge(np.zeros((10, 3)), np.zeros(10), 0.1, features=many)

@@ -12,14 +12,7 @@ from sklearn.metrics.pairwise import rbf_kernel
 
 import tikhojax as tj
 
-from .helpers import (
-    direct_kernel_ridge,
-    direct_ridge,
-    error,
-    reference,
-    regression,
-    with_spectrum,
-)
+from .helpers import direct_kernel_ridge, direct_ridge, error, reference, regression, with_spectrum
 
 N, D = 40, 8
 X, y = regression(np.random.default_rng(5), N, D)

@@ -281,3 +281,12 @@ def test_what_needs_entries_says_so(rng):
 def test_importing_does_not_load_lineax():
     code = "import sys, tikhojax; sys.exit('lineax' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code], timeout=120, check=False).returncode == 0
+
+
+def test_a_frequent_sparse_column_does_not_drift_in_float32(rng):
+    n = 10**6
+    column = rng.choice(4, n, p=[0.7, 0.1, 0.1, 0.1])
+    X = scipy.sparse.csr_matrix((np.ones(n, np.float32), (np.arange(n), column)))
+    shares = np.bincount(column) / n
+    fit = tj.ridge(X, (column + 1).astype(np.float32), 1e-3)
+    assert error(fit.coef, np.arange(1, 5) * shares / (shares + 1e-3)) < np.finfo(np.float32).eps ** 0.5

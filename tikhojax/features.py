@@ -313,12 +313,7 @@ def _frequencies(kernel: Any, draws: Any) -> tuple[Float[Array, "m d"], Float[Ar
 
 
 def choose_centers(
-    X: Any,
-    size: int,
-    key: Any,
-    *,
-    kernel: Kernel | None = None,
-    sample_weight: Any = None,
+    X: Any, size: int, key: Any, *, kernel: Kernel | None = None, sample_weight: Any = None
 ) -> Inexact[Array, "size d"]:
     """`size` distinct rows of X, as centres for `Nystrom`.
 

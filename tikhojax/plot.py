@@ -21,7 +21,7 @@ from ._core.fit import Fit
 from ._core.spectrum import Spectrum, decompose
 from ._selection.select import Selection
 from ._selection.tune import Tuned
-from .filters import Filter
+from .filters import Filter, Truncated
 
 try:
     from matplotlib import pyplot
@@ -139,6 +139,8 @@ def filters(
     for filter in filters:
         arrays.require(filter, Filter, "filters", "tj.filters.Tikhonov(0.1)")
     if spectrum is None:
+        if any(isinstance(filter, Truncated) for filter in filters):
+            raise ValueError("Truncated counts eigenvalues, so pass `spectrum=tj.decompose(X)`.")
         mu = np.linspace(0, 1, 401)
         factors = [over_path(lambda f: f(arrays.as_real(mu, "mu")), filter) for filter in filters]
     else:

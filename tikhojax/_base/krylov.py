@@ -20,7 +20,7 @@ from jaxtyping import Array, Bool, Float, Inexact
 
 from .arrays import eps
 from .batching import anywhere
-from .linalg import abs2, matmul, safe_divide, times
+from .linalg import abs2, matmul, normalized, safe_divide, times
 
 Product = Callable[[Array], Array]
 
@@ -69,8 +69,8 @@ def lsqr(
     A's rounding errors are `noise` times eps. The bound takes `floor`, which is λ unless given, for the
     least eigenvalue of AᴴA + λ.
     """
-    u, length = _unit(b)
-    v, alpha = _unit(adjoint(u))
+    u, length = normalized(b)
+    v, alpha = normalized(adjoint(u))
     damp, floor = jnp.sqrt(lam), lam if floor is None else floor
     grain, half = 8 * eps(lam), eps(lam) ** 0.5
 
@@ -125,7 +125,7 @@ def lanczos(
 
     `floor` is the distance from −shift to M's spectrum, or less. It turns a residual into an error.
     """
-    v, length = _unit(b)
+    v, length = normalized(b)
 
     def step(state: _State, orthogonal: Product) -> tuple[_State, Array, Array]:
         before, beta = state.shared
@@ -173,13 +173,6 @@ def _dot(a: Inexact[Array, " m"], b: Inexact[Array, " m"]) -> Float[Array, ""]:
 def _normal(v: Inexact[Array, " m"]) -> tuple[Inexact[Array, " m"], Float[Array, ""]]:
     length = jnp.sqrt(_dot(v, v))
     return v * safe_divide(1, length), length
-
-
-def _unit(v: Inexact[Array, " m"]) -> tuple[Inexact[Array, " m"], Float[Array, ""]]:
-    """`_normal`, for a vector whose squares may overflow or vanish."""
-    largest = jnp.max(jnp.abs(v))
-    v, length = _normal(safe_divide(v, largest))
-    return v, largest * length
 
 
 def _run(

@@ -46,3 +46,15 @@ def check(side: int, dtype: np.dtype, limit: float, route: str, *, factored: boo
             f"{need} of memory, and a few times that to work in; the limit is {limit:g} GB. {route} "
             f"To raise the limit, call it inside `with tj.dense_limit({math.ceil(size)}):`."
         )
+
+
+def check_held(rows: int, width: int, dtype: np.dtype, limit: float) -> None:
+    """Raise if the features of all the rows are too many to hold."""
+    size = rows * width * dtype.itemsize / 1e9
+    if size > limit:
+        raise ValueError(
+            f"This needs the whole {rows:,} × {width:,} matrix of features, {size:.3g} GB of memory; the "
+            f"limit is {limit:g} GB. Every squared-loss solver takes `summarize(X, y, features=...)`, and "
+            "`ridge`, `evaluate` and `select` compute Nystrom and RandomFourier features in row blocks. To "
+            f"raise the limit, call it inside `with tj.dense_limit({math.ceil(size)}):`."
+        )

@@ -60,6 +60,14 @@ def safe_divide(a: Array | float, b: Array) -> Array:
     return jnp.where(zero, 0, a / jnp.where(zero, 1, b))
 
 
+def normalized(v: Inexact[Array, "*b m"]) -> tuple[Inexact[Array, "*b m"], Float[Array, "*b"]]:
+    """v/‖v‖ and ‖v‖ for each vector, without squaring anything large or small. 0 stays 0."""
+    largest = jnp.max(jnp.abs(v), -1)
+    v = safe_divide(v, largest[..., None])
+    length = jnp.sqrt(inner(v, v))
+    return safe_divide(v, length[..., None]), largest * length
+
+
 def add_diagonal(M: Inexact[Array, "m m"], diagonal: Array) -> Inexact[Array, "m m"]:
     """M + diag(diagonal), for a vector or a scalar."""
     return M + jnp.where(jnp.eye(len(M), dtype=bool), diagonal, 0)
@@ -81,11 +89,8 @@ def top_eigenvalue(
     """A slight underestimate of a Hermitian operator's norm, by a few steps of the power method."""
 
     def step(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
-        v = apply(state[0])
-        largest = jnp.max(jnp.abs(v), -1, keepdims=True)  # Dividing by it first keeps the squares in range.
-        v = safe_divide(v, largest)
-        length = jnp.sqrt(inner(v, v))[:, None]
-        return safe_divide(v, length), jnp.max(largest * length)
+        v, lengths = normalized(apply(state[0]))
+        return v, jnp.max(lengths)
 
     probes = np.random.default_rng(0).standard_normal((4, size)).astype(dtype)
     return lax.fori_loop(0, steps, step, (jnp.asarray(probes), jnp.zeros((), jnp.finfo(dtype).dtype)))[1]

@@ -18,6 +18,7 @@ from .batching import in_batches
 from .derivatives import frozen
 from .linalg import matmul
 
+_RUN = 1024
 _GATHERED = 2**22  # A sparse product holds this many terms at once, or those of one vector.
 
 
@@ -106,11 +107,18 @@ class _Sparse(Operator):
 
     def _product(self, v: Array, transpose: bool) -> Array:
         source, target = (self.rows, self.columns) if transpose else (self.columns, self.rows)
+        # A scatter adds its terms in turn, and a long run of like terms drifts in float32. So each sum is
+        # split among lanes, as far as that takes no more memory than the matrix.
+        size, longest, lanes = self.shape[transpose], self.shape[not transpose], 1
+        if jnp.finfo(v.dtype).bits < 64:
+            lanes = max(min(longest // _RUN, 2 * len(self.values) // size), 1)
 
         def one(v: Array) -> Array:
             terms = self.values * v.at[source].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-            total = jnp.zeros(self.shape[transpose], v.dtype)
-            return total.at[target].add(terms, mode="drop", wrap_negative_indices=False)
+            totals = jnp.zeros((size, lanes), v.dtype)
+            return jnp.sum(
+                totals.at[target, source % lanes].add(terms, mode="drop", wrap_negative_indices=False), 1
+            )
 
         return in_batches(one, v, max(_GATHERED // max(len(self.values), 1), 1))
 

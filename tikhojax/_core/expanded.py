@@ -1,7 +1,6 @@
 """A problem whose features approximate a kernel, and may be too many to hold for all rows at once."""
 
 import dataclasses
-import math
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -9,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Inexact, Int
 
-from .._base import arrays, blocks
+from .._base import arrays, blocks, limit
 from .._base.derivatives import frozen
 from .._base.status import Status, flag, worst
-from ..features import _Expansion
+from ..features import Nystrom, _Expansion
 from .problem import Problem, _ordinary
 
 T = TypeVar("T")
@@ -47,10 +46,6 @@ class Expanded(Problem):
             X = jnp.where(junk[:, None], blocks.heaviest(X, self.sample_weight), X)
         return self.replace(X=X, features=features)
 
-    def design(self) -> Inexact[Array, "n m"]:
-        check_held(self.X, self.width, self.gigabytes)
-        return super().design()
-
     def apply(self, w: Inexact[Array, "*b m"]) -> Inexact[Array, "*b n"]:
         values = self.features._times(w)
         return jnp.moveaxis(self._each(lambda X: jnp.moveaxis(values(X), -1, 0)), 0, -1)
@@ -65,21 +60,17 @@ class Expanded(Problem):
         return worst(status, flag(~(finite & arrays.all_finite(self.X)), Status.BAD_DATA))
 
 
-def check_held(X: Inexact[Array, "n d"], width: int, gigabytes: float) -> None:
-    """Raise if the features of all the rows are too many to hold."""
-    size = len(X) * width * X.dtype.itemsize / 1e9
-    if size > gigabytes:
-        raise ValueError(
-            f"This needs the whole {len(X):,} × {width:,} matrix of features, {size:.3g} GB of "
-            f"memory; the limit is {gigabytes:g} GB. `ridge`, `spectral`, `evaluate` and `select` "
-            "work in row blocks, and every squared-loss solver takes `summarize(X, y, features=...)`. To "
-            f"raise the limit, call it inside `with tj.dense_limit({math.ceil(size)}):`."
-        )
-
-
 def expanded(problem: Problem) -> Problem:
     """`problem`, as an `Expanded` one if its feature map is of that kind."""
     if not isinstance(problem.features, _Expansion):
         return problem
     problem.features._check(problem.X)
+    if isinstance(problem.features, Nystrom):  # It factors the kernel matrix of its centres.
+        limit.check(
+            problem.features._shape[0],
+            problem.X.dtype,
+            problem.gigabytes,
+            "Use fewer centres.",
+            factored=True,
+        )
     return Expanded(**{field.name: getattr(problem, field.name) for field in dataclasses.fields(problem)})

@@ -206,9 +206,14 @@ def _predict_std(fit: Fit, X: Inexact[Array, "k d"], noise: Array | None) -> Flo
     assert fit._misfit is not None
     lam, misfit = (x.reshape(*fit.shape, -1, 1) for x in (fit.lam, fit._misfit))
     noise = None if noise is None else poison(noise, noise < 0).reshape(-1, 1)
-    std = jnp.broadcast_to(
-        fit._model.posterior.std(fit._model, X, lam, misfit, noise), (*misfit.shape[:-1], len(X))
-    )
+
+    def some(X: Array) -> Array:
+        std = fit._model.posterior.std(fit._model, X, lam, misfit, noise)
+        return jnp.moveaxis(jnp.broadcast_to(std, (*misfit.shape[:-1], len(X))), -1, 0)
+
+    # The posterior of a kernel or of a wide X factors anew for each block, so its blocks are large.
+    side = fit.coef.shape[len(fit.shape)]
+    std = jnp.moveaxis(blocks.each(some, X, size=max(4 * side, _BLOCK // side)), 0, -1)
     return poison(std.mT if fit.norm.ndim > len(fit.shape) else std[..., 0, :], is_bad(fit.status))
 
 

@@ -72,7 +72,7 @@ class Problem(eqx.Module):
     @property
     def width(self) -> int:
         """The number of columns of `design`."""
-        return (self.X if self.features is None else jax.eval_shape(_design, self)).shape[1]
+        return (self.X if self.features is None else jax.eval_shape(_design, self.features, self.X)).shape[1]
 
     @property
     def dtype(self) -> np.dtype:
@@ -137,7 +137,10 @@ class Problem(eqx.Module):
         """The inputs after the feature map."""
         if self.matrix_free:
             raise self.X.refusal("this call")
-        return self.X if self.features is None else apply_features(self.features, self.X)
+        if self.features is None:
+            return self.X
+        limit.check_held(len(self.X), self.width, self.X.dtype, self.gigabytes)
+        return apply_features(self.features, self.X)
 
     def apply(self, w: Inexact[Array, "*b m"]) -> Inexact[Array, "*b n"]:
         """The design times each vector w."""
@@ -188,9 +191,6 @@ class Problem(eqx.Module):
         return worst(*found)
 
 
-_design = compiled()(Problem.design)  # Compiled, so that it takes rows on any mesh.
-
-
 def range_status(X: Inexact[Array, "n d"]) -> Int[Array, ""]:
     """Whether X is finite, and of a size whose squares neither overflow nor vanish."""
     size, info = jnp.max(jnp.abs(frozen(X))), jnp.finfo(X.dtype)
@@ -211,6 +211,9 @@ def apply_features(features: FeatureMap, X: Inexact[Array, "n d"]) -> Inexact[Ar
     if out.ndim != 2 or len(out) != len(X):
         raise ValueError(f"`features` must map shape {X.shape} to ({len(X)}, m), but gave {out.shape}.")
     return out
+
+
+_design = compiled()(apply_features)  # Compiled, so that it takes rows on any mesh.
 
 
 def apply_kernel(kernel: Kernel, A: Inexact[Array, "a d"], B: Inexact[Array, "b d"]) -> Inexact[Array, "a b"]:

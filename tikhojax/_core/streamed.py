@@ -18,12 +18,12 @@ from .._base import blocks
 from .._base.arrays import all_finite, eps
 from .._base.batching import anywhere
 from .._base.derivatives import frozen, known
+from .._base.limit import check_held
 from .._base.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, svd, times
 from .._base.roots import accurate_root
 from ..features import _Expansion
 from ..filters import Filter, Tikhonov, _tikhonov
 from . import tall
-from .expanded import check_held
 from .factors import NOISE, Factors, over_path
 from .primal import Primal
 from .problem import Method, Problem, range_status
@@ -88,7 +88,7 @@ class Streamed(Primal):
 
     @property
     def X(self) -> Inexact[Array, "n d"]:
-        check_held(self.inputs, len(self.shift), self.gigabytes)
+        check_held(len(self.inputs), len(self.shift), self.inputs.dtype, self.gigabytes)
         return self._each(lambda B: self.features._mix(B + self.shift))
 
     @property

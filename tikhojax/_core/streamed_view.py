@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Inexact
 
 from .._base.arrays import eps
+from .._base.limit import check_held
 from .._base.linalg import abs2, adjoint_times, inner, matmul, safe_divide, times
 from ..filters import Filter, Tikhonov
 from . import tall
-from .expanded import check_held
 from .factors import ACTIVE, FREE, Factors
 from .primal import Rotated
 from .view import View
@@ -78,7 +78,7 @@ class StreamedModes(eqx.Module):
     @property
     def vectors(self) -> Inexact[Array, "n d"]:
         form = self.A.form
-        check_held(form.inputs, len(form.shift), form.gigabytes)
+        check_held(len(form.inputs), len(form.shift), form.inputs.dtype, form.gigabytes)
         return jnp.sqrt(form.weights)[:, None] * self.A.each(lambda A: A * self._unit)
 
     def view(self, filter: Filter) -> View:

@@ -18,7 +18,7 @@ from .._base import krylov
 from .._base.arrays import eps
 from .._base.batching import anywhere, in_batches
 from .._base.derivatives import frozen
-from .._base.linalg import inner, safe_divide
+from .._base.linalg import normalized
 from .._base.operator import Operator, probe
 from .._base.status import Status, flag, worst
 from ..penalties import Penalty
@@ -48,7 +48,7 @@ class System(eqx.Module):
         problem = frozen(problem)
         X, free, penalty = problem.X, Free.of(problem), problem.penalty
         (n, d), p, z = X.shape, free.weights, probe(X.shape[1], X.dtype)
-        mean = jnp.sum(_length(X.adjoint(p * free.basis)) ** 2) if len(free) else 0
+        mean = jnp.sum(normalized(X.adjoint(p * free.basis))[1] ** 2) if len(free) else 0
         top = _norm(lambda w: X.adjoint(p * free.remove(X.apply(w))), z) + eps(p) ** 2 * mean
         top = jnp.where(top > 0, top, 1)
         stiffness = jnp.ones_like(top) if penalty is None else _norm(penalty._times, z)
@@ -57,7 +57,7 @@ class System(eqx.Module):
         plain = penalty is None and not len(free) and problem.sample_weight is None
         if plain and n == d and not small and not jnp.iscomplexobj(z):
             image = X.apply(z)
-            symmetric = _length(image - X.adjoint(z)) <= 16 * eps(p) * _length(image)
+            symmetric = normalized(image - X.adjoint(z))[1] <= 16 * eps(p) * normalized(image)[1]
         if tol is None:  # A penalty gives no bound on the error, and a small problem costs little.
             tol = 0.0 if small or penalty is not None else eps(p) ** 0.5
         stiffness, noise = jnp.where(stiffness > 0, stiffness, 1), jnp.sqrt(1 + mean / top)
@@ -141,7 +141,7 @@ class System(eqx.Module):
         if self.penalty is not None:
             lengths += jnp.sum(jnp.abs(jax.vmap(products[1])(probe(4 * len(b), b.dtype).reshape(4, -1))), 0)
         gradient = jnp.abs(products[1](b - products[0](x)) - jnp.min(lam) * x)
-        allowed = lengths * (e**0.5 * _length(b) + 8 * e * self.noise * _length(x))
+        allowed = lengths * (e**0.5 * normalized(b)[1] + 8 * e * self.noise * normalized(x)[1])
         overlooked = ~run.bounded & jnp.any(gradient > allowed)
         blurred = overlooked | ((32 * e * self.noise) ** 2 * run.inverse > 1)
         return run.x, worst(flag(~run.converged, Status.NOT_CONVERGED), flag(blurred, Status.UNRESOLVED))
@@ -193,8 +193,10 @@ class System(eqx.Module):
                 products, goal, jnp.zeros(1, lam.dtype), floor=jnp.minimum(used, 1) / 100
             )
             w, status = (x[0] for x in run)
-            first = jnp.where(k == 0, _length(w), first)
-            moving = (low | high) & (_length(w - old) > e**0.5 * jnp.maximum(_length(w), first / 100))
+            first = jnp.where(k == 0, normalized(w)[1], first)
+            moving = (low | high) & (
+                normalized(w - old)[1] > e**0.5 * jnp.maximum(normalized(w)[1], first / 100)
+            )
             return k + 1, data + carried * (goal - products[0](w)), w, status, first, moving
 
         def unsettled(carry: tuple) -> Array:
@@ -211,7 +213,7 @@ class System(eqx.Module):
         faint = lam < (e**0.5 if self.penalty is None else e**1.5)
         b = jnp.where(anywhere(faint), self._apply(z), 0)
         run = self._lsqr((self._apply, self._adjoint), b, jnp.where(faint, lam, 1).ravel(), tol=0.0)
-        missed = _length(run.x - z).reshape(lam.shape) > e**0.25
+        missed = normalized(run.x - z)[1].reshape(lam.shape) > e**0.25
         return faint & missed & (lam * run.inverse.reshape(lam.shape) < e**0.5)
 
     def inverse(self, lam: Float[Array, "*#b"], v: Inexact[Array, "*b d"]) -> Inexact[Array, "*b d"]:
@@ -249,12 +251,6 @@ class System(eqx.Module):
         return jnp.where(run.converged[0], run.x[0], jnp.nan)
 
 
-def _length(v: Inexact[Array, "*b m"]) -> Float[Array, "*b"]:
-    largest = jnp.max(jnp.abs(v), -1, keepdims=True)
-    v = safe_divide(v, largest)
-    return largest[..., 0] * jnp.sqrt(inner(v, v))
-
-
 def _norm(apply: krylov.Product, v: Inexact[Array, " d"]) -> Float[Array, ""]:
     """An underestimate of a Hermitian operator's norm, by three steps of the power method."""
-    return _length(lax.fori_loop(0, 3, lambda _, v: apply(safe_divide(v, _length(v))), v))
+    return normalized(lax.fori_loop(0, 3, lambda _, v: apply(normalized(v)[0]), v))[1]

@@ -14,6 +14,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int
 
 from .._base.arrays import eps
+from .._base.batching import in_chunks
 from .._base.compiled import standard_promotion
 from .._base.derivatives import directional, frozen, implicit, linear_solve, moves, with_value
 from .._base.linalg import inner, safe_divide, safe_sqrt
@@ -109,8 +110,6 @@ class Task(eqx.Module, Generic[F]):
         if count == 0:  # An empty path still needs its shapes, which one blank problem gives.
             flat = jax.tree.map(lambda x: jnp.zeros((1, *x.shape[1:]), x.dtype), flat)
         each = self.Y.shape[1] * max(self.Y.shape[2], len(self.frame.gram))
-        batches = max(-(-count // max(_HELD // each, 1)), 1)
-        size = max(-(-count // batches), 1)
 
         def batch(index: Int[Array, " e"]) -> Any:
             own = lambda task: (task.Y, task.offset, task.bounds)  # noqa: E731
@@ -118,13 +117,8 @@ class Task(eqx.Module, Generic[F]):
             task = eqx.tree_at(own, self, picked, is_leaf=lambda leaf: leaf is None)
             return function(task, jax.tree.map(lambda x: x[index], flat))
 
-        index = jnp.minimum(jnp.arange(batches * size), max(count - 1, 0)).reshape(batches, size)
-        out = (
-            jax.tree.map(lambda x: x[None], batch(index[0]))
-            if batches == 1
-            else lax.map(jax.checkpoint(batch), index)
-        )
-        return jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:])[:count].reshape(shape + x.shape[2:]), out)
+        out = in_chunks(batch, jnp.arange(max(count, 1)), max(_HELD // each, 1))
+        return jax.tree.map(lambda x: x[:count].reshape(shape + x.shape[1:]), out)
 
 
 def grouped(x: Float[Array, "*b #t k"], loss: Loss, rows: int) -> Float[Array, "*b targets c k"]:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Inexact
 from .._base import linalg
 from .._base.arrays import eps
 from .._base.derivatives import first_order, frozen
-from .._base.linalg import abs2, eigh, inner, matmul, safe_divide, times
+from .._base.linalg import eigh, inner, matmul, normalized, safe_divide, times
 from .space import Features, Free, Kernels, Space
 
 DENSE = 512  # Up to this size, a whole eigendecomposition costs less than finding one vector by products.
@@ -57,14 +57,6 @@ def _top_function(space: Space, free: Free) -> tuple[Float[Array, ""], Inexact[A
     return value, extend(v)
 
 
-def _unit(v: Inexact[Array, " n"]) -> tuple[Inexact[Array, " n"], Float[Array, ""]]:
-    """v/‖v‖ and ‖v‖, without squaring anything large or small."""
-    largest = jnp.max(jnp.abs(v))
-    v = safe_divide(v, largest)
-    length = jnp.sqrt(jnp.sum(abs2(v)))
-    return safe_divide(v, length), largest * length
-
-
 def _lanczos(
     apply: Callable[[Array], Array], v: Inexact[Array, " n"]
 ) -> tuple[Float[Array, ""], Inexact[Array, " n"]]:
@@ -75,10 +67,10 @@ def _lanczos(
         v, basis, images = carry
         image = apply(v)
         basis, images = basis.at[j].set(v), images.at[j].set(image)
-        v = _unit(image)[0]
+        v = normalized(image)[0]
         for _ in range(2):
             v = v - matmul(jnp.conj(times(basis, jnp.conj(v))), basis)
-        v, length = _unit(v)
+        v, length = normalized(v)
         return jnp.where(length > 10 * eps(v), v, 0), basis, images
 
     def restart(carry: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -86,11 +78,13 @@ def _lanczos(
         _, basis, images = lax.fori_loop(0, _WINDOW, grow, (carry[3], empty, empty))
         theta, S = eigh(linalg.adjoint(matmul(jnp.conj(images), basis.T)))
         ritz = matmul(S[:, 0], basis)
-        return carry[0] + 1, theta[0], _unit(matmul(S[:, 0], images) - theta[0] * ritz)[1], ritz
+        return carry[0] + 1, theta[0], normalized(matmul(S[:, 0], images) - theta[0] * ritz)[1], ritz
 
     def unsettled(carry: tuple[Array, ...]) -> Array:
         return (carry[2] > tol * carry[1]) & (carry[0] < _RESTARTS)
 
     zero = jnp.zeros((), v.real.dtype)
-    _, theta, residual, v = lax.while_loop(unsettled, restart, (jnp.int32(0), zero, zero + 1, _unit(v)[0]))
+    _, theta, residual, v = lax.while_loop(
+        unsettled, restart, (jnp.int32(0), zero, zero + 1, normalized(v)[0])
+    )
     return theta + jnp.where(residual > tol * theta, residual, 0), v

@@ -185,6 +185,11 @@ def _scorer(problem: Problem, filter: Filter, criterion: Criterion, loss: Loss) 
         return HeldOut
     if isinstance(criterion, KFold):
         return CrossValidated
+    if problem.method == "cg" and problem.kernel is not None:
+        raise ValueError(
+            f"`criterion` {type(criterion).__name__} cannot be combined with `kernel` and `method='cg'`: "
+            "it needs a factorization. Give a grid, and Holdout or KFold."
+        )
     if problem.matrix_free:
         if not isinstance(criterion, MatrixFree.criteria):
             raise problem.X.refusal(f"`criterion` {type(criterion).__name__}")

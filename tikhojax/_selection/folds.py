@@ -192,11 +192,7 @@ class CrossValidated(Refitter):
         X, test = (
             (problem.X[rows][:, rows], test[:, rows]) if problem.precomputed else (problem.X[rows], test)
         )
-        return (
-            problem.replace(X=X, sample_weight=kept[rows]),
-            Y[:, rows],
-            test,
-        )
+        return (problem.replace(X=X, sample_weight=kept[rows]), Y[:, rows], test)
 
 
 def _without(

@@ -7,6 +7,7 @@ from jaxtyping import Array, Float
 
 from .._base import arrays
 from .._base.compiled import compiled
+from .._base.status import Status
 from .._core.fit import Fit
 from .._core.problem import as_weights
 from .._solvers.descent import projected_gradient_descent
@@ -100,5 +101,7 @@ def _split(
 
     iterate, exact, least = (risk(fit.predict(X)) for fit in (stopped, learned, best))
     exact, in_ball = (arrays.pad_axes(x.reshape(learned.shape), iterate.ndim) for x in (exact, least[:-1]))
-    parts = iterate - exact, exact - in_ball, in_ball - least[-1], least[-1] - risk(f)
+    # If the model separates the population, the risk has no minimum, and the solver's last one is not it.
+    infimum = jnp.where(best.status[-1] == Status.SEPARABLE, jnp.nan, least[-1])
+    parts = iterate - exact, exact - in_ball, in_ball - infimum, infimum - risk(f)
     return ExcessRisk(*jnp.broadcast_arrays(*parts))
