@@ -1,5 +1,6 @@
 """Tests run in float64 unless they ask for float32 data."""
 
+import gc
 import os
 
 import jax
@@ -13,6 +14,10 @@ jax.config.update("jax_disable_most_optimizations", True)
 if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it no longer knows.
     flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
     os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flags}"
+
+# The rest goes to tracing, where collecting garbage and recording source locations are a good part.
+gc.set_threshold(50_000, 20, 100)
+jax.config.update("jax_traceback_in_locations_limit", 0)
 
 
 def pytest_configure(config):
