@@ -35,9 +35,7 @@ def many_targets(large):
         from himalaya.ridge import RidgeCV
 
         model = RidgeCV(n * lams, cv=5).fit(X, y)
-        return tuple(
-            map(backend.to_numpy, (-model.cv_scores_ / (n / 5), model.best_alphas_ / n, model.coef_))
-        )
+        return tuple(map(backend.to_numpy, (-model.cv_scores_, model.best_alphas_ / n, model.coef_)))
 
     def error(ours, theirs):
         """Of the scores, and of the coefficients where rounding has not broken a tie differently."""
@@ -104,7 +102,7 @@ def banded(large):
         scores = search(
             bands, y[:, None], n_iter=100, alphas=alphas, cv=5, random_state=0, progress_bar=False
         )[2]
-        return -backend.to_numpy(scores).max() / (n / 5)
+        return -backend.to_numpy(scores).max()
 
     return Trial(
         ours,
