@@ -30,6 +30,7 @@ class _Metric(eqx.Module):
     _analytic: ClassVar[bool] = True  # Whether a polynomial follows it to the last digit.
     _stepwise: ClassVar[bool] = False  # Whether it is piecewise constant.
     _scale_free: ClassVar[bool] = False  # Whether it reads an f that is tiny beside y.
+    _squared: ClassVar[bool] = False  # Whether its first term is |y − f|², and no other reads f.
 
     def _check(self, loss: Loss, y: Inexact[Array, "n *t"]) -> None:
         """Raise unless this can judge a model that `loss` fitted to y."""
@@ -72,6 +73,10 @@ class _MeanLoss(_Metric):
         return isinstance(self.loss, Squared | Logistic | Softmax)
 
     @property
+    def _squared(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return isinstance(self.loss, Squared)
+
+    @property
     def _name(self) -> str:
         return type(self.loss).__name__
 
@@ -86,7 +91,7 @@ class _MeanLoss(_Metric):
         return self.loss._status(Y, counted)
 
     def _terms(self, f: Array, r: Array, Y: Array, anchor: Array) -> tuple[Array, ...]:
-        return (abs2(r) if isinstance(self.loss, Squared) else self.loss._value(f, self.loss._encode(Y)),)
+        return (abs2(r) if self._squared else self.loss._value(f, self.loss._encode(Y)),)
 
 
 class ErrorRate(_Metric):
@@ -122,6 +127,8 @@ class ErrorRate(_Metric):
 
 class R2(_Metric):
     """1 − R²: the mean squared error over the variance of y. It is 1 for a y that is constant."""
+
+    _squared = True
 
     def _terms(self, f: Array, r: Array, Y: Array, anchor: Array) -> tuple[Array, ...]:
         return abs2(r), Y - anchor[:, :1], abs2(Y - anchor[:, :1])

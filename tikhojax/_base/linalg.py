@@ -83,17 +83,21 @@ def outer_sum(A: Inexact[Array, "m k"], B: Inexact[Array, "n k"]) -> Inexact[Arr
     )
 
 
+def probes(size: int, dtype: np.dtype) -> Inexact[Array, "4 size"]:
+    """Random vectors, the same at every call. They are constants in the program, so not for a huge size."""
+    return jnp.asarray(np.random.default_rng(0).standard_normal((4, size)).astype(dtype))
+
+
 def top_eigenvalue(
-    apply: Callable[[Array], Array], size: int, dtype: np.dtype, steps: int = 3
+    apply: Callable[[Array], Array], start: Inexact[Array, "*b m"], steps: int = 3
 ) -> Float[Array, ""]:
-    """A slight underestimate of a Hermitian operator's norm, by a few steps of the power method."""
+    """An underestimate of a Hermitian operator's norm, by a few steps of the power method from each start."""
 
     def step(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
         v, lengths = normalized(apply(state[0]))
         return v, jnp.max(lengths)
 
-    probes = np.random.default_rng(0).standard_normal((4, size)).astype(dtype)
-    return lax.fori_loop(0, steps, step, (jnp.asarray(probes), jnp.zeros((), jnp.finfo(dtype).dtype)))[1]
+    return lax.fori_loop(0, steps, step, (start, jnp.zeros((), jnp.finfo(start.dtype).dtype)))[1]
 
 
 @one_at_a_time

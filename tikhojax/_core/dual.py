@@ -88,7 +88,7 @@ class Dual(Form):
 
     def _by_cholesky(self, gram: Gram, lam: Array) -> tuple[Factors, Array]:
         n = len(gram.M)
-        top = linalg.top_eigenvalue(lambda v: times(gram.M, v), n, gram.M.dtype) + gram.hidden
+        top = linalg.top_eigenvalue(lambda v: times(gram.M, v), linalg.probes(n, gram.M.dtype)) + gram.hidden
         factors = Factors.from_cholesky(linalg.cholesky(self._shifted(gram.M, top, lam)), top)
         condition = (top + lam) * factors.inverse_norm(jnp.ones_like(self.weights))
         return factors.checked(condition), condition

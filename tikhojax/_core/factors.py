@@ -66,7 +66,7 @@ class Factors(eqx.Module):
         """An estimate of ‖diag(size) (LLᴴ)⁻¹ diag(size)‖."""
         solve = functools.partial(linalg.solve_lower, self.basis)
         apply = lambda v: size * solve(solve(size * v, adjoint=False), adjoint=True)  # noqa: E731
-        return linalg.top_eigenvalue(apply, len(size), self.basis.dtype)
+        return linalg.top_eigenvalue(apply, linalg.probes(len(size), self.basis.dtype))
 
     def checked(self, condition: Float[Array, ""]) -> "Factors":
         """This Cholesky factor, marked as unresolved if its condition number leaves no digit."""

@@ -215,7 +215,9 @@ def _invert(system: _System, dtype: np.dtype) -> tuple[_Inverse, Int[Array, ""]]
     left, right = system.scales(M)
     M, eye = left[:, None] * M * right, jnp.eye(len(M), dtype=dtype)
     lu, _, order = one_at_a_time(lambda M: tuple(lax.linalg.lu(M)))(M)
-    growth = linalg.top_eigenvalue(lambda v: _solve_lu(lu, v[:, order].T, adjoint=False).T, len(M), dtype, 2)
+    growth = linalg.top_eigenvalue(
+        lambda v: _solve_lu(lu, v[:, order].T, adjoint=False).T, linalg.probes(len(M), dtype), 2
+    )
     condition = jnp.max(jnp.sum(jnp.abs(M), 1)) * growth
     singular = ~(NOISE * eps(M) * condition < 1)
 

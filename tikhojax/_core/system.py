@@ -18,7 +18,7 @@ from .._base import krylov
 from .._base.arrays import eps
 from .._base.batching import anywhere, in_batches
 from .._base.derivatives import frozen
-from .._base.linalg import normalized
+from .._base.linalg import normalized, top_eigenvalue
 from .._base.operator import Operator, probe
 from .._base.status import Status, flag, worst
 from ..penalties import Penalty
@@ -49,9 +49,9 @@ class System(eqx.Module):
         X, free, penalty = problem.X, Free.of(problem), problem.penalty
         (n, d), p, z = X.shape, free.weights, probe(X.shape[1], X.dtype)
         mean = jnp.sum(normalized(X.adjoint(p * free.basis))[1] ** 2) if len(free) else 0
-        top = _norm(lambda w: X.adjoint(p * free.remove(X.apply(w))), z) + eps(p) ** 2 * mean
+        top = top_eigenvalue(lambda w: X.adjoint(p * free.remove(X.apply(w))), z) + eps(p) ** 2 * mean
         top = jnp.where(top > 0, top, 1)
-        stiffness = jnp.ones_like(top) if penalty is None else _norm(penalty._times, z)
+        stiffness = jnp.ones_like(top) if penalty is None else top_eigenvalue(penalty._times, z)
 
         small, symmetric = krylov.whole_basis(n, d), None
         plain = penalty is None and not len(free) and problem.sample_weight is None
@@ -249,8 +249,3 @@ class System(eqx.Module):
                 routes, route = [*routes, by_symmetry], jnp.where(self._asymmetric(lam), route, 2)
             run = lax.switch(route, routes)
         return jnp.where(run.converged[0], run.x[0], jnp.nan)
-
-
-def _norm(apply: krylov.Product, v: Inexact[Array, " d"]) -> Float[Array, ""]:
-    """An underestimate of a Hermitian operator's norm, by three steps of the power method."""
-    return normalized(lax.fori_loop(0, 3, lambda _, v: apply(normalized(v)[0]), v))[1]

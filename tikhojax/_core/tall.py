@@ -56,7 +56,7 @@ def by_cholesky(gram: Gram, lam: Float[Array, ""]) -> tuple[Factors, Float[Array
 
     # Cholesky does not mind the columns' units, so its error follows the condition at unit diagonal.
     size = jnp.sqrt(jnp.diagonal(M).real + eps(lam) * abs2(gram.mean))
-    largest = linalg.top_eigenvalue(lambda v: times(M, v / size) / size, d, dtype)
+    largest = linalg.top_eigenvalue(lambda v: times(M, v / size) / size, linalg.probes(d, dtype))
     condition = largest * factors.inverse_norm(size)
     factors = factors.checked(condition).replace(extra=factors.analyse(gram.moments))
 

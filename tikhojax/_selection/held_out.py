@@ -5,10 +5,11 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
 
 from .._base import arrays
-from .._base.batching import in_chunks
+from .._base.batching import anywhere, in_chunks
 from .._base.derivatives import frozen, known
 from .._base.linalg import times
 from .._base.status import Status, flag, worst
@@ -20,6 +21,7 @@ from .._core.spectrum import filter_status, form_of
 from .._solvers.ridge import solve_ridge
 from ..filters import Filter, Tikhonov
 from ..losses import Squared
+from . import fractions
 from .fitting import fit_path, predictions
 from .forecast import can_forecast, forecast
 from .scorer import over_grid
@@ -110,8 +112,17 @@ class Refitter(Validator):
 
             return one
 
-        targets = coordinates, base, test.Y, test.anchor
-        return over_grid(reader, targets, split.filter._parameter, self.pairs(max(vectors.shape)))
+        grid, pairs = split.filter._parameter, self.pairs(max(vectors.shape))
+        by_predictions = lambda: over_grid(reader, (coordinates, base, test.Y, test.anchor), grid, pairs)  # noqa: E731
+        quadratic = isinstance(split.filter, Tikhonov) and self.metric._squared and not by_row
+        if not (quadratic and fractions.pays(*vectors.shape, len(test.Y), len(grid))):
+            return by_predictions()
+        error, sure = fractions.squared_errors(
+            factors, vectors, coordinates, test.Y - base, test.weights, grid, pairs
+        )
+        weight, _, *others = self.summed(base, test.Y, test.weights, test.anchor, False)
+        sums = tuple(jnp.broadcast_to(x, error.shape) for x in (weight, error, *others))
+        return lax.cond(anywhere(~sure), by_predictions, lambda: sums)
 
 
 class HeldOut(Refitter):
