@@ -28,6 +28,10 @@ def run(name):
     return measure(workloads()[name])
 
 
+def backend():
+    return jax.default_backend()
+
+
 def machine():
     installed = {d.name: d.version for d in importlib.metadata.distributions()}
     wanted = ["jax", "numpy", "scipy", "scikit-learn", "himalaya", "torch"]
@@ -75,6 +79,8 @@ def main():
     if not names:
         parser.error(f"no workload matches {words}. There are: {'; '.join(workloads())}")
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # A peer may need the card too.
+    if apart(backend) != "cpu":
+        os.environ.setdefault("SCIPY_ARRAY_API", "1")  # For scikit-learn on torch arrays.
     print(f"{apart(machine)}\n\n| {' | '.join(COLUMNS)} |\n|{'---|' * len(COLUMNS)}", flush=True)
     agreed = True
     for name in names:

@@ -22,16 +22,19 @@ def _seconds(function, *args):
 
 def floor(work):
     """The larger of the arithmetic's time and the memory's, plus that of the eigendecompositions."""
-    rng, on_cpu = np.random.default_rng(0), jax.default_backend() == "cpu"
-    side = 1500 if on_cpu else 8192
-    A = rng.standard_normal((side, side)).astype(work.dtype)
-    product = _seconds(jax.jit(lambda A: jnp.matmul(A, A, precision="highest")), jnp.asarray(A))
+    on_cpu = jax.default_backend() == "cpu"
+    side, product = 1500 if on_cpu else 8192, jax.jit(lambda A, B: jnp.matmul(A, B, precision="highest"))
+
+    def square(size):
+        return jax.random.normal(jax.random.key(0), (size, size), work.dtype)
+
+    A = square(side)
+    multiply = _seconds(product, A, A)
     if on_cpu:  # The machine's rate is that of the better library.
-        product = min(product, _seconds(np.matmul, A, A))
-    stream = jnp.asarray(np.tile(A, (16, 1)))
-    read = _seconds(jax.jit(lambda M, v: jnp.matmul(M, v, precision="highest")), stream, stream[0])
-    total = max(work.flops / (2 * side**3) * product, work.bytes / stream.nbytes * read)
+        multiply = min(multiply, _seconds(np.matmul, np.asarray(A), np.asarray(A)))
+    stream = jnp.tile(A, (16 if on_cpu else 4, 1))
+    read = _seconds(product, stream, A[0])
+    total = max(work.flops / (2 * side**3) * multiply, work.bytes / stream.nbytes * read)
     for size in set(work.eigh):
-        M = rng.standard_normal((size, size)).astype(work.dtype)
-        total += work.eigh.count(size) * _seconds(jax.jit(jnp.linalg.eigh), jnp.asarray(M @ M.T))
+        total += work.eigh.count(size) * _seconds(jax.jit(jnp.linalg.eigh), square(size))  # It symmetrizes.
     return total

@@ -4,7 +4,9 @@ A module of this package lists its workloads in `WORKLOADS`. Each runs in a proc
 float64 enabled, so that compile time and peak memory are its alone.
 """
 
+import contextlib
 import resource
+import signal
 import sys
 import time
 from collections.abc import Callable, Mapping
@@ -14,6 +16,8 @@ import jax
 import numpy as np
 
 from .floor import Work, floor
+
+PATIENCE = 15  # On an accelerator, a peer is stopped after so many seconds, and left out.
 
 
 def relative_error(ours, theirs):
@@ -71,6 +75,21 @@ def best_time(function, first):
     return min(times)
 
 
+@contextlib.contextmanager
+def deadline(seconds):
+    """Raise TimeoutError after so long, or never if that is 0."""
+
+    def expire(*_):
+        raise TimeoutError
+
+    signal.signal(signal.SIGALRM, expire)
+    signal.alarm(seconds)
+    try:
+        yield
+    finally:
+        signal.alarm(0)
+
+
 def peak_bytes():
     """The most that the accelerator has held, or on a CPU the whole process."""
     stats = jax.local_devices()[0].memory_stats()
@@ -81,7 +100,8 @@ def peak_bytes():
 
 def measure(workload):
     """Everything that the table shows of one workload."""
-    trial = workload.build(jax.default_backend() != "cpu")
+    large = jax.default_backend() != "cpu"
+    trial = workload.build(large)
     function, args, row = trial.ours, trial.args, {"name": workload.name, "aim": workload.aim}
     if trial.jit:
         args = jax.block_until_ready(jax.device_put(args))
@@ -95,8 +115,12 @@ def measure(workload):
     times, errors = {}, []
     for name, peer in trial.peers.items():
         try:
-            first, theirs = clock(peer)
+            with deadline(PATIENCE if large else 0):
+                first, theirs = clock(peer)
         except ImportError:
+            continue
+        except TimeoutError:
+            row["note"] = f"{name} was stopped after {PATIENCE} s"
             continue
         times[name] = best_time(peer, first)
         errors.append(trial.error(answer, theirs))

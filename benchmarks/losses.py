@@ -50,7 +50,7 @@ def ivanov_path(large):
 
 
 def hinge_path(large):
-    n, d = (20_000, 200) if large else (5000, 100)
+    n, d = (10_000, 100) if large else (5000, 100)
     (X, y), lams = classification(n, d), np.geomspace(1, 1e-6, 20)
 
     def objective(coef):

@@ -43,7 +43,7 @@ def many_targets(large):
         pairs = [(ours[0], theirs[0]), (np.asarray(ours[2])[:, same], theirs[2][:, same])]
         return max(np.linalg.norm(a - b) / np.linalg.norm(b) for a, b in pairs) + (same.mean() < 0.99)
 
-    flops = 2 * n * d * t * (len(lams) + 1) + 14 * d * d * t + 3 * n * d * d
+    flops = 8 * n * d * t + 34 * d * d * t + 5 * n * d * d
     work = Work(flops, X.nbytes + y.nbytes, (d,) * 6, "float32")
     return Trial(ours, (X, y, lams), on_each_back_end("RidgeCV", himalaya), error, 1e-4, work)
 
@@ -84,7 +84,7 @@ def hyper_gradient(large):
 
 
 def banded(large):
-    n, d = (8000, 2000) if large else (2000, 400)
+    n, d = (4000, 400) if large else (1000, 200)
     rng, ids = np.random.default_rng(1), np.repeat(np.arange(4), d // 4)
     X = regression(n, d)[0]
     y = X @ (rng.standard_normal(d) * np.array([1, 0.3, 0.1, 0])[ids]) + rng.standard_normal(n)
@@ -116,5 +116,5 @@ WORKLOADS = [
     Workload("5-fold, 3,000 × 1,000, 2,000 targets, 20 λ, float32", many_targets, 6),
     Workload("5-fold RBF, n = 2,000, 50 λ", kernel_folds, 5),
     Workload("hold-out gradient in 200 penalties, 16,000 × 200", hyper_gradient, 1 / 1.2),
-    Workload("banded ridge by tune, 2,000 × 400, 4 groups", banded, 10),
+    Workload("banded ridge by tune, 1,000 × 200, 4 groups", banded, 10),
 ]

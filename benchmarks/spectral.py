@@ -8,6 +8,7 @@ import tikhojax as tj
 
 from .floor import Work
 from .harness import Trial, Workload, correlated
+from .peers import by_hand, on_torch
 
 
 def regression(n, d, targets=(), dtype=np.float64):
@@ -15,6 +16,11 @@ def regression(n, d, targets=(), dtype=np.float64):
     X = correlated(rng, n, d)
     y = X @ rng.standard_normal((d, *targets)) + 3 * rng.standard_normal((n, *targets))
     return X.astype(dtype), y.astype(dtype)
+
+
+def shifted_solves(G, b, lams):
+    mu, V = jnp.linalg.eigh(G)
+    return (b @ V / (mu + lams[:, None])) @ V.T
 
 
 def loo_path(large):
@@ -31,23 +37,41 @@ def loo_path(large):
         model = RidgeCV(alphas=n * lams).fit(X, y)
         return model.coef_, -model.best_score_
 
+    def plain(X, y, lams):
+        X, y = X - X.mean(0), y - y.mean()
+        mu, V = jnp.linalg.eigh(X.T @ X)
+        U, gains = X @ V, 1 / (mu + n * lams[:, None])
+        z = gains * (y @ U)
+        scores = jnp.mean(((y - z @ U.T) / (1 - 1 / n - gains @ (U**2).T)) ** 2, 1)
+        return V @ z[jnp.argmin(scores)], jnp.min(scores)
+
+    peers = {"scikit-learn RidgeCV": sklearn}
+    if large:
+        peers["eigh in plain JAX"] = by_hand(plain, X, y, lams)
+        peers["scikit-learn RidgeCV on torch"] = on_torch(
+            lambda models: models.RidgeCV(alphas=n * lams), X, y, lambda fit: (fit.coef_, -fit.best_score_)
+        )
     work = Work(flops=3 * n * d * d + 4 * n * d * len(lams), bytes=2 * X.nbytes, eigh=(d,))
-    return Trial(ours, (X, y, lams), {"scikit-learn RidgeCV": sklearn}, work=work)
+    return Trial(ours, (X, y, lams), peers, work=work)
 
 
 def ridge_path(large):
     n, d = (40_000, 4000) if large else (4000, 1000)
-    X, y, lams = args = jax.device_put((*regression(n, d), np.geomspace(1e-6, 1, 200)))
+    args = X, _, lams = (*regression(n, d), np.geomspace(1e-6, 1, 200))
 
-    @jax.jit
     def cholesky(X, y, lams):
         G, b = X.T @ X / n, X.T @ y / n
         return jax.lax.map(lambda lam: jax.scipy.linalg.solve(G + lam * jnp.eye(d), b, assume_a="pos"), lams)
 
+    peers = {"jitted Cholesky per λ": by_hand(cholesky, *args)}
+    if large:
+        peers["eigh in plain JAX"] = by_hand(
+            lambda X, y, lams: shifted_solves(X.T @ X, y @ X, n * lams), *args
+        )
     return Trial(
         lambda X, y, lams: tj.ridge(X, y, lams).coef,
         args,
-        {"jitted Cholesky per λ": lambda: cholesky(X, y, lams)},
+        peers,
         work=Work(flops=n * d * d + 2 * d * d * len(lams), bytes=X.nbytes, eigh=(d,)),
     )
 
@@ -61,10 +85,16 @@ def kernel_path(large):
 
         return np.stack([KernelRidge(n * lam, kernel="rbf", gamma=0.5).fit(X, y).dual_coef_ for lam in lams])
 
+    def plain(X, y, lams):
+        return shifted_solves(jnp.exp(-jnp.sum((X[:, None] - X) ** 2, -1) / 2), y, n * lams)
+
+    peers = {"scikit-learn KernelRidge per λ": sklearn}
+    if large:
+        peers["eigh in plain JAX"] = by_hand(plain, X, y, lams)
     return Trial(
         lambda X, y, lams: tj.ridge(X, y, lams, kernel=tj.kernels.RBF(1.0)).coef,
         (X, y, lams),
-        {"scikit-learn KernelRidge per λ": sklearn},
+        peers,
         work=Work(flops=2 * n * n * len(lams), bytes=16 * n * n, eigh=(n,)),
     )
 
@@ -78,10 +108,17 @@ def one_solve(large):
 
         return Ridge(n * 1e-3).fit(X, y).coef_
 
+    def plain(X, y):
+        X = X - X.mean(0)
+        return jax.scipy.linalg.solve(X.T @ X + n * 1e-3 * jnp.eye(d), y @ X, assume_a="pos")
+
+    peers = {"scikit-learn Ridge": sklearn}
+    if large:
+        peers["Cholesky in plain JAX"] = by_hand(plain, X, y)
     return Trial(
         lambda X, y, lam: tj.ridge(X, y, lam, intercept=True).coef,
         (X, y, 1e-3),
-        {"scikit-learn Ridge": sklearn},
+        peers,
         work=Work(flops=n * d * d + d**3 / 3, bytes=X.nbytes),
     )
 
@@ -89,9 +126,9 @@ def one_solve(large):
 def small_problems(large):
     count, n, d = 100_000 if large else 10_000, 50, 10
     X, y = regression(count * n, d)
-    args = jax.device_put((X.reshape(count, n, d), y.reshape(count, n), np.geomspace(1e-4, 1, 20)))
+    args = X.reshape(count, n, d), y.reshape(count, n), np.geomspace(1e-4, 1, 20)
 
-    def by_hand(X, y, lams):
+    def solves(X, y, lams):
         G, b = X.T @ X / n, X.T @ y / n
         return jax.vmap(lambda lam: jnp.linalg.solve(G + lam * jnp.eye(d), b))(lams)
 
@@ -99,11 +136,10 @@ def small_problems(large):
         size = jax.value_and_grad(lambda X, y, lams: jnp.sum(path(X, y, lams) ** 2), (0, 1, 2))
         return jax.vmap(size, (0, 0, None))
 
-    peer = jax.jit(with_gradients(by_hand))
     return Trial(
         with_gradients(lambda X, y, lams: tj.ridge(X, y, lams).coef),
         args,
-        {"vmap of jnp.linalg.solve": lambda: peer(*args)},
+        {"vmap of jnp.linalg.solve": by_hand(with_gradients(solves), *args)},
         work=Work(flops=count * (3 * n * d * d + 8 * 20 * d * d + 9 * d**3), bytes=3 * X.nbytes),
     )
 
