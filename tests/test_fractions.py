@@ -50,6 +50,33 @@ def test_any_spectrum(rng, spectrum, dtype):
     np.testing.assert_allclose(found[sure], exact[sure], np.finfo(dtype).eps ** (2 / 3))
 
 
+@pytest.mark.parametrize("x, y", [(1e8, 1e-12), (1e-12, 1e-6), (1e12, 1e8)])
+def test_units_do_not_matter(rng, x, y):
+    Z, c, Y = (rng.standard_normal(shape) for shape in [(30, M), (3, M), (3, 30)])
+    c /= 10
+    mu, lam, kind = np.geomspace(1, 0.1, M), np.geomspace(1, 1e3, 13)[:, None], np.full(M, ACTIVE, np.int8)
+    exact = np.sum((Y - (c / (mu + lam[..., None])) @ Z.T) ** 2, -1)
+    mu, *args = map(np.float32, (mu * x**2, Z * x**2, c * y, Y * y, np.ones(30), lam * x**2))  # A kernel's.
+    found, sure = squared_errors(
+        Factors(np.eye(M, dtype="float32"), mu, kind, 0 * mu[0], 0 * mu[0]), *args, 64
+    )
+    assert sure.all()
+    np.testing.assert_allclose(np.asarray(found, float) / y**2, exact, 3e-5)
+
+
+def test_a_flat_stretch_does_not_jitter(rng):
+    """The error at the least λ is far above that at the largest, and the grid is in no order."""
+    lam = rng.permutation(np.append(1e-9, np.geomspace(1e16, 1e24, 12)))[:, None]
+    Z, Y = rng.standard_normal((30, M)), rng.standard_normal((3, 30))
+    mu, kind = np.geomspace(1, 1e-2, M), np.full(M, ACTIVE, np.int8)
+    factors = Factors(np.eye(M), mu, kind, 0 * mu[0], 0 * mu[0])
+    found, sure = squared_errors(factors, Z, np.full((3, M), 0.1), Y, np.ones(30), lam, 64)
+    flat = np.asarray(found)[lam[:, 0] > 1]
+    assert sure.all() and np.all(found[np.argmin(lam)] > 100 * flat)
+    np.testing.assert_allclose(flat, flat[:1].repeat(12, 0), 4 * np.finfo(float).eps)
+    np.testing.assert_allclose(flat[0], np.sum(Y**2, 1), 1e-11)
+
+
 def test_it_knows_when_it_has_lost_digits(rng):
     """At the least λ the noise is fitted along tiny modes, and the error dwarfs the one at the best λ."""
     kind, lam = np.full(M, ACTIVE, np.int8), np.geomspace(1e-9, 1, 13)[:, None]

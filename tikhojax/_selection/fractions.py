@@ -9,15 +9,14 @@ so its double sum over the modes is a single one, whose coefficients hold for ev
 too close to subtract, qᵢqⱼ is (qᵢ² + qⱼ²)/2 to second order in their gap. Everything here is frozen.
 """
 
-from collections.abc import Callable
-
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact
 
 from .._base.arrays import eps
-from .._base.linalg import abs2, adjoint, adjoint_times, inner, matmul, normalized, safe_divide, times
+from .._base.batching import in_chunks
+from .._base.linalg import abs2, adjoint, inner, matmul, normalized, safe_divide, times
 from .._core.factors import ACTIVE, NULL, Factors
-from .scorer import over_grid
 
 _WORTH_COMPILING = 2**30  # Multiplications.
 
@@ -38,34 +37,47 @@ def squared_errors(
     pairs: int,
 ) -> tuple[Float[Array, "l t"], Bool[Array, "l t"]]:
     """Σ weights·|y − Z(gains∘c)|², and whether it has kept two thirds of its digits."""
-    lam = factors.finite(lam)
+    lam, e = factors.finite(lam), eps(lam)
     least = jnp.min(lam, initial=jnp.inf, where=lam >= 0)
+    lam = jnp.where(lam >= 0, lam, least)
+    order = jnp.argsort(lam, 0)
+    lam = jnp.pad(jnp.take_along_axis(lam, order, 0), ((1, 0), (0, 0)), constant_values=least)
+
     gains, penalized = factors.resolvent(least), (factors.kind == ACTIVE) | (factors.kind == NULL)
-    g, e = jnp.where(penalized, gains, 0), eps(lam)
-    tolerance, gap = e ** (2 / 3), g - g[:, None]
+    g, tolerance = jnp.where(penalized, gains, 0), e ** (2 / 3)
+    gap = g - g[:, None]
     near = jnp.abs(gap) <= tolerance**0.5 / 2 * jnp.minimum(g, g[:, None])
 
-    H = matmul(adjoint(Z) * weights, Z)
+    # With each mode's predictions at unit length, nothing but y's units gets squared.
+    modes, lengths = normalized(Z.T * jnp.sqrt(weights))
+    H = matmul(jnp.conj(modes), modes.T)
     H = (H + adjoint(H)) / 2  # The fractions of a pair are large, and cancel only if this is exact.
     apart = jnp.where(near, 0, H * safe_divide(g, gap))
     close = jnp.where(near & ~jnp.eye(len(g), dtype=bool), H, 0)
 
-    def reader(targets: tuple[Array, Array]) -> Callable[[Array], tuple[Array, Array]]:
-        v = gains * targets[0]
-        r = targets[1] - times(Z, v)
-        linear = 2 * (jnp.conj(v) * (times(apart, v) + adjoint_times(Z, weights * r))).real
-        coupled, alone = (jnp.conj(v) * times(close, v)).real, abs2(v) * jnp.diagonal(H).real
-        first, (direction, length) = inner(r, weights * r), normalized(linear)
+    def some(targets: tuple[Array, Array, Array | None]) -> tuple[Array, Array]:
+        c, Y, own = targets
+        v = gains * c * lengths
+        r = jnp.sqrt(weights) * Y - matmul(v, modes)
+        linear = 2 * (jnp.conj(v) * (times(apart, v) + times(jnp.conj(modes), r))).real
+        coupled = (jnp.conj(v) * times(close, v)).real
+        quadratic, first = abs2(v) + coupled, inner(r, r)
 
-        def one(lam: Array) -> tuple[Array, Array]:
-            q = (lam - least) * g
-            q /= 1 + q
-            square = matmul(alone + coupled, q**2)
-            error = first + matmul(linear, q) + square
-            rounding = 16 * e * (first + square + length * jnp.sqrt(matmul(direction**2, q**2)))
-            return error, rounding / tolerance + matmul(jnp.abs(coupled), q**2) / 8 <= error
+        grid = (lam if own is None else own.T)[..., None]
+        over_modes = inner if own is not None else lambda a, b: times(a, b[:, 0])
+        h = 1 / (1 + (grid - least) * g)
+        q, rise = (grid - least) * g * h, jnp.diff(grid, axis=0) * g * h[1:] * h[:-1]
+        # The changes from each λ to the next are added in turn. A sum for each λ by itself would jitter by
+        # the rounding of its largest term, and where the curve is flat that would pass for minima.
+        changes = over_modes(linear, rise) + over_modes(quadratic, rise * (q[1:] + q[:-1]))
+        error = lax.scan(lambda total, change: (total + change,) * 2, first, changes)[1]
 
-        return one
+        direction, length = normalized(linear)
+        squares = first + over_modes(abs2(v), q[1:] ** 2)
+        rounding = 16 * e * (squares + length * jnp.sqrt(over_modes(direction**2, q[1:] ** 2)))
+        return error.T, (rounding / tolerance + over_modes(jnp.abs(coupled), q[1:] ** 2) / 8 <= error).T
 
-    error, sure = over_grid(reader, (c, Y), lam, pairs * (len(lam) if lam.shape[1] == 1 else 1))
+    shared = lam.shape[1] == 1
+    found = in_chunks(some, (c, Y, None if shared else lam.T), pairs if shared else -(-pairs // len(lam)))
+    error, sure = (jnp.take_along_axis(x.T, jnp.argsort(order, 0), 0) for x in found)
     return error, sure & jnp.all(g > 0, where=penalized)
