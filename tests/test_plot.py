@@ -103,6 +103,7 @@ def test_convergence():
         (lambda fit: plot.path(fit, [1, 2]), "`grid` must have the path's shape"),
         (lambda fit: plot.path(fit, labels="ab"), "`labels` must name the 4 coefficients"),
         (lambda fit: plot.filters(0.1), "must be a Filter"),
+        (lambda fit: plot.filters(tj.filters.Truncated(2)), "Truncated counts eigenvalues"),
         (lambda fit: plot.selection(fit), "got Fit"),
         (lambda fit: plot.lcurve(fit, X, y), r"`y` must have the shape \(12, 2\)"),
         (lambda fit: plot.convergence(fit), "must come from `tune`, or from an iteration"),

@@ -127,6 +127,13 @@ def test_the_parts_of_the_excess_risk_in_a_case_with_a_formula(rng):
     assert np.abs(parts.optimization[:, 1]).max() < 1e-9 < abs(parts.optimization[2, 0])
 
 
+@pytest.mark.filterwarnings("ignore::tikhojax.TroubleWarning")
+def test_a_separable_population_has_no_best_model_to_measure_from():
+    X, y = np.array([[1.0], [-1.0]]), np.array([1.0, 0.0])
+    parts = theory.excess_risk(X, y, 1.0, (X, y, 30 * X[:, 0]), loss=losses.Logistic())
+    assert np.isnan(parts.approximation) and np.isnan(parts.irreducible) and abs(parts.sample) < 1e-9
+
+
 def test_the_sample_bound_holds_in_simulation(rng):
     points, loss, radius, n = in_ball(rng, 50, 3), losses.Logistic(), np.array([0.5, 2.0, 8.0]), 200
     logits = 4 * points[:, 0] + 3 * points[:, 1] ** 2

@@ -29,6 +29,8 @@ def _is_data(value: Any) -> bool:
     if type(value) is np.ndarray:
         return value.dtype in _FLOATS
     if isinstance(value, eqx.Module):
+        if getattr(value, "_checked", False):
+            return not any(map(is_traced, jax.tree.leaves(value)))
         # A Krylov filter's counts, and the zeros of a penalty, choose a route if they are known.
         chooses = getattr(value, "_depends_on_y", False) or hasattr(value, "_known_free")
         own = type(value).__module__.startswith("tikhojax.")

@@ -1,9 +1,10 @@
 """The loop that drives every iteration, and keeps only the iterates asked for."""
 
 import abc
+import functools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -17,8 +18,10 @@ from .._base import arrays
 from .._base.batching import anywhere
 from .._base.compiled import compiled
 from .._base.derivatives import directional, rule
+from .._base.shortcut import shortcut
 
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 _LEAST_LIMIT = 32
 
@@ -28,6 +31,8 @@ class Steps(eqx.Module):
 
     counts: Int[Array, "*steps"]
     limit: int = eqx.field(static=True)
+
+    _checked: ClassVar[bool] = True  # For `shortcut`.
 
     @property
     def valid(self) -> Bool[Array, "*steps"]:
@@ -41,6 +46,8 @@ class Steps(eqx.Module):
 
 def as_steps(steps: Any, max_steps: Any) -> Steps:
     """Check the arguments of these names. The bound is rounded up, so most new counts reuse a program."""
+    if isinstance(steps, Steps):
+        return steps
     given = arrays.numbers(steps, "steps")
     if not arrays.is_traced(given):
         given = np.asarray(given)
@@ -57,6 +64,21 @@ def as_steps(steps: Any, max_steps: Any) -> Steps:
             "an integer, a tuple or a NumPy array."
         )
     return Steps(counts, round_up(given))
+
+
+def counted(function: F) -> F:
+    """`shortcut`, for a public iteration. Its fourth argument, `steps`, is read before it is traced."""
+    fast = shortcut(function)
+
+    @functools.wraps(function)
+    def call(*args: Any, **options: Any) -> Any:
+        if len(args) > 3:
+            args = *args[:3], as_steps(args[3], options.pop("max_steps", None)), *args[4:]
+        elif "steps" in options:
+            options["steps"] = as_steps(options["steps"], options.pop("max_steps", None))
+        return fast(*args, **options)
+
+    return cast(F, call)
 
 
 def round_up(counts: Any) -> int:

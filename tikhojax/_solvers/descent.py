@@ -16,7 +16,7 @@ from .._base.linalg import safe_divide, safe_sqrt
 from .._base.status import Status, flag, report, worst
 from .._core.fit import Fit
 from .._core.iteration import Iteration, Trail, each, fit_iterates
-from .._core.loop import Stepper, Steps, choose, iterate
+from .._core.loop import Stepper, Steps, choose, counted, iterate
 from .._core.risk import Modal, Point, Pointwise, Quadratic, Risk, zeros_like
 from .._core.space import Features, Kernels
 from .._core.top import DENSE
@@ -218,6 +218,7 @@ def require_smooth(loss: Any) -> None:
         )
 
 
+@counted
 def gradient_descent(
     X: Any,
     y: Any,
@@ -270,6 +271,7 @@ def gradient_descent(
     return fit
 
 
+@counted
 def projected_gradient_descent(
     X: Any,
     y: Any,

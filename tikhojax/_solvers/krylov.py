@@ -14,7 +14,7 @@ from .._core.factors import ACTIVE, Factors
 from .._core.fit import Fit, assemble
 from .._core.iteration import Iteration, Trail, fit_iterates, run_iteration
 from .._core.krylov import krylov, krylov_gains
-from .._core.loop import Steps
+from .._core.loop import Steps, counted
 from .._core.problem import Problem, as_flag
 from .._core.risk import Point, Pointwise
 from .._core.spectrum import data_status, form_of
@@ -79,6 +79,7 @@ def krylov_fit(
     return assemble(problem, solution, jnp.zeros_like(status, zero.dtype), status, one_target=y.ndim == 1)
 
 
+@counted
 def conjugate_gradient(
     X: Any,
     y: Any,
@@ -127,6 +128,7 @@ def conjugate_gradient(
     return fit
 
 
+@counted
 def minimal_residual(
     X: Any,
     y: Any,

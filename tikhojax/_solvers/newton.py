@@ -15,7 +15,7 @@ from .._base.linalg import inner, safe_divide
 from .._base.status import Status, flag, report
 from .._core.fit import Fit
 from .._core.iteration import Iteration, Trail, fit_iterates
-from .._core.loop import Stepper, Steps, choose, iterate
+from .._core.loop import Stepper, Steps, choose, counted, iterate
 from .._core.newton_system import model_minimum, row_matrix
 from .._core.problem import Problem
 from .._core.risk import Point, Pointwise, zeros_like
@@ -126,6 +126,7 @@ class _NewtonsMethod(Iteration):
         return max(_ENTRIES // side**2, 1) if isinstance(space, Features | Kernels) else None
 
 
+@counted
 def newton(
     X: Any,
     y: Any,

@@ -12,7 +12,7 @@ from .._base.linalg import abs2, safe_divide
 from .._base.status import report
 from .._core.fit import Fit
 from .._core.iteration import Iteration, Trail, fit_iterates
-from .._core.loop import Stepper, Steps
+from .._core.loop import Stepper, Steps, counted
 from .._core.risk import Point, Pointwise, zeros_like
 from .._core.top import top
 from ..features import FeatureMap
@@ -68,6 +68,7 @@ def _polyak(risk: Pointwise, zero: Point) -> Float[Array, ""]:
     return safe_divide(ratio, top(risk.space, risk.free))
 
 
+@counted
 def subgradient_descent(
     X: Any,
     y: Any,
