@@ -108,7 +108,8 @@ def measure(workload):
         row["compile"], function = clock(lambda: jax.jit(trial.ours).lower(*args).compile())
         row["working"] = function.memory_analysis().temp_size_in_bytes
     first, answer = clock(lambda: function(*args))
-    row["ours"] = best_time(lambda: function(*args), first)
+    warm = first if trial.jit else clock(lambda: function(*args))[0]  # Otherwise the first call compiled.
+    row["ours"] = best_time(lambda: function(*args), warm)
     row.setdefault("compile", first - row["ours"])
     row["peak"] = peak_bytes()
 

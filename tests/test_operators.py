@@ -236,7 +236,10 @@ def test_degenerate_and_bad_data(rng):
 
 def test_float32_is_accurate_or_says_that_it_is_not(rng):
     X, y = regression(rng, 30, 8)
-    solve = jax.jit(lambda X, y: tj.ridge(operator(X), y, LAMS))
+    # Rounding decides the error here (LAPACK's is 2e-3), so compile as users do, and not as conftest does.
+    solve = jax.jit(
+        lambda X, y: tj.ridge(operator(X), y, LAMS), compiler_options={"xla_backend_optimization_level": 3}
+    )
     graded = with_spectrum(rng, 30, 8, 1e-4).astype(np.float32)
     exact = (graded @ np.ones(8) + 1e-3 * y).astype(np.float32)
     fit = solve(graded, exact)

@@ -200,7 +200,11 @@ def test_float64_computed_in_float32_is_announced():
         (ours.RidgeCV(alphas=[1, -1]), "`alphas` must be one or more numbers"),
         (ours.RidgeCV(cv=3, store_cv_results=True), "`cv` and store_cv_results=True"),
         (ours.RidgeCV(cv=iter(())), "gave no splits"),
-        (ours.LogisticRegressionCV(penalty="l1"), "does not support penalty='l1'"),
+        *(
+            [(ours.LogisticRegressionCV(penalty="l1"), "does not support penalty='l1'")]
+            if "penalty" in ours.LogisticRegressionCV().get_params()  # scikit-learn 1.10 has dropped it.
+            else []
+        ),
         (ours.LogisticRegressionCV(l1_ratios=[0, 0.5]), "does not support l1_ratios"),
         (ours.LogisticRegressionCV(solver="liblinear"), "does not support solver"),
         (ours.LogisticRegressionCV(Cs=[0.0]), "`Cs` must be positive"),
