@@ -67,6 +67,8 @@ class LogisticRegressionCV(Estimator, linear_model.LogisticRegressionCV):
         model = self._stand_in(data)
         for train, test, truth in data.folds(self, y, groups_of(params)):
             paths.append(self._path(train, balance, Cs))
+            if hasattr(self, "alphas"):  # From scikit-learn 1.10, the class weights count in the score too.
+                test = self._balanced(test, balance)
             scores.append([scored(scorer, model._adopt(w), test.X, truth, test.weights) for w in paths[-1]])
         paths, scores = np.array(paths), np.array(scores)  # Folds, then Cs.
 
@@ -80,12 +82,16 @@ class LogisticRegressionCV(Estimator, linear_model.LogisticRegressionCV):
         self._record(Cs, C, paths, scores)
         return self
 
+    def _balanced(self, data: Data, balance: np.ndarray) -> Data:
+        if self.class_weight is None:
+            return data
+        return dataclasses.replace(
+            data, weights=balance[data.Y] * (1 if data.weights is None else data.weights)
+        )
+
     def _path(self, data: Data, balance: np.ndarray, Cs: np.ndarray) -> np.ndarray:
         """The coefficients, with any intercept in the last column: (Cs, classes or 1, columns)."""
-        if self.class_weight is not None:
-            data = dataclasses.replace(
-                data, weights=balance[data.Y] * (1 if data.weights is None else data.weights)
-            )
+        data = self._balanced(data, balance)
         loss = Logistic() if len(self.classes_) == 2 else Softmax(len(self.classes_))
         coef, intercept = data.solve(tikhonov, 1 / (2 * Cs), loss=loss, max_steps=self.max_iter)
         return np.concatenate([coef, intercept[..., None]], -1) if self.fit_intercept else coef
