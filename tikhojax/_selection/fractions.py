@@ -70,7 +70,7 @@ def squared_errors(
         # The changes from each λ to the next are added in turn. A sum for each λ by itself would jitter by
         # the rounding of its largest term, and where the curve is flat that would pass for minima.
         changes = over_modes(linear, rise) + over_modes(quadratic, rise * (q[1:] + q[:-1]))
-        error = lax.scan(lambda total, change: (total + change,) * 2, first, changes)[1]
+        error = lax.scan(lambda total, change: (total + change, total + change), first, changes)[1]
 
         direction, length = normalized(linear)
         squares = first + over_modes(abs2(v), q[1:] ** 2)

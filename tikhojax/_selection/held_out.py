@@ -115,7 +115,7 @@ class Refitter(Validator):
         grid, pairs = split.filter._parameter, self.pairs(max(vectors.shape))
         by_predictions = lambda: over_grid(reader, (coordinates, base, test.Y, test.anchor), grid, pairs)  # noqa: E731
         quadratic = isinstance(split.filter, Tikhonov) and self.metric._squared and not by_row
-        if not (quadratic and fractions.pays(*vectors.shape, len(test.Y), len(grid))):
+        if not (quadratic and fractions.pays(len(vectors), len(factors.mu), len(test.Y), len(grid))):
             return by_predictions()
         error, sure = fractions.squared_errors(
             factors, vectors, coordinates, test.Y - base, test.weights, grid, pairs
