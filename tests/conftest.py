@@ -2,6 +2,7 @@
 
 import gc
 import os
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -25,6 +26,15 @@ def pytest_configure(config):
     if config.pluginmanager.hasplugin("timeout") and config.option.timeout is None:
         config.option.timeout = 300
         config.option.timeout_method = "thread"
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """slow.txt lists the cases that compile longest."""
+    slow = set(Path(__file__).with_name("slow.txt").read_text("utf-8").splitlines())
+    for item in items:
+        if item.nodeid in slow:
+            item.add_marker("slow")
 
 
 @pytest.fixture
