@@ -8,6 +8,7 @@ import tikhojax as tj
 
 from .floor import Work
 from .harness import Trial, Workload, correlated, relative_error
+from .peers import by_hand
 
 
 def descent_grid(large):
@@ -18,8 +19,7 @@ def descent_grid(large):
     X, y, lams = args = jax.device_put((X, y, np.geomspace(1e-6, 1, 32)))
     counts, top = np.arange(10, 1001, 10), np.linalg.eigvalsh(X.T @ X / n)[-1]
 
-    @jax.jit
-    def by_hand(X, y, lams):
+    def scans(X, y, lams):
         """It is handed the largest eigenvalue, which ours has to find."""
 
         def trajectory(lam):
@@ -37,7 +37,7 @@ def descent_grid(large):
     return Trial(
         lambda X, y, lams: tj.gradient_descent(X, y, lams, counts),
         args,
-        {"vmap of a scan over jax.grad": lambda: by_hand(X, y, lams)},
+        {"vmap of a scan over jax.grad": by_hand(scans, *args)},
         error=lambda fit, theirs: relative_error(fit.coef, theirs),
         work=Work(flops=n * d * d + 2 * d * d * kept, bytes=X.nbytes + 8 * d * kept, eigh=(d,)),
     )

@@ -8,6 +8,7 @@ import tikhojax as tj
 
 from .floor import Work
 from .harness import Trial, Workload
+from .peers import by_hand
 from .spectral import regression
 
 
@@ -74,13 +75,13 @@ def hyper_gradient(large):
     def ours(p, X, y, X_held, y_held):
         return tj.evaluate(X, y, 1e-3, tj.criteria.Holdout(X_held, y_held), penalty=tj.penalties.Diagonal(p))
 
-    def by_hand(p, X, y, X_held, y_held):
+    def cholesky(p, X, y, X_held, y_held):
         factor = jax.scipy.linalg.cho_factor(X.T @ X / n + 1e-3 * jnp.diag(p))
         return jnp.mean((X_held @ jax.scipy.linalg.cho_solve(factor, X.T @ y / n) - y_held) ** 2)
 
-    peer = jax.jit(jax.value_and_grad(by_hand))
+    peer = by_hand(jax.value_and_grad(cholesky), *args)
     work = Work(flops=n * d * d, bytes=X.nbytes)
-    return Trial(jax.value_and_grad(ours), args, {"Cholesky under jax.grad": lambda: peer(*args)}, work=work)
+    return Trial(jax.value_and_grad(ours), args, {"Cholesky under jax.grad": peer}, work=work)
 
 
 def banded(large):
