@@ -2,7 +2,6 @@
 
 import gc
 import os
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -26,15 +25,6 @@ def pytest_configure(config):
     if config.pluginmanager.hasplugin("timeout") and config.option.timeout is None:
         config.option.timeout = 300
         config.option.timeout_method = "thread"
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    """slow.txt lists the cases that compile longest."""
-    slow = set(Path(__file__).with_name("slow.txt").read_text("utf-8").splitlines())
-    for item in items:
-        if item.nodeid in slow:
-            item.add_marker("slow")
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tikhojax as tj
-from tikhojax._core.factors import ABSENT, ACTIVE, FREE, NULL, Factors
+from tikhojax._linear.factor import ABSENT, ACTIVE, FREE, NULL, Factors
 from tikhojax._selection import fractions
 
 from .helpers import regression

@@ -145,7 +145,7 @@ def test_a_logistic_spline(rng):
 
 
 def test_problems_in_several_batches(monkeypatch):
-    monkeypatch.setattr("tikhojax._core.task._HELD", 3 * N)
+    monkeypatch.setattr("tikhojax._convex.task._HELD", 3 * N)
     labels, lams = np.c_[TWO, 1 - TWO], LAMS[:2]
     both, alone = fit(X, labels, lams, Logistic()), fit(X, TWO, LAMS, Logistic()).coef[:2]
     assert error(both.coef, np.stack([alone, -alone], -1)) < 1e-8

@@ -3,9 +3,9 @@
 from . import criteria, datasets, features, filters, kernels, losses, metrics, penalties, theory
 from ._base.limit import dense_limit
 from ._base.status import Status, TroubleWarning
-from ._core.fit import Fit
-from ._core.spectrum import Spectrum, decompose
-from ._core.summary import Summary, summarize, summarize_batches
+from ._linear.spectrum import Spectrum, decompose
+from ._model.fit import Fit
+from ._model.summary import Summary, summarize, summarize_batches
 from ._selection.evaluate import evaluate
 from ._selection.select import Selection, select
 from ._selection.tune import Tuned, tune

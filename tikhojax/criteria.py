@@ -21,10 +21,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from ._base import arrays
-from ._base.linalg import inner, safe_divide, safe_sqrt
-from ._base.operator import as_operator, is_operator
-from ._core.problem import as_inputs, as_weights
-from ._core.view import View
+from ._linear.diagnostics import View
+from ._model.problem import as_inputs, as_weights
+from ._numerics.linalg import inner, safe_divide, safe_sqrt
+from ._numerics.operator import as_operator, is_operator
 from .filters import Cutoff, Filter, Tikhonov, _Stepped
 from .losses import Loss, Squared
 from .metrics import _Metric

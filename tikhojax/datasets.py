@@ -19,10 +19,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ._base import arrays, linalg
-from ._base.compiled import compiled
-from ._base.linalg import matmul, safe_sqrt
-from ._base.ranges import within
+from ._base import arrays
+from ._base.arrays import within
+from ._base.jit import compiled
+from ._numerics import linalg
+from ._numerics.linalg import matmul, safe_sqrt
 
 if TYPE_CHECKING:
     import lineax

@@ -18,12 +18,13 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Inexact
 
 from . import kernels
-from ._base import arrays, centers
-from ._base.compiled import compiled
+from ._base import arrays
+from ._base.arrays import within
 from ._base.derivatives import frozen
-from ._base.linalg import matmul, times
-from ._base.ranges import within
-from ._base.roots import inverse_root
+from ._base.jit import compiled
+from ._numerics import pivoting
+from ._numerics.linalg import matmul, times
+from ._numerics.roots import inverse_root
 from .kernels import Kernel
 
 __all__ = ["Dictionary", "FeatureMap", "Nystrom", "Polynomial", "RandomFourier", "choose_centers"]
@@ -336,4 +337,4 @@ def choose_centers(
     weights = None if sample_weight is None else within(sample_weight, "sample_weight", "at least 0", X.dtype)
     if weights is not None and weights.shape != (len(X),):
         raise ValueError(f"`sample_weight` must have shape ({len(X)},), got {weights.shape}.")
-    return centers.choose(X, weights, arrays.cast(kernel, X.dtype), _as_key(key), size)
+    return pivoting.choose(X, weights, arrays.cast(kernel, X.dtype), _as_key(key), size)

@@ -19,9 +19,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from ._base import arrays
-from ._base.compiled import compiled
-from ._base.linalg import safe_divide
-from ._base.polynomials import nu_gain
+from ._base.jit import compiled
+from ._numerics.linalg import safe_divide
+from ._numerics.nu_method import nu_gain
 
 __all__ = [
     "ConjugateGradient",

@@ -17,9 +17,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Inexact
 
 from ._base import arrays
-from ._base.compiled import compiled
-from ._base.distances import squared_distances
-from ._base.linalg import adjoint, matmul, safe_sqrt
+from ._base.jit import compiled
+from ._numerics.distances import squared_distances
+from ._numerics.linalg import adjoint, matmul, safe_sqrt
 
 __all__ = ["RBF", "CubicSpline", "Exponential", "Kernel", "Linear", "Matern", "Polynomial", "Precomputed"]
 

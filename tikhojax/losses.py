@@ -20,11 +20,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from ._base import arrays
-from ._base.compiled import compiled
-from ._base.convex import greatest_curvature
 from ._base.derivatives import frozen
-from ._base.linalg import abs2
+from ._base.jit import compiled
 from ._base.status import Status, flag
+from ._numerics.curvature_bound import greatest_curvature
+from ._numerics.linalg import abs2
 
 __all__ = ["Absolute", "Hinge", "Huber", "Logistic", "Loss", "Softmax", "Squared", "SquaredHinge"]
 

@@ -16,9 +16,9 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
-from ._base.blocks import weighted_mean
-from ._base.linalg import abs2, safe_divide, safe_sqrt
 from ._base.status import Status, flag
+from ._numerics.blocks import weighted_mean
+from ._numerics.linalg import abs2, safe_divide, safe_sqrt
 from .losses import Logistic, Loss, Softmax, Squared, _TwoClass
 
 __all__ = ["R2", "Correlation", "ErrorRate"]

@@ -19,8 +19,8 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from ._base import arrays
 from ._base.derivatives import frozen
-from ._base.linalg import adjoint, inner, svd, times
-from ._base.operator import Operator, as_operator, is_operator
+from ._numerics.linalg import adjoint, inner, svd, times
+from ._numerics.operator import Operator, as_operator, is_operator
 
 __all__ = ["Diagonal", "Difference", "Groups", "Matrix", "Penalty"]
 

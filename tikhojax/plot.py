@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 
 from ._base import arrays
-from ._core.factors import over_path
-from ._core.fit import Fit
-from ._core.spectrum import Spectrum, decompose
+from ._linear.factor import over_path
+from ._linear.spectrum import Spectrum, decompose
+from ._model.fit import Fit
 from ._selection.select import Selection
 from ._selection.tune import Tuned
 from .filters import Filter, Truncated

@@ -1,1 +1,1 @@
-"""What everything else stands on: arrays, linear algebra, batching, derivative rules, status."""
+"""What everything else stands on: arrays, status, `jit`, batching, derivative rules, and the loop."""

@@ -1,6 +1,7 @@
 """From what users hold to arrays of one precision."""
 
 import operator
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
@@ -8,6 +9,8 @@ import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
+
+from .jit import standard_promotion
 
 T = TypeVar("T")
 
@@ -131,3 +134,24 @@ def all_finite(tree: Any) -> Bool[Array, ""]:
 def pad_axes(x: Array, ndim: int) -> Array:
     """`x` with trailing axes of length one, so that path axes broadcast against a result."""
     return x.reshape(x.shape + (1,) * (ndim - x.ndim))
+
+
+_RANGES: dict[str, Callable[[Any], Any]] = {
+    "at least 0": lambda x: x >= 0,
+    "at least 1": lambda x: x >= 1,
+    "positive": lambda x: x > 0,
+    "between 0 and 1": lambda x: (x > 0) & (x <= 1),
+}
+
+
+def within(value: Any, name: str, bounds: str, dtype: Any = float) -> Float[Array, "..."]:
+    """A real parameter as a floating array. Entries out of range raise if concrete, and are NaN if traced."""
+    holds, array = _RANGES[bounds], numbers(value, name)
+    if not is_traced(array) and not jnp.iscomplexobj(array):
+        known = np.asarray(array)
+        if not np.all(holds(known)):
+            raise ValueError(f"`{name}` must be {bounds}, got {known[~holds(known)][0]}.")
+        return as_real(array, name, dtype)
+    array = as_real(array, name, dtype)
+    with standard_promotion():
+        return array * jnp.where(holds(array), 1, jnp.nan).astype(array.dtype)

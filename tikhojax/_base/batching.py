@@ -5,25 +5,31 @@ from typing import Any, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
+from jax.extend.core import Primitive
+from jax.interpreters import batching, mlir
 from jaxtyping import Array, Bool, Float
+
+from .jit import standard_promotion
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-@custom_vmap
-def anywhere(condition: Bool[Array, "..."]) -> Bool[Array, ""]:
+def anywhere(condition: Bool[Array, "..."] | bool) -> Bool[Array, ""]:
     """Whether `condition` holds for any entry, across every enclosing `vmap` too.
 
     `lax.cond` on a batched predicate runs both branches, batched. On this one it stays a branch.
     """
-    return jnp.any(condition)
+    return _anywhere_p.bind(jnp.any(condition) if np.ndim(condition) else condition)
 
 
-@anywhere.def_vmap
-def _anywhere_batched(size: int, batched: list[bool], condition: Array) -> tuple[Array, bool]:
-    return anywhere(condition), False
+_anywhere_p = Primitive("anywhere")
+_anywhere_p.def_impl(lambda x: x)
+_anywhere_p.def_abstract_eval(lambda x: x)
+mlir.register_lowering(_anywhere_p, lambda _, x: [x], cacheable=False)
+batching.primitive_batchers[_anywhere_p] = lambda args, _: (anywhere(args[0]), None)
 
 
 @custom_vmap
@@ -42,21 +48,6 @@ def _lone_batched(size: int, batched: list[bool], data: Array, lam: Array) -> An
     return lone(data, lam), (batched[1], False)  # Asked again, for any outer `vmap`.
 
 
-@custom_vmap
-def tied(value: Any, others: Any) -> Any:
-    """`value`, mapped by any `vmap` that maps one of `others`.
-
-    JAX takes the batch axes of a `custom_jvp` from its value, and fails later if the derivative has more.
-    """
-    return value
-
-
-@tied.def_vmap
-def _tied_batched(size: int, batched: list[Any], value: Any, others: Any) -> Any:
-    spread = lambda x, mapped: x if mapped else jnp.broadcast_to(x, (size, *x.shape))  # noqa: E731
-    return tied(jax.tree.map(spread, value, batched[0]), others), jax.tree.map(lambda _: True, value)
-
-
 def one_at_a_time(function: F) -> F:
     """Under `vmap` on a CPU, loop over the matrices in the first argument. Not differentiable.
 
@@ -70,10 +61,12 @@ def one_at_a_time(function: F) -> F:
         together = jax.vmap(function, [0 if mapped else None for mapped in batched])
 
         def in_turn() -> Any:
-            pairs = list(zip(args, batched, strict=True))
-            return lax.map(
-                lambda i: wrapped(*[x[i] if mapped else x for x, mapped in pairs]), jnp.arange(size)
-            )
+            def one(entries: list[Array | None]) -> Any:
+                return wrapped(
+                    *[x if entry is None else entry for x, entry in zip(args, entries, strict=True)]
+                )
+
+            return lax.map(one, [x if mapped else None for x, mapped in zip(args, batched, strict=True)])
 
         if batched[0]:
             out = lax.platform_dependent(cpu=in_turn, default=lambda: together(*args))
@@ -103,3 +96,28 @@ def in_chunks(function: Callable[[Any], Any], items: Any, size: int) -> Any:
 def in_batches(function: Callable[[Any], Any], items: Any, size: int) -> Any:
     """`vmap(function)(items)`, on at most `size` items at a time."""
     return in_chunks(jax.vmap(function), items, size)
+
+
+def along_path(function: Callable[[Any, Array], Any]) -> Callable[[Any, Array], Any]:
+    """`function(data, path)`, whose results all lead with the first axis of `path`. Not differentiable."""
+    function = standard_promotion()(function)  # A batching rule is traced after the caller has returned.
+    wrapped = custom_vmap(function)
+
+    @wrapped.def_vmap
+    def _batched(size: int, batched: list[Any], data: Any, path: Array) -> Any:
+        if not any(jax.tree.leaves(batched[0])):
+            out = wrapped(data, path.reshape(-1, *path.shape[2:]))
+            out = jax.tree.map(lambda x: x.reshape(*path.shape[:2], *x.shape[1:]), out)
+        else:  # Several problems, but an outer `vmap` may still lengthen the path of each.
+            leaves, structure = jax.tree.flatten(data)
+            axes = [0 if mapped else None for mapped in jax.tree.leaves(batched[0])]
+            each = jax.vmap(
+                lambda leaves, path: function(structure.unflatten(leaves), path),
+                (axes, 1 if batched[1] else None),
+                out_axes=1,
+            )
+            out = along_path(each)(leaves, jnp.swapaxes(path, 0, 1) if batched[1] else path)
+            out = jax.tree.map(lambda x: jnp.swapaxes(x, 0, 1), out)
+        return out, jax.tree.map(lambda _: True, out)
+
+    return wrapped

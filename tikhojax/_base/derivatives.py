@@ -2,24 +2,26 @@
 
 Derivatives of eigenvectors are infinite at repeated eigenvalues, although those of the solution are
 not. So factorizations are never differentiated. A value is computed from frozen factors, as accurately
-as they allow, and gets its derivative from one of the rules here. No function handed to a rule may
-close over an array: arrays travel in the pytree arguments.
+as they allow, and gets its derivative from `implicit`, on which every other rule is built. No function
+handed to a rule may close over an array: arrays travel in the pytree arguments.
+
+`implicit` is a primitive and not a `jax.custom_jvp`, whose rule JAX 0.10 drops when it linearizes a loop.
+A second derivative through `scan` would then see the frozen value, and be silently wrong.
 """
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.custom_derivatives import SymbolicZero
-from jaxtyping import Array, Float, Inexact
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jaxtyping import Array
 
 from .arrays import pad_axes
-from .batching import tied
-from .compiled import standard_promotion
-from .linalg import matmul
+from .jit import standard_promotion
 
 T = TypeVar("T")
 
@@ -30,24 +32,19 @@ def frozen(tree: T) -> T:
 
 
 def moves(tangents: Any) -> bool:
-    """Whether anything is being differentiated, given the tangents that a rule received."""
-    return any(not isinstance(t, SymbolicZero) for t in jax.tree.leaves(tangents))
+    """Whether anything is being differentiated. In a rule's tangents, a leaf that is not is None."""
+    return bool(jax.tree.leaves(tangents))
 
 
 def directional(function: Callable[[Any], T], primals: Any, tangents: Any) -> T:
     """The derivative of `function` along `tangents`, spending nothing on the leaves that stand still."""
     leaves, structure = jax.tree.flatten(primals)
-    moving = {i: t for i, t in enumerate(structure.flatten_up_to(tangents)) if moves(t)}
+    moving = {i: t for i, t in enumerate(structure.flatten_up_to(tangents)) if t is not None}
 
     def partial(changed: dict[int, Array]) -> T:
         return function(structure.unflatten([changed.get(i, x) for i, x in enumerate(leaves)]))
 
     return jax.jvp(partial, ({i: leaves[i] for i in moving},), (moving,))[1]
-
-
-def rule(function: Any) -> Callable[[Callable[..., Any]], Any]:
-    """Decorator: the JVP rule of a `jax.custom_jvp`, told which tangents are zero."""
-    return lambda jvp: function.defjvp(standard_promotion()(jvp), symbolic_zeros=True)
 
 
 def linear_solve(
@@ -64,118 +61,108 @@ def linear_solve(
     )
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def implicit(tangent: Callable[[Any, Any, T], T], params: Any, solution: T) -> T:
-    """`solution`, differentiated by the implicit function theorem.
+    """`solution`, differentiated to any order by the implicit function theorem.
 
     `tangent(params, dparams, solution)` solves the linearized equations; it is usually a `linear_solve`
-    of a `directional` derivative. Any derivative that `solution` came with is ignored.
+    of a `directional` derivative. It is called only if some parameter `moves`. Any derivative that
+    `solution` came with is ignored.
     """
-    return tied(solution, params)
+    (inputs, given), (outputs, found) = jax.tree.flatten(params), jax.tree.flatten(solution)
+
+    @standard_promotion()  # A rule is traced after its caller has returned.
+    def rule(params: list[Any], dparams: list[Any], solution: list[Any]) -> list[Any]:
+        change = tangent(given.unflatten(params), given.unflatten(dparams), found.unflatten(solution))
+        pairs = zip(solution, found.flatten_up_to(change), strict=True)
+        return [dx if jnp.issubdtype(jnp.result_type(x), jnp.inexact) else None for x, dx in pairs]
+
+    return found.unflatten(_implicit_p.bind(*inputs, *outputs, rule=rule, count=len(inputs)))
 
 
-@rule(implicit)
-def _implicit_jvp(tangent: Callable[..., Any], primals: tuple, tangents: tuple) -> tuple[Any, Any]:
-    solution = implicit(tangent, *primals)
-    return solution, tangent(primals[0], tangents[0], solution)
+def _implicit_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, rule: Any, count: int) -> Any:
+    solution = _implicit_p.bind(*primals, rule=rule, count=count)
+    dparams = [None if type(t) is ad.Zero or t.dtype == jax.float0 else t for t in tangents[:count]]
+    change = rule(list(primals[:count]), dparams, solution) if moves(dparams) else [None] * len(solution)
+    pairs = zip(solution, change, strict=True)
+    return solution, [ad.Zero(jax.typeof(x).to_tangent_aval()) if dx is None else dx for x, dx in pairs]
+
+
+def _implicit_batched(args: Sequence[Any], dims: Sequence[Any], *, rule: Any, count: int) -> Any:
+    """The solution takes on the parameters' batch axis, since its derivative will have it."""
+    size = next(x.shape[dim] for x, dim in zip(args, dims, strict=True) if dim is not None)
+    solution = [
+        batching.bdim_at_front(x, dim, size) for x, dim in zip(args[count:], dims[count:], strict=True)
+    ]
+    mapped = jax.vmap(rule, (list(dims[:count]), list(dims[:count]), 0))
+    return _implicit_p.bind(*args[:count], *solution, rule=mapped, count=count), [0] * len(solution)
+
+
+def _solution(*args: Any, rule: Any, count: int) -> list[Any]:
+    return list(args[count:])
+
+
+_implicit_p = Primitive("implicit")
+_implicit_p.multiple_results = True
+_implicit_p.def_impl(_solution)
+_implicit_p.def_abstract_eval(_solution)
+mlir.register_lowering(_implicit_p, lambda _, *args, **params: _solution(*args, **params), cacheable=False)
+ad.primitive_jvps[_implicit_p] = _implicit_jvp
+batching.primitive_batchers[_implicit_p] = _implicit_batched
 
 
 def known(function: Callable[[Any], T], args: Any, value: T) -> T:
     """`value`, known to be `function(args)`. The function is traced only if a derivative is asked for."""
-
-    def tangent(args: Any, dargs: Any, value: T) -> T:
-        return directional(function, args, dargs) if moves(dargs) else jax.tree.map(jnp.zeros_like, value)
-
-    return implicit(tangent, args, frozen(value))
+    return implicit(lambda args, dargs, _: directional(function, args, dargs), args, value)
 
 
-@jax.custom_jvp
 def with_value(live: T, value: T) -> T:
     """`value`, with the derivatives of `live`, a less accurate formula for the same thing."""
-    return tied(value, live)
+    return implicit(lambda _, change, __: change, live, value)
 
 
-@with_value.defjvp
-def _with_value_jvp(primals: tuple, tangents: tuple) -> tuple[Any, Any]:
-    return with_value(*primals), tangents[0]
-
-
-@jax.custom_jvp
-def inverse(M: Inexact[Array, "m m"], value: Inexact[Array, "m m"]) -> Inexact[Array, "m m"]:
-    """`value`, known to be M⁻¹, differentiated as such to any order."""
-    return tied(value, M)
-
-
-@inverse.defjvp
-def _inverse_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    S = inverse(*primals)
-    return S, -matmul(matmul(S, tangents[0]), S)
-
-
-@jax.custom_jvp
-def log_det(M: Inexact[Array, "m m"], known: Inexact[Array, "m m"]) -> Float[Array, ""]:
-    """log|det M| less its frozen value, given that M⁻¹ is `known`."""
-    return tied(jnp.zeros((), M.real.dtype), (M, known))
-
-
-@log_det.defjvp
-def _log_det_jvp(primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    return log_det(*primals), jnp.sum(inverse(*primals).T * tangents[0]).real
-
-
-def attach(value: T, twin: Callable[[Any, Array], T], data: Any, grid: Array) -> T:
+def attach(value: T, formula: Callable[[Any, Array], T], data: Any, grid: Array) -> T:
     """`value`, which is differentiable in `grid` alone, made differentiable in `data` too.
 
-    `twin(data, grid)` is a slower formula for the same thing, in which entry i depends on `grid[i]` only.
+    `formula(data, grid)` is a slower way to the same thing, in which entry i depends on `grid[i]` only.
     It runs only when `data` is differentiated, so derivatives along the grid stay as cheap as the value.
     """
-    shapes = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), value)
-    return jax.tree.map(jnp.add, value, _data_part(twin, lambda: shapes, data, grid))
+    zeros = jax.tree.map(jnp.zeros_like, value)
+    return jax.tree.map(jnp.add, value, _data_part(formula, data, grid, zeros))
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
-def _data_part(twin: Callable[[Any, Array], T], shapes: Callable[[], T], data: Any, grid: Array) -> T:
-    """twin(data, grid) − twin(frozen(data), grid), which is zero but has derivatives."""
-    return tied(jax.tree.map(jnp.zeros_like, shapes()), (data, grid))
+def _data_part(formula: Callable[[Any, Array], T], data: Any, grid: Array, zeros: T) -> T:
+    """formula(data, grid) − formula(frozen(data), grid), which is zero but has derivatives."""
+
+    def slope(data: Any, grid: Array) -> T:
+        return jax.jvp(lambda grid: formula(data, grid), (grid,), (jnp.ones_like(grid),))[1]
+
+    def tangent(params: tuple[Any, Array], dparams: tuple[Any, Array | None], zeros: T) -> T:
+        (data, grid), (ddata, dgrid), parts = params, dparams, []
+        if moves(ddata):
+            parts.append(directional(lambda data: formula(data, grid), data, ddata))
+        if dgrid is not None:  # Zero again, but it carries the mixed derivative in the grid and the data.
+            zero = _data_part(slope, data, grid, jax.tree.map(jnp.zeros_like, zeros))
+            parts.append(jax.tree.map(lambda x: x * pad_axes(dgrid, x.ndim), zero))
+        return jax.tree.map(lambda first, *rest: sum(rest, first), *parts)
+
+    return implicit(tangent, (data, grid), zeros)
 
 
-@rule(_data_part)
-def _data_part_jvp(
-    twin: Callable[..., Any], shapes: Callable[[], Any], primals: tuple, tangents: tuple
-) -> Any:
-    (data, grid), (ddata, dgrid) = primals, tangents
-    parts = []
-    if moves(ddata):
-        parts.append(directional(lambda data: twin(data, grid), data, ddata))
-    if moves(dgrid):
-        # Zero again, but it carries the mixed derivative in the grid and the data.
-        def slope(data: Any, grid: Array) -> Any:
-            return jax.jvp(lambda grid: twin(data, grid), (grid,), (jnp.ones_like(grid),))[1]
-
-        zero = _data_part(slope, shapes, data, grid)
-        parts.append(jax.tree.map(lambda x: x * pad_axes(dgrid, x.ndim), zero))
-    return _data_part(twin, shapes, data, grid), jax.tree.map(lambda first, *rest: sum(rest, first), *parts)
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def no_derivative(what: str, tree: T) -> T:
     """`tree`; differentiating it raises, saying that `what` is not implemented."""
-    return tree
+
+    def refuse(*_: Any) -> T:
+        raise NotImplementedError(f"tikhojax does not implement {what}.")
+
+    return implicit(refuse, tree, tree)
 
 
-@no_derivative.defjvp
-def _no_derivative_jvp(what: str, primals: tuple, tangents: tuple) -> Any:
-    raise NotImplementedError(f"tikhojax does not implement {what}.")
-
-
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
 def first_order(what: str, x: Array) -> Array:
     """x − frozen(x): zero, with the first derivative of x. A second derivative raises, naming `what`."""
-    return tied(jnp.zeros_like(x), x)
 
+    def tangent(x: Array, dx: Array, _: Array) -> Array:
+        # The guard multiplies the tangent, so that no pass can drop it as unused.
+        guard = no_derivative(what, x.ravel()[0])
+        return dx * with_value(guard, jnp.ones_like(guard))
 
-@first_order.defjvp
-def _first_order_jvp(what: str, primals: tuple, tangents: tuple) -> tuple[Array, Array]:
-    # The guard multiplies the tangent, so that no pass can drop it as unused.
-    guard = no_derivative(what, primals[0].ravel()[0])
-    return jnp.zeros_like(primals[0]), tangents[0] * with_value(guard, jnp.ones_like(guard))
+    return implicit(tangent, x, jnp.zeros_like(x))

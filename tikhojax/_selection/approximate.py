@@ -11,16 +11,16 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._base import linalg
 from .._base.arrays import eps
 from .._base.batching import in_batches, in_chunks, one_at_a_time
-from .._base.derivatives import frozen, inverse
-from .._base.linalg import matmul
+from .._base.derivatives import frozen
 from .._base.status import Status, flag, worst
-from .._core.dual import Dual
-from .._core.primal import Primal
-from .._core.problem import Problem
-from .._core.spectrum import form_of
+from .._linear.dual import Dual
+from .._linear.primal import Primal
+from .._linear.spectrum import form_of
+from .._model.problem import Problem
+from .._numerics import linalg
+from .._numerics.linalg import inverse, matmul
 from ..losses import Loss
 from .fitting import predictions
 from .validation import Sums, Validator

@@ -6,13 +6,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Inexact, Int
 
-from .._base import linalg
 from .._base.arrays import eps
-from .._base.linalg import adjoint, matmul, safe_divide, times
-from .._core.factors import ACTIVE, FREE, NOISE, NULL
-from .._core.form import Form
-from .._core.primal import Primal
-from .._core.view import Modes
+from .._linear.diagnostics import Modes
+from .._linear.factor import ACTIVE, FREE, NOISE, NULL
+from .._linear.primal import Primal
+from .._linear.system import Form
+from .._numerics import linalg
+from .._numerics.linalg import adjoint, matmul, safe_divide, times
 from ..filters import _tikhonov
 
 

@@ -12,13 +12,13 @@ from jaxtyping import Array, Float
 
 from .._base import arrays
 from .._base.batching import in_batches
-from .._base.compiled import compiled
+from .._base.jit import compiled
+from .._base.loop import round_up
 from .._base.shortcut import shortcut
 from .._base.status import Status, poison, report
-from .._core.gather import gather_for
-from .._core.loop import round_up
-from .._core.problem import Method, Problem, as_flag
-from .._core.spectrum import as_filter
+from .._linear.spectrum import as_filter
+from .._model.problem import Method, Problem, as_flag
+from .._solvers.call import gather_for
 from ..criteria import GCV, LOO, ApproximateLOO, Criterion, Holdout, KFold
 from ..features import FeatureMap
 from ..filters import Filter, Tikhonov

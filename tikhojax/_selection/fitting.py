@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Inexact
 
 from .._base.batching import in_batches
-from .._core.factors import Factors
-from .._core.fit import Fit, Model
-from .._core.problem import Problem
-from .._core.spectrum import form_of
+from .._linear.factor import Factors
+from .._linear.spectrum import form_of
+from .._model.fit import Fit, Model
+from .._model.problem import Problem
 from .._solvers.ridge import ridge_fit
 from .._solvers.spectral import spectral_fit
 from .._solvers.tikhonov import tikhonov_fit

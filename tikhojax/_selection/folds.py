@@ -8,15 +8,15 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
-from .._base import blocks
 from .._base.arrays import eps
 from .._base.batching import anywhere
 from .._base.derivatives import frozen, known
-from .._base.linalg import abs2, inner
 from .._base.status import Status, flag, worst
-from .._core.form import Form
-from .._core.primal import Primal
-from .._core.spectrum import filter_status, form_of
+from .._linear.primal import Primal
+from .._linear.spectrum import filter_status, form_of
+from .._linear.system import Form
+from .._numerics import blocks
+from .._numerics.linalg import abs2, inner
 from ..criteria import KFold
 from ..filters import Filter, Tikhonov
 from .deletion import deleted_residuals

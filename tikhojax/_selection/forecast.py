@@ -3,13 +3,13 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Inexact
 
-from .._base.linalg import adjoint, adjoint_times, matmul, times
-from .._core.factors import Factors
-from .._core.form import Form
-from .._core.kernel import KernelDual
-from .._core.primal import Primal
-from .._core.problem import Problem
-from .._core.wide import Wide
+from .._linear.factor import Factors
+from .._linear.kernel import KernelDual
+from .._linear.primal import Primal
+from .._linear.system import Form
+from .._linear.wide import Wide
+from .._model.problem import Problem
+from .._numerics.linalg import adjoint, adjoint_times, matmul, times
 
 
 def can_forecast(problem: Problem) -> bool:

@@ -15,8 +15,8 @@ from jaxtyping import Array, Bool, Float, Inexact
 
 from .._base.arrays import eps
 from .._base.batching import in_chunks
-from .._base.linalg import abs2, adjoint, inner, matmul, normalized, safe_divide, times
-from .._core.factors import ACTIVE, NULL, Factors
+from .._linear.factor import ACTIVE, NULL, Factors
+from .._numerics.linalg import abs2, adjoint, inner, matmul, normalized, safe_divide, times
 
 _WORTH_COMPILING = 2**30  # Multiplications.
 

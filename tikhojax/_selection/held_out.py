@@ -11,13 +11,13 @@ from jaxtyping import Array, Float, Inexact, Int
 from .._base import arrays
 from .._base.batching import anywhere, in_chunks
 from .._base.derivatives import frozen, known
-from .._base.linalg import times
 from .._base.status import Status, flag, worst
-from .._core.expanded import expanded
-from .._core.factors import Factors
-from .._core.fit import Fit, Model, assemble
-from .._core.problem import Problem, as_targets
-from .._core.spectrum import filter_status, form_of
+from .._linear.factor import Factors
+from .._linear.spectrum import filter_status, form_of
+from .._model.expanded import expanded
+from .._model.fit import Fit, Model, assemble
+from .._model.problem import Problem, as_targets
+from .._numerics.linalg import times
 from .._solvers.ridge import solve_ridge
 from ..filters import Filter, Tikhonov
 from ..losses import Squared

@@ -9,9 +9,9 @@ from jaxtyping import Array, Int
 
 from .._base.arrays import eps
 from .._base.derivatives import attach, frozen
-from .._core.space import Space
-from .._core.spectrum import filter_status, form_of
-from .._core.view import View
+from .._linear.diagnostics import View
+from .._linear.spectrum import filter_status, form_of
+from .._model.design import Design
 from .._solvers.spectral import spectral_fit
 from ..criteria import GCV, UPRE, Discrepancy, Evidence, QuasiOptimality, _Probe
 from ..filters import Filter
@@ -83,7 +83,7 @@ class Viewer(Scorer):
         problem = self.problem.replace(prior_mean=None)
         if problem.summarized:  # Its rows have been through the feature map already.
             problem = problem.replace(mapping=None, columns=problem.width)
-        space = Space.of(problem)
+        space = Design.of(problem)
         squared_norm = problem.penalty._value if problem.penalty else lambda w: space.inner(w, w)
 
         def reader(targets: Any) -> Callable[[Array], Any]:

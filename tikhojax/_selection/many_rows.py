@@ -5,13 +5,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
-from .._base import sharding
 from .._base.batching import in_chunks
 from .._base.derivatives import attach, frozen
-from .._core.expanded import Expanded
-from .._core.problem import Problem
-from .._core.spectrum import filter_status, form_of
-from .._core.streamed import Streamed
+from .._base.jit import parts
+from .._linear.spectrum import filter_status, form_of
+from .._linear.streamed import Streamed
+from .._model.expanded import Expanded
+from .._model.problem import Problem
 from .folds import CrossValidated, _diluted, assign
 from .held_out import Rows, Split
 from .in_sample import LeaveOneOut, left_out_sums
@@ -24,7 +24,7 @@ def for_many_rows(scorer: type[Scorer], problem: Problem) -> type[Scorer]:
     if scorer is LeaveOneOut and isinstance(problem, Expanded) and problem.streams:
         return StreamedLeaveOneOut
     tall = problem.kernel is None and not problem.matrix_free and problem.width <= len(problem.X)
-    if scorer is CrossValidated and tall and sharding.parts(len(problem.X), problem.X) > 1:
+    if scorer is CrossValidated and tall and parts(len(problem.X), problem.X) > 1:
         return MaskedFolds
     return scorer
 
@@ -87,5 +87,5 @@ class MaskedFolds(CrossValidated):
 
 def _counted(live: Bool[Array, " n"]) -> Int[Array, " n"]:
     """The running count, for which each device needs only the totals of the others."""
-    runs = jnp.cumsum(live.reshape(sharding.parts(len(live), live), -1), 1)
+    runs = jnp.cumsum(live.reshape(parts(len(live), live), -1), 1)
     return (runs + (jnp.cumsum(runs[:, -1]) - runs[:, -1])[:, None]).ravel()

@@ -9,10 +9,10 @@ from jaxtyping import Array, Float, Inexact, Int
 
 from .._base.arrays import eps
 from .._base.batching import in_chunks
-from .._base.linalg import inner, safe_divide
 from .._base.status import Status, flag, worst
-from .._core.matrix_free import Equations
-from .._core.view import View
+from .._linear.diagnostics import View
+from .._linear.matrix_free import Equations
+from .._numerics.linalg import inner, safe_divide
 from ..criteria import GCV, UPRE, Discrepancy, LCurve, _Probe
 from .scorer import Scorer
 

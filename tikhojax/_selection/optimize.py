@@ -14,7 +14,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int
 
 from .._base.arrays import all_finite, eps
-from .._base.linalg import inner, safe_divide
+from .._numerics.linalg import inner, safe_divide
 
 _REACH = 3.0  # No logarithm moves further at once, since a score is flat far from its minimum.
 _TRIALS = 30

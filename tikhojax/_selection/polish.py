@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .._base.derivatives import frozen
-from .._base.linalg import matmul, safe_divide
+from .._numerics.linalg import matmul, safe_divide
 
 
 def polish(

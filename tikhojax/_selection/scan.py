@@ -9,9 +9,9 @@ from jaxtyping import Array, Float
 
 from .._base.arrays import eps
 from .._base.batching import anywhere
-from .._base.krylov import whole_basis
 from .._base.status import Status
-from .._core.system import System
+from .._linear.iterative import System
+from .._numerics.multishift import whole_basis
 from ..losses import Squared
 
 _SURE = 4  # So many decades on each side of the top eigenvalue are always covered.

@@ -13,12 +13,12 @@ from jaxtyping import Array, Float, Inexact, Int
 from .._base.arrays import eps
 from .._base.batching import in_batches, in_chunks
 from .._base.derivatives import frozen, known
-from .._base.linalg import inner, safe_divide
 from .._base.status import Status, flag, worst
-from .._core.factors import ACTIVE, NULL, Factors
-from .._core.fit import Fit
-from .._core.problem import Problem
-from .._core.spectrum import data_status, form_of
+from .._linear.factor import ACTIVE, NULL, Factors
+from .._linear.spectrum import data_status, form_of
+from .._model.fit import Fit
+from .._model.problem import Problem
+from .._numerics.linalg import inner, safe_divide
 from ..criteria import QuasiOptimality
 from ..filters import Filter
 from ..losses import Absolute, Huber, Loss, Squared

@@ -9,13 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .._base.compiled import compiled
 from .._base.derivatives import frozen, known
-from .._base.describe import describe
+from .._base.jit import compiled
 from .._base.shortcut import shortcut
-from .._base.status import Status, flag, is_bad, poison, report, worst
-from .._core.fit import Fit, Model
-from .._core.problem import Method
+from .._base.status import Status, describe, flag, is_bad, poison, report, worst
+from .._model.fit import Fit, Model
+from .._model.problem import Method
 from ..criteria import Criterion
 from ..features import FeatureMap
 from ..kernels import Kernel

@@ -12,10 +12,9 @@ from jaxtyping import Array, Float, Int
 
 from .._base import arrays
 from .._base.closure import Closure
-from .._base.compiled import compiled
 from .._base.derivatives import no_derivative
-from .._base.describe import describe
-from .._base.status import Status, flag, is_bad, poison, report, worst
+from .._base.jit import compiled
+from .._base.status import Status, describe, flag, is_bad, poison, report, worst
 from .optimize import optimize
 
 

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Inexact, Int
 
 from .._base.derivatives import frozen
-from .._base.linalg import safe_divide, safe_sqrt
 from .._base.status import worst
+from .._numerics.linalg import safe_divide, safe_sqrt
 from ..metrics import _MeanLoss, _Metric
 from .scorer import Scorer
 

@@ -6,17 +6,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Inexact, Int
 
 from .._base.arrays import eps
-from .._base.compiled import compiled
 from .._base.derivatives import frozen
-from .._base.linalg import inner, safe_sqrt
+from .._base.jit import compiled
 from .._base.status import Status, flag, is_bad, poison, worst
-from .._core.bounded import meet_bound
-from .._core.factors import Factors
-from .._core.fit import Fit, Solution, assemble
-from .._core.matching import Secular, fitted, matched, shrunk, vanishing
-from .._core.problem import Problem
-from .._core.spectrum import data_status, form_of
+from .._linear.factor import Factors
+from .._linear.matching import Secular, fitted, matched, shrunk, vanishing
+from .._linear.spectrum import data_status, form_of
+from .._model.fit import Fit, Solution, assemble
+from .._model.problem import Problem
+from .._numerics.linalg import inner, safe_sqrt
 from ..filters import _tikhonov
+from .bounded import meet_bound
 from .ridge import solve_ridge
 
 Kind = Literal["radius", "noise"]

@@ -12,17 +12,17 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._base import arrays
 from .._base.derivatives import frozen, with_value
-from .._base.linalg import safe_divide, safe_sqrt
+from .._base.loop import Stepper, Steps, choose, counted, iterate
 from .._base.status import Status, flag, report, worst
-from .._core.fit import Fit
-from .._core.iteration import Iteration, Trail, each, fit_iterates
-from .._core.loop import Stepper, Steps, choose, counted, iterate
-from .._core.risk import Modal, Point, Pointwise, Quadratic, Risk, zeros_like
-from .._core.space import Features, Kernels
-from .._core.top import DENSE
+from .._convex.risk import Modal, Point, Pointwise, Quadratic, Risk, zeros_like
+from .._convex.top import DENSE
+from .._model.design import Dense, KernelDesign
+from .._model.fit import Fit
+from .._numerics.linalg import safe_divide, safe_sqrt
 from ..features import FeatureMap
 from ..kernels import Kernel
 from ..losses import Loss, Squared
+from .iteration import Iteration, Trail, each, fit_iterates
 
 Projection = Callable[[Array, Array], Array]
 
@@ -156,9 +156,9 @@ class _GradientDescent(Iteration):
 
         # With the squared loss, one factorization makes every step cheap. It pays if the steps are many.
         space, n = risk.space, len(risk.space.weights)
-        if not (isinstance(risk.loss, Squared) and isinstance(space, Features | Kernels)):
+        if not (isinstance(risk.loss, Squared) and isinstance(space, Dense | KernelDesign)):
             return descend(risk)
-        if isinstance(space, Features) and space.size <= min(n, max(DENSE, 8 * steps.limit), _WIDEST):
+        if isinstance(space, Dense) and space.size <= min(n, max(DENSE, 8 * steps.limit), _WIDEST):
             return descend(Quadratic.of(risk, rotate=self.projection is None))
         if self.from_zero and self.projection is None and n <= min(space.size, 4 * steps.limit, _WIDEST):
             return with_value(descend(risk), descend(Modal.of(frozen(risk))))

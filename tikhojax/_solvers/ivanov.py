@@ -6,24 +6,24 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._base import arrays
-from .._base.compiled import compiled
 from .._base.derivatives import frozen
-from .._base.linalg import safe_sqrt
+from .._base.jit import compiled
 from .._base.shortcut import shortcut
 from .._base.status import Status, flag, is_bad, poison, report, worst
-from .._core.factors import Factors
-from .._core.fit import Fit, assemble
-from .._core.gather import gather_for
-from .._core.matching import matched, shrunk, untold
-from .._core.minimize import Stop
-from .._core.problem import Problem
-from .._core.search import search
-from .._core.task import Task, by_target
+from .._convex.minimize import Stop
+from .._convex.search import search
+from .._convex.task import Task, by_target
+from .._linear.factor import Factors
+from .._linear.matching import matched, shrunk, untold
+from .._model.fit import Fit, assemble
+from .._model.problem import Problem
+from .._numerics.linalg import safe_sqrt
 from ..features import FeatureMap
 from ..kernels import Kernel
 from ..losses import Loss, Squared
 from ..penalties import Penalty
 from .bound import bound_fit
+from .call import gather_for
 
 
 @shortcut

@@ -8,20 +8,20 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._base.derivatives import no_derivative, with_value
-from .._base.linalg import safe_divide, safe_sqrt
+from .._base.loop import Steps, counted
 from .._base.status import report, worst
-from .._core.factors import ACTIVE, Factors
-from .._core.fit import Fit, assemble
-from .._core.iteration import Iteration, Trail, fit_iterates, run_iteration
-from .._core.krylov import krylov, krylov_gains
-from .._core.loop import Steps, counted
-from .._core.problem import Problem, as_flag
-from .._core.risk import Point, Pointwise
-from .._core.spectrum import data_status, form_of
+from .._convex.risk import Point, Pointwise
+from .._linear.factor import ACTIVE, Factors
+from .._linear.krylov import krylov, krylov_gains
+from .._linear.spectrum import data_status, form_of
+from .._model.fit import Fit, assemble
+from .._model.problem import Problem, as_flag
+from .._numerics.linalg import safe_divide, safe_sqrt
 from ..features import FeatureMap
 from ..filters import _Krylov, _tikhonov
 from ..kernels import Kernel
 from ..losses import Squared
+from .iteration import Iteration, Trail, fit_iterates, run_iteration
 
 
 class KrylovIteration(Iteration):

@@ -5,12 +5,12 @@ from typing import Any
 from .._base import arrays
 from .._base.shortcut import shortcut
 from .._base.status import report
-from .._core.fit import Fit
-from .._core.gather import gather
+from .._model.fit import Fit
 from ..features import FeatureMap
 from ..kernels import Kernel
 from ..penalties import Penalty
 from .bound import bound_fit
+from .call import gather
 
 
 @shortcut

@@ -9,21 +9,21 @@ from jaxtyping import Array, Float, Inexact, Int
 
 from .._base.arrays import eps
 from .._base.batching import anywhere
-from .._base.compiled import compiled
 from .._base.derivatives import frozen
-from .._base.linalg import inner, safe_divide
+from .._base.jit import compiled
+from .._base.loop import Stepper, Steps, choose, counted, iterate
 from .._base.status import Status, flag, report
-from .._core.fit import Fit
-from .._core.iteration import Iteration, Trail, fit_iterates
-from .._core.loop import Stepper, Steps, choose, counted, iterate
-from .._core.newton_system import model_minimum, row_matrix
-from .._core.problem import Problem
-from .._core.risk import Point, Pointwise, zeros_like
-from .._core.space import Features, Kernels, Space
+from .._convex.newton_step import model_minimum, row_matrix
+from .._convex.risk import Point, Pointwise, zeros_like
+from .._model.design import Dense, Design, KernelDesign
+from .._model.fit import Fit
+from .._model.problem import Problem
+from .._numerics.linalg import inner, safe_divide
 from ..features import FeatureMap
 from ..kernels import Kernel
 from ..losses import Loss, Squared
 from .descent import require_smooth
+from .iteration import Iteration, Trail, fit_iterates
 
 _ARMIJO = 1e-4
 _SETTLED = 2  # After this many steps that change F by rounding alone, x and its derivatives have converged.
@@ -121,9 +121,9 @@ class _NewtonsMethod(Iteration):
             n = len(problem.X)
             problem.check_size(shape[1] * (min(n, problem.width) if problem.kernel is None else n))
 
-    def width(self, space: Space, classes: int) -> int | None:
+    def width(self, space: Design, classes: int) -> int | None:
         side = classes * min(space.size, len(space.weights))
-        return max(_ENTRIES // side**2, 1) if isinstance(space, Features | Kernels) else None
+        return max(_ENTRIES // side**2, 1) if isinstance(space, Dense | KernelDesign) else None
 
 
 @counted

@@ -8,22 +8,22 @@ from jaxtyping import Array, Float, Inexact, Int
 
 from .._base import arrays
 from .._base.batching import in_batches
-from .._base.compiled import compiled
+from .._base.jit import compiled
 from .._base.shortcut import shortcut
 from .._base.status import Status, flag, report, worst
-from .._core.factors import Factors
-from .._core.fit import Fit, Solution, assemble
-from .._core.form import Form
-from .._core.gather import gather
-from .._core.kernel_cg import solve_kernel
-from .._core.matrix_free import solve_matrix_free
-from .._core.posterior import posterior
-from .._core.problem import Method, Problem, as_flag
-from .._core.spectrum import data_status, filter_status, form_of
+from .._linear.factor import Factors
+from .._linear.kernel_cg import solve_kernel
+from .._linear.matrix_free import solve_matrix_free
+from .._linear.posterior import posterior
+from .._linear.spectrum import data_status, filter_status, form_of
+from .._linear.system import Form
+from .._model.fit import Fit, Solution, assemble
+from .._model.problem import Method, Problem, as_flag
 from ..features import FeatureMap
 from ..filters import _tikhonov
 from ..kernels import Kernel
 from ..penalties import Penalty
+from .call import gather
 
 
 @shortcut

@@ -8,21 +8,21 @@ from jaxtyping import Array
 
 from .._base import arrays
 from .._base.batching import in_batches
-from .._base.compiled import compiled
 from .._base.derivatives import attach, frozen
+from .._base.jit import compiled
+from .._base.loop import round_up
 from .._base.shortcut import shortcut
 from .._base.status import report, worst
-from .._core.factors import Factors
-from .._core.fit import Fit, Solution, assemble
-from .._core.form import Form
-from .._core.gather import gather
-from .._core.loop import round_up
-from .._core.problem import Method, Problem
-from .._core.spectrum import data_status, filter_status, form_of
+from .._linear.factor import Factors
+from .._linear.spectrum import data_status, filter_status, form_of
+from .._linear.system import Form
+from .._model.fit import Fit, Solution, assemble
+from .._model.problem import Method, Problem
 from ..features import FeatureMap
 from ..filters import Filter, Tikhonov, _Krylov
 from ..kernels import Kernel
 from ..penalties import Penalty
+from .call import gather
 from .krylov import krylov_fit
 from .ridge import ridge_fit
 

@@ -8,17 +8,17 @@ from jaxtyping import Array, Float
 
 from .._base.arrays import eps
 from .._base.derivatives import frozen
-from .._base.linalg import abs2, safe_divide
+from .._base.loop import Stepper, Steps, counted
 from .._base.status import report
-from .._core.fit import Fit
-from .._core.iteration import Iteration, Trail, fit_iterates
-from .._core.loop import Stepper, Steps, counted
-from .._core.risk import Point, Pointwise, zeros_like
-from .._core.top import top
+from .._convex.risk import Point, Pointwise, zeros_like
+from .._convex.top import top
+from .._model.fit import Fit
+from .._numerics.linalg import abs2, safe_divide
 from ..features import FeatureMap
 from ..kernels import Kernel
 from ..losses import Hinge, Loss
 from .descent import as_step_size, guarded_trail, step_size_status
+from .iteration import Iteration, Trail, fit_iterates
 
 
 class _Subgradient(Stepper):

@@ -8,20 +8,20 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._base import arrays
-from .._base.compiled import compiled
 from .._base.derivatives import frozen, with_value
+from .._base.jit import compiled
 from .._base.shortcut import shortcut
 from .._base.status import Status, flag, is_bad, report, worst
-from .._core.factors import Factors
-from .._core.fit import Fit, assemble
-from .._core.gather import gather_for
-from .._core.minimize import Stop, minimize
-from .._core.problem import Problem
-from .._core.task import Task, by_target, grouped
+from .._convex.minimize import Stop, minimize
+from .._convex.task import Task, by_target, grouped
+from .._linear.factor import Factors
+from .._model.fit import Fit, assemble
+from .._model.problem import Problem
 from ..features import FeatureMap
 from ..kernels import Kernel
 from ..losses import Loss, Softmax, Squared
 from ..penalties import Penalty
+from .call import gather_for
 from .ridge import ridge_fit
 
 Bounds = tuple[Float[Array, "#t d"], Float[Array, "#t d"]]

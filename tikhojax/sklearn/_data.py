@@ -19,7 +19,7 @@ from sklearn.model_selection import check_cv
 from sklearn.utils import check_array
 from sklearn.utils.validation import validate_data
 
-from .._core.fit import Fit
+from .._model.fit import Fit
 from ..kernels import Precomputed
 
 _ROWS, _COLUMNS, _WIDTH = 256, 32, 16  # The shape of a small problem. The last is for targets and for λ.

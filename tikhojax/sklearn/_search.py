@@ -8,11 +8,11 @@ from jaxtyping import Array
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier
 from sklearn.metrics import get_scorer
 
-from .._base.compiled import compiled
-from .._core.gather import gather
-from .._core.problem import Problem
-from .._core.spectrum import form_of
+from .._base.jit import compiled
+from .._linear.spectrum import form_of
+from .._model.problem import Problem
 from .._selection.select import select
+from .._solvers.call import gather
 from .._solvers.ridge import ridge
 from ..criteria import LOO
 from ..filters import _tikhonov

@@ -9,14 +9,14 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .._base import arrays
-from .._base.compiled import compiled
+from .._base.arrays import within
 from .._base.derivatives import frozen
-from .._base.ranges import within
+from .._base.jit import compiled
 from .._base.status import is_bad, poison, report, worst
-from .._core.gather import gather
-from .._core.problem import Problem
-from .._core.risk import Point, Pointwise
-from .._core.space import Space
+from .._convex.risk import Point, Pointwise
+from .._model.design import Design
+from .._model.problem import Problem
+from .._solvers.call import gather
 from ..features import FeatureMap
 from ..kernels import Kernel
 from ..losses import Loss, Softmax, Squared
@@ -206,7 +206,7 @@ def gradient_lipschitz(
 @compiled()
 def _gradient_lipschitz(problem: Problem, y: Array, loss: Loss, lam: Array) -> tuple[Array, Array]:
     problem, loss = problem.cleaned(), arrays.cast(loss, problem.dtype)
-    space, Y = Space.of(problem), problem.targets(y)
+    space, Y = Design.of(problem), problem.targets(y)
     status = worst(problem.status(space.magnitude(), Y), loss._status(Y, problem.weights > 0))
     risk = Pointwise.of(space, loss, loss._encode(Y), None)
     origin = Point(*(jnp.zeros((len(risk.Y), size), Y.dtype) for size in (space.size, len(risk.free))))

@@ -5,13 +5,14 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from .._base import arrays, linalg
-from .._base.compiled import compiled
+from .._base import arrays
+from .._base.arrays import within
 from .._base.derivatives import no_derivative
-from .._base.ranges import within
+from .._base.jit import compiled
 from .._base.status import Status, flag, is_bad, poison, report, worst
-from .._core.problem import as_inputs, as_targets
-from .._core.spectrum import Spectrum, decompose
+from .._linear.spectrum import Spectrum, decompose
+from .._model.problem import as_inputs, as_targets
+from .._numerics import linalg
 
 
 class Diagnosis(NamedTuple):

@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._base import arrays
-from .._base.compiled import compiled
+from .._base.jit import compiled
 from .._base.status import Status
-from .._core.fit import Fit
-from .._core.problem import as_weights
+from .._model.fit import Fit
+from .._model.problem import as_weights
 from .._solvers.descent import projected_gradient_descent
 from .._solvers.ivanov import ivanov
 from ..features import FeatureMap

@@ -1,0 +1,1 @@
+"""Any convex loss: the objective, Newton's method, and the derivatives of a minimum."""

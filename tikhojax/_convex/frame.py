@@ -1,0 +1,149 @@
+"""Coordinates x for an iterative solver: values f = Zx at the rows, and the penalty xᵀΩx.
+
+The unpenalized functions are coordinates like any other, on which Ω is zero.
+"""
+
+import abc
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._base.derivatives import frozen
+from .._linear.dual import Dual
+from .._linear.factor import ACTIVE, FREE, Factors
+from .._linear.primal import Primal
+from .._linear.system import Form
+from .._model.design import Dense, Design
+from .._numerics.linalg import adjoint_times, matmul, safe_divide, safe_sqrt, times
+from ..penalties import Penalty, _Weighted
+
+_PROBES = 16
+_WORTH_COARSE = 2**18  # Entries of Z.
+
+
+class Frame(eqx.Module):
+    """`gram` and `omega` are the frozen diagonals of ZᵀPZ and Ω, or estimates of them."""
+
+    weights: Float[Array, " n"]
+    gram: Float[Array, " m"]
+    omega: Float[Array, " m"]
+    coarse: Float[Array, "n m"] | None  # Z with unit columns, in single precision, if that would save time.
+
+    @abc.abstractmethod
+    def apply(self, x: Float[Array, "*b m"]) -> Float[Array, "*b n"]:
+        """Zx."""
+
+    @abc.abstractmethod
+    def adjoint(self, r: Float[Array, "*b n"]) -> Float[Array, "*b m"]:
+        """Zᵀr."""
+
+    @abc.abstractmethod
+    def metric(self, x: Float[Array, "*b m"]) -> Float[Array, "*b m"]:
+        """Ωx."""
+
+    def matrix(self) -> Float[Array, "n m"] | None:
+        """Z, if its entries are at hand."""
+        return None
+
+    @property
+    def top(self) -> Float[Array, ""]:
+        """The largest ratio of data to penalty along a coordinate, or 1: the scale of λ."""
+        top = jnp.max(safe_divide(self.gram, self.omega))
+        return jnp.where(top > 0, top, 1)
+
+    @property
+    def bottom(self) -> Float[Array, ""]:
+        """The smallest such ratio that is not zero."""
+        ratios = safe_divide(self.gram, self.omega)
+        return jnp.min(jnp.where(ratios > 0, ratios, self.top))
+
+
+class Modal(Frame):
+    """The modes of the squared loss, in which ZᵀPZ and Ω are both diagonal. Frozen.
+
+    KernelDesign, wide X, penalties and splines all look alike here. Rows of weight zero are zero.
+    """
+
+    Z: Float[Array, "n m"]
+
+    @staticmethod
+    def of(form: Form, factors: Factors) -> "Modal":
+        form, p = frozen((form, form.weights))
+        modes = form.modes(factors, jnp.zeros((1, len(p)), p.dtype))
+        free, active = factors.kind == FREE, (factors.kind == ACTIVE) & (factors.mu > 0)
+        gram = jnp.where(free, 1, active * factors.mu)
+        Z = modes.vectors * jnp.where(modes.split, safe_sqrt(gram), gram > 0)
+        assert isinstance(form, Dual | Primal)
+        N = form.N if isinstance(form, Dual) else jnp.ones((len(p), int(form.intercept)), p.dtype)
+        Z = jnp.hstack([Z * safe_divide(1, jnp.sqrt(p))[:, None], N])
+        gram, coarse = jnp.concatenate([gram, matmul(p, N**2)]), None
+        if Z.dtype == jnp.float64 and Z.size >= _WORTH_COARSE:
+            coarse = (Z * safe_divide(1, jnp.sqrt(gram))).astype(jnp.float32)
+        return Modal(p, gram, jnp.pad(jnp.where(free, 0, 1).astype(p.dtype), (0, N.shape[1])), coarse, Z)
+
+    def apply(self, x: Array) -> Array:
+        return times(self.Z, x)
+
+    def adjoint(self, r: Array) -> Array:
+        return adjoint_times(self.Z, r)
+
+    def metric(self, x: Array) -> Array:
+        return self.omega * x
+
+    def matrix(self) -> Array:
+        return self.Z
+
+    def fit(self, f: Float[Array, "*b n"]) -> Float[Array, "*b m"]:
+        """The coordinates of a function of this frame, given its values."""
+        resolved = self.gram > jnp.finfo(f.dtype).eps * self.top * self.omega
+        return resolved * safe_divide(self.adjoint(self.weights * f), self.gram)
+
+
+class Plain(Frame):
+    """A linear model's own coefficients, then its intercept. Differentiable, and needs only products."""
+
+    space: Design  # Centred.
+    penalty: Penalty | None
+
+    @staticmethod
+    def of(space: Design, penalty: Penalty | None) -> "Plain":
+        space, k = space.centred(), len(space.free)
+        still, p, rng = frozen(space), frozen(space.weights), np.random.default_rng(0)
+        if isinstance(still, Dense):
+            gram = matmul(p, still.A**2)
+        else:
+            signs = rng.choice(np.array([-1, 1], np.int8), (_PROBES, len(p)))
+            gram = _steadied(jnp.mean(still.adjoint(jnp.sqrt(p) * signs) ** 2, 0))
+        omega = jnp.ones_like(gram)
+        if isinstance(penalty, _Weighted):
+            omega = frozen(penalty)._diagonal()
+        elif penalty is not None:
+            signs = rng.choice(np.array([-1, 1], np.int8), space.size).astype(p.dtype)
+            omega *= frozen(penalty)._value(jnp.asarray(signs)) / space.size
+        gram, omega = jnp.pad(gram, (0, k), constant_values=1), jnp.pad(omega, (0, k))
+        return Plain(space.weights, gram, omega, None, space, penalty)
+
+    def split(self, x: Float[Array, "*b m"]) -> tuple[Float[Array, "*b d"], Float[Array, "*b k"]]:
+        return x[..., : self.space.size], x[..., self.space.size :]
+
+    def apply(self, x: Array) -> Array:
+        w, b = self.split(x)
+        return self.space.apply(w) + self.space.free.apply(b)
+
+    def adjoint(self, r: Array) -> Array:
+        return jnp.concatenate([self.space.adjoint(r), self.space.free.adjoint(r)], -1)
+
+    def metric(self, x: Array) -> Array:
+        w, b = self.split(x)
+        return jnp.concatenate([w if self.penalty is None else self.penalty._times(w), jnp.zeros_like(b)], -1)
+
+    def matrix(self) -> Array | None:
+        return jnp.hstack([self.space.A, self.space.free.basis.T]) if isinstance(self.space, Dense) else None
+
+
+def _steadied(estimate: Float[Array, " d"]) -> Float[Array, " d"]:
+    """One value for all the columns of about the usual size. Noise in a preconditioner would slow CG."""
+    usual = jnp.mean(estimate)
+    return jnp.where((estimate > usual / 30) & (estimate < usual * 30), usual, estimate)

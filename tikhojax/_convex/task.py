@@ -1,0 +1,292 @@
+"""From a problem and a loss to an `Objective`, and from its minimum to a differentiable `Solution`."""
+
+import abc
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.flatten_util import ravel_pytree
+from jaxtyping import Array, Float, Int
+
+from .._base.arrays import eps
+from .._base.batching import in_chunks
+from .._base.derivatives import directional, frozen, implicit, linear_solve, with_value
+from .._base.jit import standard_promotion
+from .._base.status import Status, flag, worst
+from .._linear.factor import Factors
+from .._linear.matching import fitted
+from .._linear.spectrum import data_status, filter_status, form_of
+from .._linear.system import Form
+from .._model.design import Design
+from .._model.fit import Solution
+from .._model.problem import Problem, range_status
+from .._numerics.linalg import inner, safe_divide, safe_sqrt
+from ..filters import _tikhonov
+from ..losses import Loss, _BuiltIn
+from .frame import Frame, Modal, Plain
+from .hessian import Number, Values, Vector
+from .implicit import Linearized, Unknowns
+from .objective import Objective, Point
+
+F = TypeVar("F", bound=Frame)
+
+_HELD = 2**22  # Problems run side by side until an array over their rows has this many entries.
+
+
+class Task(eqx.Module, Generic[F]):
+    """The live data of a call. Each target at each λ is one problem, as are `Softmax`'s classes."""
+
+    problem: Problem
+    frame: F
+    loss: Loss
+    Y: Values  # Encoded. This and the two below have one entry for each target, or for each problem.
+    offset: Values | None  # What the prior mean predicts.
+    bounds: tuple[Vector, Vector] | None  # Measured from the prior mean.
+    status: Int[Array, ""]
+
+    @staticmethod
+    def of(
+        problem: Problem, factors: Factors | None, y: Array, loss: Loss, lowest: Array, bounds: Any = None
+    ) -> "Task":
+        """The task of a cleaned problem, for λ from `lowest` up. `bounds` are a pair of shape (#t, d)."""
+        labels, prior = problem.targets(y), problem.prior_mean
+        Y = loss._encode(labels)
+        group = functools.partial(grouped, loss=loss, rows=len(Y))
+        offset = None if prior is None else group(-problem.beyond_prior(jnp.zeros_like(Y)))
+        status = loss._status(labels, problem.weights > 0)
+        if loss._coupled and problem.intercept:  # The intercept of a class that is absent falls for ever.
+            status = worst(status, flag(jnp.any(jnp.sum(problem.weights * Y, -1) == 0), Status.SEPARABLE))
+        if bounds is None and not problem.matrix_free:
+            form = form_of(problem)
+            # The ridge that gives the coefficients runs at 2λ over the curvature.
+            lowest = lowest if isinstance(loss, _BuiltIn) and loss._smooth else jnp.zeros_like(lowest)
+            factors = factors or form.factor(_tikhonov(lowest), None, problem.method, rows=True)
+            status = worst(status, data_status(problem, form, labels))
+            return ThroughRidge(
+                problem, Modal.of(form, factors), loss, group(Y), offset, None, status, form, factors
+            )
+
+        status = worst(status, problem.status(labels))
+        if not problem.matrix_free:
+            status = worst(status, range_status(problem.design()))
+        if bounds is not None:
+            lower, upper = bounds
+            valid = (lower <= upper) & (lower < jnp.inf) & (upper > -jnp.inf)
+            status = worst(status, flag(~jnp.all(valid), Status.BAD_PARAMETER))
+            padding = (0, 0), (0, int(problem.intercept))
+            bounds = tuple(
+                group(jnp.pad(bound if prior is None else bound - prior, padding, constant_values=beyond))
+                for bound, beyond in [(lower, -jnp.inf), (upper, jnp.inf)]
+            )
+        return Direct(
+            problem, Plain.of(Design.of(problem), problem.penalty), loss, group(Y), offset, bounds, status
+        )
+
+    def objective(self, lam: Number) -> Objective:
+        """The objective, with ∞ replaced by a λ that no result can tell from it."""
+        lam = jnp.where(jnp.isposinf(lam), self.frame.top / eps(lam) ** 2, jnp.where(lam >= 0, lam, 1))
+        return Objective(self.frame, self.loss, self.Y, self.offset, lam, self.bounds)
+
+    @abc.abstractmethod
+    def coordinates(self, coef: Float[Array, "e c d"]) -> Vector:
+        """Coefficients, measured from the prior mean, in this task's frame."""
+
+    @abc.abstractmethod
+    def solution(self, point: Point, lam: Number) -> tuple[Solution, Int[Array, " e"]]:
+        """The minimum that was found at `point`, differentiable in λ and in this task, and its status."""
+
+    def over_problems(
+        self, function: Callable[["Task", Any], Any], path: tuple[int, ...], inputs: Any
+    ) -> Any:
+        """`function` of batches of problems. The axes `path + (targets,)` lead `inputs` and the results."""
+        shape = (*path, len(self.Y))
+        count = math.prod(shape)
+        flat = jax.tree.map(lambda x: x.reshape(count, *x.shape[len(shape) :]), inputs)
+        if count == 0:  # An empty path still needs its shapes, which one blank problem gives.
+            flat = jax.tree.map(lambda x: jnp.zeros((1, *x.shape[1:]), x.dtype), flat)
+        each = self.Y.shape[1] * max(self.Y.shape[2], len(self.frame.gram))
+
+        def batch(index: Int[Array, " e"]) -> Any:
+            own = lambda task: (task.Y, task.offset, task.bounds)  # noqa: E731
+            picked = jax.tree.map(lambda x: x if len(x) == 1 else x[index % len(x)], own(self))
+            task = eqx.tree_at(own, self, picked, is_leaf=lambda leaf: leaf is None)
+            return function(task, jax.tree.map(lambda x: x[index], flat))
+
+        out = in_chunks(batch, jnp.arange(max(count, 1)), max(_HELD // each, 1))
+        return jax.tree.map(lambda x: x[:count].reshape(shape + x.shape[1:]), out)
+
+
+def grouped(x: Float[Array, "*b #t k"], loss: Loss, rows: int) -> Float[Array, "*b targets c k"]:
+    """One row for each target or class, as problems of c classes."""
+    x = jnp.broadcast_to(x, (*x.shape[:-2], rows, x.shape[-1]))
+    return x[..., None, :, :] if loss._coupled else x[..., None, :]
+
+
+def _slope(objective: Objective, f: Values, point: Point) -> Values:
+    """The slope at f, with each row held on the piece of a ramp that it has at `point`."""
+    if (ramp := objective.ramp) is None:
+        return objective.slope(f)
+    inside = point.slope if objective.kinked else ramp.rate * f
+    return jnp.where(
+        point.slope <= ramp.least, ramp.least, jnp.where(point.slope >= ramp.most, ramp.most, inside)
+    )
+
+
+class Direct(Task[Plain]):
+    """Solved in the model's own coefficients, as bounds and operators require."""
+
+    def coordinates(self, coef: Array) -> Vector:
+        return jnp.concatenate([coef, self.frame.space.removed(coef)], -1)
+
+    def solution(self, point: Point, lam: Number) -> tuple[Solution, Array]:
+        objective, space = self.objective(lam), self.frame.space
+        x, rows = point.x, None
+        if self.problem.penalty is None:  # At λ = ∞, exactly zero rather than nearly.
+            x = jnp.where(jnp.isposinf(lam) & (self.frame.omega > 0), 0, x)
+        if self.bounds is not None and point.push is not None:
+            lower, upper = self.bounds
+            x = jnp.where(point.push < 0, lower, jnp.where(point.push > 0, upper, jnp.clip(x, lower, upper)))
+        if objective.kinked:
+            rows = self.frame.weights * point.slope * objective.on_ramp(point.slope)
+        x = implicit(_direct_tangent, (objective, point), frozen(Unknowns(x, rows, point.push))).x
+        w, b = self.frame.split(x)
+        square = inner(w, w) if self.problem.penalty is None else self.problem.penalty._value(w)
+        return Solution(w, space.free.line(b - space.removed(w))[0], safe_sqrt(square)), point.status.ravel()
+
+
+def _direct_tangent(params: tuple[Objective, Point], dparams: Any, z: Unknowns) -> Unknowns:
+    objective, point = params
+    linearized = Linearized.at(*frozen(params))
+
+    def conditions(objective: Objective, z: Unknowns) -> Unknowns:
+        frame, rows, bounds = objective.frame, None, None
+        f = objective.shifted(frame.apply(z.x))
+        forces, first = frame.weights * _slope(objective, f, point), 2 * objective.lam * frame.metric(z.x)
+        if linearized.rows is not None and z.rows is not None:
+            forces, rows = jnp.where(linearized.rows, z.rows, forces), jnp.where(linearized.rows, f, z.rows)
+        if objective.bounds is not None and point.push is not None and z.bounds is not None:
+            bound = jnp.where(point.push < 0, objective.bounds[0], objective.bounds[1])
+            first, bounds = (
+                first + (point.push != 0) * z.bounds,
+                jnp.where(point.push != 0, z.x - bound, z.bounds),
+            )
+        return Unknowns(first + frame.adjoint(forces), rows, bounds)
+
+    # As one array, since JAX cannot transpose a solve if part of its right-hand side is constant.
+    change, unpack = ravel_pytree(directional(lambda params: conditions(params[0], z), params, dparams))
+
+    def jacobian(dz: Array) -> Array:
+        return ravel_pytree(jax.jvp(functools.partial(conditions, objective), (z,), (unpack(dz),))[1])[0]
+
+    return unpack(linear_solve(jacobian, -change, lambda v: ravel_pytree(linearized.solve(unpack(v)))[0]))
+
+
+class ThroughRidge(Task[Modal]):
+    """Solved in the modes of the squared loss.
+
+    For any h > 0, the minimum is also ridge's at 2λ/h for the targets v = f − ℓ′(f)/h. So ridge turns it
+    into coefficients, whatever the options, and only v needs a derivative of its own.
+    """
+
+    form: Form
+    factors: Factors
+
+    def values(self, solution: Solution) -> Values:
+        return fitted(self.problem, self.form, solution)
+
+    def coordinates(self, coef: Array) -> Vector:
+        zero = jnp.zeros_like(coef[..., 0])
+        return self.frame.fit(self.values(Solution(coef, zero, zero)))
+
+    def ridge(self, v: Values, lam: Number) -> Solution:
+        rows = jnp.broadcast_to(self.factors.finite(lam), (*v.shape[:2], 1)).reshape(-1, 1)
+        solution = self.form.ridge(self.factors, v.reshape(len(rows), -1), rows).replace(misfit=None)
+        return jax.tree.map(lambda x: x.reshape(v.shape[:2] + x.shape[1:]), solution)
+
+    def solution(self, point: Point, lam: Number) -> tuple[Solution, Array]:
+        still = frozen(self)
+        objective, p = still.objective(frozen(lam)), still.frame.weights
+        f = point.f if objective.ramp is None and self.offset is None else still.frame.apply(point.x)
+        if objective.kinked:  # An h that makes the two terms of v alike in size.
+            h = jnp.where(objective.lam > 0, objective.rms(point.slope), 1) / objective.rms(f)
+        else:
+            h = objective.curvature(point.f, point.slope).mean(p)
+        h = jnp.where((h > jnp.finfo(h.dtype).tiny ** 0.75) & (h < jnp.inf), h, 1)
+        v = f - jnp.where(point.status == Status.SEPARABLE, 0, point.slope / h)
+        if objective.kinked:
+            # On a kink the slopes are less certain than x. What they leave of the gradient must not move it.
+            frame = still.frame
+            gradient = frame.adjoint(p * point.slope) + 2 * objective.lam * frame.metric(point.x)
+            resolved = frame.gram > eps(h) * frame.top * frame.omega
+            v += frame.apply(resolved * safe_divide(gradient / h, frame.gram)) * (point.status == Status.OK)
+        ridge_lam = 2 * jnp.where(lam >= 0, lam, 1) / h
+        if self.problem.sample_weight is not None:  # The derivative in a weight of zero needs that row's v.
+            f = still.values(still.ridge(v, frozen(ridge_lam)))
+            slope = objective.slope(objective.shifted(f), 0.0, h / eps(h) if objective.kinked else None)
+            v = jnp.where(p > 0, v, f - slope / h)
+            point = point._replace(
+                f=jnp.where(p > 0, point.f, objective.shifted(f)), slope=jnp.where(p > 0, point.slope, slope)
+            )
+        v = implicit(_ridge_tangent, (self, ridge_lam, h, objective.lam, point), v)
+        solution = self.ridge(v, ridge_lam)
+        if self.problem.penalty is None:  # At λ = ∞, exactly zero rather than nearly.
+            some = ~jnp.isposinf(lam)
+            solution = solution.replace(coef=solution.coef * some, norm=solution.norm * some[..., 0])
+        resolved = filter_status(
+            self.factors, _tikhonov(ridge_lam), null_matters=self.problem.kernel is not None
+        )
+        return solution, worst(point.status, resolved).ravel()
+
+
+def _ridge_tangent(
+    params: tuple[ThroughRidge, Number, Number, Number, Point], dparams: Any, v: Values
+) -> Values:
+    task, _, h, lam, point = frozen(params)
+    linearized, frame = Linearized.at(task.objective(lam), point), task.frame
+    p, curvature = frame.weights, linearized.smooth.curvature
+    pinned = jnp.array(False) if linearized.rows is None else linearized.rows
+
+    def conditions(params: tuple, v: Values) -> Values:
+        """The slope that v implies, less the loss's; or for a pinned row, its distance from the kink."""
+        task, objective = params[0], params[0].objective(lam)
+        f = task.values(task.ridge(v, params[1]))
+        shifted = with_value(objective.shifted(f), point.f)
+        return jnp.where(pinned, shifted, h * (f - v) - _slope(objective, shifted, point))
+
+    def inverse(first: Values, second: Values) -> tuple[Values, Values | float]:
+        z = linearized.solve(
+            Unknowns(frame.adjoint(first), None if linearized.rows is None else pinned * second, None)
+        )
+        return frame.apply(z.x), 0.0 if z.rows is None else z.rows
+
+    # The frame knows nothing of rows of weight zero. Each has a v that no other row feels.
+    weighted = task.problem.sample_weight is not None
+
+    def solve(jacobian: Callable[[Values], Values], r: Values) -> Values:
+        df, force = inverse(-p * r * ~pinned, r)
+        dv = df - jnp.where(pinned, safe_divide(force, p), curvature.times(df) + r) / h
+        return jnp.where(p > 0, dv, dv + (jacobian(dv) - r) / h) if weighted else dv
+
+    def solve_transposed(transposed: Callable[[Values], Values], z: Values) -> Values:
+        idle = jnp.where(p > 0, 0, -z / h)
+        z = jnp.where(p > 0, z - transposed(idle), 0) if weighted else z
+        df, force = inverse(z - curvature.times(z) / h, -safe_divide(z / h, p))
+        return idle + jnp.where(pinned, force, -p * df - z / h)
+
+    change = directional(lambda params: conditions(params, v), params, dparams)
+    jacobian = standard_promotion()(lambda dv: jax.jvp(functools.partial(conditions, params), (v,), (dv,))[1])
+    return lax.custom_linear_solve(jacobian, -change, solve, solve_transposed)
+
+
+def by_target(solution: Solution, loss: Loss) -> Solution:
+    """A solution with the axes (targets, c), in the layout of `assemble`."""
+    if not loss._coupled:
+        return jax.tree.map(lambda x: jnp.squeeze(x, solution.norm.ndim - 1), solution)
+    solution = jax.tree.map(lambda x: jnp.squeeze(x, solution.norm.ndim - 2), solution)
+    intercept = solution.intercept - jnp.mean(solution.intercept, -1, keepdims=True)
+    return solution.replace(intercept=intercept, norm=safe_sqrt(jnp.sum(solution.norm**2, -1)))

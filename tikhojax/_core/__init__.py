@@ -1,1 +1,0 @@
-"""The problem, its factorizations and its result."""

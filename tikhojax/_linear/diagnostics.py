@@ -1,0 +1,153 @@
+"""One fit of the squared loss as the criteria read it, and the fast way to it."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Inexact
+
+from .._base.arrays import eps
+from .._base.derivatives import frozen
+from .._model.fit import Solution
+from .._numerics.linalg import abs2, inner, safe_divide, times
+from ..filters import Filter, Tikhonov
+from .factor import ACTIVE, NULL, Factors
+
+
+class View(NamedTuple):
+    """Whatever a criterion does not read is never computed, since the compiler drops it."""
+
+    residual: Inexact[Array, "t n"]  # y − f.
+    inflated: Inexact[Array, "t n"]  # The residual over 1 − dof/n, with its limit where both vanish.
+    dof: Float[Array, ""]
+    leverage: Float[Array, " n"]
+    vector: Inexact[Array, "t m"]  # f, in coordinates that `squared_norm` measures.
+    squared_norm: Callable[[Array], Array]
+    # For ridge only.
+    left_out: Inexact[Array, "t n"] | None = None  # Each row's residual when it is left out of the fit.
+    # ν·log F + Σ log(1 + μ/λ), where ν rows are not spent on free modes.
+    log_volume: Float[Array, " t"] | None = None
+    # From the slow way only.
+    solution: Solution | None = None
+    # The mean squares of `residual` and `inflated`, where there is a better way than to sum them.
+    misfit: Any = None
+    gcv: Any = None
+    # For ridge with nothing free, each row's prediction when left out: right even where it is far below y.
+    faint: Inexact[Array, "t n"] | None = None
+
+
+class Modes(eqx.Module):
+    """The targets against the factors, so that a whole grid of residuals is one matrix product.
+
+    Rows are scaled by √p. If `split`, the columns of `vectors` are orthonormal and the residual is
+    rest + Σ (1 − φₖ) cₖuₖ, which has no cancellation however small λ is. Otherwise they are √μₖ uₖ, which
+    a Gram matrix gives well even where it has lost μₖ, `rest` is y, and the sum is subtracted from it.
+    """
+
+    factors: Factors
+    weights: Float[Array, " n"]
+    vectors: Inexact[Array, "n m"]
+    coefficients: Inexact[Array, "t m"]
+    rest: Inexact[Array, "t n"]
+    slack: Float[Array, " n"]  # The diagonal of the map from y to `rest`.
+    split: Bool[Array, ""]
+    free: Array  # The dimension of the unpenalized part.
+    count: Array | None = None  # The number of rows, if these only stand in for them.
+
+    @property
+    def pinned(self) -> Bool[Array, " n"]:
+        """The rows that the fit passes through at λ = 0, whatever y is."""
+        return self.split & (self.slack <= jnp.minimum(self.factors.blur**2, 10 * eps(self.slack)))
+
+    def view(self, filter: Filter) -> View:
+        factors, c = self.factors, self.coefficients
+        n = jnp.sum(self.weights > 0) if self.count is None else self.count
+        counted = (factors.kind == ACTIVE) | ((factors.kind == NULL) & ~self.split)
+        unweight = safe_divide(1, jnp.sqrt(self.weights))
+        if isinstance(filter, Tikhonov):
+            filter = filter._with(factors.finite(filter.lam))
+        gains = jnp.where(counted, factors.gains(filter), 0)
+        dof = self.free + jnp.sum(factors.mu * gains)
+        spare = n - self.free - jnp.sum(counted)  # Dimensions that no λ fits.
+        vector = gains * c * jnp.where(self.split, jnp.sqrt(jnp.abs(factors.mu)), 1)
+        squared_norm = lambda z: inner(z, z)  # noqa: E731
+        rest = jnp.where(self.pinned, 0, self.rest)
+
+        def mean_square(rest: Array, weights: Array) -> Array:
+            """‖rest + Σ weightsₖcₖuₖ‖². If the vectors are orthonormal, no pass over the rows is needed."""
+            z = weights * c
+            by_rows = lambda: jnp.sum(abs2(rest + times(self.vectors, z)), -1)  # noqa: E731
+            return lax.cond(self.split, lambda: inner(rest, rest) + inner(z, z), by_rows)
+
+        if not isinstance(filter, Tikhonov):
+            left = jnp.where(counted, filter._at_top(factors.mu[0])._remainder(jnp.maximum(factors.mu, 0)), 0)
+            room, left = (spare + jnp.sum(left)) / n, jnp.where(self.split, left, -gains)
+            residual, misfit = unweight * (rest + times(self.vectors, left * c)), mean_square(rest, left)
+            gcv = jnp.where(room > 4 * eps(room), safe_divide(misfit, room**2), jnp.inf)
+            leverage = jnp.where(self.weights > 0, 1 - self.slack - times(abs2(self.vectors), left), 0)
+            inflated = safe_divide(residual, room)
+            return View(residual, inflated, dof, leverage, vector, squared_norm, misfit=misfit, gcv=gcv)
+
+        # 1 − φ = λg. Where `rest` and `slack` vanish the factor λ cancels, which gives the limit at λ = 0.
+        scale = frozen(filter.lam) + factors.top
+        lam, unit = filter.lam / scale, gains * scale
+        part, diagonal = times(self.vectors, unit * c), times(abs2(self.vectors), unit)
+        factor = jnp.where(self.split, lam, -1 / scale)
+        residual = unweight * (rest + factor * part)
+        slack = jnp.where(self.pinned, 0, self.slack)
+        per_row = jnp.where(self.pinned, 1, factor)
+        left_out = (
+            unweight * (rest + per_row * part) / jnp.where(self.weights > 0, slack + per_row * diagonal, 1)
+        )
+
+        whole = self.split & (spare == 0)
+        common = jnp.where(whole, 1, lam)
+        reduced = jnp.where(whole, unweight * part, residual)
+        inflation = n / (spare + common * jnp.sum(unit))
+        misfit = mean_square(rest, factor * unit)
+        gcv = inflation**2 * jnp.where(whole, inner(unit * c, unit * c), misfit)
+
+        # The objective is Σ p·e² + λ‖f‖², or λ Σ gₖcₖ² where the fit can interpolate.
+        objective = jnp.where(
+            self.split,
+            jnp.where(whole, 0, inner(rest, rest)) + common * inner(c, unit * c),
+            misfit + filter.lam * squared_norm(vector),
+        )
+        shrinkage = jnp.sum(jnp.log(jnp.where(counted, common * unit, 1)))
+        log_volume = (n - self.free) * jnp.log(objective) - shrinkage
+        leverage = jnp.where(self.weights > 0, 1 - slack - factor * diagonal, 0)
+        shares = jnp.where(self.split, factors.mu, 1) * gains
+        own, whole_y = (
+            times(abs2(self.vectors), shares),
+            self.rest + self.split * times(self.vectors, counted * c),
+        )
+        faint = unweight * safe_divide(times(self.vectors, shares * c) - own * whole_y, 1 - own)
+        return View(
+            residual,
+            inflation * reduced,
+            dof,
+            leverage,
+            vector,
+            squared_norm,
+            left_out,
+            log_volume,
+            None,
+            misfit,
+            gcv,
+            faint,
+        )
+
+
+def nudged(factors: Factors, lam: Array, degenerate: Bool[Array, ""]) -> Array:
+    """The λ at which the slow way differentiates.
+
+    At λ = 0, some rows may be interpolated and others not, and the equations then give 0/0 for one of the
+    two sets. A little above 0 they do not; this λ balances the bias against the rounding error.
+    """
+    least = jnp.minimum(
+        jnp.sqrt(eps(factors.mu) * factors.top) * jnp.sqrt(factors.bottom), factors.bottom / 100
+    )
+    lam = factors.finite(lam)
+    return lam + frozen(jnp.where(degenerate, jnp.maximum(least - lam, 0), 0))

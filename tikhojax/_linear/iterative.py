@@ -1,0 +1,251 @@
+"""The equations (AᴴA + λΩ)w = Aᴴb of a matrix-free problem, and the Krylov run that suits each case.
+
+A is X with its rows centred and weighted. Nothing in `System` has a derivative.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Inexact, Int
+
+from .._base.arrays import eps
+from .._base.batching import anywhere, in_batches
+from .._base.derivatives import frozen
+from .._base.status import Status, flag, worst
+from .._model.design import Free
+from .._model.problem import Problem
+from .._numerics import multishift as krylov
+from .._numerics.linalg import normalized, top_eigenvalue
+from .._numerics.operator import Operator, probe
+from ..penalties import Penalty
+
+MAX_STEPS = 20_000
+_ROUNDS = 50
+
+
+class System(eqx.Module):
+    """Inside, A and L are scaled to a norm of about 1, and λ is measured in `unit`."""
+
+    X: Operator
+    free: Free
+    penalty: Penalty | None
+    top: Float[Array, ""]  # About the norm of AᴴA.
+    stiffness: Float[Array, ""]  # About the norm of Ω.
+    noise: Float[Array, ""]  # How much larger X was before centring, and so its rounding errors are.
+    symmetric: Bool[Array, ""] | None  # Whether A = Aᵀ. None if that cannot be, or would not help.
+    tol: Float[Array, ""] | float
+    steps: int = eqx.field(static=True)
+
+    @staticmethod
+    def of(problem: Problem, tol: Any = None, max_steps: int | None = None) -> "System":
+        """The system of a cleaned problem."""
+        problem = frozen(problem)
+        X, free, penalty = problem.X, Free.of(problem), problem.penalty
+        (n, d), p, z = X.shape, free.weights, probe(X.shape[1], X.dtype)
+        mean = jnp.sum(normalized(X.adjoint(p * free.basis))[1] ** 2) if len(free) else 0
+        top = top_eigenvalue(lambda w: X.adjoint(p * free.remove(X.apply(w))), z) + eps(p) ** 2 * mean
+        top = jnp.where(top > 0, top, 1)
+        stiffness = jnp.ones_like(top) if penalty is None else top_eigenvalue(penalty._times, z)
+
+        small, symmetric = krylov.whole_basis(n, d), None
+        plain = penalty is None and not len(free) and problem.sample_weight is None
+        if plain and n == d and not small and not jnp.iscomplexobj(z):
+            image = X.apply(z)
+            symmetric = normalized(image - X.adjoint(z))[1] <= 16 * eps(p) * normalized(image)[1]
+        if tol is None:  # A penalty gives no bound on the error, and a small problem costs little.
+            tol = 0.0 if small or penalty is not None else eps(p) ** 0.5
+        stiffness, noise = jnp.where(stiffness > 0, stiffness, 1), jnp.sqrt(1 + mean / top)
+        steps = MAX_STEPS if max_steps is None else max_steps
+        return System(X, free, penalty, top, stiffness, noise, symmetric, frozen(tol), steps)
+
+    @property
+    def unit(self) -> Float[Array, ""]:
+        """The λ at which the penalty weighs as much as the data."""
+        return self.top / self.stiffness
+
+    def usable(self, lam: Float[Array, "*s"]) -> Float[Array, "*s"]:
+        """λ, with ∞ replaced by a number that no result can tell from it, and bad values by a good one."""
+        return jnp.where(lam >= 0, jnp.minimum(lam, self.unit / eps(lam) ** 2), self.unit)
+
+    @property
+    def _rows(self) -> Float[Array, " n"]:
+        return jnp.sqrt(self.free.weights) / jnp.sqrt(self.top)
+
+    def _apply(self, w: Array) -> Array:
+        return self._rows * self.free.remove(self.X.apply(w))
+
+    def _adjoint(self, r: Array) -> Array:
+        return self.X.adjoint(self.free.balance(self._rows * r))
+
+    def _penalize(self, w: Array) -> Array:
+        return w if self.penalty is None else self.penalty(w) / jnp.sqrt(self.stiffness)
+
+    def _stacked(self, lam: Array, like: Array) -> tuple[krylov.Product, krylov.Product]:
+        """The products with [A; √λ L] and with its adjoint."""
+        n, transpose = len(self.X), jax.vjp(self._penalize, jnp.zeros_like(like))[1]
+        return (
+            lambda w: jnp.concatenate([self._apply(w), jnp.sqrt(lam) * self._penalize(w)]),
+            lambda r: self._adjoint(r[:n]) + jnp.sqrt(lam) * jnp.conj(transpose(jnp.conj(r[n:]))[0]),
+        )
+
+    def _lsqr(self, products: tuple[Callable, Callable], b: Array, lam: Array, **changes: Any) -> krylov.Run:
+        settings: Any = dict(noise=self.noise, tol=self.tol, steps=self.steps) | changes
+        return krylov.lsqr(*products, b, lam, **settings)
+
+    def _lanczos(self, apply: Callable, b: Array, shift: Array, factor: Array) -> krylov.Run:
+        steps = 2 * self.steps
+        return krylov.lanczos(apply, b, shift, factor=factor, floor=jnp.abs(shift), tol=self.tol, steps=steps)
+
+    def _in_batches(self, function: Callable[[Any], Any], items: Any) -> Any:
+        """Runs go side by side only if one cannot fill the device. In turn, none waits for another."""
+        n, d = self.X.shape
+        room = 2**12 if jax.default_backend() == "cpu" else 2**21
+        size = min(room // (n + d), 64, len(jax.tree.leaves(items)[0]))
+        return in_batches(function, items, size) if size > 1 else lax.map(function, items)
+
+    def solve(
+        self, Y: Inexact[Array, "t n"], lam: Float[Array, "l t"]
+    ) -> tuple[Inexact[Array, "l t d"], Int[Array, "l t"]]:
+        """The solution for each λ and target, and its status."""
+        if not lam.size:
+            return jnp.zeros((*lam.shape, self.X.shape[1]), Y.dtype), flag(lam < 0, Status.OK)
+        B, lam = self._rows * self.free.remove(self.free.remove(Y)), lam / self.unit
+        if self.penalty is None:
+            w, status = self._in_batches(lambda pair: self._path(*pair), (B, lam.T))
+            return jnp.swapaxes(w, 0, 1), status.T
+        targets = jnp.arange(lam.size) % len(B)
+        w, status = self._in_batches(lambda pair: self._general(B[pair[0]], pair[1]), (targets, lam.ravel()))
+        return w.reshape(*lam.shape, -1), status.reshape(lam.shape)
+
+    def slope(self, Y: Inexact[Array, "t n"], lam: Float[Array, "l t"]) -> Inexact[Array, "l t d"]:
+        """dw/dλ, with no penalty. The Krylov vectors do not depend on λ, so one run serves it."""
+        lam = jnp.maximum(lam, self.unit * eps(lam) ** 2)  # The run takes its root.
+        finer = dataclasses.replace(self, tol=self.tol / 64)
+        return jax.jvp(lambda lam: finer.solve(Y, lam)[0], (lam,), (jnp.ones_like(lam),))[1]
+
+    def _least_squares(
+        self, products: tuple[Callable, Callable], b: Array, lam: Array, **changes: Any
+    ) -> tuple:
+        """LSQR's solutions, and their statuses."""
+        run, e, n = self._lsqr(products, b, lam, **changes), eps(lam), len(self.X)
+        # A column within rounding of 0 beside the others passes for a null space. Each column's own
+        # equation tells them apart, with its length estimated from probes.
+        x, z = run.x[jnp.argmin(lam)], probe(4 * n, b.dtype).reshape(4, n)
+        lengths = jnp.sum(jnp.abs(self.X.adjoint(self._rows * z)), 0)
+        if self.penalty is not None:
+            lengths += jnp.sum(jnp.abs(jax.vmap(products[1])(probe(4 * len(b), b.dtype).reshape(4, -1))), 0)
+        gradient = jnp.abs(products[1](b - products[0](x)) - jnp.min(lam) * x)
+        allowed = lengths * (e**0.5 * normalized(b)[1] + 8 * e * self.noise * normalized(x)[1])
+        overlooked = ~run.bounded & jnp.any(gradient > allowed)
+        blurred = overlooked | ((32 * e * self.noise) ** 2 * run.inverse > 1)
+        return run.x, worst(flag(~run.converged, Status.NOT_CONVERGED), flag(blurred, Status.UNRESOLVED))
+
+    def _by_symmetry(self, b: Array, lam: Array, factor: Array) -> krylov.Run:
+        """Re factor·(A − i√λ)⁻¹b, where (A − i√λ)⁻¹ = (A + i√λ)/(A² + λ).
+
+        Each step takes one product, not two. If A is semidefinite, as most blurs nearly are, the steps
+        grow as λ^(−1/4) and not as λ^(−1/2).
+        """
+        return self._lanczos(self._apply, b, -1j * jnp.sqrt(lam), factor)
+
+    def _asymmetric(self, lam: Array) -> Array:
+        """Whether to do without `_by_symmetry`, whose real part drowns in the imaginary as λ vanishes."""
+        assert self.symmetric is not None
+        return anywhere(~self.symmetric | (lam < 16 * eps(lam)))
+
+    def _path(self, b: Inexact[Array, " n"], lam: Float[Array, " l"]) -> tuple[Array, Array]:
+        def by_symmetry() -> tuple[Array, Array]:
+            run = self._by_symmetry(b, lam, jnp.ones_like(lam))
+            return run.x, flag(~run.converged, Status.NOT_CONVERGED)
+
+        general = functools.partial(self._least_squares, (self._apply, self._adjoint), b, lam)
+        if self.symmetric is None or jnp.iscomplexobj(b):
+            return general()
+        return lax.cond(self._asymmetric(lam), general, by_symmetry)
+
+    def _general(self, b: Inexact[Array, " n"], lam: Float[Array, ""]) -> tuple[Array, Array]:
+        """One λ with a penalty, as least squares on [A; √λ L].
+
+        At either end of the path, one block is lost in the other's rounding errors. There a moderate λ is
+        used again and again, on targets that are corrected by the method of multipliers.
+        """
+        e, w = eps(lam), jnp.zeros(self.X.shape[1], b.dtype)
+        low, high = lam < e**1.5, lam > 1 / e
+        used = jnp.where(low, e**0.5, jnp.where(high, e**-0.5, lam))
+        products, c = self._stacked(used, w), jnp.zeros_like(self._penalize(w))
+        data = jnp.concatenate([b, c])
+        carried = jnp.concatenate(
+            [
+                jnp.full(len(b), jnp.where(low, 1 - lam / used, 0)),
+                jnp.full(len(c), jnp.where(high, 1 - used / lam, 0)),
+            ]
+        )
+
+        def again(carry: tuple) -> tuple:
+            k, goal, old, _, first, _ = carry
+            run = self._least_squares(
+                products, goal, jnp.zeros(1, lam.dtype), floor=jnp.minimum(used, 1) / 100
+            )
+            w, status = (x[0] for x in run)
+            first = jnp.where(k == 0, normalized(w)[1], first)
+            moving = (low | high) & (
+                normalized(w - old)[1] > e**0.5 * jnp.maximum(normalized(w)[1], first / 100)
+            )
+            return k + 1, data + carried * (goal - products[0](w)), w, status, first, moving
+
+        def unsettled(carry: tuple) -> Array:
+            return (carry[0] < _ROUNDS) & anywhere(carry[5] & (carry[3] == Status.OK))
+
+        start = jnp.int32(0), data, w, flag(False, Status.OK), jnp.zeros_like(lam), jnp.array(True)
+        _, _, w, status, _, moving = lax.while_loop(unsettled, again, start)
+        return w, worst(status, flag(moving, Status.NOT_CONVERGED))
+
+    def singular(self, lam: Float[Array, "*s"]) -> Bool[Array, "*s"]:
+        """Where A has a null space, and λ is too small to tell from 0 beside the rest of the spectrum."""
+        e, z = eps(lam), probe(self.X.shape[1], self.X.dtype)
+        lam = lam / self.unit
+        faint = lam < (e**0.5 if self.penalty is None else e**1.5)
+        b = jnp.where(anywhere(faint), self._apply(z), 0)
+        run = self._lsqr((self._apply, self._adjoint), b, jnp.where(faint, lam, 1).ravel(), tol=0.0)
+        missed = normalized(run.x - z)[1].reshape(lam.shape) > e**0.25
+        return faint & missed & (lam * run.inverse.reshape(lam.shape) < e**0.5)
+
+    def inverse(self, lam: Float[Array, "*#b"], v: Inexact[Array, "*b d"]) -> Inexact[Array, "*b d"]:
+        """(AᴴA + λΩ)⁺v, or NaN where that does not converge."""
+        lam = jnp.broadcast_to(lam / self.unit, v.shape[:-1]).ravel()
+        x = self._in_batches(lambda pair: self._inverse(*pair), (lam, v.reshape(len(lam), -1)))
+        return x.reshape(v.shape) / self.top
+
+    def _inverse(self, lam: Float[Array, ""], v: Inexact[Array, " d"]) -> Inexact[Array, " d"]:
+        shift = lam[None]
+
+        def by_least_squares() -> krylov.Run:
+            """S⁺(Sᴴ)⁺v, with S = [A; √λ L]. It never squares S, and takes a null space in its stride."""
+            products, zero = self._stacked(lam, v), jnp.zeros_like(shift)
+            half = self._lsqr((products[1], products[0]), v, zero, tol=0.0)
+            run = self._lsqr(products, half.x[0], zero, tol=0.0)
+            return run._replace(converged=run.converged & half.converged)
+
+        def by_conjugate_gradients() -> krylov.Run:
+            return self._lanczos(lambda w: self._adjoint(self._apply(w)), v, shift, jnp.ones_like(shift))
+
+        if self.penalty is not None or krylov.whole_basis(*self.X.shape):
+            run = by_least_squares()
+        else:
+            routes = [by_conjugate_gradients, by_least_squares]
+            route = anywhere(lam < eps(lam) ** 0.5).astype(int)
+            if self.symmetric is not None and not jnp.iscomplexobj(v):
+
+                def by_symmetry() -> krylov.Run:
+                    run = self._by_symmetry(v, shift, -1j * jnp.ones_like(shift))
+                    return run._replace(x=run.x / jnp.sqrt(lam))
+
+                routes, route = [*routes, by_symmetry], jnp.where(self._asymmetric(lam), route, 2)
+            run = lax.switch(route, routes)
+        return jnp.where(run.converged[0], run.x[0], jnp.nan)

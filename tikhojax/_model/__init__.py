@@ -1,0 +1,1 @@
+"""The data, the design matrix that a model makes of them, and the fit."""

@@ -1,0 +1,257 @@
+"""What every solver returns."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Inexact, Int
+
+from .._base import arrays
+from .._base.jit import compiled
+from .._base.status import Status, describe, flag, is_bad, poison, report, worst
+from .._numerics import blocks
+from .._numerics.linalg import times
+from .._numerics.operator import Operator, as_operator, is_operator
+from ..features import FeatureMap
+from ..kernels import Kernel, Precomputed
+from .problem import Problem, apply_features, apply_kernel, as_inputs
+
+_BLOCK = 2**22  # `predict` holds this many entries of a kernel or feature matrix at once.
+
+
+class Model(eqx.Module):
+    """What `predict` needs besides coefficients. All entries of a path share one."""
+
+    kernel: Kernel | None
+    features: FeatureMap | None
+    inputs: Array | None  # A kernel's training inputs. For a precomputed one, which columns count.
+    posterior: Any  # What `predict_std` needs, for the solvers that offer it.
+    mapped: Array  # A scalar, so that its axes are the ones that `vmap` has put on every leaf.
+    columns: int = eqx.field(static=True)
+
+    @staticmethod
+    def of(problem: Problem, posterior: Any = None) -> "Model":
+        inputs = None if problem.kernel is None else problem.weights > 0 if problem.precomputed else problem.X
+        features, columns = problem.inputs
+        return Model(problem.kernel, features, inputs, posterior, jnp.zeros((), bool), columns)
+
+    def design(self, X: Inexact[Array, "k d"]) -> Inexact[Array, "k m"]:
+        """The matrix that multiplies `coef`."""
+        if self.kernel is None or self.inputs is None:
+            return X if self.features is None else apply_features(self.features, X)
+        if isinstance(self.kernel, Precomputed):
+            return jnp.where(self.inputs | jnp.isfinite(X), X, 0)
+        return apply_kernel(self.kernel, X, self.inputs)
+
+    def apply(self, X: Any, coef: Inexact[Array, "*b m"]) -> Inexact[Array, "*b k"]:
+        """The design times each vector of coefficients, a block of rows at a time."""
+        if isinstance(X, Operator):
+            return X.apply(coef)
+        if self.kernel is None and self.features is None:
+            return times(X, coef)
+        rows = max(min(_BLOCK // coef.shape[-1], blocks.rows_for(coef.shape[-1])), 1)
+        values = (
+            (lambda X: times(self.design(X), coef)) if self.features is None else self.features._times(coef)
+        )
+        return jnp.moveaxis(blocks.each(lambda X: jnp.moveaxis(values(X), -1, 0), X, size=rows), 0, -1)
+
+
+class Fit(eqx.Module):
+    """A fitted model, or a whole path of them. The path's axes lead every attribute.
+
+    Attributes:
+        coef: w, of shape `path + (d,)`, with `+ (t,)` for several targets. With a kernel it is α, with
+            n in place of d.
+        intercept: the constant, 0 if none was asked for.
+        lam: λ, or 0 for a method that has none.
+        norm: ‖f‖ for each target, as the penalty measures it.
+        status: a `Status` code for each entry of the path.
+        objective: F at each iterate returned, for the iterations; otherwise None.
+        slope: the free linear term of a spline; otherwise None.
+
+    >>> import tikhojax as tj
+    >>> path = tj.ridge([[1.0], [2.0]], [1.0, 2.0], [0.0, 2.5])
+    >>> path.shape, round(float(path[1].predict([[4.0]])[0]), 3)
+    ((2,), 2.0)
+    """
+
+    coef: Inexact[Array, "..."]
+    intercept: Inexact[Array, "..."]
+    lam: Float[Array, "..."]
+    norm: Float[Array, "..."]
+    status: Int[Array, "*path"]
+    objective: Float[Array, "..."] | None
+    slope: Inexact[Array, "..."] | None
+    _misfit: Float[Array, "..."] | None
+    _model: Model
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """The path's shape."""
+        return self.status.shape
+
+    def __repr__(self) -> str:
+        return describe(
+            self, shape=self.shape, coef=self.coef, lam=self.lam, norm=self.norm, status=self.status
+        )
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("This Fit is a single model, not a path, so it has no length.")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator["Fit"]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, key: Any) -> "Fit":
+        """Part of the path, indexed as an array of shape `self.shape` would be."""
+        keys = tuple(
+            np.asarray(k) if isinstance(k, list) else k for k in (key if isinstance(key, tuple) else (key,))
+        )
+        # JAX clamps an index that is out of range. NumPy raises, so it does the indexing where it can.
+        xp = jnp if any(arrays.is_traced(k) for k in keys) else np
+        concrete = tuple(np.asarray(k) if xp is np and isinstance(k, jax.Array) else k for k in keys)
+        entries = xp.arange(math.prod(self.shape)).reshape(self.shape)[concrete]
+
+        model, mapped = self._model, self._model.mapped.ndim
+        if mapped:
+            owners = entries // math.prod(self.shape[mapped:])
+            # Keep one model for a run of entries that share it, rather than a copy for each.
+            while xp is np and owners.ndim and owners.size and np.all(owners == owners[..., :1]):
+                owners = owners[..., 0]
+            model = _take(model, owners, mapped)
+        return dataclasses.replace(
+            _take(dataclasses.replace(self, _model=None), entries, len(self.shape)), _model=model
+        )
+
+    def predict(self, X: Any) -> Inexact[Array, "..."]:
+        """f at the rows of X, with shape `path + (n_new,)`, and `+ (t,)` for several targets.
+
+        For a linear model, X may be a lineax operator or a sparse matrix.
+        """
+        return _on_each_model(_predict, self, self._as_inputs(X))
+
+    def predict_std(self, X: Any, noise: Any = None) -> Float[Array, "..."]:
+        """The posterior standard deviation of f at the rows of X, in the shape of `predict`. For ridge only.
+
+        Ridge is the posterior mean under Gaussian noise and a Gaussian prior on f. `noise` is the noise's
+        standard deviation at weight 1, for all targets or for each; by default it is the value that
+        maximizes the evidence. The unpenalized part has a flat prior, and its uncertainty is included.
+        """
+        if self._model.posterior is None:
+            raise ValueError(
+                "`predict_std` needs a Fit from `ridge` that factored a dense X: not an operator, a sparse "
+                "matrix or method='cg', nor a choice among Groups candidates, and only one λ if "
+                "method='cholesky'."
+            )
+        if is_operator(X):
+            raise as_operator(X, "X").refusal("`predict_std`")
+        if noise is not None:
+            noise = arrays.as_real(noise, "noise", self.norm.dtype)
+            if noise.shape not in ((), self.norm.shape[len(self.shape) :]):
+                raise ValueError(
+                    f"`noise` must be a scalar or have one entry per target, got shape {noise.shape}."
+                )
+            report(flag(~jnp.all(noise >= 0), Status.BAD_PARAMETER), "Fit.predict_std")
+        return _on_each_model(_predict_std, self, self._as_inputs(X), noise)
+
+    def check(self) -> "Fit":
+        """Raise `ValueError` if any entry had a bad value, warn if any had trouble, and return this fit."""
+        if arrays.is_traced(self.status):
+            raise TypeError("`check` needs concrete values: return the Fit from jit or vmap, then call it.")
+        report(self.status, "Fit.check")
+        return self
+
+    def _as_inputs(self, X: Any) -> Any:
+        X = (as_operator if is_operator(X) else as_inputs)(X, "X", self.coef.dtype)
+        model = self._model
+        if isinstance(X, Operator) and not (model.features is None and model.kernel is None):
+            raise X.refusal("a model with `kernel` or `features`")
+        if X.shape[1] != self._model.columns:
+            raise ValueError(
+                f"`X` must have {self._model.columns} columns, as in training; got shape {X.shape}."
+            )
+        return X
+
+
+@compiled("axes")
+def _take(tree: Any, index: Any, axes: int) -> Any:
+    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[axes:])[index], tree)
+
+
+@compiled("function")
+def _on_each_model(function: Callable[..., Array], fit: Fit, *args: Any) -> Array:
+    for _ in range(fit._model.mapped.ndim):
+        function = jax.vmap(function, (0,) + (None,) * len(args))
+    return function(fit, *args)
+
+
+def _predict(fit: Fit, X: Inexact[Array, "k d"]) -> Inexact[Array, "..."]:
+    axis = len(fit.shape)
+    f = fit._model.apply(X, jnp.moveaxis(fit.coef, axis, -1)) + fit.intercept[..., None]
+    if fit.slope is not None:
+        f = f + fit.slope[..., None] * X[:, 0]
+    return jnp.moveaxis(f, -1, axis)
+
+
+def _predict_std(fit: Fit, X: Inexact[Array, "k d"], noise: Array | None) -> Float[Array, "..."]:
+    assert fit._misfit is not None
+    lam, misfit = (x.reshape(*fit.shape, -1, 1) for x in (fit.lam, fit._misfit))
+    noise = None if noise is None else poison(noise, noise < 0).reshape(-1, 1)
+
+    def some(X: Array) -> Array:
+        std = fit._model.posterior.std(fit._model, X, lam, misfit, noise)
+        return jnp.moveaxis(jnp.broadcast_to(std, (*misfit.shape[:-1], len(X))), -1, 0)
+
+    # The posterior of a kernel or of a wide X factors anew for each block, so its blocks are large.
+    side = fit.coef.shape[len(fit.shape)]
+    std = jnp.moveaxis(blocks.each(some, X, size=max(4 * side, _BLOCK // side)), 0, -1)
+    return poison(std.mT if fit.norm.ndim > len(fit.shape) else std[..., 0, :], is_bad(fit.status))
+
+
+class Solution(eqx.Module):
+    """A solver's answer in its own layout: path axes, then targets, then coefficients."""
+
+    coef: Inexact[Array, "*path t m"]  # Measured from the prior mean.
+    intercept: Inexact[Array, "*path t"]  # Likewise.
+    norm: Float[Array, "*path t"]
+    slope: Inexact[Array, "*path t"] | None = None
+    misfit: Float[Array, "*path t"] | None = None  # What a posterior estimates the noise from.
+
+    def replace(self, **changes: Any) -> "Solution":
+        return dataclasses.replace(self, **changes)
+
+
+def assemble(
+    problem: Problem,
+    solution: Solution,
+    lam: Float[Array, "..."],
+    status: Int[Array, "*path"],
+    *,
+    one_target: bool,
+    objective: Float[Array, "..."] | None = None,
+    posterior: Any = None,
+) -> Fit:
+    """The Fit of a solution: the prior mean added back, bad entries made NaN, overflow flagged.
+
+    `lam` and `objective` are taken as they are.
+    """
+    coef = solution.coef if problem.prior_mean is None else solution.coef + problem.prior_mean
+    status = jnp.broadcast_to(status, coef.shape[:-2])
+    finite = jnp.all(jnp.isfinite(coef), (-2, -1)) & jnp.all(jnp.isfinite(solution.intercept), -1)
+    status = worst(status, flag(~finite & (status == Status.OK), Status.OUT_OF_RANGE))
+
+    parts = coef.mT, solution.intercept, solution.norm, solution.slope, solution.misfit
+    if one_target:
+        parts = jax.tree.map(lambda x: x[..., 0], parts)
+    (coef, intercept, norm, slope, misfit), objective = poison((parts, objective), is_bad(status))
+    lam, model = arrays.cast(lam, problem.dtype), Model.of(problem, posterior)
+    return Fit(coef, intercept, lam, norm, status, objective, slope, misfit, model)

@@ -1,0 +1,254 @@
+"""All that the squared loss needs of any number of rows, at a size that does not grow with them."""
+
+import dataclasses
+import functools
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Inexact, Int
+
+from .._base import arrays
+from .._base.derivatives import frozen, with_value
+from .._base.jit import compiled
+from .._base.status import Status, flag, report, worst
+from .._numerics import blocks, linalg
+from .._numerics.linalg import adjoint, matmul, safe_divide
+from .._numerics.roots import accurate_root
+from ..features import FeatureMap, _Expansion
+from ..penalties import Penalty
+from .expanded import expanded
+from .problem import Problem, apply_features, as_targets, prepare, range_status
+
+_BATCH = 2**23  # Host arrays go to the device in batches of about this many entries.
+
+
+class Summary(eqx.Module):
+    """The mean and a square root of the covariance of [X y]. Pass it in place of X, with `y=None`.
+
+    It serves every squared-loss solver, and the criteria that do not leave rows out. Make one with
+    `summarize` or `summarize_batches`. Its size is (features + targets)².
+
+    Attributes:
+        count: how many rows of positive weight it stands for, as a float.
+        status: a `Status` code.
+    """
+
+    count: Float[Array, ""]
+    status: Int[Array, ""]
+    _total: Float[Array, ""]  # Of the weights.
+    _origin: Inexact[Array, " k"]  # A frozen row. The mean is kept as origin + offset, to lose no digits.
+    _offset: Inexact[Array, " k"]
+    _root: Inexact[Array, "k k"]  # Its value is R, and its derivative is that of the covariance RᴴR.
+    _features: FeatureMap | None
+    _penalty: Penalty | None
+    _columns: int = eqx.field(static=True)
+    _targets: tuple[int, ...] = eqx.field(static=True)
+    _intercept: bool = eqx.field(static=True)
+
+    def merge(self, other: "Summary") -> "Summary":
+        """The summary of both sets of rows. The order of merging changes nothing but rounding."""
+        arrays.require(other, Summary, "other", "tj.summarize(X, y)")
+        for name, describe in _ALIKE.items():
+            if describe(self._single()) != describe(other._single()):
+                raise ValueError(
+                    f"Summaries that differ in {name} cannot be merged: "
+                    f"{describe(self)} and {describe(other)}."
+                )
+        merged, same = _merge(self, other)
+        if not arrays.is_traced(same) and not same:
+            raise ValueError(
+                "Summaries cannot be merged unless `features` and `penalty` hold the same values."
+            )
+        report(merged.status, "Summary.merge")
+        return merged
+
+    def _single(self) -> "Summary":
+        if self.status.ndim:
+            raise ValueError(
+                f"This Summary holds {self.status.shape} problems. Pass it through jax.vmap again."
+            )
+        return self
+
+    def _covariance(self) -> Inexact[Array, "k k"]:
+        R = frozen(self._root)
+        return with_value(self._root, matmul(adjoint(R), R))
+
+    def __repr__(self) -> str:
+        known = not arrays.is_traced(self.count) and np.ndim(self.count) == 0
+        rows = f"{float(self.count):,.0f}" if known else "some"
+        return (
+            f"Summary of {rows} rows, with X of {self._columns} columns and y of shape {self._targets} each"
+        )
+
+
+def _layout(tree: Any) -> Any:
+    return jax.tree.structure(tree), [np.shape(leaf) for leaf in jax.tree.leaves(tree)]
+
+
+_ALIKE = {
+    "the columns of `X`": lambda summary: summary._columns,
+    "the shape of a row of `y`": lambda summary: summary._targets,
+    "dtype": lambda summary: summary._root.dtype.name,
+    "`intercept`": lambda summary: summary._intercept,
+    "`features`": lambda summary: _layout(summary._features),
+    "`penalty`": lambda summary: _layout(summary._penalty),
+}
+
+
+@compiled()
+def _merge(a: Summary, b: Summary) -> tuple[Summary, Array]:
+    """The covariance is the weighted mean of the two, plus the covariance of the two means."""
+    total = a._total + b._total
+    p, q = safe_divide(a._total, total), safe_divide(b._total, total)
+    origin = jnp.where(p >= q, a._origin, b._origin)
+    left, right = (a._origin - origin) + a._offset, (b._origin - origin) + b._offset
+    gap = right - left
+    live = p * a._covariance() + q * b._covariance() + p * q * jnp.conj(gap)[:, None] * gap
+    stacked = jnp.vstack([jnp.sqrt(p) * a._root, jnp.sqrt(q) * b._root, jnp.sqrt(p * q) * gap[None]])
+    root = with_value(live, linalg.qr(frozen(stacked))[1])
+
+    options = [jax.tree.leaves((summary._features, summary._penalty)) for summary in (a, b)]
+    same = jnp.all(jnp.array([jnp.array_equal(*pair, equal_nan=True) for pair in zip(*options, strict=True)]))
+    status = worst(a.status, b.status, flag(~same, Status.BAD_PARAMETER))
+    changes = dict(_total=total, _origin=origin, _offset=p * left + q * right, _root=root)
+    return dataclasses.replace(a, count=a.count + b.count, status=status, **changes), same
+
+
+@compiled()
+def _summarize(problem: Problem, y: Array) -> Summary:
+    given, n = arrays.cast(problem, problem.dtype), len(problem.X)
+    s = jnp.ones(n, problem.dtype) if given.sample_weight is None else given.sample_weight
+    empty = jnp.all(s == 0)  # A batch that is all padding is no fault, so it is summarized as zeros.
+    if given.sample_weight is not None:
+        problem = given.replace(X=jnp.where(empty, 0, given.X), sample_weight=jnp.where(empty, 1, s))
+        y = jnp.where(empty, 0, y)
+    problem = problem.cleaned()
+    X, Y, p, features = problem.X, problem.targets(y).T, problem.weights, problem.features
+    size, d = blocks.rows_for(problem.width + Y.shape[1]), problem.width
+    unit = frozen(2 ** jnp.floor(jnp.log2(jnp.max(jnp.abs(Y), 0))))  # So that y's squares stay in range.
+    unit = jnp.concatenate([jnp.ones(d, p.dtype), jnp.where(unit > 0, unit, 1)])
+
+    def row(features: FeatureMap | None, X: Array, Y: Array) -> Array:
+        if features is not None:
+            X = features._columns(X) if isinstance(features, _Expansion) else apply_features(features, X)
+        return jnp.hstack([X, Y])
+
+    def mix(Z: Array) -> Array:
+        return jnp.hstack([features._mix(Z[:, :d]), Z[:, d:]]) if isinstance(features, _Expansion) else Z
+
+    def scatter(p: Array, X: Array, Y: Array) -> Array:
+        Z = mix(row(features, X, Y) - origin - offset)
+        return matmul(adjoint(Z) * p, Z)
+
+    origin = row(frozen(features), blocks.heaviest(X, p), blocks.heaviest(Y, p))
+    offset = blocks.total(lambda p, X, Y: matmul(p[None], row(features, X, Y) - origin), p, X, Y, size=size)
+    centred = lambda X, Y: (row(frozen(features), X, Y) - origin - frozen(offset)) / unit  # noqa: E731
+    data = frozen((p, Y.T[:0], X, Y))
+    rough = blocks.gram_of(centred, *data, size=size)[0]
+    R = frozen(mix(accurate_root(centred, rough, *data, size=size)[0] * unit))
+    root = with_value(blocks.total(scatter, p, X, Y, size=size), R)
+
+    status = worst(problem.status(Y), range_status(X))
+    status = jnp.where(status == Status.OK, flag(~arrays.all_finite(offset), Status.BAD_DATA), status)
+    status = jnp.where(
+        empty, np.int32(Status.OK), worst(status, flag(~arrays.all_finite(R), Status.OUT_OF_RANGE))
+    )
+    origin, offset = mix(origin)[0], mix(offset)[0]
+    moments = frozen(origin), offset + (origin - frozen(origin)), root
+    origin, offset, root = (jnp.where(empty, 0, x) for x in moments)
+    count, statics = jnp.sum(s > 0).astype(float), (X.shape[1], y.shape[1:], problem.intercept)
+    return Summary(count, status, jnp.sum(s), origin, offset, root, given.features, given.penalty, *statics)
+
+
+def summarize(
+    X: Any,
+    y: Any,
+    *,
+    intercept: bool = False,
+    sample_weight: Any = None,
+    features: FeatureMap | None = None,
+    penalty: Penalty | None = None,
+    batch_size: int | None = None,
+) -> Summary:
+    """The mean and covariance of [X y], as a `Summary` to merge with others and to use in place of X.
+
+    The covariance is kept as a square root, so it is as accurate as a QR factorization of the rows, however
+    far they lie from the origin. `features` and `sample_weight` are bound here; `intercept` and `penalty`
+    may be given here or to the solver. A NumPy array, memory-mapped or not, is read `batch_size` rows at a
+    time. First derivatives in the data pass through the result.
+
+    >>> import tikhojax as tj
+    >>> summary = tj.summarize([[0.0], [1.0]], [1.0, 3.0]).merge(tj.summarize([[2.0]], [5.0]))
+    >>> print(tj.ridge(summary, None, 0.0, intercept=True).coef.round(3))
+    [2.]
+    """
+    options: dict[str, Any] = dict(intercept=intercept, features=features, penalty=penalty)
+    if batch_size is not None:
+        batch_size = arrays.as_static_count(batch_size, "batch_size", least=1)
+    if isinstance(X, np.ndarray) and X.ndim == 2 and X.size:
+        rows = batch_size or max(_BATCH // X.shape[1], 8 * X.shape[1])
+        data = [X, arrays.numbers(y, "y")]
+        data += [] if sample_weight is None else [arrays.numbers(sample_weight, "sample_weight")]
+        if rows < len(X) and all(x.shape[:1] == X.shape[:1] for x in data):
+            batches = (tuple(x[i : i + rows] for x in data) for i in range(0, len(X), rows))
+            return summarize_batches(batches, progress=False, **options)
+    summary = _batch(X, y, sample_weight, **options)
+    report(summary.status, "summarize")
+    return summary
+
+
+def _batch(X: Any, y: Any, sample_weight: Any = None, **options: Any) -> Summary:
+    problem = expanded(prepare(X, y, sample_weight=sample_weight, **options))
+    if problem.matrix_free:
+        raise problem.X.refusal("`summarize`")
+    y = as_targets(y, len(problem.X), problem.dtype)
+    problem.check_size(problem.width + y.size // len(y))
+    return _summarize(problem, y)
+
+
+def summarize_batches(
+    batches: Iterable[Any],
+    *,
+    intercept: bool = False,
+    features: FeatureMap | None = None,
+    penalty: Penalty | None = None,
+    progress: bool = False,
+) -> Summary:
+    """The `Summary` of an iterable of `(X, y)` or `(X, y, sample_weight)`, holding one batch at a time.
+
+    Each new shape of batch is compiled once. `progress` shows a bar, and needs tqdm.
+
+    >>> import tikhojax as tj
+    >>> print(tj.summarize_batches(([[float(i)]], [2.0 * i]) for i in range(5)).count)
+    5.0
+    """
+    # Summaries of like size are merged, so that rounding errors grow with the logarithm of their number.
+    pending: list[tuple[int, Summary]] = []
+    for i, batch in enumerate(_with_bar(batches) if progress else batches):
+        if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
+            raise TypeError(
+                f"`batches` must yield (X, y) or (X, y, sample_weight), but batch {i} is a "
+                f"{type(batch).__name__}{f' of length {len(batch)}' if hasattr(batch, '__len__') else ''}."
+            )
+        if np.shape(batch[0])[:1] == (0,):
+            continue
+        level, summary = 0, _batch(*batch, intercept=intercept, features=features, penalty=penalty)
+        report(summary.status, f"summarize, in batch {i}")
+        while pending and pending[-1][0] == level:
+            level, summary = level + 1, pending.pop()[1].merge(summary)
+        pending.append((level, summary))
+    if not pending:
+        raise ValueError("`batches` held no rows. A generator can be read only once.")
+    return functools.reduce(Summary.merge, [summary for _, summary in reversed(pending)])
+
+
+def _with_bar(batches: Iterable[Any]) -> Iterator[Any]:
+    try:
+        from tqdm.auto import tqdm
+    except ImportError:
+        raise ImportError('`progress=True` needs tqdm: pip install "tikhojax[progress]".') from None
+    yield from tqdm(batches, desc="summarize", unit="batch")

@@ -1,0 +1,65 @@
+"""Preconditioned conjugate gradients (Hestenes and Stiefel), for a batch of systems in step. Frozen."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Inexact, Int
+
+from .._base.batching import anywhere
+from .linalg import inner, safe_divide
+
+Vector = Inexact[Array, "*b m"]
+
+
+class Iterate(NamedTuple):
+    """Numbers have the shape that `dot` gives."""
+
+    x: Vector
+    residual: Vector
+    direction: Vector
+    size: Float[Array, "*#b 1"]  # The residual's square, in the preconditioner's norm.
+    active: Bool[Array, "*#b 1"]  # Where the system is still unsolved.
+    indefinite: Bool[Array, "*#b 1"]  # Where a direction had no positive curvature, which ends the run.
+    steps: Int[Array, ""]
+
+
+def _dot(a: Vector, b: Vector) -> Float[Array, "*b 1"]:
+    return inner(a, b)[..., None]
+
+
+def conjugate_gradients(
+    matvec: Callable[[Vector], Vector],
+    b: Vector,
+    unsolved: Callable[[Iterate], Bool[Array, "*#b 1"]],
+    max_steps: int,
+    *,
+    precondition: Callable[[Vector], Vector] = lambda r: r,
+    dot: Callable[[Vector, Vector], Array] = _dot,
+) -> Iterate:
+    """From x = 0, step each system for as long as it is `unsolved`. All share each call of `matvec`.
+
+    Squares of b are taken, so the caller scales it toward 1.
+    """
+
+    def step(old: Iterate) -> Iterate:
+        direction = jnp.where(old.active, old.direction, 0)
+        image = matvec(direction)
+        curvature = dot(direction, image)
+        indefinite = old.indefinite | old.active & ~(curvature > 0)
+        length = jnp.where(indefinite, 0, safe_divide(old.size, curvature))
+        residual = old.residual - length * image
+        z = precondition(residual)
+        size = dot(residual, z)
+        turned = z + safe_divide(size, old.size) * direction
+        new = Iterate(
+            old.x + length * direction, residual, turned, size, old.active, indefinite, old.steps + 1
+        )
+        return new._replace(active=old.active & ~indefinite & unsolved(new))
+
+    z = precondition(b)
+    size = dot(b, z)
+    start = Iterate(jnp.zeros_like(b), b, z, size, size > 0, jnp.zeros_like(size, bool), jnp.int32(0))
+    start = start._replace(active=start.active & unsolved(start))
+    return lax.while_loop(lambda state: (state.steps < max_steps) & anywhere(state.active), step, start)

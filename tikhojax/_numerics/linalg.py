@@ -1,0 +1,174 @@
+"""Products at full precision, and the factorizations.
+
+Vectors lie along the last axis, so that a grid times targets of them is one matrix product. The
+factorizations have no derivatives: give them frozen input.
+"""
+
+from collections.abc import Callable
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Inexact
+
+from .._base.batching import one_at_a_time
+from .._base.derivatives import implicit
+
+
+def matmul(a: Array, b: Array) -> Array:
+    """`a @ b`. By default a float32 product runs as TF32 on a GPU and as bfloat16 on a TPU.
+
+    The precision is an argument because the `default_matmul_precision` context does not reach
+    derivative rules. Every product in the package goes through here.
+    """
+    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+
+
+def adjoint(M: Inexact[Array, "*b m n"]) -> Inexact[Array, "*b n m"]:
+    """The conjugate transpose."""
+    return jnp.conj(M).mT
+
+
+def times(M: Inexact[Array, "m n"], v: Inexact[Array, "*b n"]) -> Inexact[Array, "*b m"]:
+    """Mv for each vector v."""
+    return matmul(v, M.T)
+
+
+def adjoint_times(M: Inexact[Array, "m n"], v: Inexact[Array, "*b m"]) -> Inexact[Array, "*b n"]:
+    """Mᴴv for each vector v."""
+    return matmul(v, jnp.conj(M))
+
+
+def abs2(x: Inexact[Array, "*s"]) -> Float[Array, "*s"]:
+    """|x|², smooth at 0."""
+    return x.real**2 + x.imag**2 if jnp.iscomplexobj(x) else x**2
+
+
+def inner(a: Inexact[Array, "*#b n"], b: Inexact[Array, "*#b n"]) -> Float[Array, "*b"]:
+    """The real inner product of each pair of vectors."""
+    return jnp.sum((jnp.conj(a) * b).real, -1)
+
+
+def safe_sqrt(x: Float[Array, "*s"]) -> Float[Array, "*s"]:
+    """√x, with value and derivative 0 where x ≤ 0. NaN stays NaN."""
+    zero = x <= 0
+    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, x)))
+
+
+def safe_divide(a: Array | float, b: Array) -> Array:
+    """a/b, with value and derivative 0 where b is 0."""
+    zero = b == 0
+    return jnp.where(zero, 0, a / jnp.where(zero, 1, b))
+
+
+def normalized(v: Inexact[Array, "*b m"]) -> tuple[Inexact[Array, "*b m"], Float[Array, "*b"]]:
+    """v/‖v‖ and ‖v‖ for each vector, without squaring anything large or small. 0 stays 0."""
+    largest = jnp.max(jnp.abs(v), -1)
+    v = safe_divide(v, largest[..., None])
+    length = jnp.sqrt(inner(v, v))
+    return safe_divide(v, length[..., None]), largest * length
+
+
+def add_diagonal(M: Inexact[Array, "m m"], diagonal: Array) -> Inexact[Array, "m m"]:
+    """M + diag(diagonal), for a vector or a scalar."""
+    return M + jnp.where(jnp.eye(len(M), dtype=bool), diagonal, 0)
+
+
+def outer_sum(A: Inexact[Array, "m k"], B: Inexact[Array, "n k"]) -> Inexact[Array, "m n"]:
+    """ABᴴ. For a column or two it is written entry by entry, so that it fuses and takes no memory."""
+    if A.shape[1] > 2:
+        return matmul(A, adjoint(B))
+    return sum(
+        (a[:, None] * jnp.conj(b) for a, b in zip(A.T, B.T, strict=True)),
+        jnp.zeros((len(A), len(B)), A.dtype),
+    )
+
+
+def inverse(M: Inexact[Array, "m m"], value: Inexact[Array, "m m"]) -> Inexact[Array, "m m"]:
+    """`value`, known to be M⁻¹, differentiated as such to any order."""
+    return implicit(lambda _, dM, S: -matmul(matmul(S, dM), S), M, value)
+
+
+def log_det(M: Inexact[Array, "m m"], known: Inexact[Array, "m m"]) -> Float[Array, ""]:
+    """log|det M| less its frozen value, given that M⁻¹ is `known`."""
+
+    def tangent(params: tuple[Array, Array], dparams: tuple[Array, None], _: Array) -> Array:
+        return jnp.sum(inverse(*params).T * dparams[0]).real
+
+    return implicit(tangent, (M, lax.stop_gradient(known)), jnp.zeros((), M.real.dtype))
+
+
+def probes(size: int, dtype: np.dtype) -> Inexact[Array, "4 size"]:
+    """Random vectors, the same at every call. They are constants in the program, so not for a huge size."""
+    return jnp.asarray(np.random.default_rng(0).standard_normal((4, size)).astype(dtype))
+
+
+def top_eigenvalue(
+    apply: Callable[[Array], Array], start: Inexact[Array, "*b m"], steps: int = 3
+) -> Float[Array, ""]:
+    """An underestimate of a Hermitian operator's norm, by a few steps of the power method from each start."""
+
+    def step(_: int, state: tuple[Array, Array]) -> tuple[Array, Array]:
+        v, lengths = normalized(apply(state[0]))
+        return v, jnp.max(lengths)
+
+    return lax.fori_loop(0, steps, step, (start, jnp.zeros((), jnp.finfo(start.dtype).dtype)))[1]
+
+
+@one_at_a_time
+def eigh(M: Inexact[Array, "m m"]) -> tuple[Float[Array, " m"], Inexact[Array, "m m"]]:
+    """Eigenvalues, descending, and eigenvectors of a Hermitian matrix."""
+    # Mᵀ is M's conjugate, and is M in the column-major layout that LAPACK wants: no copy is needed.
+    vectors, values = lax.linalg.eigh(-adjoint(M), symmetrize_input=False)
+    return -values, vectors
+
+
+@one_at_a_time
+def cholesky(M: Inexact[Array, "m m"]) -> Inexact[Array, "m m"]:
+    """The lower Cholesky factor, or NaN if M is not positive definite."""
+    return lax.linalg.cholesky(adjoint(M), symmetrize_input=False)
+
+
+def solve_lower(
+    L: Inexact[Array, "m m"], v: Inexact[Array, "*b m"], *, adjoint: bool
+) -> Inexact[Array, "*b m"]:
+    """L⁻¹v, or L⁻ᴴv, for each vector v."""
+
+    @one_at_a_time
+    def solve(L: Array, v: Array) -> Array:
+        columns = v.reshape(-1, len(L)).T
+        return lax.linalg.triangular_solve(
+            L, columns, left_side=True, lower=True, transpose_a=adjoint, conjugate_a=adjoint
+        ).T.reshape(v.shape)
+
+    dtype = jnp.result_type(L, v)
+    return solve(L.astype(dtype), v.astype(dtype))
+
+
+@one_at_a_time
+def qr(A: Inexact[Array, "n d"]) -> tuple[Inexact[Array, "n m"], Inexact[Array, "m d"]]:
+    """The thin QR factorization."""
+    Q, R = lax.linalg.qr(A, full_matrices=False)
+    return Q, R
+
+
+def svd(
+    A: Inexact[Array, "n d"], *, graded: bool = False
+) -> tuple[Inexact[Array, "n m"], Float[Array, " m"], Inexact[Array, "m d"]]:
+    """The thin SVD (U, σ, Vᴴ).
+
+    `graded` takes the slower QR iteration, which keeps the small singular values of a matrix whose
+    columns fall steeply in size. TPUs do not offer it.
+    """
+
+    def by(algorithm: lax.linalg.SvdAlgorithm | None) -> Callable[[Array], tuple[Array, Array, Array]]:
+        return lambda A: tuple(lax.linalg.svd(A, full_matrices=False, algorithm=algorithm))
+
+    @one_at_a_time
+    def factor(A: Array) -> tuple[Array, Array, Array]:
+        A = jnp.where(jnp.isfinite(A), A, 0)  # LAPACK's SVD may never return from NaN.
+        if graded:
+            return lax.platform_dependent(A, tpu=by(None), default=by(lax.linalg.SvdAlgorithm.QR))
+        return by(None)(A)
+
+    return factor(A)

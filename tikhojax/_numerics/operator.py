@@ -1,0 +1,233 @@
+"""A matrix known only by its products: a lineax operator, or a JAX or SciPy sparse matrix."""
+
+import abc
+import dataclasses
+import math
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Inexact, Int
+
+from .._base import arrays
+from .._base.batching import in_batches
+from .._base.derivatives import frozen
+from .linalg import matmul
+
+_RUN = 1024
+_GATHERED = 2**22  # A sparse product holds this many terms at once, or those of one vector.
+
+
+class Operator(eqx.Module):
+    """An n × d matrix X. Vectors lie along the last axis, and products may be differentiated."""
+
+    shape: tuple[int, int] = eqx.field(static=True)
+
+    @property
+    @abc.abstractmethod
+    def dtype(self) -> np.dtype: ...
+
+    @abc.abstractmethod
+    def _product(self, v: Inexact[Array, "b _"], transpose: bool) -> Inexact[Array, "b _"]:
+        """Xv or Xᵀv, for vectors of this operator's dtype."""
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def _times(self, v: Array, transpose: bool) -> Array:
+        if jnp.iscomplexobj(v) and not jnp.issubdtype(self.dtype, jnp.complexfloating):
+            return jax.lax.complex(*self._times(jnp.stack([v.real, v.imag]), transpose))
+        flat = v.reshape(math.prod(v.shape[:-1]), v.shape[-1])
+        out = self._product(flat.astype(self.dtype), transpose)
+        return arrays.as_inexact(out, "X", v.dtype).reshape(*v.shape[:-1], self.shape[transpose])
+
+    def apply(self, w: Inexact[Array, "*b d"]) -> Inexact[Array, "*b n"]:
+        """Xw."""
+        return self._times(w, False)
+
+    def adjoint(self, r: Inexact[Array, "*b n"]) -> Inexact[Array, "*b d"]:
+        """Xᴴr."""
+        return jnp.conj(self._times(jnp.conj(r), True))
+
+    def magnitude(self) -> Float[Array, ""]:
+        """About the size of the largest entry, frozen. It is not finite if any entry is not."""
+        return jnp.max(jnp.abs(frozen(self).apply(probe(self.shape[1], self.dtype))))
+
+    def cleaned(self, idle: Bool[Array, " n"], ordinary: Callable[[Array], Array]) -> "Operator":
+        """This matrix with 0 for whatever is not `ordinary` in the `idle` rows, if its entries are known."""
+        return self
+
+    def refusal(self, what: str) -> TypeError:
+        """The error to raise where `what` needs the entries."""
+        return TypeError(
+            f"`X` is matrix-free (an operator, a sparse matrix, or method='cg'), but {what} needs a dense "
+            "array. Pass one if it fits in memory. Otherwise use ridge, tikhonov, ivanov, morozov or an "
+            "iteration, and evaluate or select with GCV, Discrepancy, LCurve or Holdout."
+        )
+
+
+def probe(size: int, dtype: Any) -> Inexact[Array, " size"]:
+    """A vector with no structure, the same at every call, with entries between −1 and 1."""
+    # A multiplicative hash of the index: jax.random would take longer to compile than a whole solver.
+    bits = jnp.arange(1, size + 1, dtype=jnp.uint32)
+    for _ in range(3):
+        bits = bits * np.uint32(0x9E3779B1)
+        bits = bits ^ (bits >> np.uint32(15))
+    return (bits.astype(jnp.finfo(dtype).dtype) / 2.0**31 - 1).astype(dtype)
+
+
+class ArrayOperator(Operator):
+    X: Inexact[Array, "n d"]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.X.dtype
+
+    def _product(self, v: Array, transpose: bool) -> Array:
+        return matmul(v, self.X if transpose else self.X.T)
+
+    def cleaned(self, idle: Array, ordinary: Callable[[Array], Array]) -> Operator:
+        return ArrayOperator(self.shape, jnp.where(idle[:, None] & ~ordinary(self.X), 0, self.X))
+
+
+class _Sparse(Operator):
+    """Coordinates and values. Repeats add up, and coordinates out of range are padding."""
+
+    values: Inexact[Array, " k"]
+    rows: Int[Array, " k"]
+    columns: Int[Array, " k"]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.values.dtype
+
+    def _product(self, v: Array, transpose: bool) -> Array:
+        source, target = (self.rows, self.columns) if transpose else (self.columns, self.rows)
+        # A scatter adds its terms in turn, and a long run of like terms drifts in float32. So each sum is
+        # split among lanes, as far as that takes no more memory than the matrix.
+        size, longest, lanes = self.shape[transpose], self.shape[not transpose], 1
+        if jnp.finfo(v.dtype).bits < 64:
+            lanes = max(min(longest // _RUN, 2 * len(self.values) // size), 1)
+
+        def one(v: Array) -> Array:
+            terms = self.values * v.at[source].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+            totals = jnp.zeros((size, lanes), v.dtype)
+            return jnp.sum(
+                totals.at[target, source % lanes].add(terms, mode="drop", wrap_negative_indices=False), 1
+            )
+
+        return in_batches(one, v, max(_GATHERED // max(len(self.values), 1), 1))
+
+    def cleaned(self, idle: Array, ordinary: Callable[[Array], Array]) -> Operator:
+        junk = idle[self.rows] & ~ordinary(self.values)
+        return dataclasses.replace(self, values=jnp.where(junk, 0, self.values))
+
+
+class _Lineax(Operator):
+    """A lineax operator, split so that its arrays pass through `jax.jit` and all else is static."""
+
+    leaves: list[Array]
+    rest: tuple[Any, tuple] = eqx.field(static=True)  # The tree's structure, and its other leaves.
+    dtypes: tuple[np.dtype, ...] = eqx.field(static=True)  # That of its vectors, then of each array.
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.dtypes[0]
+
+    def _product(self, v: Array, transpose: bool) -> Array:
+        # Options are cast to the data's precision, but a traced function takes only what it was traced at.
+        own = (x if x.dtype == t else x.astype(t) for x, t in zip(self.leaves, self.dtypes[1:], strict=True))
+        operator = self.rest[0].unflatten([next(own) if x is None else x for x in self.rest[1]])
+        with jax.default_matmul_precision("highest"):
+            product = (operator.transpose() if transpose else operator).mv
+            return product(v[0])[None] if len(v) == 1 else jax.vmap(product)(v)
+
+
+def _is(value: Any, module: str, name: str) -> bool:
+    """`isinstance`, with no import: nobody holds an instance of a class that was never loaded."""
+    return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
+
+
+def _is_lineax(value: Any) -> bool:
+    return _is(value, "lineax", "AbstractLinearOperator")
+
+
+def _is_scipy(value: Any) -> bool:
+    return _is(value, "scipy.sparse", "sparray") or _is(value, "scipy.sparse", "spmatrix")
+
+
+def is_operator(value: Any) -> bool:
+    """Whether `value` is a matrix that must not be made dense."""
+    if _is(value, "scipy.sparse.linalg", "LinearOperator"):
+        raise TypeError(
+            "A SciPy LinearOperator runs outside JAX. Write its product with jax.numpy, and wrap that in "
+            "lineax.FunctionLinearOperator."
+        )
+    known = isinstance(value, Operator) or _is(value, "jax.experimental.sparse", "JAXSparse")
+    return known or _is_lineax(value) or _is_scipy(value)
+
+
+def as_operator(X: Any, name: str, dtype: np.dtype | None = None, **data: Any) -> Operator:
+    """X, for which `is_operator` holds, as an Operator.
+
+    A sparse matrix takes the precision of `dtype`, or else that which it and `data` call for. A lineax
+    operator keeps its own.
+    """
+    if isinstance(X, Operator):
+        return X
+    if _is_lineax(X):
+        return _from_lineax(X, name)
+    if len(X.shape) != 2:
+        raise ValueError(f"`{name}` must have shape (n, d), got {X.shape}.")
+    if _is_scipy(X):
+        X = X.tocoo()
+        values, rows, columns = X.data, X.row, X.col
+    else:
+        values, rows, columns = _coordinates(X)
+    values = arrays.as_inexact(values, name, dtype or arrays.precision(**{name: values}, **data))
+    return _Sparse((int(X.shape[0]), int(X.shape[1])), values, jnp.asarray(rows), jnp.asarray(columns))
+
+
+def _coordinates(X: Any) -> tuple[Array, Array, Array]:
+    from jax.experimental import sparse
+
+    if isinstance(X, sparse.COO):
+        return X.data, X.row, X.col
+    if isinstance(X, sparse.CSC):
+        values, columns, rows = _coordinates(X.T)
+        return values, rows, columns
+    if isinstance(X, sparse.CSR):
+        X = sparse.BCSR((X.data, X.indices, X.indptr), shape=X.shape)
+    if isinstance(X, sparse.BCSR):
+        X = X.to_bcoo()
+    if X.n_batch or X.n_dense:
+        X = X.update_layout(n_batch=0, n_dense=0)
+    return X.data, X.indices[:, 0], X.indices[:, 1]
+
+
+def _from_lineax(X: Any, name: str) -> Operator:
+    source, image = X.in_structure(), X.out_structure()
+    if not all(isinstance(s, jax.ShapeDtypeStruct) and s.ndim == 1 for s in (source, image)):
+        raise ValueError(
+            f"The operator `{name}` must map flat vectors to flat vectors, but maps {source} to {image}. "
+            "Reshape inside its function."
+        )
+    if source.dtype != image.dtype:
+        raise TypeError(
+            f"The operator `{name}` must return the dtype that it takes, but maps {source.dtype} to "
+            f"{image.dtype}. Cast inside its function, or stack the real and imaginary parts."
+        )
+    arrays.precision(**{name: np.zeros(0, source.dtype)})
+    if any(callable(leaf) for leaf in jax.tree.leaves(X)):  # It may close over what is being differentiated.
+        converted, closed = jax.closure_convert(lambda v: X.mv(v), source)
+        if closed:
+            function = jax.tree_util.Partial(lambda closed, v: converted(v, *closed), closed)
+            X = sys.modules["lineax"].FunctionLinearOperator(function, source, closure_convert=False)
+    leaves, structure = jax.tree.flatten(X)
+    dynamic = [jnp.asarray(x) for x in leaves if eqx.is_array(x)]
+    rest = structure, tuple(None if eqx.is_array(x) else x for x in leaves)
+    return _Lineax((image.size, source.size), dynamic, rest, (source.dtype, *(x.dtype for x in dynamic)))

@@ -1,0 +1,205 @@
+"""What all the iterations share: from a call's arguments to one trajectory, and from there to a Fit.
+
+An `Iteration` is written for one target and one λ. `vmap` makes the path of it, and so computes whatever
+does not depend on the target or on λ only once.
+"""
+
+import abc
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Inexact, Int
+
+from .._base import arrays
+from .._base.batching import in_batches
+from .._base.derivatives import frozen
+from .._base.jit import compiled
+from .._base.loop import Steps, as_steps
+from .._base.status import Status, flag, worst
+from .._convex.risk import Point, Pointwise, Risk
+from .._model.design import Design
+from .._model.fit import Fit, Solution, assemble
+from .._model.problem import Problem
+from .._numerics.linalg import safe_sqrt
+from ..losses import Loss
+from .call import gather_for
+
+_ENTRIES = 2**16  # The predictions of this many rows are held at once, for each λ.
+
+
+class Trail(NamedTuple):
+    """The iterates asked for, along one flat axis."""
+
+    x: Point
+    risk: Float[Array, " s"]
+    square: Float[Array, " s"]  # ⟨w, w⟩.
+    status: Int[Array, " s"]
+
+    @staticmethod
+    def of(risk: Risk, x: Point, status: Int[Array, " s"]) -> "Trail":
+        """The trail of iterates that are given in the coordinates of `risk`."""
+        value, square = each(risk, lambda x: (risk(x), risk.inner(x.w, x.w)), x)
+        return Trail(risk.outward(x), value, square, status)
+
+
+def each(risk: Risk, function: Callable[[Point], Any], x: Point) -> Any:
+    """`function` of each of the points x, without holding the predictions of them all."""
+    return in_batches(
+        function, x, max(_ENTRIES // risk.Y.size, 1) if isinstance(risk, Pointwise) else len(x.w)
+    )
+
+
+class Iteration(eqx.Module):
+    """A method with its settings."""
+
+    @abc.abstractmethod
+    def run(self, risk: Pointwise, start: Point, steps: Steps, lam: Array, radius: Array | None) -> Trail:
+        """The iterates for one target, one finite λ and a flat array of counts."""
+
+    def status(self) -> Int[Array, ""]:
+        """The status of the settings."""
+        return flag(False, Status.OK)
+
+    def check_size(self, problem: Problem, steps: Steps, shape: tuple[int, int]) -> None:
+        """Raise if the memory needed for (targets, classes) is out of reach."""
+
+    def width(self, space: Design, classes: int) -> int | None:
+        """How many λ may run side by side, if memory limits that."""
+        return None
+
+
+def fit_iterates(
+    method: Iteration,
+    X: Any,
+    y: Any,
+    lam: Any,
+    steps: Any,
+    *,
+    loss: Loss,
+    init: Any,
+    max_steps: Any,
+    radius: Any = None,
+    **options: Any,
+) -> Fit:
+    """Check the arguments and run. The caller reports the status."""
+    problem, _, y = gather_for(loss, X, y, **options)
+    if problem.penalty is not None:
+        raise ValueError("The iterations take no `penalty`, and this `X` was made with one. Use `tikhonov`.")
+    dtype = problem.dtype
+    init = None if init is None else arrays.as_inexact(init, "init", dtype)
+    loss._check(y, init)
+    lam = arrays.as_real(lam, "lam", dtype)
+    radius = None if radius is None else arrays.as_real(radius, "radius", dtype)
+    if lam.size == 0:
+        raise ValueError(f"`lam` must have at least one entry, got shape {lam.shape}.")
+    return run_iteration(method, problem, y, loss, init, lam, radius, as_steps(steps, max_steps))
+
+
+@compiled()
+def run_iteration(
+    method: Iteration,
+    problem: Problem,
+    y: Inexact[Array, "n *t"],
+    loss: Loss,
+    init: Array | None,
+    lam: Float[Array, "*lams"],
+    radius: Float[Array, "*radii"] | None,
+    steps: Steps,
+) -> Fit:
+    """`fit_iterates`, after the checks."""
+    problem = problem.cleaned()
+    method, loss = arrays.cast((method, loss), problem.dtype)
+    space, labels = Design.of(problem), problem.targets(y)
+    Y = loss._encode(labels)
+    one_target = y.ndim == 1 and not loss._coupled
+    origin = _origin(problem, space, Y, init, one_target)
+    prior = problem.prior_mean
+    offset = None if prior is None else jnp.broadcast_to(space.apply(prior), Y.shape)
+    Y = Y.astype(origin.dtype)
+    classes = len(Y) if loss._coupled else 1
+    method.check_size(problem, steps, (len(Y) // classes, classes))
+    flat = Steps(steps.counts.ravel(), steps.limit)
+
+    def one(lam: Array, radius: Array | None, Y: Array, offset: Array | None, w: Array) -> tuple:
+        risk = Pointwise.of(space, loss, Y, offset)
+        start = Point(w, jnp.zeros((classes, len(risk.free)), w.dtype))
+        # λ = ∞ runs as a number that dwarfs all else, and what is then left of w is dropped.
+        infinite = lam == jnp.inf
+        huge = float(jnp.finfo(lam.dtype).max) ** 0.4
+        trail = method.run(risk, start, flat, jnp.where(infinite, huge, lam), radius)
+        gone = infinite & (flat.counts > 0) & (trail.status == Status.OK)
+        w = jnp.where((flat.counts == 0)[:, None, None], start.w, trail.x.w)
+        x = Point(jnp.where(gone[:, None, None], 0, w), trail.x.b)
+        square = jnp.where(gone, 0, trail.square)
+        penalty = jnp.where(infinite & (square > 0), jnp.inf, jnp.where(infinite, 0, lam) * square)
+        return x.w, risk.free_part(x), safe_sqrt(square), trail.risk + penalty, trail.status
+
+    def each_target(knobs: tuple[Array, Array | None]) -> tuple:
+        groups = jax.tree.map(lambda x: x.reshape(-1, classes, x.shape[-1]), (Y, offset, origin))
+        return jax.vmap(lambda *group: one(*knobs, *group), out_axes=1)(*groups)
+
+    radii = () if radius is None else radius.shape
+    grid = radii + lam.shape
+    knobs = (lam, None if radius is None else arrays.pad_axes(radius, len(grid)))
+    knobs = jax.tree.map(lambda x: jnp.broadcast_to(x, grid).ravel(), knobs)
+    results = in_batches(each_target, knobs, method.width(space, classes) or math.prod(grid))
+
+    def to_path(x: Array) -> Array:
+        """From (grid, steps, ...) to the path's axes. The first argument's lead, then come the steps."""
+        x = x.reshape(grid + steps.counts.shape + x.shape[2:])
+        axes = range(steps.counts.ndim)
+        lead = len(grid if radius is None else radii)
+        return jnp.moveaxis(x, [len(grid) + i for i in axes], [lead + i for i in axes])
+
+    w, b, norm, objective, trouble = map(to_path, results)
+    path = trouble.shape[:-1]
+    w, b = (x.reshape(*path, len(Y), x.shape[-1]) for x in (w, b))
+    invalid = ~flat.valid | ~jnp.all(jnp.stack(jax.tree.leaves(knobs)) >= 0, 0)[:, None]
+    status = worst(
+        jnp.max(trouble, -1),
+        flag(to_path(invalid), Status.BAD_PARAMETER),
+        method.status(),
+        loss._status(labels, problem.weights > 0),
+        problem.status(space.magnitude(), labels, origin),
+        flag(_out_of_range(space.magnitude()) | _out_of_range(_size(Y, problem)), Status.OUT_OF_RANGE),
+    )
+    intercept, slope = space.free.line(b)
+    if loss._coupled:
+        intercept = intercept - jnp.mean(intercept, -1, keepdims=True)
+    if one_target or loss._coupled:
+        objective = objective[..., 0]
+    if loss._coupled:
+        norm = norm[..., 0]
+    lams = to_path(jnp.broadcast_to(knobs[0][:, None], invalid.shape))
+    return assemble(
+        problem, Solution(w, intercept, norm, slope), lams, status, one_target=one_target, objective=objective
+    )
+
+
+def _origin(problem: Problem, space: Design, Y: Array, init: Array | None, one_target: bool) -> Array:
+    """Where each target's w starts, measured from the prior mean."""
+    shape = (len(Y), space.size)
+    given = [x for x in (Y, init, problem.prior_mean) if x is not None]
+    dtype = jnp.result_type(*given, jax.eval_shape(space.adjoint, Y))
+    if init is None:
+        return jnp.zeros(shape, dtype)
+    if init.shape not in [shape[1:]] + ([] if one_target else [shape[::-1]]):
+        wanted = shape[1:] if one_target else f"{shape[1:]} or {shape[::-1]}"
+        raise ValueError(f"`init` must have shape {wanted}, as one fit's `coef` has; got {init.shape}.")
+    w = space.admit(init.T) if problem.prior_mean is None else init.T - problem.prior_mean
+    return jnp.broadcast_to(w, shape).astype(dtype)
+
+
+def _size(Y: Inexact[Array, "t n"], problem: Problem) -> Float[Array, " t"]:
+    return jnp.max(jnp.where(problem.weights > 0, jnp.abs(frozen(Y)), 0), -1)
+
+
+def _out_of_range(size: Float[Array, "..."]) -> Array:
+    """Whether the square of any size leaves too little room to compute in."""
+    info = jnp.finfo(size.dtype)
+    low, high = float(info.tiny / info.eps) ** 0.5, float(info.max * info.eps) ** 0.5
+    return jnp.any((size > high) | ((size > 0) & (size < low)))
