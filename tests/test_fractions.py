@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import tikhojax as tj
-from tikhojax._linear.factor import ABSENT, ACTIVE, FREE, NULL, Factors
+from tikhojax._linear.factor import ABSENT, ACTIVE, FREE, NULL, Spectral
 from tikhojax._selection import fractions
 
 from .helpers import regression
@@ -31,7 +31,7 @@ def errors(rng, mu, kind, lam, dtype, noise=0.1):
     c = (np.where(kind == FREE, 1, mu) * w + noise * np.sqrt(mu) * normal(3, M)).astype(dtype)
     Y, weights = (w @ Z.T + noise * normal(3, 30)).astype(dtype), rng.uniform(size=30).astype(real)
     mu, lam = mu.astype(real), lam.astype(real)
-    factors = Factors(np.eye(M, dtype=dtype), mu, kind, 0 * mu[0], 0 * mu[0])
+    factors = Spectral(True, np.eye(M, dtype=dtype), mu, kind, 0 * mu[0], 0 * mu[0])
     found, sure = squared_errors(factors, Z, c, Y, weights, lam, 64)
     with np.errstate(divide="ignore", invalid="ignore"):
         gains = np.select([kind == FREE, kind == ABSENT], [1, 0], 1 / (mu + lam.astype(float)[..., None]))
@@ -58,7 +58,7 @@ def test_units_do_not_matter(rng, x, y):
     exact = np.sum((Y - (c / (mu + lam[..., None])) @ Z.T) ** 2, -1)
     mu, *args = map(np.float32, (mu * x**2, Z * x**2, c * y, Y * y, np.ones(30), lam * x**2))  # A kernel's.
     found, sure = squared_errors(
-        Factors(np.eye(M, dtype="float32"), mu, kind, 0 * mu[0], 0 * mu[0]), *args, 64
+        Spectral(True, np.eye(M, dtype="float32"), mu, kind, 0 * mu[0], 0 * mu[0]), *args, 64
     )
     assert sure.all()
     np.testing.assert_allclose(np.asarray(found, float) / y**2, exact, 3e-5)
@@ -69,7 +69,7 @@ def test_a_flat_stretch_does_not_jitter(rng):
     lam = rng.permutation(np.append(1e-9, np.geomspace(1e16, 1e24, 12)))[:, None]
     Z, Y = rng.standard_normal((30, M)), rng.standard_normal((3, 30))
     mu, kind = np.geomspace(1, 1e-2, M), np.full(M, ACTIVE, np.int8)
-    factors = Factors(np.eye(M), mu, kind, 0 * mu[0], 0 * mu[0])
+    factors = Spectral(True, np.eye(M), mu, kind, 0 * mu[0], 0 * mu[0])
     found, sure = squared_errors(factors, Z, np.full((3, M), 0.1), Y, np.ones(30), lam, 64)
     flat = np.asarray(found)[lam[:, 0] > 1]
     assert sure.all() and np.all(found[np.argmin(lam)] > 100 * flat)
@@ -82,7 +82,7 @@ def test_it_knows_when_it_has_lost_digits(rng):
     kind, lam = np.full(M, ACTIVE, np.int8), np.geomspace(1e-9, 1, 13)[:, None]
     Z, Y = rng.standard_normal((30, M)).astype("float32"), rng.standard_normal((3, 30)).astype("float32")
     mu, c = SPECTRA["graded"].astype("float32"), np.full((3, M), 1e-4, "float32")
-    factors = Factors(np.eye(M, dtype="float32"), mu, kind, 0 * mu[0], 0 * mu[0])
+    factors = Spectral(True, np.eye(M, dtype="float32"), mu, kind, 0 * mu[0], 0 * mu[0])
     found, sure = squared_errors(factors, Z, c, Y, np.ones(30, "float32"), lam.astype("float32"), 64)
     wrong = np.abs(found / np.sum((Y - (c / (mu + lam[..., None])) @ Z.T) ** 2, -1) - 1) > 3e-5
     assert wrong.any() and sure.any() and not (wrong & sure).any()

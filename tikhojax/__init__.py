@@ -3,19 +3,18 @@
 from . import criteria, datasets, features, filters, kernels, losses, metrics, penalties, theory
 from ._base.limit import dense_limit
 from ._base.status import Status, TroubleWarning
-from ._linear.spectrum import Spectrum, decompose
 from ._model.fit import Fit
 from ._model.summary import Summary, summarize, summarize_batches
 from ._selection.evaluate import evaluate
 from ._selection.select import Selection, select
 from ._selection.tune import Tuned, tune
+from ._solvers.constrained import ivanov, morozov
 from ._solvers.descent import gradient_descent, projected_gradient_descent
-from ._solvers.ivanov import ivanov
 from ._solvers.krylov import conjugate_gradient, minimal_residual
-from ._solvers.morozov import morozov
 from ._solvers.newton import newton
 from ._solvers.ridge import ridge
 from ._solvers.spectral import spectral
+from ._solvers.spectrum import Spectrum, decompose
 from ._solvers.subgradient import subgradient_descent
 from ._solvers.tikhonov import tikhonov
 

@@ -22,9 +22,8 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from ._base import arrays
 from ._linear.diagnostics import View
-from ._model.problem import as_inputs, as_weights
+from ._model.checks import as_matrix, as_weights
 from ._numerics.linalg import inner, safe_divide, safe_sqrt
-from ._numerics.operator import as_operator, is_operator
 from .filters import Cutoff, Filter, Tikhonov, _Stepped
 from .losses import Loss, Squared
 from .metrics import _Metric
@@ -97,6 +96,10 @@ class Criterion(eqx.Module):
     """A score of one fit. A subclass defines `__call__`."""
 
     _reads_dof: ClassVar[bool] = True
+    _reads_spectrum: ClassVar[bool] = False  # Whether a Cholesky factor will not do.
+    _by_products: ClassVar[bool] = False  # Whether Krylov runs can give all that it reads.
+    _holds_out: ClassVar[bool] = False  # Whether it scores rows by a model that has not seen them.
+    _analytic: ClassVar[bool] = False  # Whether a polynomial in log λ follows it to the last digit.
     _level: ClassVar[float | None] = None  # If set, the best parameter is where the statistic equals it.
 
     @abc.abstractmethod
@@ -152,6 +155,8 @@ class _Validation(_BuiltIn):
     """Scores rows by a model that has not seen them. By default the metric is the model's own loss."""
 
     metric: Any
+
+    _holds_out = True
 
     def __init__(self, metric: Any = None) -> None:
         if not isinstance(metric, _Metric | None):
@@ -234,7 +239,7 @@ class Holdout(_Validation):
 
     def __init__(self, X: Any, y: Any, sample_weight: Any = None, *, metric: Any = None) -> None:
         super().__init__(metric)
-        self.X = as_operator(X, "X", y=y) if is_operator(X) else as_inputs(X, "X", arrays.precision(X=X, y=y))
+        self.X = as_matrix(X, y=y)
         self.y = arrays.as_inexact(y, "y", self.X.dtype)
         self.sample_weight = as_weights(sample_weight, len(self.X), self.X.dtype)
 
@@ -251,6 +256,8 @@ class GCV(_BuiltIn):
     probes: int | None = eqx.field(static=True)
     key: Array | None
 
+    _analytic = _by_products = True
+
     def __init__(self, probes: int | None = None, key: Any = None) -> None:
         self.probes = None if probes is None else arrays.as_static_count(probes, "probes", least=1)
         self.key = _as_key(key)
@@ -266,6 +273,8 @@ class Evidence(_BuiltIn):
     part is integrated out under a flat prior (REML).
     """
 
+    _analytic = _reads_spectrum = True
+
     def _check(self, filter: Filter, loss: Loss) -> None:
         super()._check(filter, loss)
         if not isinstance(filter, Tikhonov):
@@ -280,6 +289,8 @@ class Evidence(_BuiltIn):
 
 class _KnownNoise(_BuiltIn):
     noise: Float[Array, ""]
+
+    _analytic = _by_products = True
 
     def __init__(self, noise: Any) -> None:
         self.noise = arrays.as_scalar(noise, "noise")
@@ -344,6 +355,8 @@ class LCurve(_Geometric):
     For a count it is the curvature of the circle through a point and its two neighbours.
     """
 
+    _by_products = True
+
     def _statistic(self, probe: _Probe) -> Array:
         def point(parameter: Array) -> Array:
             view = probe.at(parameter)
@@ -371,6 +384,8 @@ class QuasiOptimality(_Geometric):
     Far enough along any path the fit stands still, so the score is ∞ for λ beyond μmax (where the filter
     keeps less than half of the first mode) and for a count that changes nothing.
     """
+
+    _reads_spectrum = True
 
     def _statistic(self, probe: _Probe) -> Array:
         view, filter = probe.at(), probe.filter

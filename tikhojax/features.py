@@ -9,7 +9,7 @@ import abc
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -35,13 +35,50 @@ _MOST_MONOMIALS = 1_000_000
 class FeatureMap(eqx.Module):
     """A map from inputs to features that treats each row alone. A subclass defines `__call__`."""
 
+    # If so, the features are `_columns` that are cheap to compute, times a small Hermitian T. A squared-loss
+    # fit then goes through the columns in blocks of rows, and mixes only the small sums.
+    _approximates_kernel: ClassVar[bool] = False
+
     @abc.abstractmethod
     def __call__(self, X: Inexact[Array, "n d"], /) -> Inexact[Array, "n m"]:
         """The features of each row."""
 
+    def _width(self, X: Inexact[Array, "n d"]) -> int:
+        """The number of features. It raises unless they take these inputs."""
+        return jax.eval_shape(_expand, self, X).shape[1]
+
+    def _is_valid(self) -> Bool[Array, ""]:
+        return jnp.array(True)
+
+    def _ready(self) -> Self:
+        """This map, with whatever does not depend on the rows computed once."""
+        return self
+
+    def _columns(self, X: Inexact[Array, "n d"]) -> Inexact[Array, "n m"]:
+        """The features before they are mixed, at X's precision."""
+        B = arrays.as_inexact(self(X), "features(X)", X.dtype)
+        if B.ndim != 2 or len(B) != len(X):
+            raise ValueError(f"`features` must map shape {X.shape} to ({len(X)}, m), but gave {B.shape}.")
+        return B
+
+    def _mix(self, B: Inexact[Array, "*b m"]) -> Inexact[Array, "*b m"]:
+        """BT."""
+        return B
+
+    def _unmix(self, w: Inexact[Array, "*b m"]) -> Inexact[Array, "*b m"]:
+        """Tw for each vector w."""
+        return jnp.conj(self._mix(jnp.conj(w)))
+
     def _times(self, w: Inexact[Array, "*b m"]) -> Callable[[Array], Array]:
         """The function from rows to their features times each vector w, with the rows on the last axis."""
-        return lambda X: times(arrays.as_inexact(self(X), "features(X)", X.dtype), w)
+        alpha = self._ready()._unmix(w)
+        return lambda X: times(self._columns(X), alpha)
+
+
+@compiled()
+def _expand(features: FeatureMap, X: Inexact[Array, "n d"]) -> Inexact[Array, "n m"]:
+    features = arrays.cast(features, X.dtype)._ready()
+    return features._mix(features._columns(X))
 
 
 def _points(X: Any) -> Inexact[Array, "n d"]:
@@ -117,57 +154,31 @@ def _products(X: Inexact[Array, "n d"], factors: Any) -> Inexact[Array, "n m"]:
 
 
 class _Expansion(FeatureMap):
-    """Features whose inner products approximate a kernel: columns that are cheap to compute, then mixed.
-
-    A squared-loss fit goes through them in blocks of rows, and mixes only the small sums.
-    """
+    """Features whose inner products approximate a kernel."""
 
     kernel: Kernel
 
-    @abc.abstractmethod
-    def _columns(self, X: Inexact[Array, "n d"]) -> Inexact[Array, "n m"]: ...
+    _approximates_kernel = True
 
     @property
     @abc.abstractmethod
     def _shape(self) -> tuple[int, int]:
         """The numbers of features and of inputs."""
 
-    def _ready(self) -> Self:
-        """This map, with whatever does not depend on the rows computed once."""
-        return self
-
-    def _mix(self, B: Inexact[Array, "*b m"]) -> Inexact[Array, "*b m"]:
-        """BT, where the features are `_columns(X)` times the Hermitian T."""
-        return B
-
-    def _unmix(self, w: Inexact[Array, "*b m"]) -> Inexact[Array, "*b m"]:
-        """Tw for each vector w."""
-        return jnp.conj(self._mix(jnp.conj(w)))
-
-    def _times(self, w: Array) -> Callable[[Array], Array]:
-        alpha = self._ready()._unmix(w)
-        return lambda X: times(self._columns(X), alpha)
-
-    def _validity(self) -> tuple[Bool[Array, ""], Bool[Array, ""]]:
-        """Whether the kernel's parameters are in range, and whether every other number is finite."""
-        return self.kernel._is_valid(), jnp.array(True)
-
-    def _check(self, X: Inexact[Array, "n d"]) -> None:
+    def _width(self, X: Array) -> int:
         if X.shape[1] != self._shape[1]:
             raise ValueError(
                 f"This {type(self).__name__} takes inputs of {self._shape[1]} columns, got shape {X.shape}."
             )
+        return self._shape[0]
+
+    def _is_valid(self) -> Array:
+        return self.kernel._is_valid()
 
     def __call__(self, X: Any, /) -> Inexact[Array, "n m"]:
         X = _points(X)
-        self._check(X)
+        self._width(X)
         return _expand(self, X)
-
-
-@compiled()
-def _expand(features: _Expansion, X: Array) -> Array:
-    features = arrays.cast(features, X.dtype)._ready()
-    return features._mix(features._columns(X))
 
 
 def _require_positive(kernel: Any, user: str) -> None:
@@ -210,7 +221,7 @@ class Nystrom(_Expansion):
         return len(self.centers), self.centers.shape[1]
 
     def _columns(self, X: Array) -> Array:
-        return arrays.as_inexact(self.kernel(X, self.centers), "kernel(A, B)", X.dtype)
+        return self.kernel._checked(X, self.centers)
 
     def _ready(self) -> Self:
         if self._root is not None:
@@ -222,9 +233,6 @@ class Nystrom(_Expansion):
         assert self._root is not None
         # T magnifies rounding errors, which would pass for features in the directions that were dropped.
         return matmul(matmul(B, self._root[0]), self._root[1])
-
-    def _validity(self) -> tuple[Array, Array]:
-        return self.kernel._is_valid(), arrays.all_finite(self.centers)
 
 
 class RandomFourier(_Expansion):

@@ -13,6 +13,7 @@ import math
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, ArrayLike, Bool, Float, Inexact
 
@@ -32,6 +33,17 @@ class Kernel(eqx.Module):
     @abc.abstractmethod
     def __call__(self, A: Inexact[Array, "a d"], B: Inexact[Array, "b d"], /) -> Inexact[Array, "a b"]:
         """The matrix k(aᵢ, bⱼ)."""
+
+    def _checked(self, A: Inexact[Array, "a d"], B: Inexact[Array, "b d"]) -> Inexact[Array, "a b"]:
+        """The matrix, at the points' precision."""
+        K = arrays.as_inexact(self(A, B), "kernel(A, B)", A.dtype)
+        if K.shape != (len(A), len(B)):
+            raise ValueError(f"`kernel` must give a matrix of shape {(len(A), len(B))}, but gave {K.shape}.")
+        return K
+
+    def _diagonal(self, X: Inexact[Array, "n d"]) -> Float[Array, " n"]:
+        """k(x, x) for each row."""
+        return jax.vmap(lambda x: self._checked(x[None], x[None])[0, 0].real)(X)
 
     def _is_valid(self) -> Bool[Array, ""]:
         """Whether the parameters are in range."""

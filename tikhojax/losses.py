@@ -47,6 +47,20 @@ class Loss(eqx.Module):
     _smooth: ClassVar[bool] = True  # Whether the first derivative is continuous.
     _coupled: ClassVar[bool] = False  # Whether the t rows are the classes of one problem.
     _classifies: ClassVar[bool] = False
+    _quadratic: ClassVar[bool] = False
+
+    @property
+    def _outputs(self):
+        return getattr(self, "num_classes", None)
+
+    def _typical_curvature(self, Y, p, intercept):
+        if isinstance(self, Absolute | Huber):
+            start = jnp.sum(p * Y, -1, keepdims=True) * intercept + jnp.zeros_like(Y)
+            slope, spread = (jnp.sum(p * x * x) for x in (self._slope(start, Y), Y - start))
+            curvature = jnp.sqrt(slope / jnp.where(spread > 0, spread, jnp.inf))
+        else:
+            curvature = jnp.mean(jnp.sum(p * self._curvature(jnp.zeros_like(Y), Y), -1))
+        return jnp.where(curvature > 0, curvature, 1)
 
     @abc.abstractmethod
     def __call__(self, f: Inexact[Array, "*s"], y: Inexact[Array, "*s"], /) -> Float[Array, "*s"]:
@@ -131,6 +145,7 @@ class Squared(_BuiltIn):
     """|f − y|², with no factor ½."""
 
     _bound = 2.0
+    _quadratic = True
 
     def _check(self, y: Array, *data: Any) -> None:
         pass

@@ -9,7 +9,7 @@
 import abc
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -28,6 +28,8 @@ __all__ = ["Diagonal", "Difference", "Groups", "Matrix", "Penalty"]
 class Penalty(eqx.Module):
     """The penalty ‖Lw‖² = wᴴΩw. A subclass defines `__call__`, which applies L."""
 
+    _separable: ClassVar[bool] = False  # Whether Ω is diagonal.
+
     @abc.abstractmethod
     def __call__(self, w: Inexact[Array, " d"], /) -> Inexact[Array, " k"]:
         """Lw, which must be linear in w."""
@@ -37,6 +39,10 @@ class Penalty(eqx.Module):
 
     def _is_valid(self) -> Bool[Array, ""]:
         return arrays.all_finite(self)
+
+    def _known_free(self, d: int) -> int:
+        """The dimension of L's null space, or 0 if that is not known until the program runs."""
+        return 0
 
     def _times(self, w: Inexact[Array, "*b d"]) -> Inexact[Array, "*b d"]:
         """Ωw for each vector w."""
@@ -67,6 +73,8 @@ class Penalty(eqx.Module):
 class _Weighted(Penalty):
     """Σ pⱼwⱼ². It is written in p and not √p, which has no derivative at 0."""
 
+    _separable = True
+
     @abc.abstractmethod
     def _diagonal(self) -> Float[Array, " d"]: ...
 
@@ -79,8 +87,7 @@ class _Weighted(Penalty):
                 f"`penalty` must have one entry for each of the {d} features, got shape {shape}."
             )
 
-    def _known_free(self) -> int:
-        """How many features are free, or 0 if that is not known until the program runs."""
+    def _known_free(self, d: int) -> int:
         with jax.ensure_compile_time_eval():
             count = jnp.sum(self._diagonal() == 0)
         return 0 if arrays.is_traced(count) else int(count)
@@ -178,5 +185,8 @@ class Difference(Penalty):
         if self.shape is not None and math.prod(self.shape) != d:
             raise ValueError(f"`shape` {self.shape} does not hold the {d} features.")
 
+    def _known_free(self, d: int) -> int:
+        return math.prod(min(self.order, k) for k in self.shape or (d,))
+
     def _rank(self, sigma: Float[Array, " d"]) -> int:
-        return len(sigma) - math.prod(min(self.order, k) for k in self.shape or sigma.shape)
+        return len(sigma) - self._known_free(len(sigma))

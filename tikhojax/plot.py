@@ -17,10 +17,10 @@ import numpy as np
 
 from ._base import arrays
 from ._linear.factor import over_path
-from ._linear.spectrum import Spectrum, decompose
 from ._model.fit import Fit
 from ._selection.select import Selection
 from ._selection.tune import Tuned
+from ._solvers.spectrum import Spectrum, decompose
 from .filters import Filter, Truncated
 
 try:
@@ -256,7 +256,7 @@ def picard(X: Any, y: Any, *, ax: Axes | None = None, **style: Any) -> Axes:
     X may be a `Spectrum`. With weights or a kernel, σₖ is √(nμₖ). Several targets are averaged in squares.
     """
     spectrum = X if isinstance(X, Spectrum) else decompose(X)
-    rank, rows = int(spectrum.rank), np.count_nonzero(spectrum._problem.weights)
+    rank, rows = int(spectrum.rank), np.count_nonzero(spectrum._data.weights)
     sigma, c = np.sqrt(rows * np.asarray(spectrum.eigenvalues)[:rank]), np.asarray(spectrum.picard(y))
     c = np.sqrt(np.mean(c.reshape(len(c), -1) ** 2, 1))[:rank]
     ax, k = _axes(ax, "mode k", ""), np.arange(1, rank + 1)

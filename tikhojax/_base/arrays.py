@@ -1,5 +1,6 @@
 """From what users hold to arrays of one precision."""
 
+import functools
 import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,7 +9,8 @@ import jax
 import jax.core
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float
+from jax import lax
+from jaxtyping import Array, Bool, Float, Inexact
 
 from .jit import standard_promotion
 
@@ -101,6 +103,15 @@ def as_static_count(value: Any, name: str, least: int = 0) -> int:
     return count
 
 
+def as_flag(value: Any, name: str) -> bool:
+    """An option that is on or off."""
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(
+            f"`{name}` must be True or False (bind it with functools.partial under jit), got {value!r}."
+        )
+    return bool(value)
+
+
 def require(value: Any, family: type, name: str, example: str) -> None:
     """Raise unless `value` is an instance of `family`."""
     if not isinstance(value, family):
@@ -127,8 +138,15 @@ def eps(like: Any) -> float:
 
 
 def all_finite(tree: Any) -> Bool[Array, ""]:
-    """Whether no leaf holds NaN or ∞."""
-    return jnp.all(jnp.array([jnp.all(jnp.isfinite(leaf)) for leaf in jax.tree.leaves(tree)], bool))
+    """Whether no leaf holds NaN or ∞. A sum of zeros tells, and compiles faster than a reduction of tests."""
+    leaves = [x for x in jax.tree.leaves(tree) if jnp.issubdtype(jnp.result_type(x), jnp.inexact)]
+    tests = [jnp.sum(0 * lax.stop_gradient(x)) == 0 for x in leaves]
+    return functools.reduce(operator.and_, tests) if tests else jnp.array(True)
+
+
+def ordinary(x: Inexact[Array, "*s"]) -> Bool[Array, "*s"]:
+    """Where x is small enough to be raised to a few powers and then multiplied by a weight of zero."""
+    return jnp.abs(x) < float(jnp.finfo(x.dtype).max) ** 0.2
 
 
 def pad_axes(x: Array, ndim: int) -> Array:

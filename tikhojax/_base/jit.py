@@ -7,6 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import jax
+import jax.core
+from jax.extend.core import Primitive
+from jax.interpreters import mlir
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -84,6 +87,17 @@ def standard_promotion() -> Iterator[None]:
     """Allow broadcasting and real-times-complex, whatever the caller asks of their own code."""
     with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
         yield
+
+
+def tracing() -> bool:
+    """Whether a caller's `jit` or loop is being traced, so that even a constant's result is not known."""
+    return isinstance(_probe_p.bind(), jax.core.Tracer)
+
+
+_probe_p = Primitive("probe")
+_probe_p.def_impl(lambda: False)
+_probe_p.def_abstract_eval(lambda: jax.core.ShapedArray((), bool))
+mlir.register_lowering(_probe_p, mlir.lower_fun(lambda: False, multiple_results=False))
 
 
 def compiled(*static: str) -> Callable[[F], F]:

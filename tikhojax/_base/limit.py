@@ -32,7 +32,7 @@ def dense_limit(gigabytes: float) -> Iterator[None]:
         current.reset(token)
 
 
-def check(side: int, dtype: np.dtype, limit: float, route: str, *, factored: bool) -> None:
+def check(side: int, dtype: np.dtype, limit: float, route: str, *, factored: bool = True) -> None:
     """Raise if a square matrix is too large to hold, or to factor."""
     size = side**2 * dtype.itemsize / 1e9
     need = f"This needs a {side:,} × {side:,} matrix, {size:{'.3g' if size < 100 else ',.0f'}} GB"

@@ -1,10 +1,9 @@
 """The loop that drives every iteration, and keeps only the iterates asked for."""
 
 import abc
-import functools
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, TypeVar, cast
+from typing import Any, ClassVar, TypeVar
 
 import equinox as eqx
 import jax
@@ -18,7 +17,6 @@ from . import arrays
 from .batching import anywhere
 from .derivatives import frozen, known
 from .jit import compiled
-from .shortcut import shortcut
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -32,7 +30,7 @@ class Steps(eqx.Module):
     counts: Int[Array, "*steps"]
     limit: int = eqx.field(static=True)
 
-    _checked: ClassVar[bool] = True  # For `shortcut`.
+    _checked_already: ClassVar[bool] = True  # For `public`.
 
     @property
     def valid(self) -> Bool[Array, "*steps"]:
@@ -64,21 +62,6 @@ def as_steps(steps: Any, max_steps: Any) -> Steps:
             "an integer, a tuple or a NumPy array."
         )
     return Steps(counts, round_up(given))
-
-
-def counted(function: F) -> F:
-    """`shortcut`, for a public iteration. Its fourth argument, `steps`, is read before it is traced."""
-    fast = shortcut(function)
-
-    @functools.wraps(function)
-    def call(*args: Any, **options: Any) -> Any:
-        if len(args) > 3:
-            args = *args[:3], as_steps(args[3], options.pop("max_steps", None)), *args[4:]
-        elif "steps" in options:
-            options["steps"] = as_steps(options["steps"], options.pop("max_steps", None))
-        return fast(*args, **options)
-
-    return cast(F, call)
 
 
 def round_up(counts: Any) -> int:

@@ -1,11 +1,9 @@
 """Status codes, and how they reach the caller."""
 
-import contextlib
-import contextvars
 import enum
 import functools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -45,6 +43,8 @@ class Status(enum.IntEnum):
 
 
 _FIRST_BAD = 100
+# Not a `Status`, since no caller sees it: a fast route that has no fallback compiled in is not trusted.
+RETRY = 100
 
 _MESSAGES = {
     Status.OK: "All is well.",
@@ -99,7 +99,7 @@ class TroubleWarning(RuntimeWarning):
     """A result was computed but is not to be trusted. See `Status`."""
 
 
-def flag(condition: Bool[Array, "*path"] | bool, code: Status) -> Int[Array, "*path"]:
+def flag(condition: Bool[Array, "*path"] | bool, code: int) -> Int[Array, "*path"]:
     """`code` where `condition` holds, and `OK` elsewhere."""
     return jnp.where(condition, np.int32(code), np.int32(Status.OK))
 
@@ -107,6 +107,11 @@ def flag(condition: Bool[Array, "*path"] | bool, code: Status) -> Int[Array, "*p
 def worst(*statuses: Int[Array, "..."]) -> Int[Array, "..."]:
     """The gravest of several statuses, entry by entry."""
     return functools.reduce(jnp.maximum, statuses)
+
+
+def first(cause: Int[Array, "..."], effect: Int[Array, "..."]) -> Int[Array, "..."]:
+    """The status `cause`, or where that is OK, the `effect` that it would have explained."""
+    return jnp.where(cause == Status.OK, effect, cause)
 
 
 def is_bad(status: Int[Array, "*path"]) -> Bool[Array, "*path"]:
@@ -123,25 +128,8 @@ def poison(tree: T, where: Bool[Array, "*path"]) -> T:
     return jax.tree.map(one, tree)
 
 
-_held: contextvars.ContextVar[dict[str, Any] | None] = contextvars.ContextVar("held", default=None)
-
-
-@contextlib.contextmanager
-def withheld(caller: str) -> Iterator[dict[str, Any]]:
-    """Within this block, what `caller` reports is put into the dictionary instead."""
-    held = {caller: None}
-    token = _held.set(held)
-    try:
-        yield held
-    finally:
-        _held.reset(token)
-
-
 def report(status: Any, caller: str, advice: Mapping[Status, str] | None = None) -> None:
     """Raise for a bad value and warn for trouble, if `status` is concrete. `advice` rewords codes."""
-    if (held := _held.get()) and caller in held:
-        held[caller] = status
-        return
     if is_traced(status):
         return
     codes = np.asarray(status)

@@ -11,10 +11,8 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._base.derivatives import frozen
-from .._linear.dual import Dual
-from .._linear.factor import ACTIVE, FREE, Factors
-from .._linear.primal import Primal
-from .._linear.system import Form
+from .._linear.factor import ACTIVE, FREE, Spectral
+from .._linear.system import System
 from .._model.design import Dense, Design
 from .._numerics.linalg import adjoint_times, matmul, safe_divide, safe_sqrt, times
 from ..penalties import Penalty, _Weighted
@@ -69,14 +67,12 @@ class Modal(Frame):
     Z: Float[Array, "n m"]
 
     @staticmethod
-    def of(form: Form, factors: Factors) -> "Modal":
-        form, p = frozen((form, form.weights))
-        modes = form.modes(factors, jnp.zeros((1, len(p)), p.dtype))
-        free, active = factors.kind == FREE, (factors.kind == ACTIVE) & (factors.mu > 0)
-        gram = jnp.where(free, 1, active * factors.mu)
-        Z = modes.vectors * jnp.where(modes.split, safe_sqrt(gram), gram > 0)
-        assert isinstance(form, Dual | Primal)
-        N = form.N if isinstance(form, Dual) else jnp.ones((len(p), int(form.intercept)), p.dtype)
+    def of(system: System, factor: Spectral) -> "Modal":
+        system, p = frozen((system, system.weights))
+        modes = system.modes(factor, jnp.zeros((1, len(p)), p.dtype))
+        free, active = factor.kind == FREE, (factor.kind == ACTIVE) & (factor.mu > 0)
+        gram, N = jnp.where(free, 1, active * factor.mu), system.block
+        Z = modes.vectors * jnp.where(modes.orthonormal, safe_sqrt(gram), gram > 0)
         Z = jnp.hstack([Z * safe_divide(1, jnp.sqrt(p))[:, None], N])
         gram, coarse = jnp.concatenate([gram, matmul(p, N**2)]), None
         if Z.dtype == jnp.float64 and Z.size >= _WORTH_COARSE:

@@ -4,44 +4,23 @@ With kinks or bounds it is the inner loop of the method of multipliers. No value
 it, only slopes, which keep their digits near the minimum.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array
 
-from .._base import arrays
 from .._base.arrays import eps
 from .._base.batching import anywhere
 from .._base.status import Status, flag, worst
+from .._base.stop import Stop
 from .._numerics.linalg import safe_divide
 from .._numerics.root_finding import line_search
 from .hessian import Mask, Number, Values, Vector, total, weighted
 from .multipliers import Multipliers
 from .objective import Objective, Point
-
-
-class Stop(eqx.Module):
-    """When to stop. None stands for the default."""
-
-    tol: Array | None = None
-    max_steps: int | None = eqx.field(static=True, default=None)
-
-    @staticmethod
-    def of(tol: Any, max_steps: Any, dtype: np.dtype) -> "Stop":
-        return Stop(
-            None if tol is None else arrays.as_scalar(tol, "tol", dtype),
-            None if max_steps is None else arrays.as_static_count(max_steps, "max_steps", least=1),
-        )
-
-    def tolerance(self, like: Array) -> Array | float:
-        return eps(like) ** 0.5 if self.tol is None else self.tol
-
-    def status(self) -> Array:
-        return flag(self.tol is not None and ~(self.tol >= 0), Status.BAD_PARAMETER)
 
 
 class _State(NamedTuple):

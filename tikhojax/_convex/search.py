@@ -5,14 +5,14 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array
+from jaxtyping import Array, Float
 
 from .._base.arrays import eps
 from .._base.batching import anywhere
 from .._base.status import Status, flag, worst
-from .._linear.matching import vanishing
+from .._base.stop import Stop
 from .hessian import Mask, Number
-from .minimize import Stop, minimize
+from .minimize import minimize
 from .objective import Objective, Point
 
 _TRIALS = 100
@@ -34,6 +34,11 @@ class _State(NamedTuple):
     unpenalized: Array  # The status at λ = 0, or −1 until that has been tried.
     going: Mask
     turns: Array
+
+
+def vanishing(top: Float[Array, "..."]) -> Float[Array, "..."]:
+    """The λ that stands for radius 0: the fit is zero to the last digit, and still knows its direction."""
+    return top / eps(top)
 
 
 def search(objective: Objective, radius: Number, stop: Stop, wanted: Mask) -> Found:

@@ -18,13 +18,8 @@ from .._base.batching import in_chunks
 from .._base.derivatives import directional, frozen, implicit, linear_solve, with_value
 from .._base.jit import standard_promotion
 from .._base.status import Status, flag, worst
-from .._linear.factor import Factors
-from .._linear.matching import fitted
-from .._linear.spectrum import data_status, filter_status, form_of
-from .._linear.system import Form
-from .._model.design import Design
+from .._linear.problem import Problem
 from .._model.fit import Solution
-from .._model.problem import Problem, range_status
 from .._numerics.linalg import inner, safe_divide, safe_sqrt
 from ..filters import _tikhonov
 from ..losses import Loss, _BuiltIn
@@ -50,41 +45,35 @@ class Task(eqx.Module, Generic[F]):
     status: Int[Array, ""]
 
     @staticmethod
-    def of(
-        problem: Problem, factors: Factors | None, y: Array, loss: Loss, lowest: Array, bounds: Any = None
-    ) -> "Task":
+    def of(problem: Problem, loss: Loss, lowest: Array, bounds: Any = None) -> "Task":
         """The task of a cleaned problem, for λ from `lowest` up. `bounds` are a pair of shape (#t, d)."""
-        labels, prior = problem.targets(y), problem.prior_mean
+        data, prior, intercept = problem.data, problem.model.prior_mean, problem.model.intercept
+        labels = data.Y
         Y = loss._encode(labels)
         group = functools.partial(grouped, loss=loss, rows=len(Y))
-        offset = None if prior is None else group(-problem.beyond_prior(jnp.zeros_like(Y)))
-        status = loss._status(labels, problem.weights > 0)
-        if loss._coupled and problem.intercept:  # The intercept of a class that is absent falls for ever.
-            status = worst(status, flag(jnp.any(jnp.sum(problem.weights * Y, -1) == 0), Status.SEPARABLE))
-        if bounds is None and not problem.matrix_free:
-            form = form_of(problem)
+        offset = None if data.offset is None else group(data.offset)
+        status = loss._status(labels, data.weights > 0)
+        if loss._coupled and intercept:  # The intercept of a class that is absent falls for ever.
+            status = worst(status, flag(jnp.any(jnp.sum(data.weights * Y, -1) == 0), Status.SEPARABLE))
+        if problem.plan.spectral:
             # The ridge that gives the coefficients runs at 2λ over the curvature.
             lowest = lowest if isinstance(loss, _BuiltIn) and loss._smooth else jnp.zeros_like(lowest)
-            factors = factors or form.factor(_tikhonov(lowest), None, problem.method, rows=True)
-            status = worst(status, data_status(problem, form, labels))
-            return ThroughRidge(
-                problem, Modal.of(form, factors), loss, group(Y), offset, None, status, form, factors
-            )
+            problem = problem.factored(_tikhonov(lowest), rows=True)
+            frame = Modal.of(problem.system, problem.factor)
+            return ThroughRidge(problem, frame, loss, group(Y), offset, None, worst(status, problem.status()))
 
-        status = worst(status, problem.status(labels))
-        if not problem.matrix_free:
-            status = worst(status, range_status(problem.design()))
+        status = worst(status, problem.status())
         if bounds is not None:
             lower, upper = bounds
             valid = (lower <= upper) & (lower < jnp.inf) & (upper > -jnp.inf)
             status = worst(status, flag(~jnp.all(valid), Status.BAD_PARAMETER))
-            padding = (0, 0), (0, int(problem.intercept))
+            padding = (0, 0), (0, int(intercept))
             bounds = tuple(
                 group(jnp.pad(bound if prior is None else bound - prior, padding, constant_values=beyond))
                 for bound, beyond in [(lower, -jnp.inf), (upper, jnp.inf)]
             )
         return Direct(
-            problem, Plain.of(Design.of(problem), problem.penalty), loss, group(Y), offset, bounds, status
+            problem, Plain.of(problem.design(), problem.model.penalty), loss, group(Y), offset, bounds, status
         )
 
     def objective(self, lam: Number) -> Objective:
@@ -146,7 +135,7 @@ class Direct(Task[Plain]):
     def solution(self, point: Point, lam: Number) -> tuple[Solution, Array]:
         objective, space = self.objective(lam), self.frame.space
         x, rows = point.x, None
-        if self.problem.penalty is None:  # At λ = ∞, exactly zero rather than nearly.
+        if self.problem.model.penalty is None:  # At λ = ∞, exactly zero rather than nearly.
             x = jnp.where(jnp.isposinf(lam) & (self.frame.omega > 0), 0, x)
         if self.bounds is not None and point.push is not None:
             lower, upper = self.bounds
@@ -155,7 +144,7 @@ class Direct(Task[Plain]):
             rows = self.frame.weights * point.slope * objective.on_ramp(point.slope)
         x = implicit(_direct_tangent, (objective, point), frozen(Unknowns(x, rows, point.push))).x
         w, b = self.frame.split(x)
-        square = inner(w, w) if self.problem.penalty is None else self.problem.penalty._value(w)
+        square = inner(w, w) if self.problem.model.penalty is None else self.problem.model.penalty._value(w)
         return Solution(w, space.free.line(b - space.removed(w))[0], safe_sqrt(square)), point.status.ravel()
 
 
@@ -193,20 +182,19 @@ class ThroughRidge(Task[Modal]):
     into coefficients, whatever the options, and only v needs a derivative of its own.
     """
 
-    form: Form
-    factors: Factors
-
     def values(self, solution: Solution) -> Values:
-        return fitted(self.problem, self.form, solution)
+        return self.problem.system.fitted(solution)
 
     def coordinates(self, coef: Array) -> Vector:
         zero = jnp.zeros_like(coef[..., 0])
         return self.frame.fit(self.values(Solution(coef, zero, zero)))
 
-    def ridge(self, v: Values, lam: Number) -> Solution:
-        rows = jnp.broadcast_to(self.factors.finite(lam), (*v.shape[:2], 1)).reshape(-1, 1)
-        solution = self.form.ridge(self.factors, v.reshape(len(rows), -1), rows).replace(misfit=None)
-        return jax.tree.map(lambda x: x.reshape(v.shape[:2] + x.shape[1:]), solution)
+    def ridge(self, v: Values, lam: Number) -> tuple[Solution, Int[Array, "e c"]]:
+        each = jnp.broadcast_to(lam[..., 0], v.shape[:2]).ravel()
+        solution, status = self.problem.system.ridge(self.problem.factor, v.reshape(len(each), -1), each)
+        return jax.tree.map(
+            lambda x: x.reshape(v.shape[:2] + x.shape[1:]), (solution.replace(minimum=None), status)
+        )
 
     def solution(self, point: Point, lam: Number) -> tuple[Solution, Array]:
         still = frozen(self)
@@ -225,22 +213,18 @@ class ThroughRidge(Task[Modal]):
             resolved = frame.gram > eps(h) * frame.top * frame.omega
             v += frame.apply(resolved * safe_divide(gradient / h, frame.gram)) * (point.status == Status.OK)
         ridge_lam = 2 * jnp.where(lam >= 0, lam, 1) / h
-        if self.problem.sample_weight is not None:  # The derivative in a weight of zero needs that row's v.
-            f = still.values(still.ridge(v, frozen(ridge_lam)))
+        if (
+            self.problem.data.sample_weight is not None
+        ):  # The derivative in a weight of zero needs that row's v.
+            f = still.values(still.ridge(v, frozen(ridge_lam))[0])
             slope = objective.slope(objective.shifted(f), 0.0, h / eps(h) if objective.kinked else None)
             v = jnp.where(p > 0, v, f - slope / h)
             point = point._replace(
                 f=jnp.where(p > 0, point.f, objective.shifted(f)), slope=jnp.where(p > 0, point.slope, slope)
             )
         v = implicit(_ridge_tangent, (self, ridge_lam, h, objective.lam, point), v)
-        solution = self.ridge(v, ridge_lam)
-        if self.problem.penalty is None:  # At λ = ∞, exactly zero rather than nearly.
-            some = ~jnp.isposinf(lam)
-            solution = solution.replace(coef=solution.coef * some, norm=solution.norm * some[..., 0])
-        resolved = filter_status(
-            self.factors, _tikhonov(ridge_lam), null_matters=self.problem.kernel is not None
-        )
-        return solution, worst(point.status, resolved).ravel()
+        solution, status = self.ridge(v, ridge_lam)
+        return solution, worst(point.status.ravel(), status[:, 0])
 
 
 def _ridge_tangent(
@@ -254,7 +238,7 @@ def _ridge_tangent(
     def conditions(params: tuple, v: Values) -> Values:
         """The slope that v implies, less the loss's; or for a pinned row, its distance from the kink."""
         task, objective = params[0], params[0].objective(lam)
-        f = task.values(task.ridge(v, params[1]))
+        f = task.values(task.ridge(v, params[1])[0])
         shifted = with_value(objective.shifted(f), point.f)
         return jnp.where(pinned, shifted, h * (f - v) - _slope(objective, shifted, point))
 
@@ -265,7 +249,7 @@ def _ridge_tangent(
         return frame.apply(z.x), 0.0 if z.rows is None else z.rows
 
     # The frame knows nothing of rows of weight zero. Each has a v that no other row feels.
-    weighted = task.problem.sample_weight is not None
+    weighted = task.problem.data.sample_weight is not None
 
     def solve(jacobian: Callable[[Values], Values], r: Values) -> Values:
         df, force = inverse(-p * r * ~pinned, r)

@@ -13,7 +13,7 @@ from .._base.derivatives import frozen
 from .._model.fit import Solution
 from .._numerics.linalg import abs2, inner, safe_divide, times
 from ..filters import Filter, Tikhonov
-from .factor import ACTIVE, NULL, Factors
+from .factor import ACTIVE, NULL, Spectral
 
 
 class View(NamedTuple):
@@ -35,55 +35,61 @@ class View(NamedTuple):
     misfit: Any = None
     gcv: Any = None
     # For ridge with nothing free, each row's prediction when left out: right even where it is far below y.
-    faint: Inexact[Array, "t n"] | None = None
+    loo_prediction: Inexact[Array, "t n"] | None = None
 
 
 class Modes(eqx.Module):
-    """The targets against the factors, so that a whole grid of residuals is one matrix product.
+    """The targets against the factor, so that a whole grid of residuals is one matrix product.
 
-    Rows are scaled by √p. If `split`, the columns of `vectors` are orthonormal and the residual is
+    Rows are scaled by √p. If `orthonormal`, the columns of `vectors` are orthonormal and the residual is
     rest + Σ (1 − φₖ) cₖuₖ, which has no cancellation however small λ is. Otherwise they are √μₖ uₖ, which
     a Gram matrix gives well even where it has lost μₖ, `rest` is y, and the sum is subtracted from it.
     """
 
-    factors: Factors
+    factor: Spectral
     weights: Float[Array, " n"]
     vectors: Inexact[Array, "n m"]
     coefficients: Inexact[Array, "t m"]
     rest: Inexact[Array, "t n"]
     slack: Float[Array, " n"]  # The diagonal of the map from y to `rest`.
-    split: Bool[Array, ""]
-    free: Array  # The dimension of the unpenalized part.
-    count: Array | None = None  # The number of rows, if these only stand in for them.
+    orthonormal: Bool[Array, ""]
+    free: Array | int  # The dimension of the unpenalized part.
+    count: Array  # The number of rows that have weight.
 
     @property
-    def pinned(self) -> Bool[Array, " n"]:
+    def interpolated(self) -> Bool[Array, " n"]:
         """The rows that the fit passes through at λ = 0, whatever y is."""
-        return self.split & (self.slack <= jnp.minimum(self.factors.blur**2, 10 * eps(self.slack)))
+        return self.orthonormal & (self.slack <= jnp.minimum(self.factor.angle**2, 10 * eps(self.slack)))
+
+    @property
+    def picard(self) -> Float[Array, "t m"]:
+        """|uₖᴴ√P y|, for the unit vectors."""
+        return jnp.abs(self.coefficients) * jnp.where(
+            self.orthonormal, 1, safe_divide(1, self.factor.lengths)
+        )
 
     def view(self, filter: Filter) -> View:
-        factors, c = self.factors, self.coefficients
-        n = jnp.sum(self.weights > 0) if self.count is None else self.count
-        counted = (factors.kind == ACTIVE) | ((factors.kind == NULL) & ~self.split)
+        factor, c, n = self.factor, self.coefficients, self.count
+        counted = (factor.kind == ACTIVE) | ((factor.kind == NULL) & ~self.orthonormal)
         unweight = safe_divide(1, jnp.sqrt(self.weights))
         if isinstance(filter, Tikhonov):
-            filter = filter._with(factors.finite(filter.lam))
-        gains = jnp.where(counted, factors.gains(filter), 0)
-        dof = self.free + jnp.sum(factors.mu * gains)
+            filter = filter._with(factor.finite(filter.lam))
+        gains = jnp.where(counted, factor.gains(filter), 0)
+        dof = self.free + jnp.sum(factor.mu * gains)
         spare = n - self.free - jnp.sum(counted)  # Dimensions that no λ fits.
-        vector = gains * c * jnp.where(self.split, jnp.sqrt(jnp.abs(factors.mu)), 1)
+        vector = gains * c * jnp.where(self.orthonormal, jnp.sqrt(jnp.abs(factor.mu)), 1)
         squared_norm = lambda z: inner(z, z)  # noqa: E731
-        rest = jnp.where(self.pinned, 0, self.rest)
+        rest = jnp.where(self.interpolated, 0, self.rest)
 
         def mean_square(rest: Array, weights: Array) -> Array:
             """‖rest + Σ weightsₖcₖuₖ‖². If the vectors are orthonormal, no pass over the rows is needed."""
             z = weights * c
             by_rows = lambda: jnp.sum(abs2(rest + times(self.vectors, z)), -1)  # noqa: E731
-            return lax.cond(self.split, lambda: inner(rest, rest) + inner(z, z), by_rows)
+            return lax.cond(self.orthonormal, lambda: inner(rest, rest) + inner(z, z), by_rows)
 
         if not isinstance(filter, Tikhonov):
-            left = jnp.where(counted, filter._at_top(factors.mu[0])._remainder(jnp.maximum(factors.mu, 0)), 0)
-            room, left = (spare + jnp.sum(left)) / n, jnp.where(self.split, left, -gains)
+            left = jnp.where(counted, filter._at_top(factor.mu[0])._remainder(jnp.maximum(factor.mu, 0)), 0)
+            room, left = (spare + jnp.sum(left)) / n, jnp.where(self.orthonormal, left, -gains)
             residual, misfit = unweight * (rest + times(self.vectors, left * c)), mean_square(rest, left)
             gcv = jnp.where(room > 4 * eps(room), safe_divide(misfit, room**2), jnp.inf)
             leverage = jnp.where(self.weights > 0, 1 - self.slack - times(abs2(self.vectors), left), 0)
@@ -91,39 +97,39 @@ class Modes(eqx.Module):
             return View(residual, inflated, dof, leverage, vector, squared_norm, misfit=misfit, gcv=gcv)
 
         # 1 − φ = λg. Where `rest` and `slack` vanish the factor λ cancels, which gives the limit at λ = 0.
-        scale = frozen(filter.lam) + factors.top
+        scale = frozen(filter.lam) + factor.top
         lam, unit = filter.lam / scale, gains * scale
         part, diagonal = times(self.vectors, unit * c), times(abs2(self.vectors), unit)
-        factor = jnp.where(self.split, lam, -1 / scale)
-        residual = unweight * (rest + factor * part)
-        slack = jnp.where(self.pinned, 0, self.slack)
-        per_row = jnp.where(self.pinned, 1, factor)
+        weight = jnp.where(self.orthonormal, lam, -1 / scale)
+        residual = unweight * (rest + weight * part)
+        slack = jnp.where(self.interpolated, 0, self.slack)
+        per_row = jnp.where(self.interpolated, 1, weight)
         left_out = (
             unweight * (rest + per_row * part) / jnp.where(self.weights > 0, slack + per_row * diagonal, 1)
         )
 
-        whole = self.split & (spare == 0)
+        whole = self.orthonormal & (spare == 0)
         common = jnp.where(whole, 1, lam)
         reduced = jnp.where(whole, unweight * part, residual)
         inflation = n / (spare + common * jnp.sum(unit))
-        misfit = mean_square(rest, factor * unit)
+        misfit = mean_square(rest, weight * unit)
         gcv = inflation**2 * jnp.where(whole, inner(unit * c, unit * c), misfit)
 
         # The objective is Σ p·e² + λ‖f‖², or λ Σ gₖcₖ² where the fit can interpolate.
         objective = jnp.where(
-            self.split,
+            self.orthonormal,
             jnp.where(whole, 0, inner(rest, rest)) + common * inner(c, unit * c),
             misfit + filter.lam * squared_norm(vector),
         )
         shrinkage = jnp.sum(jnp.log(jnp.where(counted, common * unit, 1)))
         log_volume = (n - self.free) * jnp.log(objective) - shrinkage
-        leverage = jnp.where(self.weights > 0, 1 - slack - factor * diagonal, 0)
-        shares = jnp.where(self.split, factors.mu, 1) * gains
+        leverage = jnp.where(self.weights > 0, 1 - slack - weight * diagonal, 0)
+        shares = jnp.where(self.orthonormal, factor.mu, 1) * gains
         own, whole_y = (
             times(abs2(self.vectors), shares),
-            self.rest + self.split * times(self.vectors, counted * c),
+            self.rest + self.orthonormal * times(self.vectors, counted * c),
         )
-        faint = unweight * safe_divide(times(self.vectors, shares * c) - own * whole_y, 1 - own)
+        prediction = unweight * safe_divide(times(self.vectors, shares * c) - own * whole_y, 1 - own)
         return View(
             residual,
             inflation * reduced,
@@ -136,18 +142,18 @@ class Modes(eqx.Module):
             None,
             misfit,
             gcv,
-            faint,
+            prediction,
         )
 
 
-def nudged(factors: Factors, lam: Array, degenerate: Bool[Array, ""]) -> Array:
+def off_zero(factor: Any, lam: Array, interpolates: Bool[Array, ""] | None) -> Array:
     """The λ at which the slow way differentiates.
 
     At λ = 0, some rows may be interpolated and others not, and the equations then give 0/0 for one of the
     two sets. A little above 0 they do not; this λ balances the bias against the rounding error.
     """
-    least = jnp.minimum(
-        jnp.sqrt(eps(factors.mu) * factors.top) * jnp.sqrt(factors.bottom), factors.bottom / 100
-    )
-    lam = factors.finite(lam)
-    return lam + frozen(jnp.where(degenerate, jnp.maximum(least - lam, 0), 0))
+    lam = factor.finite(lam)
+    if interpolates is None:
+        return lam
+    least = jnp.minimum(jnp.sqrt(eps(factor.mu) * factor.top) * jnp.sqrt(factor.bottom), factor.bottom / 100)
+    return lam + frozen(jnp.where(interpolates, jnp.maximum(least - lam, 0), 0))

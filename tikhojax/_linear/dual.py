@@ -6,18 +6,19 @@ Here q is the weights, and ω is zero but carries the derivative in a penalty of
 zero keeps its residual in u, so that λ = 0 is no special case: there λ is 1 and q is the weight over λ.
 """
 
-import abc
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Inexact, Int
 
-from .._base.arrays import eps
-from .._base.derivatives import frozen, with_value
+from .._base.derivatives import directional, frozen
+from .._model.data import Data
+from .._model.design import Design
 from .._model.fit import Solution
-from .._numerics import blocks, linalg
+from .._model.model import Model
+from .._numerics import linalg
 from .._numerics.linalg import (
     abs2,
     adjoint,
@@ -31,286 +32,283 @@ from .._numerics.linalg import (
     times,
 )
 from ..filters import Filter, Tikhonov
-from . import matrix_function as perturbation
-from .diagnostics import Modes, View, nudged
-from .factor import ACTIVE, NULL, Factors
-from .system import Form
+from . import matrix_function
+from .diagnostics import Modes, View, off_zero
+from .factor import NULL, Direct, Factor, Spectral
+from .system import System
 
 
-class Gram(NamedTuple):
+class Sums(NamedTuple):
     """M = √P K √P with the unpenalized block projected out, and the size of what that removed."""
 
     M: Inexact[Array, "n n"]
-    hidden: Float[Array, ""]
+    cancelled: Float[Array, ""]
 
 
-class Dual(Form):
+class Dual(System):
+    """For a kernel. Its factor inverts M + λ."""
+
+    design: Any
     N: Inexact[Array, "n k"]  # The unpenalized block, with NᴴPN = I but for columns that are zero.
     omega: Inexact[Array, "k k"]
     padded: bool = eqx.field(static=True)  # Whether there can be rows of weight zero.
-    intercept: bool = eqx.field(static=True)
 
-    @abc.abstractmethod
-    def matrix(self) -> Inexact[Array, "n n"]:
-        """K."""
+    dual: ClassVar[bool] = True
+    null_matters: ClassVar[bool] = True
 
-    @abc.abstractmethod
-    def _times(self, alpha: Inexact[Array, "*b n"]) -> Inexact[Array, "*b n"]:
-        """Kα."""
-
-    @abc.abstractmethod
-    def _solution(self, alpha: Array, beta: Array, offset: Array) -> Solution: ...
-
-    def _polished(self, factors: Factors, Y: Array, gains: Array, offset: Array) -> Solution | None:
-        """The solution by a more accurate formula than through α, if there is one."""
-        return None
+    @classmethod
+    def of(cls, design: Design, data: Data, model: Model) -> Self:
+        N = design.free.basis.T.astype(design.dtype)
+        return cls(
+            design, None, data.count, N, jnp.zeros((N.shape[1],) * 2, N.dtype), data.sample_weight is not None
+        )
 
     @property
-    def _root(self) -> Float[Array, " n"]:
+    def block(self) -> Array:
+        return self.N
+
+    def matrix(self) -> Inexact[Array, "n n"]:
+        """K."""
+        return self.design.K
+
+    def kernel_times(self, alpha: Inexact[Array, "*b n"]) -> Inexact[Array, "*b n"]:
+        """Kα."""
+        return self.design.times(alpha)
+
+    def solution(self, alpha: Array, beta: Array, level: Array) -> Solution:
+        intercept, slope = self.design.free.line(beta)
+        return Solution(alpha, level + intercept, safe_sqrt(self.squared_norm(alpha)), slope)
+
+    def fitted(self, solution: Solution) -> Array:
+        f = self.kernel_times(solution.coef) + solution.intercept[..., None]
+        return f if solution.slope is None else f + solution.slope[..., None] * self.design.free.abscissae
+
+    def free_count(self, factor: Direct | None = None) -> Int[Array, ""] | int:
+        return self.N.shape[1] if self.N.shape[1] <= self.intercept else jnp.sum(jnp.any(self.N != 0, 0))
+
+    @property
+    def root(self) -> Float[Array, " n"]:
         return safe_sqrt(self.weights)
 
     @property
-    def _Q(self) -> Inexact[Array, "n k"]:
-        return self._root[:, None] * self.N
+    def Q(self) -> Inexact[Array, "n k"]:
+        """The unpenalized block, with orthonormal columns."""
+        return self.root[:, None] * self.N
 
-    def _centre(self, Y: Array) -> tuple[Array, Array]:
-        """Y less a frozen constant, which the intercept takes up. It spares the digits of a large offset."""
-        offset = blocks.weighted_mean(Y.T, self.weights) if self.intercept else jnp.zeros(len(Y), Y.dtype)
-        return Y - frozen(offset)[:, None], frozen(offset)
+    def project(self, v: Inexact[Array, "*b n"]) -> Inexact[Array, "*b n"]:
+        """v, less its part in the span of Q."""
+        return v - times(self.Q, adjoint_times(self.Q, v))
 
-    def _project(self, v: Inexact[Array, "*b n"]) -> Inexact[Array, "*b n"]:
-        """√P v, less its part in the unpenalized block."""
-        v = self._root * v
-        return v - times(self._Q, adjoint_times(self._Q, v))
-
-    def _gram(self, Y: Array | None) -> Gram:
-        Q, root, K = self._Q, self._root, self.matrix()
+    def sums(self, Y: Array) -> Sums:
+        Q, root, K = self.Q, self.root, self.matrix()
         MQ = root[:, None] * matmul(K, root[:, None] * Q)
         inside = matmul(adjoint(Q), MQ)
         half = MQ - matmul(Q, inside) / 2
-        return Gram(
-            root[:, None] * K * root - linalg.outer_sum(half, Q) - linalg.outer_sum(Q, half),
-            jnp.abs(jnp.trace(inside)),
-        )
+        M = root[:, None] * K * root - linalg.outer_sum(half, Q) - linalg.outer_sum(Q, half)
+        return Sums(M, jnp.abs(jnp.trace(inside)))
 
-    def _shifted(self, M: Array, by: Array, lam: Array | float = 0.0) -> Inexact[Array, "n n"]:
+    def shifted(self, M: Array, by: Array, lam: Array | float = 0.0) -> Inexact[Array, "n n"]:
         """M + λI, with the absent modes moved from 0 to `by`."""
-        return linalg.add_diagonal(M + by * linalg.outer_sum(self._Q, self._Q), lam + by * ~self.live)
+        return linalg.add_diagonal(M + by * linalg.outer_sum(self.Q, self.Q), lam + by * ~self.live)
 
-    def _by_cholesky(self, gram: Gram, lam: Array) -> tuple[Factors, Array]:
-        n = len(gram.M)
-        top = linalg.top_eigenvalue(lambda v: times(gram.M, v), linalg.probes(n, gram.M.dtype)) + gram.hidden
-        factors = Factors.from_cholesky(linalg.cholesky(self._shifted(gram.M, top, lam)), top)
-        condition = (top + lam) * factors.inverse_norm(jnp.ones_like(self.weights))
-        return factors.checked(condition), condition
+    # The equations.
 
-    def _by_eigh(self, gram: Gram, *, cut: bool) -> Factors:
-        # Centring leaves the absent modes at 0, where they would mix with small eigenvalues. Below
-        # the whole spectrum they cannot.
-        largest = jnp.max(jnp.abs(gram.M))
-        size = largest * jnp.sqrt(jnp.sum(abs2(gram.M * safe_divide(1, largest))))
-        below = -1.1 * jnp.where(size + gram.hidden > 0, size + gram.hidden / 8, 1)
-        absent = jnp.sum(~self.live) + self._block_rank
-        return Factors.from_matrix(self._shifted(gram.M, below), gram.hidden, absent, cut=cut)
-
-    @property
-    def _block_rank(self) -> Int[Array, ""]:
-        return jnp.sum(jnp.any(self.N != 0, 0))
-
-    def _scalings(self, lam: Array) -> tuple[Array, Array]:
+    def scalings(self, lam: Array) -> tuple[Array, Array]:
         """q, and the λ of each row."""
         if not self.padded:
             return self.weights, lam
         return self.weights * jnp.where(self.live, 1, safe_divide(1, lam)), jnp.where(self.live, lam, 1)
 
-    def _split(self, x: Array) -> tuple[Array, Array]:
+    def split(self, x: Array) -> tuple[Array, Array]:
+        """(u, β)."""
         return x[..., : len(self.N)], x[..., len(self.N) :]
 
     def _source(self, Y: Array) -> Array:
         return jnp.concatenate([Y, jnp.zeros((*Y.shape[:-1], self.N.shape[1]), Y.dtype)], -1)
 
-    def _operator(self, lam: Array, x: Array) -> Array:
-        (u, beta), (q, lams) = self._split(x), self._scalings(lam)
-        first = self._times(q * u) + lams * u + times(self.N, beta)
+    def matvec(self, lam: Array, x: Array) -> Array:
+        (u, beta), (q, lams) = self.split(x), self.scalings(lam)
+        first = self.kernel_times(q * u) + lams * u + times(self.N, beta)
         return jnp.concatenate([first, adjoint_times(self.N, q * u) - times(self.omega, beta)], -1)
 
-    def _equations(self, Y: Array, lam: Array, x: Array) -> Array:
-        return self._source(Y) - self._operator(lam, x)
+    def residual(self, Y: Array, lam: Array, x: Array) -> Array:
+        return self._source(Y) - self.matvec(lam, x)
 
-    def _metric(self, x: Array) -> Array:
-        return self._source(self.live * self._split(x)[0])
+    def metric(self, x: Array) -> Array:
+        return self._source(self.live * self.split(x)[0])
 
     @property
-    def _KN(self) -> Inexact[Array, "n k"]:
-        return self._times(self.weights * self.N.T).T
+    def KN(self) -> Inexact[Array, "n k"]:
+        return self.kernel_times(self.weights * self.N.T).T if self.N.size else self.N
 
-    def _eliminate(
-        self, factors: Factors, gains: Array, lam: Array | float, a: Array, c: Array
+    # Block elimination, for the right-hand side (a, c): reduce it, solve with M + λ, and substitute back.
+
+    def _reduced(self, a: Array, c: Array | None = None) -> Array:
+        return self.project(self.root * (a if c is None else a - times(self.KN, c)))
+
+    def _substituted(
+        self, z: Array, lam: Array | float, a: Array, c: Array | None = None
     ) -> tuple[Array, Array]:
-        """(α, β) for the right-hand side (a, c), by block elimination."""
-        z = gains * factors.analyse(self._project(a - times(self._KN, c)))
-        alpha = self._root * factors.synthesize(z) + self.weights * times(self.N, c)
-        return alpha, adjoint_times(self.N, self.weights * a) - adjoint_times(self._KN, alpha) - lam * c
+        """(α, β)."""
+        alpha = self.root * z if c is None else self.root * z + self.weights * times(self.N, c)
+        beta = adjoint_times(self.N, self.weights * a) - adjoint_times(self.KN, alpha)
+        return alpha, beta if c is None else beta - lam * c
 
-    def _solve(self, factors: Factors, lam: Array, v: Array, *, adjoint: bool) -> Array:
-        (a, c), gains, unweight = self._split(v), factors.resolvent(lam), safe_divide(1, self.weights)
-        if adjoint:
-            idle = jnp.where(self.live, 0, a)
-            a, c = (
-                (a * unweight - self._times(idle), c - adjoint_times(self.N, idle))
-                if self.padded
-                else (a * unweight, c)
-            )
-            alpha, beta = self._eliminate(factors, gains, lam, a, c)
-            return jnp.concatenate([alpha + idle, beta], -1)
-        alpha, beta = self._eliminate(factors, gains, lam, a, c)
-        u = alpha * unweight
+    def _unknowns(self, alpha: Array, beta: Array, a: Array) -> Array:
+        u = alpha * safe_divide(1, self.weights)
         if self.padded:
-            u = jnp.where(self.live, u, a - self._times(alpha) - times(self.N, beta))
+            u = jnp.where(self.live, u, a - self.kernel_times(alpha) - times(self.N, beta))
         return jnp.concatenate([u, beta], -1)
 
-    def _onto_null(self, factors: Factors, v: Array) -> Array:
-        a, c = self._split(v)
-        alpha = self._root * factors.onto_null(self._project(a - times(self._KN, c)))
-        return jnp.concatenate([safe_divide(alpha, self.weights), -adjoint_times(self._KN, alpha)], -1)
+    def inverse(self, factor: Factor, lam: Array, v: Array, *, adjoint: bool = False) -> Array:
+        a, c = self.split(v)
+        idle = jnp.where(self.live, 0, a)
+        if adjoint:
+            a = a * safe_divide(1, self.weights)
+            a, c = (a - self.kernel_times(idle), c - adjoint_times(self.N, idle)) if self.padded else (a, c)
+        alpha, beta = self._substituted(factor.solve(lam, self._reduced(a, c)), lam, a, c)
+        return jnp.concatenate([alpha + idle, beta], -1) if adjoint else self._unknowns(alpha, beta, a)
 
-    def _unfitted(self, factors: Factors, Y: Array) -> Array:
-        return self._onto_null(factors, self._source(Y))
+    def _onto_null(self, factor: Spectral, v: Array) -> Array:
+        """The coefficient of 1/λ in (B + λC)⁻¹v."""
+        alpha = self.root * factor.onto_null(self._reduced(*self.split(v)))
+        return jnp.concatenate([safe_divide(alpha, self.weights), -adjoint_times(self.KN, alpha)], -1)
 
-    def ridge(self, factors: Factors, Y: Array, lam: Array) -> Solution:
-        Y, offset = self._centre(Y)
-        still = frozen(self)
-        x = still._solve(factors, frozen(lam), frozen(self._source(Y)), adjoint=False)
-        u, beta = self._split(self._as_solution(factors, Y, lam, x))
-        alpha = self._scalings(lam)[0] * u
-        solution = self._solution(alpha, beta, offset)
-        if polished := still._polished(factors, frozen(Y), factors.resolvent(frozen(lam)), offset):
-            solution = with_value(solution, polished)
-        return solution.replace(misfit=inner(alpha, Y))
+    def minimum_norm_tangent(
+        self, change: Self, factor: Any, Y: Array, lam: Array, x: Array, v: Array, singular: Array
+    ) -> Array:
+        still, modes, lam0 = frozen(self), factor.by_modes, frozen(lam)
+        pulled = still.inverse(modes, lam0, still.metric(jnp.where(singular, x, 0)))
+        unfitted = jnp.where(singular, still._onto_null(modes, still._source(Y)), 0)
+        both = jnp.stack(jnp.broadcast_arrays(pulled, unfitted))
+        turn, leak = directional(lambda system: system.matvec(lam0, both), self, change)
+        v += still.metric(still.inverse(modes, lam0, leak))
+        return self.solve(factor, lam, v) + still._onto_null(modes, turn)
 
-    def filtered(self, factors: Factors, Y: Array, gains: Array) -> Solution:
-        Y, offset = self._centre(Y)
-        c = self._split(self._source(Y))[1]
-        return self._polished(factors, Y, gains, offset) or self._solution(
-            *self._eliminate(factors, gains, 0.0, Y, c), offset
+    def _ridge(self, factor: Factor, Y: Array, level: Array, lam: Array) -> tuple[Solution, Array]:
+        still, fixed, at = frozen((self, Y, lam))
+        z, status = factor.attempt(at, still._reduced(fixed))
+        x = still._unknowns(*still._substituted(z, at, fixed), fixed)
+        u, beta = self.split(self.differentiable(factor, Y, lam, x))
+        alpha = self.scalings(lam)[0] * u
+        return self.solution(alpha, beta, level).replace(minimum=inner(alpha, Y)), status
+
+    # Filters and diagnostics.
+
+    def filtered(self, factor: Spectral, Y: Array, gains: Array) -> Solution:
+        Y, level = self.centre(Y)
+        z = factor.synthesize(gains * factor.analyse(self._reduced(Y)))
+        return self.solution(*self._substituted(z, 0.0, Y), level)
+
+    def at(self, rows: Inexact[Array, "a n"]) -> Inexact[Array, "a k"]:
+        """The unpenalized functions at new rows of the design, which tell nothing of a spline's lines."""
+        return jnp.ones((len(rows), self.N.shape[1]), rows.dtype)
+
+    def _left_at(self, factor: Spectral, rows: Array) -> Inexact[Array, "a n"]:
+        return matmul((rows - matmul(self.at(rows), adjoint(self.KN))) * self.root, factor.basis)
+
+    def forecast(self, factor: Spectral, Y: Array, rows: Array) -> tuple[Array, Array, Array]:
+        Y, level = self.centre(Y)
+        base = level[:, None] + times(self.at(rows), adjoint_times(self.N, self.weights * Y))
+        return self._left_at(factor, rows), factor.analyse(self._reduced(Y)), base
+
+    def modes(self, factor: Spectral, Y: Array) -> Modes:
+        U, null = factor.basis, factor.kind == NULL
+        c, slack = (
+            adjoint_times(U, self._reduced(self.centre(Y)[0])),
+            times(abs2(U), null.astype(factor.mu.dtype)),
         )
-
-    def modes(self, factors: Factors, Y: Array) -> Modes:
-        U, null = factors.basis, factors.kind == NULL
-        c = adjoint_times(U, self._project(self._centre(Y)[0]))
-        slack = jnp.sum(abs2(U) * null, 1)
         return Modes(
-            factors, self.weights, U, c, times(U, null * c), slack, jnp.array(True), self._block_rank
+            factor,
+            self.weights,
+            U,
+            c,
+            times(U, null * c),
+            slack,
+            jnp.array(True),
+            self.free_count(),
+            self.count,
         )
 
-    def twin(self, factors: Factors, Y: Array) -> Callable[[Filter], View]:
-        (Y, offset), K = self._centre(Y), self.matrix()
+    def views(self, factor: Any, Y: Array) -> Callable[[Filter], View]:
+        (Y, level), K = self.centre(Y), self.matrix()
+        squared_norm = lambda alpha: inner(alpha, times(K, alpha))  # noqa: E731
+        interpolates = jnp.any(factor.kind == NULL) if isinstance(factor, Spectral) else None
+
+        def by_inverse(lam: Array) -> View:
+            (n, k), (q, lams) = self.N.shape, self.scalings(lam)
+            B = jnp.block([[linalg.add_diagonal(K * q, lams), self.N], [adjoint(self.N) * q, -self.omega]])
+            known = frozen(self).inverse(factor, frozen(lam)[None], jnp.eye(n + k, dtype=B.dtype)).T
+            T = inverse(B, known)
+            (u, beta), diagonal = self.split(times(T, self._source(Y))), jnp.diagonal(T)[:n].real
+            trace = jnp.sum(self.live * diagonal)
+            volume = (self.count - self.free_count()) * jnp.log(inner(q * u, Y)) + log_det(B, known)
+            read = lams * u, u * self.count / trace, self.count - lam * trace, 1 - lams * diagonal, q * u
+            view = View(
+                *read, squared_norm, solution=self.solution(q * u, beta, level), left_out=u / diagonal
+            )
+            return view._replace(log_volume=volume - log_det(*self._block_gram))
+
+        def by_filter(filter: Filter) -> View:
+            centred, basis, dM = self._rotated(factor, K)
+            H, penalized = matrix_function.response(factor, filter, dM)
+            c = adjoint_times(basis, left := self._remove(Y))
+            alpha = times(basis, times(H, c))
+            if self.padded:
+                alpha += matrix_function.tangent_at_zero_weight(
+                    factor, filter, self._rise, *frozen((centred, basis)), left, c
+                )
+            unexplained, dof = Y - times(K, alpha), self.free_count() + penalized
+            block = matmul(self.N, inverse(*self._block_gram))
+            leverage = self.weights * inner(self.N, block) + inner(basis, matmul(centred, matmul(basis, H)))
+            residual, solution = (
+                self._remove(unexplained),
+                self.solution(alpha, self._regress(unexplained), level),
+            )
+            return View(
+                residual,
+                residual / (1 - dof / self.count),
+                dof,
+                leverage,
+                alpha,
+                squared_norm,
+                solution=solution,
+            )
+
         return lambda filter: (
-            self._ridge_view(factors, K, Y, offset, nudged(factors, filter.lam, factors.count(NULL) > 0))
+            by_inverse(off_zero(factor, filter.lam, interpolates))
             if isinstance(filter, Tikhonov)
-            else self._filter_view(factors, K, Y, offset, filter)
-        )
-
-    def _view(
-        self,
-        K: Array,
-        residual: Array,
-        inflated: Array,
-        dof: Array,
-        leverage: Array,
-        alpha: Array,
-        solution: Solution,
-        **more: Any,
-    ) -> View:
-        return View(
-            residual,
-            inflated,
-            dof,
-            leverage,
-            alpha,
-            lambda a: inner(a, times(K, a)),
-            solution=solution,
-            **more,
-        )
-
-    def _ridge_view(self, factors: Factors, K: Array, Y: Array, offset: Array, lam: Array) -> View:
-        (n, k), (q, lams), count = self.N.shape, self._scalings(lam), jnp.sum(self.live)
-        B = jnp.block([[linalg.add_diagonal(K * q, lams), self.N], [adjoint(self.N) * q, -self.omega]])
-        known = frozen(self)._solve(factors, frozen(lam), jnp.eye(n + k, dtype=B.dtype), adjoint=False).T
-        T = inverse(B, known)
-        u, beta = self._split(times(T, self._source(Y)))
-        diagonal = jnp.diagonal(T)[:n].real
-        trace = jnp.sum(self.live * diagonal)
-        log_volume = (count - self._block_rank) * jnp.log(inner(q * u, Y)) + log_det(B, known)
-        return self._view(
-            K,
-            lams * u,
-            u * count / trace,
-            count - lam * trace,
-            1 - lams * diagonal,
-            q * u,
-            self._solution(q * u, beta, offset),
-            left_out=u / diagonal,
-            log_volume=log_volume - log_det(self._block_gram, self._block_identity),
+            else by_filter(filter)
         )
 
     @property
-    def _block_gram(self) -> Inexact[Array, "k k"]:
-        return matmul(adjoint(self.N) * self.weights, self.N)
-
-    @property
-    def _block_identity(self) -> Inexact[Array, "k k"]:
-        return jnp.diag(jnp.any(self.N != 0, 0)).astype(self.N.dtype)
+    def _block_gram(self) -> tuple[Inexact[Array, "k k"], Inexact[Array, "k k"]]:
+        """NᴴPN, and the value of its pseudo-inverse."""
+        return matmul(adjoint(self.N) * self.weights, self.N), jnp.diag(jnp.any(self.N != 0, 0)).astype(
+            self.N.dtype
+        )
 
     def _regress(self, v: Inexact[Array, "*b n"]) -> Inexact[Array, "*b k"]:
         """The least-squares coefficients of v on the unpenalized block."""
-        return times(inverse(self._block_gram, self._block_identity), adjoint_times(self.N, self.weights * v))
+        return times(inverse(*self._block_gram), adjoint_times(self.N, self.weights * v))
 
-    def _rotated(self, factors: Factors, K: Array) -> tuple[Callable[[Array], Array], Array, Array]:
-        """The map that removes the unpenalized block, K after it on both sides, and the change of M."""
-        remove = lambda v: v - times(self.N, self._regress(v))  # noqa: E731
-        K = remove(adjoint(remove(jnp.conj(K)))).T
-        basis = self._root[:, None] * factors.basis
-        return remove, K, perturbation.change(matmul(adjoint(basis), matmul(K, basis)))
+    def _remove(self, v: Inexact[Array, "*b n"]) -> Inexact[Array, "*b n"]:
+        return v - times(self.N, self._regress(v))
 
-    def _filter_view(self, factors: Factors, K: Array, Y: Array, offset: Array, filter: Filter) -> View:
-        remove, centred, dM = self._rotated(factors, K)
-        H, penalized = perturbation.response(factors, filter, dM)
-        basis, Y_left = self._root[:, None] * factors.basis, remove(Y)
-        c = adjoint_times(basis, Y_left)
-        alpha = times(basis, times(H, c))
+    @property
+    def _rise(self) -> Float[Array, " n"]:
+        """The change of the weights that are zero."""
+        return matrix_function.change(jnp.where(self.live, 0, self.weights))
+
+    def _rotated(self, factor: Spectral, K: Array) -> tuple[Array, Array, Array]:
+        """K without the unpenalized block, √P W, and the change of M in the basis W."""
+        K, basis = self._remove(adjoint(self._remove(jnp.conj(K)))).T, self.root[:, None] * factor.basis
+        return K, basis, matrix_function.change(matmul(adjoint(basis), matmul(K, basis)))
+
+    def eigenvalues(self, factor: Spectral) -> Array:
+        K, basis, dM = self._rotated(factor, self.matrix())
         if self.padded:
-            alpha += self._waking(factors, filter, *frozen((centred, basis)), Y_left, c)
-        unexplained = Y - times(K, alpha)
-        residual, dof = remove(unexplained), self._block_rank + penalized
-        solution = self._solution(alpha, self._regress(unexplained), offset)
-        block = matmul(self.N, inverse(self._block_gram, self._block_identity))
-        leverage = self.weights * inner(self.N, block) + inner(basis, matmul(centred, matmul(basis, H)))
-        return self._view(
-            K, residual, residual / (1 - dof / jnp.sum(self.live)), dof, leverage, alpha, solution
-        )
-
-    def _waking(self, factors: Factors, filter: Filter, K: Array, basis: Array, Y: Array, c: Array) -> Array:
-        """The change of α = g(PK)Py as a weight rises from zero, which the symmetric form √P K √P misses."""
-        rise = perturbation.change(jnp.where(self.live, 0, self.weights))
-        gain = filter._at_top(factors.mu[0])._gain
-        mu = jnp.maximum(factors.mu, 0)
-        at_zero = gain(jnp.append(mu, 0))[-1]
-        # With g(μ) = g(0) + μh(μ). Eigenvalues near 0 are held off it, where h would be all rounding.
-        nodes = jnp.maximum(mu, eps(mu) ** (1 / 3) * jnp.minimum(safe_divide(1, at_zero), factors.top))
-        h = lambda mu: safe_divide(gain(mu) - at_zero, mu)  # noqa: E731
-        Z = matmul(K, basis) * (factors.kind == ACTIVE)
-        F = perturbation.divided_differences(h, nodes) * matmul(adjoint(Z) * rise, Z)
-        inside = h(nodes) * adjoint_times(Z, rise * Y) + times(F, c)
-        return rise * (at_zero * Y + times(Z, h(nodes) * c)) + times(basis, inside)
-
-    def live_eigenvalues(self, factors: Factors) -> Array:
-        _, K, dM = self._rotated(factors, self.matrix())
-        if self.padded:
-            Z = frozen(matmul(K, self._root[:, None] * factors.basis))
-            rise = perturbation.change(jnp.where(self.live, 0, self.weights))
-            dM = linalg.add_diagonal(dM, safe_divide(matmul(rise, abs2(Z)), factors.mu))
-        return perturbation.eigenvalues(factors, dM)
-
-    def free_count(self, factors: Factors) -> Int[Array, ""]:
-        return self._block_rank
+            dM = linalg.add_diagonal(
+                dM, safe_divide(matmul(self._rise, abs2(frozen(matmul(K, basis)))), factor.mu)
+            )
+        return matrix_function.eigenvalues(factor, dM)

@@ -1,9 +1,9 @@
-"""A frozen factorization, and what a filter does to each of its modes."""
+"""A frozen inverse of a linear system: by Cholesky for one λ, or by its spectrum for every λ."""
 
+import abc
 import dataclasses
-import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._base.arrays import eps
 from .._base.derivatives import frozen
+from .._base.status import RETRY, Status, flag, worst
 from .._numerics import linalg
 from .._numerics.linalg import adjoint_times, safe_divide, times
 from ..filters import Filter, Tikhonov
@@ -24,63 +25,220 @@ FREE = 2  # Seen by the data and not penalized: μ = ∞, in effect.
 ABSENT = 3  # No part of the problem: a row of weight zero, or a direction that was projected out.
 
 NOISE = 4  # A computed eigenvalue is uncertain by this many times eps·μmax.
+# A Cholesky factor of up to this side is inverted. Solves are then products, which batch well, and which
+# compile faster.
+INVERTED = 256
 
 
-class Factors(eqx.Module):
-    """(G + λΩ)⁻¹ = W diag(1/(μ + λ)) Wᴴ for every λ, or else (LLᴴ)⁻¹ for a single one."""
+class Factor(eqx.Module):
+    """(G + λΩ)⁺, for the Hermitian G of a `System`. Nothing here has a derivative."""
 
-    basis: Inexact[Array, "m m"]  # W, or L.
-    mu: Float[Array, " m"]  # Descending. With L, every entry is an estimate of the largest.
-    kind: Int[Array, " m"]
-    floor: Float[Array, ""]  # μ + λ below this is decided by rounding errors.
-    blur: Float[Array, ""]  # The angle by which the range is uncertain.
-    triangular: Bool[Array, ""] | None = None  # Whether this is L. None if it cannot be.
-    extra: Any = None  # What else the form that made these factors wants back.
+    trusted: Bool[Array, ""]  # Whether it keeps the accuracy promise. If not, the plan has a fallback.
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    @property
+    @abc.abstractmethod
+    def top(self) -> Float[Array, ""]:
+        """About the largest eigenvalue, and above 0: the scale of λ."""
+
+    @abc.abstractmethod
+    def solve(self, lam: Float[Array, "*#b 1"], v: Inexact[Array, "*b m"]) -> Inexact[Array, "*b m"]:
+        """(G + λΩ)⁺v, or NaN where that cannot be found."""
+
+    def attempt(
+        self, lam: Float[Array, "*#b 1"], v: Inexact[Array, "*b m"]
+    ) -> tuple[Array, Int[Array, "*#b"]]:
+        """The best that `solve` can do, and the status of that run."""
+        return self.solve(lam, v), flag(False, Status.OK)
+
+    def finite(self, lam: Float[Array, "*s"]) -> Float[Array, "*s"]:
+        """λ, with ∞ replaced by a number that no result can tell from it."""
+        return jnp.where(jnp.isposinf(lam), self.top / eps(lam) ** 2, lam)
+
+    def status(self, filter: Filter, *, null_matters: bool = False) -> Int[Array, "*path"]:
+        """The status along a filter's path. A kernel's α has a part in the null modes; w has none."""
+        unresolved = self._unresolved(frozen(filter), null_matters)
+        return worst(
+            flag(~filter._is_valid(), Status.BAD_PARAMETER),
+            flag(~self.trusted, RETRY),
+            flag(unresolved, Status.UNRESOLVED),
+        )
+
+    def _unresolved(self, filter: Filter, null_matters: bool) -> Bool[Array, "*#path"] | bool:
+        """Where rounding errors decide the result."""
+        return False
+
+    # What the derivative rule asks.
+
+    def capped(self, lam: Float[Array, "*s"]) -> Float[Array, "*s"]:
+        """λ, no greater than `solve` can take."""
+        return lam
+
+    def singular(self, lam: Float[Array, "*s"]) -> Bool[Array, "*s"] | None:
+        """Where λ is as good as 0 beside a null space, so that `solve` is a pseudo-inverse. None if never."""
+        return None
+
+    def undefined(self, lam: Float[Array, "*s"], turning: bool) -> Bool[Array, "*s"] | None:
+        """Where this factor can give no derivative. `turning` says whether the penalty's null space moves."""
+        return None
+
+    def slope(self, Y: Inexact[Array, "t n"], lam: Float[Array, "*path #t 1"]) -> Array | None:
+        """The solution's derivative in λ, if that costs less than a solve for each λ."""
+        return None
+
+
+class StreamedPass(NamedTuple):
+    """What factoring has learned of rows that are not held."""
+
+    drift: Inexact[Array, " m"]  # See `Streamed.drift`.
+    stable: Bool[Array, ""]  # Whether the stable route was taken.
+    refine: Bool[Array, ""]  # Whether a solution needs a step of iterative refinement.
+    least: Float[Array, ""]  # A λ near the least that the factor was made for.
+
+
+class Direct(Factor):
+    """(G + λΩ)⁺ = W diag(gains) Wᴴ."""
+
+    basis: Inexact[Array, "m m"]
+    # WᴴAᴴPy, which is all that a tall problem needs of the targets that it was factored for.
+    moments: Inexact[Array, "t m"] | None = eqx.field(default=None, kw_only=True)
+    streamed: StreamedPass | None = eqx.field(default=None, kw_only=True)
+
+    def analyse(self, v: Inexact[Array, "*b m"]) -> Inexact[Array, "*b m"]:
+        """Wᴴv."""
+        return adjoint_times(self.basis, v)
+
+    def synthesize(self, z: Inexact[Array, "*b m"]) -> Inexact[Array, "*b m"]:
+        """Wz."""
+        return times(self.basis, z)
+
+    @property
+    def W(self) -> Inexact[Array, "m m"]:
+        return self.basis
+
+    @abc.abstractmethod
+    def resolvent(self, lam: Float[Array, "*b 1"]) -> Float[Array, "*b m"]:
+        """The gains of ridge. At λ = 0 they are those of the pseudo-inverse."""
+
+    def solve(self, lam: Array, v: Array) -> Array:
+        return self.synthesize(self.resolvent(lam) * self.analyse(v))
+
+    def count(self, kind: int) -> Int[Array, ""] | int:
+        """How many modes are known to be of this kind."""
+        return 0
+
+    @abc.abstractmethod
+    def joined(self) -> "Joined":
+        """This factor, in the shape that both routes for one λ can take."""
+
+
+class Cholesky(Direct):
+    """G + λΩ = LLᴴ for one λ. `basis` is W = L⁻ᴴ up to a side of `INVERTED`, and L beyond."""
+
+    scale: Float[Array, ""]  # The largest entry of G.
+    resolved: Bool[Array, ""]  # Whether its condition number leaves a digit.
 
     @staticmethod
-    def from_matrix(M: Inexact[Array, "m m"], hidden: Array, absent: Array | int, *, cut: bool) -> "Factors":
+    def of(M: Inexact[Array, "m m"], scale: Float[Array, ""]) -> "Cholesky":
+        basis = linalg.inverse_cholesky(M) if len(M) <= INVERTED else linalg.cholesky(M)
+        return Cholesky(jnp.array(True), basis, jnp.where(scale > 0, scale, 1), jnp.array(True))
+
+    @property
+    def top(self) -> Array:
+        return self.scale
+
+    @property
+    def W(self) -> Array:
+        return (
+            self.basis
+            if len(self.basis) <= INVERTED
+            else self.synthesize(jnp.eye(len(self.basis), dtype=self.basis.dtype)).T
+        )
+
+    def analyse(self, v: Array) -> Array:
+        return _triangular(self.basis, v, adjoint=False)
+
+    def synthesize(self, z: Array) -> Array:
+        return _triangular(self.basis, z, adjoint=True)
+
+    def resolvent(self, lam: Array) -> Array:
+        return jnp.ones((*lam.shape[:-1], len(self.basis)), lam.dtype)
+
+    def _unresolved(self, filter: Filter, null_matters: bool) -> Array:
+        return ~self.resolved
+
+    def joined(self) -> "Joined":
+        m, zero = len(self.basis), jnp.zeros_like(self.scale)
+        modes = (
+            jnp.full(m, self.scale),
+            jnp.full(m, ACTIVE, jnp.int8),
+            jnp.where(self.resolved, zero, jnp.inf),
+            zero,
+        )
+        return Joined(self.trusted, self.basis, *modes, triangular=jnp.array(True), moments=self.moments)
+
+
+def _triangular(basis: Array, v: Array, *, adjoint: bool) -> Array:
+    """L⁻¹v or L⁻ᴴv, from the `basis` of a Cholesky factor."""
+    if len(basis) > INVERTED:
+        return linalg.solve_lower(basis, v, adjoint=adjoint)
+    return times(basis, v) if adjoint else adjoint_times(basis, v)
+
+
+class Left(NamedTuple):
+    """The left singular vectors of a tall design, as `Modes` describes them."""
+
+    vectors: Inexact[Array, "n m"]
+    slack: Float[Array, " n"]
+    orthonormal: Bool[Array, ""]
+
+
+class Right(NamedTuple):
+    """The rows σₖvₖᵀ of a wide design's SVD."""
+
+    rows: Inexact[Array, "m d"]
+    known: Bool[Array, ""]  # False if the factor came from the Gram matrix, and these are zeros.
+
+
+class Spectral(Direct):
+    """The gains are 1/(μ + λ) for every λ, or those of any filter."""
+
+    mu: Float[Array, " m"]  # Descending.
+    kind: Int[Array, " m"]
+    floor: Float[Array, ""]  # μ + λ below this is decided by rounding errors.
+    angle: Float[Array, ""]  # By which the range is uncertain.
+    left: Left | None = eqx.field(default=None, kw_only=True)
+    right: Right | None = eqx.field(default=None, kw_only=True)
+
+    @staticmethod
+    def of(M: Inexact[Array, "m m"], cancelled: Array, absent: Array | int, *, cut: bool) -> "Spectral":
         """The eigendecomposition of M, whose `absent` lowest modes have been pushed out of the way.
 
-        `hidden` is the size of whatever was subtracted from M: its rounding errors remain. With `cut`,
+        `cancelled` is the size of whatever was subtracted from M: its rounding errors remain. With `cut`,
         eigenvalues at the level of rounding are taken for exact zeros if a wide gap sets them apart.
         Without such a gap they are left as computed, sign and all: clipping them at 0 would make the
         smallest λ look excellent to every criterion.
         """
         mu, basis = linalg.eigh(M)
-        present = jnp.arange(len(mu)) < len(mu) - absent
-        mu = jnp.where(present, mu, 0)
-        top = mu[0] + hidden
-        clear = mu > eps(mu) ** 0.5 * top
-        gap = cut & jnp.all(clear | (jnp.abs(mu) <= 4 * NOISE * eps(mu) * top))
-        null = gap & ~clear
-        kind = jnp.where(present, jnp.where(null, NULL, ACTIVE), ABSENT).astype(jnp.int8)
-        blur = NOISE * eps(mu) * top / jnp.min(jnp.where(clear, mu, jnp.inf))
-        return Factors(basis, jnp.where(null, 0, mu), kind, NOISE * eps(mu) * top, blur)
-
-    @staticmethod
-    def from_cholesky(L: Inexact[Array, "m m"], top: Float[Array, ""]) -> "Factors":
-        zero, kind = jnp.zeros_like(top), jnp.full(len(L), ACTIVE, jnp.int8)
-        return Factors(L, jnp.full(len(L), top), kind, zero, zero, jnp.array(True))
-
-    def inverse_norm(self, size: Float[Array, " m"]) -> Float[Array, ""]:
-        """An estimate of ‖diag(size) (LLᴴ)⁻¹ diag(size)‖."""
-        solve = functools.partial(linalg.solve_lower, self.basis)
-        apply = lambda v: size * solve(solve(size * v, adjoint=False), adjoint=True)  # noqa: E731
-        return linalg.top_eigenvalue(apply, linalg.probes(len(size), self.basis.dtype))
-
-    def checked(self, condition: Float[Array, ""]) -> "Factors":
-        """This Cholesky factor, marked as unresolved if its condition number leaves no digit."""
-        return self.replace(floor=jnp.where(NOISE * eps(self.mu) * condition < 1, self.floor, jnp.inf))
-
-    def replace(self, **changes: Any) -> "Factors":
-        return dataclasses.replace(self, **changes)
+        kind = jnp.full(len(mu), ACTIVE, jnp.int8)
+        if not isinstance(absent, int):
+            present = jnp.arange(len(mu)) < len(mu) - absent
+            mu, kind = jnp.where(present, mu, 0), jnp.where(present, kind, ABSENT)
+        top = mu[0] + cancelled
+        clear, floor = mu > eps(mu) ** 0.5 * top, NOISE * eps(mu) * top
+        angle = floor / jnp.min(jnp.where(clear, mu, jnp.inf))
+        if cut:
+            null = jnp.all(clear | (jnp.abs(mu) <= 4 * floor)) & ~clear & (kind == ACTIVE)
+            mu, kind = jnp.where(null, 0, mu), jnp.where(null, NULL, kind)
+        return Spectral(jnp.array(True), basis, mu, kind, floor, angle)
 
     def count(self, kind: int) -> Int[Array, ""]:
         return jnp.sum(self.kind == kind)
 
     @property
-    def top(self) -> Float[Array, ""]:
-        """The largest eigenvalue, or 1 if all are 0: the scale of λ."""
+    def top(self) -> Array:
         return jnp.where(self.mu[0] > 0, self.mu[0], 1)
 
     @property
@@ -88,38 +246,30 @@ class Factors(eqx.Module):
         """The smallest eigenvalue that is not zero, or the level of rounding if that is higher."""
         return jnp.maximum(jnp.min(jnp.where(self.kind == ACTIVE, self.mu, self.top)), self.floor)
 
-    def finite(self, lam: Float[Array, "*s"]) -> Float[Array, "*s"]:
-        """λ, with ∞ replaced by a number that no result can tell from it."""
-        return jnp.where(jnp.isposinf(lam), self.top / eps(self.mu) ** 2, lam)
+    @property
+    def lengths(self) -> Float[Array, " m"]:
+        """The norms of the columns of √P AW."""
+        return jnp.where(self.kind == FREE, 1, jnp.sqrt(jnp.abs(self.mu)))
 
-    def _either(self, triangular: Callable[[], Array], spectral: Callable[[], Array]) -> Array:
-        return spectral() if self.triangular is None else lax.cond(self.triangular, triangular, spectral)
-
-    def analyse(self, v: Inexact[Array, "*b m"]) -> Inexact[Array, "*b m"]:
-        """Wᴴv."""
-        return self._either(
-            lambda: linalg.solve_lower(self.basis, v, adjoint=False), lambda: adjoint_times(self.basis, v)
-        )
-
-    def synthesize(self, z: Inexact[Array, "*b m"]) -> Inexact[Array, "*b m"]:
-        """Wz."""
-        return self._either(
-            lambda: linalg.solve_lower(self.basis, z, adjoint=True), lambda: times(self.basis, z)
-        )
+    @property
+    def by_modes(self) -> "Spectral":
+        """This factor, where it is known to be a spectrum."""
+        return self
 
     def onto_null(self, v: Inexact[Array, "*b m"]) -> Inexact[Array, "*b m"]:
         """The coefficient of 1/λ in (G + λΩ)⁻¹v."""
         return times(self.basis, (self.kind == NULL) * adjoint_times(self.basis, v))
+
+    def singular(self, lam: Array) -> Array:
+        return (lam == 0) & jnp.any(self.kind == NULL)
 
     def by_kind(self, gains: Float[Array, "*b m"]) -> Float[Array, "*b m"]:
         """A filter's gains, with free modes passed whole and absent ones dropped."""
         drop = (self.kind == ABSENT) | ((self.kind == NULL) & jnp.isinf(gains))
         return jnp.where(self.kind == FREE, 1, jnp.where(drop, 0, gains))
 
-    def resolvent(self, lam: Float[Array, "*b 1"]) -> Float[Array, "*b m"]:
-        """The gains of ridge. At λ = 0 they are those of the pseudo-inverse."""
-        gains = self.by_kind(safe_divide(1, self.mu + lam))
-        return gains if self.triangular is None else jnp.where(self.triangular, 1, gains)
+    def resolvent(self, lam: Array) -> Array:
+        return self.by_kind(safe_divide(1, self.mu + lam))
 
     def gains(self, filter: Filter) -> Float[Array, " m"]:
         """g(μ), for a filter with a scalar in its first field."""
@@ -145,19 +295,54 @@ class Factors(eqx.Module):
 
         return over_path(one, filter)
 
-    def unresolved(self, filter: Filter, *, null_matters: bool) -> Bool[Array, "*path"]:
-        """Where rounding errors decide the result. A kernel's α has a part in the null modes; w has none."""
-        filter = frozen(filter)
+    def _unresolved(self, filter: Filter, null_matters: bool) -> Array:
         unresolved = (self.amplification(filter) * self.floor > 1) | jnp.isinf(self.floor)
         if not isinstance(filter, Tikhonov):
             return unresolved | (jnp.min(self.mu) < -(eps(self.mu) ** 0.5) * self.top)
         if null_matters:
-            unresolved |= (self.count(NULL) > 0) & (filter.lam > 0) & (filter.lam < self.floor)
+            unresolved |= jnp.any(self.kind == NULL) & (filter.lam > 0) & (filter.lam < self.floor)
         return unresolved
 
-    def diverges(self, filter: Filter) -> Bool[Array, "*path"]:
-        """Where a filter is an iteration with too large a step."""
-        return jnp.broadcast_to(filter._diverges(self.mu[0]), filter._parameter.shape)
+    def status(self, filter: Filter, *, null_matters: bool = False) -> Array:
+        status = super().status(filter, null_matters=null_matters)
+        return worst(status, flag(filter._diverges(self.mu[0]), Status.DIVERGED))
+
+    def _shared(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(Spectral)}
+
+    def joined(self) -> "Joined":
+        return Joined(**self._shared(), triangular=jnp.array(False))
+
+
+class Joined(Spectral):
+    """A `Cholesky` factor or a `Spectral` one, as the running program has chosen. It serves one λ.
+
+    They share their storage. With a Cholesky factor, each μ is its `scale`.
+    """
+
+    triangular: Bool[Array, ""] = eqx.field(kw_only=True)
+
+    def _either(self, v: Array, *, adjoint: bool) -> Array:
+        product = lambda: times(self.basis, v) if adjoint else adjoint_times(self.basis, v)  # noqa: E731
+        if len(self.basis) <= INVERTED:
+            return product()
+        return lax.cond(self.triangular, lambda: _triangular(self.basis, v, adjoint=adjoint), product)
+
+    def analyse(self, v: Array) -> Array:
+        return self._either(v, adjoint=False)
+
+    def synthesize(self, z: Array) -> Array:
+        return self._either(z, adjoint=True)
+
+    def resolvent(self, lam: Array) -> Array:
+        return jnp.where(self.triangular, 1, super().resolvent(lam))
+
+    @property
+    def by_modes(self) -> Spectral:
+        return Spectral(**self._shared())
+
+    def joined(self) -> "Joined":
+        return self
 
 
 def over_path(function: Callable[[Filter], Array], filter: Filter) -> Array:

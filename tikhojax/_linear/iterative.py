@@ -1,12 +1,12 @@
-"""The equations (AᴴA + λΩ)w = Aᴴb of a matrix-free problem, and the Krylov run that suits each case.
+"""The factor of a design that is known by its products: the Krylov run that suits each case.
 
-A is X with its rows centred and weighted. Nothing in `System` has a derivative.
+Inside it, A has its rows weighted, A and L are scaled to a norm of about 1, and λ is measured in `top`.
 """
 
-import dataclasses
 import functools
+import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Self
 
 import equinox as eqx
 import jax
@@ -15,80 +15,154 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._base.arrays import eps
-from .._base.batching import anywhere, in_batches
-from .._base.derivatives import frozen
-from .._base.status import Status, flag, worst
-from .._model.design import Free
-from .._model.problem import Problem
+from .._base.batching import along_path, anywhere, in_batches
+from .._base.derivatives import directional, frozen, implicit
+from .._base.status import Status, flag, poison, worst
+from .._base.stop import Stop
+from .._model.design import OperatorDesign
+from .._model.fit import Solution
 from .._numerics import multishift as krylov
-from .._numerics.linalg import normalized, top_eigenvalue
-from .._numerics.operator import Operator, probe
+from .._numerics.linalg import inner, normalized, top_eigenvalue
+from .._numerics.operator import probe
 from ..penalties import Penalty
+from .factor import Factor
+from .primal import Primal
 
 MAX_STEPS = 20_000
 _ROUNDS = 50
 
 
-class System(eqx.Module):
-    """Inside, A and L are scaled to a norm of about 1, and λ is measured in `unit`."""
+class MatrixFree(Primal):
+    """The normal equations, with a `Krylov` factor."""
 
-    X: Operator
-    free: Free
+    def _ridge(self, factor: Any, Y: Array, level: Array, lam: Array) -> tuple[Solution, Array]:
+        lam = jnp.broadcast_to(lam, (*lam.shape[:-2], len(Y), 1))
+        w, status = factor.least_squares(*frozen((Y, lam)))
+        return self.solution(self.differentiable(factor, Y, lam, w), level), status
+
+    def minimum_norm_tangent(
+        self, change: Self, factor: Factor, Y: Array, lam: Array, x: Array, v: Array, singular: Array
+    ) -> Array:
+        """With no penalty, the projector onto the null space is I − G⁺G. With one, see `undefined`."""
+        if self.penalty is not None:
+            return self.solve(factor, lam, v)
+        pulled = self.solve(factor, lam, jnp.where(singular, x, 0))
+        turn = directional(lambda system: system.matvec(lam, pulled), self, change)
+        return turn + self.solve(factor, lam, v - self.matvec(lam, turn))
+
+    def misfit(self, Y: Inexact[Array, "t n"], w: Inexact[Array, "*b t d"]) -> Float[Array, "*b t"]:
+        """The mean squared residual, with the best intercept."""
+        residual = self.design.free.remove(Y - self.design.times(w))
+        return inner(residual, self.weights * residual)
+
+    def minimum(
+        self, factor: Any, Y: Inexact[Array, "t n"], lam: Float[Array, "*path #t"]
+    ) -> tuple[Array, Array]:
+        """The least objective for each λ and target, and its status. Its first derivatives need no solve."""
+        lam = jnp.broadcast_to(factor.finite(lam), (*lam.shape[:-1], len(Y)))[..., None]
+        Y = self.design.free.remove(Y)
+        w, status = factor.least_squares(*frozen((Y, lam)))
+        params = self, frozen(factor), Y, lam
+        return implicit(_envelope, (params, w), _objective(params, w)), status
+
+
+def _objective(params: tuple[MatrixFree, Factor, Array, Array], w: Array) -> Array:
+    system, factor, Y, lam = params
+    # With a penalty, ‖Lw‖ stops falling at the level of rounding, and λ‖Lw‖² would grow again.
+    return system.misfit(Y, w) + jnp.where(factor.capped(lam) < lam, 0, lam)[..., 0] * system.squared_norm(w)
+
+
+def _envelope(args: tuple[Any, Array], dargs: tuple, _: Array) -> Array:
+    (system, *rest), w = args
+    w = system.differentiable(*rest, w)
+    return directional(lambda params: _objective(params, w), args[0], dargs[0])
+
+
+def krylov_route(system: MatrixFree, stop: Stop) -> "Krylov":
+    design, penalty = system.design, system.penalty
+    X, free, p = design.X, design.free, design.weights
+    (n, d), z = X.shape, probe(X.shape[1], X.dtype)
+    mean = jnp.sum(normalized(X.adjoint(p * free.basis))[1] ** 2) if len(free) else 0
+    norm = top_eigenvalue(lambda w: X.adjoint(p * design.apply(w)), z) + eps(p) ** 2 * mean
+    norm = jnp.where(norm > 0, norm, 1)
+    stiffness = jnp.ones_like(norm) if penalty is None else top_eigenvalue(penalty._times, z)
+
+    small, symmetric = krylov.whole_basis(n, d), None
+    if (
+        penalty is None
+        and not len(free)
+        and free.uniform
+        and n == d
+        and not small
+        and not jnp.iscomplexobj(z)
+    ):
+        image = X.apply(z)
+        symmetric = normalized(image - X.adjoint(z))[1] <= 16 * eps(p) * normalized(image)[1]
+    # A penalty gives no bound on the error, and a small problem costs little.
+    tol = 0.0 if stop.tol is None and (small or penalty is not None) else stop.tolerance(p)
+    stiffness, noise = jnp.where(stiffness > 0, stiffness, 1), jnp.sqrt(1 + mean / norm)
+    steps = MAX_STEPS if stop.max_steps is None else stop.max_steps
+    return Krylov(jnp.array(True), design, penalty, norm, stiffness, noise, symmetric, tol, steps)
+
+
+class Krylov(Factor):
+    """(AᴴPA + λΩ)⁺, by LSQR or conjugate gradients."""
+
+    design: OperatorDesign
     penalty: Penalty | None
-    top: Float[Array, ""]  # About the norm of AᴴA.
+    norm: Float[Array, ""]  # About that of AᴴPA.
     stiffness: Float[Array, ""]  # About the norm of Ω.
     noise: Float[Array, ""]  # How much larger X was before centring, and so its rounding errors are.
     symmetric: Bool[Array, ""] | None  # Whether A = Aᵀ. None if that cannot be, or would not help.
     tol: Float[Array, ""] | float
     steps: int = eqx.field(static=True)
 
-    @staticmethod
-    def of(problem: Problem, tol: Any = None, max_steps: int | None = None) -> "System":
-        """The system of a cleaned problem."""
-        problem = frozen(problem)
-        X, free, penalty = problem.X, Free.of(problem), problem.penalty
-        (n, d), p, z = X.shape, free.weights, probe(X.shape[1], X.dtype)
-        mean = jnp.sum(normalized(X.adjoint(p * free.basis))[1] ** 2) if len(free) else 0
-        top = top_eigenvalue(lambda w: X.adjoint(p * free.remove(X.apply(w))), z) + eps(p) ** 2 * mean
-        top = jnp.where(top > 0, top, 1)
-        stiffness = jnp.ones_like(top) if penalty is None else top_eigenvalue(penalty._times, z)
-
-        small, symmetric = krylov.whole_basis(n, d), None
-        plain = penalty is None and not len(free) and problem.sample_weight is None
-        if plain and n == d and not small and not jnp.iscomplexobj(z):
-            image = X.apply(z)
-            symmetric = normalized(image - X.adjoint(z))[1] <= 16 * eps(p) * normalized(image)[1]
-        if tol is None:  # A penalty gives no bound on the error, and a small problem costs little.
-            tol = 0.0 if small or penalty is not None else eps(p) ** 0.5
-        stiffness, noise = jnp.where(stiffness > 0, stiffness, 1), jnp.sqrt(1 + mean / top)
-        steps = MAX_STEPS if max_steps is None else max_steps
-        return System(X, free, penalty, top, stiffness, noise, symmetric, frozen(tol), steps)
-
     @property
-    def unit(self) -> Float[Array, ""]:
+    def top(self) -> Float[Array, ""]:
         """The λ at which the penalty weighs as much as the data."""
-        return self.top / self.stiffness
+        return self.norm / self.stiffness
 
-    def usable(self, lam: Float[Array, "*s"]) -> Float[Array, "*s"]:
-        """λ, with ∞ replaced by a number that no result can tell from it, and bad values by a good one."""
-        return jnp.where(lam >= 0, jnp.minimum(lam, self.unit / eps(lam) ** 2), self.unit)
+    def finite(self, lam: Array) -> Array:
+        huge = self.top / eps(lam) ** 2
+        return jnp.where(lam > huge, huge, poison(lam, ~(lam >= 0)))
+
+    def capped(self, lam: Array) -> Array:
+        return lam if self.penalty is None else jnp.minimum(lam, self.top / eps(lam))
+
+    def undefined(self, lam: Array, turning: bool) -> Array | None:
+        """At λ = 0 a penalty may pick one of many fits, and at λ = ∞ its null space may turn."""
+        return None if self.penalty is None else self.singular(lam) | turning & (self.capped(lam) < lam)
+
+    def least_squares(
+        self, Y: Inexact[Array, "t n"], lam: Float[Array, "*path t 1"]
+    ) -> tuple[Inexact[Array, "*path t d"], Int[Array, "*path t"]]:
+        """The solution for each λ and target, and its status."""
+        return self._along(_solve_path, Y, lam)
+
+    def slope(self, Y: Array, lam: Array) -> Array | None:
+        """With no penalty the Krylov vectors do not depend on λ, so one more run serves the whole path."""
+        return self._along(_slope_path, Y, lam) if self.penalty is None else None
+
+    def _along(self, function: Callable[[Any, Array], Any], Y: Array, lam: Float[Array, "*path t 1"]) -> Any:
+        flat = jnp.where(lam >= 0, lam, self.top).reshape(math.prod(lam.shape[:-2]), len(Y))
+        return jax.tree.map(lambda x: x.reshape(lam.shape[:-1] + x.shape[2:]), function((self, Y), flat))
 
     @property
     def _rows(self) -> Float[Array, " n"]:
-        return jnp.sqrt(self.free.weights) / jnp.sqrt(self.top)
+        return jnp.sqrt(self.design.weights) / jnp.sqrt(self.norm)
 
     def _apply(self, w: Array) -> Array:
-        return self._rows * self.free.remove(self.X.apply(w))
+        return self._rows * self.design.apply(w)
 
     def _adjoint(self, r: Array) -> Array:
-        return self.X.adjoint(self.free.balance(self._rows * r))
+        return self.design.adjoint(self._rows * r)
 
     def _penalize(self, w: Array) -> Array:
         return w if self.penalty is None else self.penalty(w) / jnp.sqrt(self.stiffness)
 
     def _stacked(self, lam: Array, like: Array) -> tuple[krylov.Product, krylov.Product]:
         """The products with [A; √λ L] and with its adjoint."""
-        n, transpose = len(self.X), jax.vjp(self._penalize, jnp.zeros_like(like))[1]
+        n, transpose = len(self.design.X), jax.vjp(self._penalize, jnp.zeros_like(like))[1]
         return (
             lambda w: jnp.concatenate([self._apply(w), jnp.sqrt(lam) * self._penalize(w)]),
             lambda r: self._adjoint(r[:n]) + jnp.sqrt(lam) * jnp.conj(transpose(jnp.conj(r[n:]))[0]),
@@ -104,18 +178,17 @@ class System(eqx.Module):
 
     def _in_batches(self, function: Callable[[Any], Any], items: Any) -> Any:
         """Runs go side by side only if one cannot fill the device. In turn, none waits for another."""
-        n, d = self.X.shape
+        n, d = self.design.X.shape
         room = 2**12 if jax.default_backend() == "cpu" else 2**21
         size = min(room // (n + d), 64, len(jax.tree.leaves(items)[0]))
         return in_batches(function, items, size) if size > 1 else lax.map(function, items)
 
-    def solve(
+    def _solutions(
         self, Y: Inexact[Array, "t n"], lam: Float[Array, "l t"]
     ) -> tuple[Inexact[Array, "l t d"], Int[Array, "l t"]]:
-        """The solution for each λ and target, and its status."""
         if not lam.size:
-            return jnp.zeros((*lam.shape, self.X.shape[1]), Y.dtype), flag(lam < 0, Status.OK)
-        B, lam = self._rows * self.free.remove(self.free.remove(Y)), lam / self.unit
+            return jnp.zeros((*lam.shape, self.design.X.shape[1]), Y.dtype), flag(lam < 0, Status.OK)
+        B, lam = self._rows * self.design.free.remove(Y), lam / self.top
         if self.penalty is None:
             w, status = self._in_batches(lambda pair: self._path(*pair), (B, lam.T))
             return jnp.swapaxes(w, 0, 1), status.T
@@ -123,21 +196,22 @@ class System(eqx.Module):
         w, status = self._in_batches(lambda pair: self._general(B[pair[0]], pair[1]), (targets, lam.ravel()))
         return w.reshape(*lam.shape, -1), status.reshape(lam.shape)
 
-    def slope(self, Y: Inexact[Array, "t n"], lam: Float[Array, "l t"]) -> Inexact[Array, "l t d"]:
-        """dw/dλ, with no penalty. The Krylov vectors do not depend on λ, so one run serves it."""
-        lam = jnp.maximum(lam, self.unit * eps(lam) ** 2)  # The run takes its root.
-        finer = dataclasses.replace(self, tol=self.tol / 64)
-        return jax.jvp(lambda lam: finer.solve(Y, lam)[0], (lam,), (jnp.ones_like(lam),))[1]
+    def _slopes(self, Y: Inexact[Array, "t n"], lam: Float[Array, "l t"]) -> Inexact[Array, "l t d"]:
+        lam, finer = (
+            jnp.maximum(lam, self.top * eps(lam) ** 2),
+            self.replace(tol=self.tol / 64),
+        )  # A root is taken.
+        return jax.jvp(lambda lam: finer._solutions(Y, lam)[0], (lam,), (jnp.ones_like(lam),))[1]
 
-    def _least_squares(
+    def _checked_lsqr(
         self, products: tuple[Callable, Callable], b: Array, lam: Array, **changes: Any
     ) -> tuple:
         """LSQR's solutions, and their statuses."""
-        run, e, n = self._lsqr(products, b, lam, **changes), eps(lam), len(self.X)
+        run, e, n = self._lsqr(products, b, lam, **changes), eps(lam), len(self.design.X)
         # A column within rounding of 0 beside the others passes for a null space. Each column's own
         # equation tells them apart, with its length estimated from probes.
         x, z = run.x[jnp.argmin(lam)], probe(4 * n, b.dtype).reshape(4, n)
-        lengths = jnp.sum(jnp.abs(self.X.adjoint(self._rows * z)), 0)
+        lengths = jnp.sum(jnp.abs(self.design.X.adjoint(self._rows * z)), 0)
         if self.penalty is not None:
             lengths += jnp.sum(jnp.abs(jax.vmap(products[1])(probe(4 * len(b), b.dtype).reshape(4, -1))), 0)
         gradient = jnp.abs(products[1](b - products[0](x)) - jnp.min(lam) * x)
@@ -164,7 +238,7 @@ class System(eqx.Module):
             run = self._by_symmetry(b, lam, jnp.ones_like(lam))
             return run.x, flag(~run.converged, Status.NOT_CONVERGED)
 
-        general = functools.partial(self._least_squares, (self._apply, self._adjoint), b, lam)
+        general = functools.partial(self._checked_lsqr, (self._apply, self._adjoint), b, lam)
         if self.symmetric is None or jnp.iscomplexobj(b):
             return general()
         return lax.cond(self._asymmetric(lam), general, by_symmetry)
@@ -175,7 +249,7 @@ class System(eqx.Module):
         At either end of the path, one block is lost in the other's rounding errors. There a moderate λ is
         used again and again, on targets that are corrected by the method of multipliers.
         """
-        e, w = eps(lam), jnp.zeros(self.X.shape[1], b.dtype)
+        e, w = eps(lam), jnp.zeros(self.design.X.shape[1], b.dtype)
         low, high = lam < e**1.5, lam > 1 / e
         used = jnp.where(low, e**0.5, jnp.where(high, e**-0.5, lam))
         products, c = self._stacked(used, w), jnp.zeros_like(self._penalize(w))
@@ -189,7 +263,7 @@ class System(eqx.Module):
 
         def again(carry: tuple) -> tuple:
             k, goal, old, _, first, _ = carry
-            run = self._least_squares(
+            run = self._checked_lsqr(
                 products, goal, jnp.zeros(1, lam.dtype), floor=jnp.minimum(used, 1) / 100
             )
             w, status = (x[0] for x in run)
@@ -208,24 +282,23 @@ class System(eqx.Module):
 
     def singular(self, lam: Float[Array, "*s"]) -> Bool[Array, "*s"]:
         """Where A has a null space, and λ is too small to tell from 0 beside the rest of the spectrum."""
-        e, z = eps(lam), probe(self.X.shape[1], self.X.dtype)
-        lam = lam / self.unit
-        faint = lam < (e**0.5 if self.penalty is None else e**1.5)
-        b = jnp.where(anywhere(faint), self._apply(z), 0)
-        run = self._lsqr((self._apply, self._adjoint), b, jnp.where(faint, lam, 1).ravel(), tol=0.0)
+        e, z = eps(lam), probe(self.design.X.shape[1], self.design.X.dtype)
+        lam = lam / self.top
+        weak = lam < (e**0.5 if self.penalty is None else e**1.5)
+        b = jnp.where(anywhere(weak), self._apply(z), 0)
+        run = self._lsqr((self._apply, self._adjoint), b, jnp.where(weak, lam, 1).ravel(), tol=0.0)
         missed = normalized(run.x - z)[1].reshape(lam.shape) > e**0.25
-        return faint & missed & (lam * run.inverse.reshape(lam.shape) < e**0.5)
+        return weak & missed & (lam * run.inverse.reshape(lam.shape) < e**0.5)
 
-    def inverse(self, lam: Float[Array, "*#b"], v: Inexact[Array, "*b d"]) -> Inexact[Array, "*b d"]:
-        """(AᴴA + λΩ)⁺v, or NaN where that does not converge."""
-        lam = jnp.broadcast_to(lam / self.unit, v.shape[:-1]).ravel()
-        x = self._in_batches(lambda pair: self._inverse(*pair), (lam, v.reshape(len(lam), -1)))
-        return x.reshape(v.shape) / self.top
+    def solve(self, lam: Array, v: Array) -> Array:
+        flat = jnp.broadcast_to(lam[..., 0] / self.top, v.shape[:-1]).ravel()
+        x = self._in_batches(lambda pair: self._inverse(*pair), (flat, v.reshape(len(flat), -1)))
+        return x.reshape(v.shape) / self.norm
 
     def _inverse(self, lam: Float[Array, ""], v: Inexact[Array, " d"]) -> Inexact[Array, " d"]:
         shift = lam[None]
 
-        def by_least_squares() -> krylov.Run:
+        def by_checked_lsqr() -> krylov.Run:
             """S⁺(Sᴴ)⁺v, with S = [A; √λ L]. It never squares S, and takes a null space in its stride."""
             products, zero = self._stacked(lam, v), jnp.zeros_like(shift)
             half = self._lsqr((products[1], products[0]), v, zero, tol=0.0)
@@ -235,8 +308,8 @@ class System(eqx.Module):
         def by_conjugate_gradients() -> krylov.Run:
             return self._lanczos(lambda w: self._adjoint(self._apply(w)), v, shift, jnp.ones_like(shift))
 
-        if self.penalty is not None or krylov.whole_basis(*self.X.shape):
-            run = by_least_squares()
+        if self.penalty is not None or krylov.whole_basis(*self.design.X.shape):
+            run = by_checked_lsqr()
         else:
             routes = [by_conjugate_gradients, by_least_squares]
             route = anywhere(lam < eps(lam) ** 0.5).astype(int)
@@ -249,3 +322,7 @@ class System(eqx.Module):
                 routes, route = [*routes, by_symmetry], jnp.where(self._asymmetric(lam), route, 2)
             run = lax.switch(route, routes)
         return jnp.where(run.converged[0], run.x[0], jnp.nan)
+
+
+_solve_path = along_path(lambda args, lam: args[0]._solutions(args[1], lam))
+_slope_path = along_path(lambda args, lam: args[0]._slopes(args[1], lam))

@@ -1,284 +1,247 @@
-"""The normal equations of features BT that are computed a block of rows at a time, and never held.
+"""The normal equations of a `Streamed` design BT, and the routes that factor them.
 
-B is cheap to compute and T is small, so sums are taken of B and mixed afterwards. That magnifies their
-rounding errors. So the error of the result is estimated, and if it breaks the accuracy promise the solution
-is refined by one more pass, or else the rows are factored stably.
+Sums are taken of B and mixed afterwards, which magnifies their rounding errors. So the error of the result
+is estimated. If it breaks the accuracy promise, the solution is refined by one more pass, or else the rows
+are factored stably.
 """
 
+import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact
 
 from .._base.arrays import all_finite, eps
 from .._base.batching import anywhere
-from .._base.derivatives import frozen, known
-from .._base.limit import check_held
-from .._model.problem import Method, Problem, range_status
+from .._model.streamed_design import SAMPLE, Streamed, sample
 from .._numerics import blocks
 from .._numerics.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, svd, times
 from .._numerics.roots import accurate_root
-from ..features import _Expansion
-from ..filters import Filter, Tikhonov, _tikhonov
-from . import spectral as tall
-from .factor import NOISE, Factors, over_path
-from .primal import Primal
-from .streamed_view import StreamedModes, StreamedRotated
+from ..filters import Filter, Tikhonov
+from . import routes
+from .diagnostics import View
+from .factor import ACTIVE, FREE, NOISE, Direct, Spectral, StreamedPass, over_path
+from .primal import Primal, Sums
 
-T = TypeVar("T")
-
-_SAMPLE = 128  # So many rows show roughly what B's mean and largest directions are.
 _ROUNDING = 2  # A sum over the rows is typically off by this many times eps, for terms of size 1.
 _CHEAP = 2**24  # Up to this many entries another pass takes no time, so more is asked than is promised.
 _MOST_REFINED = 4  # With more targets than this, refining a path costs more than factoring stably.
 
 
-class _Sums(NamedTuple):
-    """What the factors keep of the rows."""
+class _Damping(NamedTuple):
+    """Rounding errors follow the size of what is summed, so B's few largest directions are damped."""
 
-    centre: Inexact[Array, " d"]  # The mean of B − shift.
-    moments: Inexact[Array, "t d"] | None  # WᴴAᴴPy, or None if the factors are to serve any targets.
-    stable: Bool[Array, ""]
-    rough: Bool[Array, ""]  # Whether a solution needs refining.
-    weakest: Float[Array, ""]  # A λ near the least that the factors were made for.
-
-
-class Streamed(Primal):
-    """`inputs` are the rows before the feature map. `shift` is near B's mean if there is an intercept."""
-
-    features: _Expansion
-    gigabytes: float = eqx.field(static=True)
+    V: Inexact[Array, "d r"]
+    by: Float[Array, " r"]
 
     @staticmethod
-    def of(problem: Problem) -> "Streamed":
-        X, p, features = problem.X, problem.weights, problem.features
-        assert isinstance(features, _Expansion)
-        shift = blocks.weighted_mean(*_sample(features, X, p)) * problem.intercept
-        return Streamed(
-            p, X, shift, problem.penalty, problem.count, problem.intercept, features, problem.gigabytes
-        )
+    def of(design: Streamed) -> "_Damping":
+        count = min(design.size // 60, SAMPLE // 4)  # So few that they add a twentieth to a pass.
+        if not count:
+            return _Damping(
+                jnp.zeros((design.size, 0), design.shift.dtype), jnp.ones(0, design.weights.dtype)
+            )
+        B, p = sample(design.features, design.X, design.weights)
+        _, sigma, Vh = svd(jnp.sqrt(p)[:, None] * (B - design.shift))
+        return _Damping(adjoint(Vh[:count]), jnp.maximum(safe_divide(sigma[count], sigma[:count]), 0.01))
 
-    # Passes over the rows.
+    def __call__(self, B: Inexact[Array, "*b d"], *, undo: bool = False) -> Inexact[Array, "*b d"]:
+        return B + matmul(matmul(B, self.V) * ((1 / self.by if undo else self.by) - 1), adjoint(self.V))
 
-    @property
-    def _size(self) -> int:
-        return blocks.rows_for(len(self.shift))
 
-    def _block(self, X: Array) -> Inexact[Array, "b d"]:
-        return self.features._columns(X) - self.shift
+class DampedSums(NamedTuple):
+    mixed: Sums
+    G: Inexact[Array, "d d"]  # Of the damped B.
+    sizes: Float[Array, " d"]  # The mean squares of its columns.
+    T: Inexact[Array, "d d"]  # What takes it to the features.
+    drift: Inexact[Array, " d"]
+    damping: _Damping
 
-    def _each(self, function: Callable[[Array], T]) -> T:
-        return blocks.each(lambda X: function(self._block(X)), self.inputs, size=self._size)
 
-    def _total(self, function: Callable[..., T], *rows: Array | None) -> T:
-        """Σ `function(weights, B, *rows)`."""
-        given = [x for x in rows if x is not None]
-        term = lambda p, X, *rest: function(p, self._block(X), *rest)  # noqa: E731
-        return blocks.total(term, self.weights, self.inputs, *given, size=self._size)
+class StreamedPrimal(Primal):
+    def informed(self, factor: Any) -> Self:
+        return dataclasses.replace(self, design=self.design.with_drift(factor.streamed.drift))
 
-    def _live_centre(self) -> Inexact[Array, " d"]:
-        return self._total(matmul) if self.intercept else jnp.zeros_like(self.shift)
-
-    def _known_centre(self, factors: Factors) -> Inexact[Array, " d"]:
-        return known(Streamed._live_centre, self, factors.extra.centre)
-
-    @property
-    def X(self) -> Inexact[Array, "n d"]:
-        check_held(len(self.inputs), len(self.shift), self.inputs.dtype, self.gigabytes)
-        return self._each(lambda B: self.features._mix(B + self.shift))
-
-    @property
-    def mean(self) -> Inexact[Array, " d"]:
-        return self.features._mix(self.shift + self._live_centre())
-
-    def known_mean(self, factors: Factors) -> Inexact[Array, " d"]:
-        return self.features._mix(self.shift + self._known_centre(factors))
-
-    def _live_gram(self, factors: Factors) -> Inexact[Array, "d d"]:
-        return self._in_basis(factors, jnp.eye(len(self.shift), dtype=self.shift.dtype)).gram()
-
-    def _in_basis(self, factors: Factors, W: Array) -> Any:
-        return StreamedRotated(self, self._known_centre(factors), W, self.features._unmix(W.T).T)
-
-    def _pull(self, Y: Array | None, x: Array | None) -> Array:
-        alpha = None if x is None else self.features._unmix(x)
-
-        def sums(p: Array, B: Array, y: Array | None = None) -> tuple[Array, Array, Array]:
-            r = p * ((0 if y is None else y.T) - (0 if alpha is None else times(B, alpha)))
-            return adjoint_times(B, r), jnp.sum(r, -1, keepdims=True), matmul(p, B)
-
-        pull, residual, centre = self._total(sums, None if Y is None else Y.T)
-        return self.features._unmix(pull - residual * jnp.conj(centre) if self.intercept else pull)
-
-    # Factoring.
-
-    def factor(
-        self, filter: Filter, Y: Array | None, method: Method, *, rows: bool = False, gram: Any = None
-    ) -> Factors:
-        assert gram is None
-        if method == "cholesky" or not isinstance(filter, Tikhonov):
-            factors = super().factor(filter, Y, method, rows=rows)
-        else:  # Beside a pass over the rows, a Cholesky factor would save nothing.
-            self, lam, Y = frozen((self, filter.lam, Y))
-            lowest = jnp.min(jnp.where(lam >= 0, lam, jnp.inf), initial=jnp.inf)
-            factors = self._by_spectrum(self._gram(Y), filter._with(lowest), method, rows)
-        return factors.replace(extra=factors.extra._replace(moments=None)) if rows else factors
-
-    def _gram(self, Y: Array | None) -> Any:
-        return jnp.zeros((0, len(self.inputs)), self.shift.dtype) if Y is None else self._centre(Y)[0]
-
-    def _sums(self, columns: Callable[[Array], Array], Y: Array) -> tuple[Array, Array, Array]:
+    def _summed(self, columns: Callable[[Array], Array], Y: Array) -> tuple[Array, Array, Array]:
         """The Gram matrix, the moments and the mean of `columns(X)`, centred if there is an intercept."""
-        ones = jnp.full((1, Y.shape[1]), self.intercept, Y.dtype)
+        design, ones = self.design, jnp.full((1, Y.shape[1]), self.intercept, Y.dtype)
         G, moments = blocks.gram_of(
-            columns, self.weights, jnp.vstack([Y, ones]), self.inputs, size=self._size
+            columns, self.weights, jnp.vstack([Y, ones]), design.X, size=design.block_size
         )
         mean = jnp.conj(moments[-1] if jnp.iscomplexobj(G) else moments[-1].real)
         return G - jnp.conj(mean)[:, None] * mean, moments[:-1], mean
 
-    def _mixed(self, G: Array, moments: Array, centre: Array, Y: Array) -> tall.Gram:
-        mean = self.features._mix(self.shift + centre)
-        return tall.Gram(G, moments, self.inputs, mean, self.weights, Y, self.penalty, self.intercept)
+    def sums(self, Y: Array) -> Any:
+        design, Y, damping = self.design, self.centre(Y)[0], _Damping.of(self.design)
+        G, moments, drift = self._summed(lambda X: damping(design.block(X)), Y)
+        sizes, drift = jnp.diagonal(G).real + abs2(drift), damping(drift, undo=True)
+        T = design.features._mix(damping(jnp.eye(len(G), dtype=G.dtype), undo=True))
+        mean = design.features._mix(design.shift + drift)
+        mixed = Sums(matmul(adjoint(T), matmul(G, T)), adjoint_times(T, moments), mean, Y)
+        return DampedSums(mixed, G, sizes, T, drift, damping)
 
-    def _plainly(self, Y: Array) -> tuple[tall.Gram, Array]:
-        """The Gram matrix of the features themselves, for the routes that are forced."""
-        centre = self._live_centre()
-        G, moments, _ = self._sums(lambda X: self.features._mix(self._block(X) - centre), Y)
-        return self._mixed(G, moments, centre, Y), centre
+    def plain_sums(self, Y: Inexact[Array, "t n"]) -> tuple[Sums, Inexact[Array, " d"]]:
+        """The sums of the features themselves, for the routes that are forced, and the drift."""
+        design, drift = self.design, self.design.drift
+        G, moments, _ = self._summed(lambda X: design.features._mix(design.block(X) - drift), Y)
+        return Sums(G, moments, design.features._mix(design.shift + drift), Y), drift
 
-    def _by_cholesky(self, gram: Any, lam: Array) -> tuple[Factors, Array]:
-        gram, centre = self._plainly(gram)
-        factors, condition = tall.by_cholesky(gram, lam)
-        return _keep(factors, _tikhonov(lam), centre, factors.extra), condition
+    def refined(self, factor: Any, lam: Array, x: Array, residual: Callable[[], Array]) -> Array:
+        return lax.cond(factor.streamed.refine, lambda: x + factor.solve(lam, residual()), lambda: x)
 
-    def _largest(self) -> tuple[Inexact[Array, "d r"], Float[Array, " r"]]:
-        """B's largest directions, so few that they add a twentieth to a pass, and how far to damp each."""
-        count = min(len(self.shift) // 60, _SAMPLE // 4)
-        if not count:
-            return jnp.zeros((len(self.shift), 0), self.shift.dtype), jnp.ones(0, self.weights.dtype)
-        B, p = _sample(self.features, self.inputs, self.weights)
-        _, sigma, Vh = svd(jnp.sqrt(p)[:, None] * (B - self.shift))
-        return adjoint(Vh[:count]), jnp.maximum(safe_divide(sigma[count], sigma[:count]), 0.01)
+    def inverse(self, factor: Any, lam: Array, v: Array, *, adjoint: bool = False) -> Array:
+        x = factor.solve(lam, v)
+        return self.refined(factor, lam, x, lambda: v - self.matvec(lam, x))
 
-    def _by_spectrum(self, gram: Any, filter: Filter, method: Method, rows: bool) -> Factors:
-        Y, mix = gram, self.features._mix
-        whiten = None if self.penalty is None else self.penalty._whiten(len(self.shift), self.shift.dtype)
-        if method == "gram" and whiten is None:
-            gram, centre = self._plainly(Y)
-            factors = tall.diagonalized(gram, None, method)
-            return _keep(factors, filter, centre, factors.analyse(gram.moments))
-
-        # The errors follow the size of what is summed, so B's few largest directions are damped meanwhile.
-        V, damping = self._largest()
-        scaled = lambda B, scale: B + matmul(matmul(B, V) * (scale - 1), adjoint(V))  # noqa: E731
-        G, moments, centre = self._sums(lambda X: scaled(self._block(X), damping), Y)
-        sizes, centre = jnp.diagonal(G).real + abs2(centre), scaled(centre, 1 / damping)
-        T = mix(scaled(jnp.eye(len(G), dtype=G.dtype), 1 / damping))
-        gram = self._mixed(matmul(adjoint(T), matmul(G, T)), adjoint_times(T, moments), centre, Y)
-
-        def stably() -> Factors:
-            columns = lambda X: self._block(X) - centre  # noqa: E731
-            rough = scaled(adjoint(scaled(G, 1 / damping)), 1 / damping)
-            R, c = accurate_root(columns, rough, self.weights, Y, self.inputs, size=self._size)
-            factors, U = tall.from_root(mix(R), gram.mean, whiten)
-            moments = tall.lengths(factors) * adjoint_times(U, c) * jnp.where(all_finite(G), 1, jnp.nan)
-            return _keep(factors, filter, centre, moments.astype(gram.moments.dtype), stable=True)
-
-        if method == "svd":
-            return stably()
-        factors = tall.diagonalized(gram, whiten, "auto")
-        moments = factors.analyse(gram.moments)
-        error, rate = self._errors(factors, filter, T, sizes, moments, Y)
-        tolerance = eps(error) ** (0.5 if len(self.inputs) * len(G) > _CHEAP else 0.8)
-        refinable = isinstance(filter, Tikhonov) and len(Y) <= _MOST_REFINED
-        rough = ~(error < tolerance)
-        unsafe = rough & ~(refinable & (rate < tolerance**0.5) & (error * rate < tolerance))
-        if rows:  # The residuals are differences, so they must not be small.
-            total, gains = inner(Y, self.weights * Y), over_path(factors.gains, filter)
-            misfit = total - times(abs2(moments), gains * (2 - factors.mu * gains))
-            unsafe |= jnp.any(misfit < tolerance**0.5 * total) | ~(rate < tolerance**0.5)
-        unsafe |= whiten is not None and jnp.any(whiten[1])  # Only the stable route provides for free modes.
-        factors = _keep(factors, filter, centre, moments, rough=anywhere(rough))
-        return lax.cond(anywhere(unsafe), stably, lambda: factors)
-
-    def _errors(
-        self, factors: Factors, filter: Filter, T: Array, sizes: Array, moments: Array, Y: Array
-    ) -> tuple:
-        """The solution's relative error, and the factor by which a refinement shrinks it.
-
-        Entry (i, j) of the matrix that T mixed is taken to be off at random, as √(sizesᵢ·sizesⱼ).
-        """
-        unit, amplification = eps(sizes), jnp.max(factors.amplification(filter), initial=0)
-        directions = times(T, factors.basis.T)
-        exposure, gains = times(abs2(directions), sizes), over_path(factors.gains, filter)
-        slopes = jnp.abs(gains) if isinstance(filter, Tikhonov) else amplification
-        ordinary = factors.floor / NOISE * amplification
-        rate = ordinary + _ROUNDING * unit * jnp.sum(slopes * exposure)
-        if not len(Y):
-            return rate, rate
-        z = gains[..., None, :] * moments
-        push = matmul(abs2(matmul(z, directions)), sizes) + inner(Y, self.weights * Y)
-        error = jnp.sqrt(jnp.max(safe_divide(push, inner(z, z)), initial=0) * jnp.sum(slopes**2 * exposure))
-        return ordinary + _ROUNDING * unit * error, rate
-
-    # Solving.
-
-    def _refined(self, factors: Factors, lam: Array, x: Array, defect: Callable[[], Array]) -> Array:
-        solve = super()._solve
-        return lax.cond(
-            factors.extra.rough, lambda: x + solve(factors, lam, defect(), adjoint=False), lambda: x
-        )
-
-    def _polished(self, factors: Factors, Y: Array, lam: Array, w: Array) -> Array:
-        return self._refined(factors, lam, w, lambda: self._equations(Y, lam, w))
-
-    def _solve(self, factors: Factors, lam: Array, v: Array, *, adjoint: bool) -> Array:
-        x = super()._solve(factors, lam, v, adjoint=adjoint)
-        return self._refined(factors, lam, x, lambda: v - self._operator(lam, x))
-
-    def _moments(self, factors: Factors, centred: Array) -> Array:
-        if factors.extra.moments is not None:
-            return factors.extra.moments
-        moments = factors.analyse(self._pull(centred, None))
+    def moments(self, factor: Any, Y: Array) -> Array:
+        if factor.moments is not None:
+            return factor.moments
+        moments = -factor.analyse(self.design.gradient(Y, None))
 
         def corrected() -> Array:
             """Taken again from a residual, so that their error follows its size and not that of y."""
-            z = factors.resolvent(eps(factors.mu) * factors.top) * moments
-            return tall.lengths(factors) ** 2 * z + factors.analyse(
-                self._pull(centred, factors.synthesize(z))
-            )
+            z = factor.resolvent(eps(factor.mu) * factor.top) * moments
+            return factor.lengths**2 * z - factor.analyse(self.design.gradient(Y, factor.synthesize(z)))
 
-        return lax.cond(factors.extra.stable, corrected, lambda: moments)
+        return lax.cond(factor.streamed.stable, corrected, lambda: moments)
 
-    def status(self) -> Array:
-        return range_status(self.inputs)
-
-    def modes(self, factors: Factors, Y: Array) -> Any:
-        Y = self._centre(Y)[0]
-        return StreamedModes.of(self._in_basis(factors, factors.basis), factors, self._moments(factors, Y), Y)
-
-
-def _keep(
-    factors: Factors,
-    filter: Filter,
-    centre: Array,
-    moments: Array,
-    *,
-    stable: bool = False,
-    rough: Any = False,
-) -> Factors:
-    weakest = jnp.maximum(
-        1 / jnp.max(factors.amplification(filter), initial=0), eps(factors.mu) * factors.top
-    )
-    return factors.replace(extra=_Sums(centre, moments, jnp.asarray(stable), jnp.asarray(rough), weakest))
+    def modes(self, factor: Any, Y: Array) -> Any:
+        A, Y = self.design.rotated(factor.basis), self.centre(Y)[0]
+        moments = self.moments(factor, Y)
+        z = _seen(factor, factor.resolvent(factor.streamed.least)) * moments
+        residual = Y - A.apply(z)
+        anchor = z, inner(residual, self.weights * residual)
+        return StreamedModes(factor, A, Y, moments, anchor, self.free_count(factor), self.count)
 
 
-def _sample(features: _Expansion, X: Array, p: Array) -> tuple[Inexact[Array, "k d"], Float[Array, " k"]]:
-    """B at the heaviest row and at some evenly spaced ones, and their weights, which sum to 1. Frozen."""
-    some = jnp.append(np.linspace(0, len(X) - 1, _SAMPLE - 1).astype(int), jnp.argmax(p))
-    B, p = frozen((features._columns(jnp.take(X, some, 0)), jnp.take(p, some)))
-    return B, p / jnp.sum(p)
+def _finished(
+    factor: Direct, drift: Array, least: Array, rows: bool, stable: bool = False, refine: Any = False
+) -> Any:
+    streamed = StreamedPass(drift, jnp.asarray(stable), jnp.asarray(refine), least)
+    return factor.replace(streamed=streamed, moments=None if rows else factor.moments)
+
+
+def _least(factor: Spectral, filter: Filter) -> Float[Array, ""]:
+    return jnp.maximum(1 / jnp.max(factor.amplification(filter), initial=0), eps(factor.mu) * factor.top)
+
+
+def streamed_cholesky(system: StreamedPrimal, sums: DampedSums, filter: Tikhonov, rows: bool) -> Direct:
+    plain, drift = system.plain_sums(sums.mixed.Y)
+    return _finished(routes.primal_cholesky(system, plain, filter, rows), drift, filter.lam, False)
+
+
+def streamed_eigh_forced(system: StreamedPrimal, sums: DampedSums, filter: Filter, rows: bool) -> Spectral:
+    plain, drift = system.plain_sums(sums.mixed.Y)
+    factor = routes.diagonalized(plain, None, cut=True)
+    return _finished(factor, drift, _least(factor, filter), rows)
+
+
+def streamed_eigh(system: StreamedPrimal, sums: DampedSums, filter: Filter, rows: bool) -> Spectral:
+    factor, Y = routes.diagonalized(sums.mixed, routes.whitening(system, sums.mixed), cut=False), sums.mixed.Y
+    error, rate = _errors(system.weights, factor, filter, sums.T, sums.sizes, Y)
+    tolerance = eps(error) ** (0.5 if len(system.weights) * len(sums.G) > _CHEAP else 0.8)
+    refinable, accurate = isinstance(filter, Tikhonov) and len(Y) <= _MOST_REFINED, error < tolerance
+    trusted = factor.trusted & (accurate | refinable & (rate < tolerance**0.5) & (error * rate < tolerance))
+    if rows:  # The residuals are differences, so they must not be small.
+        total = inner(Y, system.weights * Y)
+        trusted &= ~jnp.any(routes.least_misfit(factor, filter, total) < tolerance**0.5 * total)
+        trusted &= rate < tolerance**0.5
+    factor = factor.replace(trusted=trusted)
+    return _finished(factor, sums.drift, _least(factor, filter), rows, refine=anywhere(~accurate))
+
+
+def streamed_svd(system: StreamedPrimal, sums: DampedSums, filter: Filter, rows: bool) -> Spectral:
+    design, mixed = system.design, sums.mixed
+    rough = sums.damping(adjoint(sums.damping(sums.G, undo=True)), undo=True)
+    columns = lambda X: design.block(X) - sums.drift  # noqa: E731
+    R, c = accurate_root(columns, rough, system.weights, mixed.Y, design.X, size=design.block_size)
+    factor, U = routes.from_root(design.features._mix(R), mixed.mean, routes.whitening(system, mixed))
+    moments = factor.lengths * adjoint_times(U, c) * jnp.where(all_finite(sums.G), 1, jnp.nan)
+    factor = factor.replace(moments=moments.astype(mixed.moments.dtype))
+    return _finished(factor, sums.drift, _least(factor, filter), rows, stable=True)
+
+
+def _errors(
+    weights: Array, factor: Spectral, filter: Filter, T: Array, sizes: Array, Y: Array
+) -> tuple[Float[Array, ""], Float[Array, ""]]:
+    """The solution's relative error, and the factor by which a refinement shrinks it.
+
+    Entry (i, j) of the matrix that T mixed is taken to be off at random, as √(sizesᵢ·sizesⱼ).
+    """
+    assert factor.moments is not None
+    unit, amplification = eps(sizes), jnp.max(factor.amplification(filter), initial=0)
+    directions = times(T, factor.basis.T)
+    exposure, gains = times(abs2(directions), sizes), over_path(factor.gains, filter)
+    slopes = jnp.abs(gains) if isinstance(filter, Tikhonov) else amplification
+    ordinary = factor.floor / NOISE * amplification
+    rate = ordinary + _ROUNDING * unit * jnp.sum(slopes * exposure)
+    if not len(Y):
+        return rate, rate
+    z = gains[..., None, :] * factor.moments
+    push = matmul(abs2(matmul(z, directions)), sizes) + inner(Y, weights * Y)
+    error = jnp.sqrt(jnp.max(safe_divide(push, inner(z, z)), initial=0) * jnp.sum(slopes**2 * exposure))
+    return ordinary + _ROUNDING * unit * error, rate
+
+
+class StreamedModes(eqx.Module):
+    """What `Modes` is, with everything as long as the rows computed only if it is read."""
+
+    factor: Spectral
+    A: Streamed  # In the factor's basis.
+    Y: Inexact[Array, "t n"]  # Centred.
+    moments: Inexact[Array, "t d"]
+    # One fit whose mean squared residual was summed over the rows. Every other's is found from it.
+    anchor: tuple[Inexact[Array, "t d"], Float[Array, " t"]]
+    free: Array | int
+    count: Array
+
+    @property
+    def orthonormal(self) -> Bool[Array, ""]:
+        return jnp.array(True)
+
+    @property
+    def picard(self) -> Float[Array, "t d"]:
+        return safe_divide(jnp.abs(self.moments), self.factor.lengths)
+
+    @property
+    def vectors(self) -> Inexact[Array, "n d"]:
+        unit = safe_divide(1, self.factor.lengths)
+        return jnp.sqrt(self.A.weights)[:, None] * self.A.each(lambda A: A * unit)
+
+    def view(self, filter: Filter) -> View:
+        factor, A, n, (z0, misfit0) = self.factor, self.A, self.count, self.anchor
+        if isinstance(filter, Tikhonov):
+            filter = filter._with(factor.finite(filter.lam))
+        active, gains = factor.kind == ACTIVE, _seen(factor, factor.gains(filter))
+        z, mu = gains * self.moments, jnp.where(factor.kind == FREE, 1, factor.mu)
+        residual = self.Y - A.apply(z)
+        leverage = A.weights * (len(A.free) + A.each(lambda A: times(abs2(A), gains)))
+        dof = self.free + jnp.sum(active * factor.mu * gains)
+        misfit = jnp.maximum(misfit0 + inner(z - z0, mu * (z + z0) - 2 * self.moments), 0)
+        view = View(residual, residual / (1 - dof / n), dof, leverage, z * active, lambda z: inner(z, z))
+        view = view._replace(misfit=misfit, gcv=misfit / (1 - dof / n) ** 2)
+        if not isinstance(filter, Tikhonov):
+            return view
+        objective = misfit + filter.lam * inner(view.vector, view.vector)
+        log_volume = (n - self.free) * jnp.log(objective) - jnp.sum(
+            jnp.log(jnp.where(active, filter.lam * gains, 1))
+        )
+        return view._replace(left_out=_left_out(residual, leverage), log_volume=log_volume)
+
+    def left_out(self, lam: Float[Array, "l #t"], p: Float[Array, " b"], A: Array, Y: Array) -> Array:
+        """The leave-one-out residuals of a block A, whose centred targets are Y, in the shape (l, t, b)."""
+        gains = _seen(self.factor, self.factor.resolvent(self.factor.finite(lam)[..., None]))
+        leverage = p * (len(self.A.free) + times(abs2(A), gains))
+        return _left_out(Y - times(A, gains * self.moments), leverage)
+
+
+def _seen(factor: Spectral, gains: Float[Array, "*b d"]) -> Float[Array, "*b d"]:
+    return jnp.where((factor.kind == ACTIVE) | (factor.kind == FREE), gains, 0)
+
+
+def _left_out(residual: Array, leverage: Array) -> Array:
+    # Where a row is all but interpolated, 1 − leverage is rounding error: better no score than that.
+    return residual / jnp.where(1 - leverage > eps(leverage) ** 0.5, 1 - leverage, jnp.nan)

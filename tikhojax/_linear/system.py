@@ -1,173 +1,48 @@
-"""The squared-loss problem as linear equations: which route factors them, and how ridge is differentiated."""
+"""The equations of ridge, and the only rule by which their solution is differentiated."""
 
 import abc
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
-from .._base.arrays import eps
-from .._base.batching import anywhere, lone
-from .._base.derivatives import directional, frozen, implicit, linear_solve, moves, with_value
+from .._base.derivatives import directional, frozen, implicit, known, linear_solve, moves
+from .._base.status import worst
+from .._model.data import Data
+from .._model.design import Design
 from .._model.fit import Solution
-from .._model.problem import Method
-from ..filters import Filter, Tikhonov
+from .._model.model import Model
+from ..filters import Filter, _tikhonov
+from ..penalties import Penalty
 from .diagnostics import Modes, View
-from .factor import NULL, Factors
+from .factor import FREE, Direct, Factor, Spectral
 
 
-def gram_limit(like: Array) -> float:
-    """The largest condition number at which a Gram matrix still gives half the digits."""
-    return eps(like) ** -0.5
-
-
-class Form(eqx.Module):
-    """The equations (B + λC)x = v(y) of one problem: in the coefficients, or in the residuals.
+class System(eqx.Module):
+    """(B + λC)x = v(y): in the coefficients (`Primal`), or in the residuals (`Dual`).
 
     Its arrays are live, that is, differentiable, and the equations are polynomials in them, so that a
-    weight or a penalty of zero is nothing special. `Factors` are frozen.
+    weight or a penalty of zero is nothing special. A `Factor` is frozen.
     """
 
-    weights: Float[Array, " n"]
+    design: Design
+    penalty: Penalty | None
+    count: Array  # The number of rows that have weight.
 
-    # Factoring. These are called on a frozen form, and share what `_gram` returns.
+    dual: ClassVar[bool] = False  # Whether the unknowns are the residuals.
+    null_matters: ClassVar[bool] = False  # Whether the coefficients have a part in the null modes.
 
+    @classmethod
     @abc.abstractmethod
-    def _gram(self, Y: Inexact[Array, "t n"] | None) -> Any: ...
+    def of(cls, design: Design, data: Data, model: Model) -> Self: ...
 
-    @abc.abstractmethod
-    def _by_cholesky(self, gram: Any, lam: Float[Array, ""]) -> tuple[Factors, Float[Array, ""]]:
-        """The factor of one λ, and an estimate of the condition number."""
-
-    @abc.abstractmethod
-    def _by_spectrum(self, gram: Any, filter: Filter, method: Method, rows: bool) -> Factors:
-        """An eigendecomposition or an SVD that is accurate enough for `filter`."""
-
-    def _cholesky_limit(self) -> float:
-        return gram_limit(self.weights)
-
-    def factor(
-        self,
-        filter: Filter,
-        Y: Inexact[Array, "t n"] | None,
-        method: Method,
-        *,
-        rows: bool = False,
-        gram: Any = None,
-    ) -> Factors:
-        """Factor once, by the fastest route that keeps the accuracy promise along `filter`'s whole path.
-
-        With `rows`, the factors serve `modes`, and any targets. Without, they serve `Y` alone.
-        `gram` is what `_gram` would return, for a caller who has a cheaper way to it.
-        """
-        self, filter, Y = frozen((self, filter, Y))
-        gram = self._gram(Y) if gram is None else gram
-        if not isinstance(filter, Tikhonov):
-            if method == "cholesky":
-                raise ValueError(
-                    f"`method='cholesky'` cannot be combined with `filter` {type(filter).__name__}: "
-                    "it solves ridge only."
-                )
-            return self._by_spectrum(gram, filter, method, rows)
-
-        lowest = jnp.min(jnp.where(filter.lam >= 0, filter.lam, jnp.inf), initial=jnp.inf)
-        spectrum = functools.partial(self._by_spectrum, gram, filter._with(lowest), method, rows)
-        if method == "cholesky":
-            return self._by_cholesky(gram, jnp.minimum(lowest, float(jnp.finfo(lowest.dtype).max) ** 0.5))[0]
-        if method != "auto" or rows or filter.lam.size != 1:
-            return spectrum()
-
-        lam, alone = lone(jax.tree.leaves(gram)[0].ravel()[0], lowest)
-        attempt = lambda: self._by_cholesky(gram, lam)  # noqa: E731
-        skip = lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(attempt))  # noqa: E731
-        factors, condition = lax.cond(alone, attempt, skip)
-        unsafe = ~alone | anywhere(~(condition < self._cholesky_limit()))
-        factors = lax.cond(unsafe, spectrum, lambda: factors.replace(triangular=None))
-        return factors.replace(triangular=~unsafe)
-
-    # The equations.
-
-    @abc.abstractmethod
-    def _operator(self, lam: Array, x: Array) -> Array:
-        """(B + λC)x."""
-
-    @abc.abstractmethod
-    def _equations(self, Y: Array, lam: Array, x: Array) -> Array:
-        """v(y) − (B + λC)x."""
-
-    @abc.abstractmethod
-    def _metric(self, x: Array) -> Array:
-        """Cx."""
-
-    @abc.abstractmethod
-    def _solve(self, factors: Factors, lam: Array, v: Array, *, adjoint: bool) -> Array:
-        """(B + λC)⁻¹v, or the same for the adjoint. Frozen."""
-
-    @abc.abstractmethod
-    def _onto_null(self, factors: Factors, v: Array) -> Array:
-        """The coefficient of 1/λ in (B + λC)⁻¹v."""
-
-    def _unfitted(self, factors: Factors, Y: Array) -> Array | None:
-        """`_onto_null` of v(y), or None if that is always zero."""
-        return None
-
-    def solve(self, factors: Factors, lam: Array, v: Array) -> Array:
-        """(B + λC)⁻¹v, differentiable in everything to any order."""
-        solve = functools.partial(frozen(self)._solve, factors, frozen(lam))
-        return linear_solve(
-            functools.partial(self._operator, lam),
-            v,
-            functools.partial(solve, adjoint=False),
-            functools.partial(solve, adjoint=True),
-        )
-
-    def _as_solution(self, factors: Factors, Y: Array, lam: Array, x: Array) -> Array:
-        """`x`, differentiated as the solution of the equations."""
-        return implicit(_tangent, (self, Y, lam, factors), frozen(x))
-
-    # What the rest of the package uses.
-
-    @abc.abstractmethod
-    def ridge(self, factors: Factors, Y: Inexact[Array, "t n"], lam: Float[Array, "*path #t 1"]) -> Solution:
-        """The solution for each finite λ, differentiable in everything."""
-
-    @abc.abstractmethod
-    def filtered(
-        self, factors: Factors, Y: Inexact[Array, "t n"], gains: Float[Array, "*path #t m"]
-    ) -> Solution:
-        """The solution for given gains, differentiable in those and in Y. Call it on a frozen form."""
-
-    @abc.abstractmethod
-    def modes(self, factors: Factors, Y: Inexact[Array, "t n"]) -> Modes:
-        """The fast way to a `View`, differentiable in the filter alone. Call it on a frozen form."""
-
-    @abc.abstractmethod
-    def twin(self, factors: Factors, Y: Inexact[Array, "t n"]) -> Callable[[Filter], View]:
-        """The slow way to a `View`, differentiable in everything."""
-
-    @abc.abstractmethod
-    def live_eigenvalues(self, factors: Factors) -> Float[Array, " m"]:
-        """μ, with first derivatives."""
-
-    @abc.abstractmethod
-    def eigenvectors(self, factors: Factors) -> Inexact[Array, "d m"]: ...
-
-    @abc.abstractmethod
-    def squared_norm(self, coef: Inexact[Array, "*b m"]) -> Float[Array, "*b"]:
-        """‖f‖²."""
-
-    @abc.abstractmethod
-    def free_count(self, factors: Factors) -> Int[Array, ""]:
-        """The dimension of the unpenalized part."""
-
-    @abc.abstractmethod
-    def status(self) -> Int[Array, ""]:
-        """The status of the matrix."""
+    @property
+    def weights(self) -> Float[Array, " n"]:
+        return self.design.weights
 
     @property
     def live(self) -> Bool[Array, " n"]:
@@ -175,33 +50,171 @@ class Form(eqx.Module):
         return self.weights > 0
 
     @property
-    def count(self) -> Int[Array, ""]:
-        """The number of rows."""
-        return jnp.sum(self.live)
+    def intercept(self) -> bool:
+        return len(self.design.free) > 0
+
+    @property
+    def block(self) -> Inexact[Array, "n k"]:
+        """The unpenalized functions that the factor's modes leave out, at the rows."""
+        return self.design.free.basis.T
+
+    def centre(self, Y: Inexact[Array, "t n"]) -> tuple[Inexact[Array, "t n"], Inexact[Array, " t"]]:
+        """Y less the constant that the intercept takes up, and that constant."""
+        level = self.design.free.mean(Y.T) if self.intercept else jnp.zeros(len(Y), Y.dtype)
+        return Y - level[:, None], level
+
+    def squared_norm(self, coef: Inexact[Array, "*b m"]) -> Float[Array, "*b"]:
+        """‖f‖²."""
+        return self.design.inner(coef, coef) if self.penalty is None else self.penalty._value(coef)
+
+    def free_count(self, factor: Direct) -> Int[Array, ""] | int:
+        """The dimension of the unpenalized part."""
+        return len(self.design.free) + factor.count(FREE)
+
+    def status(self) -> Int[Array, ""]:
+        """The status of the matrix."""
+        return self.design.status()
+
+    def fitted(self, solution: Solution) -> Inexact[Array, "*b n"]:
+        """f at the rows, less the offset."""
+        f = self.design.apply(solution.coef) + solution.intercept[..., None]
+        return f + self.design.free.apply(self.design.removed(solution.coef))
+
+    # The equations.
+
+    @abc.abstractmethod
+    def matvec(self, lam: Array, x: Array) -> Array:
+        """(B + λC)x."""
+
+    @abc.abstractmethod
+    def residual(self, Y: Array, lam: Array, x: Array) -> Array:
+        """v(y) − (B + λC)x."""
+
+    @abc.abstractmethod
+    def metric(self, x: Array) -> Array:
+        """Cx."""
+
+    @abc.abstractmethod
+    def inverse(self, factor: Factor, lam: Array, v: Array, *, adjoint: bool = False) -> Array:
+        """(B + λC)⁺v, or the same for the adjoint. Call it on a frozen system."""
+
+    def solve(self, factor: Factor, lam: Array, v: Array) -> Array:
+        """(B + λC)⁺v, differentiable in everything to any order."""
+        inverse = functools.partial(frozen(self).inverse, factor, frozen(lam))
+        return linear_solve(
+            functools.partial(self.matvec, lam), v, inverse, functools.partial(inverse, adjoint=True)
+        )
+
+    def differentiable(self, factor: Factor, Y: Array, lam: Array, x: Array) -> Array:
+        """`x`, differentiated as the solution of the equations."""
+        return implicit(_tangent, (self, frozen(factor), Y, lam), x)
+
+    def slope(self, factor: Factor, Y: Array, lam: Array, x: Array) -> Array:
+        """dx/dλ at the solution x."""
+        value = factor.slope(*frozen((Y, lam)))
+        return (
+            _slope((self, factor, lam, x)) if value is None else known(_slope, (self, factor, lam, x), value)
+        )
+
+    @abc.abstractmethod
+    def minimum_norm_tangent(
+        self, change: Self, factor: Factor, Y: Array, lam: Array, x: Array, v: Array, singular: Array
+    ) -> Array:
+        """`solve(v)`, and where `singular` the terms that come of the null space turning as B changes.
+
+        With D the pseudo-inverse and Z the residue at λ = 0, they are Z (dB D C − dC) x and D C D dB Z v(y).
+        """
+
+    # Solutions.
+
+    def ridge(
+        self, factor: Factor, Y: Inexact[Array, "t n"], lam: Float[Array, "*path #t"]
+    ) -> tuple[Solution, Int[Array, "*path #t"]]:
+        """The solution for each λ from 0 to ∞, differentiable in everything, and its status."""
+        solution, status = self._ridge(factor, *self.centre(Y), factor.finite(lam)[..., None])
+        if self.penalty is None:  # At λ = ∞, exactly zero rather than nearly.
+            some = ~jnp.isposinf(lam)
+            solution = solution.replace(coef=solution.coef * some[..., None], norm=solution.norm * some)
+        return solution, worst(status, factor.status(_tikhonov(lam), null_matters=self.null_matters))
+
+    @abc.abstractmethod
+    def _ridge(self, factor: Factor, Y: Array, level: Array, lam: Array) -> tuple[Solution, Array]:
+        """The same for centred targets and a finite λ, with the status of the run alone."""
+
+    # For the routes that factor.
+
+    @abc.abstractmethod
+    def sums(self, Y: Inexact[Array, "t n"]) -> Any:
+        """The Gram matrix, and whatever else every route starts from. Call it on a frozen system."""
+
+    def conformed(self, factor: Direct) -> Direct:
+        """A factor of any route, with the arrays that those of every other route have."""
+        return factor
+
+    def informed(self, factor: Factor) -> Self:
+        """This system, spared whatever work `factor` has done already."""
+        return self
+
+    @abc.abstractmethod
+    def filtered(
+        self, factor: Spectral, Y: Inexact[Array, "t n"], gains: Float[Array, "*path #t m"]
+    ) -> Solution:
+        """The solution for given gains, differentiable in those and in Y. Call it on a frozen system."""
+
+    @abc.abstractmethod
+    def modes(self, factor: Spectral, Y: Inexact[Array, "t n"]) -> Modes:
+        """The fast way to a `View`, differentiable in the filter alone. Call it on a frozen system."""
+
+    @abc.abstractmethod
+    def views(self, factor: Direct, Y: Inexact[Array, "t n"]) -> Callable[[Filter], View]:
+        """The slow way to a `View`, differentiable in everything."""
+
+    @abc.abstractmethod
+    def forecast(
+        self, factor: Spectral, Y: Inexact[Array, "t n"], rows: Inexact[Array, "k d"]
+    ) -> tuple[Inexact[Array, "k m"], Inexact[Array, "t m"], Inexact[Array, "t #k"]]:
+        """(Z, c, base), such that gains g predict base + Z(g∘c) at new rows of the design. Frozen."""
+
+    @abc.abstractmethod
+    def eigenvalues(self, factor: Spectral) -> Float[Array, " m"]:
+        """μ, with first derivatives."""
+
+    def eigenvectors(self, factor: Spectral) -> Inexact[Array, "d m"]:
+        return factor.basis
 
 
-def _tangent(params: tuple[Form, Array, Array, Factors], dparams: tuple, x: Array) -> Array:
-    form, Y, lam, factors = params
-    solve = functools.partial(form.solve, factors, lam)
-    dx = solve(directional(lambda p: p[0]._equations(p[1], p[2], x), params, dparams))
+def _effective(factor: Factor, lam: Array) -> tuple[Array, Array | None]:
+    """The λ at which the equations are linearized, and where they are singular there."""
+    singular = factor.singular(frozen(lam))
+    return factor.capped(lam if singular is None else lam - frozen(jnp.where(singular, lam, 0))), singular
 
-    # At λ = 0 with null modes, `solve` is a pseudo-inverse D, and the null space turns as B changes.
-    # With Z the residue at λ = 0, the two missing terms are Z (dB D C − dC) x and D C D dB Z v.
-    singular = (lam == 0) & (factors.count(NULL) > 0)
-    if moves(dparams[0]):
-        still, pulled = frozen(form), solve(form._metric(x))
-        turn = directional(lambda f: f._operator(lam, pulled) - f._metric(x), form, dparams[0])
-        extra = still._onto_null(factors, turn)
-        if (unfitted := still._unfitted(factors, Y)) is not None:
-            leak = directional(
-                lambda f: f._operator(jnp.zeros_like(lam), jnp.broadcast_to(unfitted, x.shape)),
-                form,
-                dparams[0],
-            )
-            extra += solve(form._metric(solve(leak)))
-        dx += jnp.where(singular, extra, 0)
 
-    # Those terms are right to first order only, so there a second derivative in the data is NaN.
-    data = sum(jnp.sum(leaf.real) for leaf in jax.tree.leaves(form) if eqx.is_inexact_array(leaf))
-    trap = jnp.where(singular, jnp.nan, 0).astype(lam.dtype) * data
-    return dx * with_value(trap, jnp.ones_like(trap))
+def _slope(args: tuple[System, Factor, Array, Array]) -> Array:
+    system, factor, lam, x = args
+    return -system.solve(factor, _effective(factor, lam)[0], system.metric(x))
+
+
+def _tangent(params: tuple[System, Factor, Array, Array], dparams: tuple, x: Array) -> Array:
+    (system, factor, Y, lam), (change, _, dY, dlam) = params, dparams
+    if not moves((change, dY)):
+        dx = system.slope(factor, Y, lam, x) * dlam
+    else:
+        v = directional(lambda p: p[0].residual(p[2], factor.capped(p[3]), x), params, dparams)
+        effective, singular = _effective(factor, lam)
+        if singular is None or not moves(change):
+            dx = system.solve(factor, effective, v)
+        else:
+            dx = system.minimum_norm_tangent(change, factor, Y, effective, x, v, singular)
+    turning = system.penalty is not None and moves(change.penalty) and not system.penalty._separable
+    undefined = factor.undefined(frozen(lam), turning)
+    one = jnp.ones_like(lam) if undefined is None else jnp.where(undefined, jnp.nan, jnp.ones_like(lam))
+    return dx * implicit(_first_order_only, (system, factor, frozen(lam)), one)
+
+
+def _first_order_only(params: tuple[System, Factor, Array], dparams: tuple, one: Array) -> Array:
+    """A pseudo-inverse is differentiated to first order only, so a second derivative in the data is NaN."""
+    singular = params[1].singular(params[2])
+    if singular is None:
+        return jnp.zeros_like(one)
+    change = sum(jnp.sum(leaf.real) for leaf in jax.tree.leaves(dparams[0]))
+    return jnp.where(singular, jnp.nan, jnp.zeros_like(one)) * jnp.asarray(change, one.dtype)

@@ -1,132 +1,131 @@
-"""A linear model with more features than rows: the dual equations with K = AΩ⁻¹Aᴴ, A the centred X."""
+"""A linear model with more features than rows: the dual equations with K = AΩ⁻¹Aᴴ, A the centred design."""
+
+from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
 
 from .._base.arrays import eps
-from .._base.batching import anywhere
-from .._base.derivatives import frozen
+from .._base.derivatives import frozen, with_value
 from .._base.status import Status, flag, worst
+from .._model.data import Data
 from .._model.fit import Solution
-from .._model.problem import MOST_FREE, Method, Problem, range_status
-from .._numerics import blocks, linalg
-from .._numerics.graded import column_sizes, complete, graded_svd
-from .._numerics.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, safe_sqrt, times
-from ..filters import Filter
-from ..penalties import _Weighted
-from .dual import Dual, Gram
-from .factor import NOISE, Factors
-from .system import gram_limit
+from .._model.model import MOST_FREE, Model
+from .._numerics.graded import column_sizes, graded_svd
+from .._numerics.linalg import adjoint, inner, matmul, safe_divide, safe_sqrt, times
+from .dual import Dual, Sums
+from .factor import Right, Spectral
+from .system import System
 
 
 class Wide(Dual):
-    """The factors' `extra` is (whether the SVD made them, and if so the rows σₖvₖᵀ)."""
+    """The penalty is diagonal, and the features that it leaves free join the unpenalized block."""
 
-    A: Inexact[Array, "n d"]
-    mean: Inexact[Array, " d"]
-    penalty: Float[Array, " d"] | None
-    picks: Int[Array, " j"]  # The features that the unpenalized block may hold,
+    picks: Int[Array, " j"]  # The features that the block may hold,
     frame: Inexact[Array, "j k"]  # and their coefficients for each of its columns after the constant.
 
-    @staticmethod
-    def of(problem: Problem) -> "Wide":
-        X, weights, k = problem.design(), problem.weights, int(problem.intercept)
-        mean = blocks.weighted_mean(X, weights) if k else jnp.zeros(X.shape[1], X.dtype)
-        A = X - mean if k else X
-        penalty, picks = None, jnp.zeros(0, int)
-        frame = omega = jnp.zeros((0, 0), X.dtype)
-        if isinstance(problem.penalty, _Weighted):
-            penalty = problem.penalty._diagonal()
-            picks = jnp.argsort(frozen(penalty) != 0)[:MOST_FREE]
-            free = penalty[picks] == 0
-            B = frozen(jnp.sqrt(weights)[:, None] * A[:, picks] * free)
-            frame = graded_svd(B, column_sizes(B, frozen(mean[picks]) * free)).whitener * free[:, None]
-            omega = matmul(adjoint(frame) * penalty[picks], frame)
-        N = jnp.hstack([jnp.ones((len(X), k), X.dtype), matmul(A[:, picks], frame)])
-        padded = problem.sample_weight is not None
-        return Wide(
-            weights, N, jnp.pad(omega, (k, 0)), padded, problem.intercept, A, mean, penalty, picks, frame
+    null_matters: ClassVar[bool] = False
+
+    @classmethod
+    def of(cls, design: Any, data: Data, model: Model) -> Self:
+        design, penalty = design.centred(), model.penalty
+        A, k, picks = design.A, len(design.free), jnp.zeros(0, int)
+        N, frame = jnp.ones((len(A), k), A.dtype), jnp.zeros((0, 0), A.dtype)
+        omega = frame
+        if penalty is not None:
+            diagonal = penalty._times(jnp.ones(design.size, data.dtype))
+            picks = jnp.argsort(frozen(diagonal) != 0)[:MOST_FREE]
+            free = diagonal[picks] == 0
+            B = frozen(jnp.sqrt(design.weights)[:, None] * A[:, picks] * free)
+            frame = (
+                graded_svd(B, column_sizes(B, frozen(design.centre[picks]) * free)).whitener * free[:, None]
+            )
+            N, omega = (
+                jnp.hstack([N, matmul(A[:, picks], frame)]),
+                matmul(adjoint(frame) * diagonal[picks], frame),
+            )
+        return cls(
+            design,
+            penalty,
+            data.count,
+            N,
+            jnp.pad(omega, (k, 0)),
+            data.sample_weight is not None,
+            picks,
+            frame,
         )
+
+    @property
+    def _diagonal(self) -> Float[Array, " d"]:
+        assert self.penalty is not None
+        return self.penalty._times(jnp.ones(self.design.size, self.weights.dtype))
 
     @property
     def prior(self) -> Float[Array, " d"] | float:
         """Ω⁻¹ on the penalized features, and 0 on the free."""
-        return 1.0 if self.penalty is None else safe_divide(1, self.penalty)
-
-    def block_at(self, A: Inexact[Array, "a d"]) -> Inexact[Array, "a k"]:
-        """The unpenalized functions at new, centred points."""
-        return jnp.hstack(
-            [jnp.ones((len(A), int(self.intercept)), A.dtype), matmul(A[:, self.picks], self.frame)]
-        )
+        return 1.0 if self.penalty is None else safe_divide(1, self._diagonal)
 
     def matrix(self) -> Array:
-        return matmul(self.A * self.prior, adjoint(self.A))
+        return matmul(self.design.A * self.prior, adjoint(self.design.A))
 
-    def _times(self, alpha: Array) -> Array:
-        return times(self.A, self.prior * adjoint_times(self.A, alpha))
+    def _coef(self, alpha: Array) -> Array:
+        return self.prior * self.design.adjoint(alpha)
 
-    def _gram(self, Y: Array | None) -> Gram:
-        M, hidden = super()._gram(Y)
-        return Gram(M, hidden + eps(hidden) * inner(self.mean, self.prior * self.mean))
-
-    def _without_svd(self, factors: Factors) -> Factors:
-        return factors.replace(extra=(jnp.array(False), jnp.zeros_like(self.A)))
-
-    def _by_cholesky(self, gram: Gram, lam: Array) -> tuple[Factors, Array]:
-        factors, condition = super()._by_cholesky(gram, lam)
-        return self._without_svd(factors), condition
-
-    def _by_spectrum(self, gram: Gram, filter: Filter, method: Method, rows: bool) -> Factors:
-        if method == "svd":
-            return self._by_svd()
-        factors = self._by_eigh(gram, cut=method == "gram")
-        if method == "gram":
-            return self._without_svd(factors)
-        condition = factors.floor / (NOISE * eps(factors.mu)) * factors.amplification(filter)
-        unsafe = anywhere(condition > gram_limit(factors.mu))
-        return lax.cond(unsafe, lambda: self._by_svd(), lambda: self._without_svd(factors))
-
-    def _by_svd(self) -> Factors:
-        Q, scale = self._Q, jnp.sqrt(jnp.asarray(self.prior, self.weights.dtype))
-        B = self._root[:, None] * self.A * scale
-        svd = graded_svd(B - linalg.outer_sum(Q, matmul(adjoint(B), Q)), column_sizes(B, self.mean * scale))
-        absent = self._shifted(jnp.zeros((len(B),) * 2, B.dtype), jnp.ones((), scale.dtype))
-        factors = svd.factors(*complete(svd.U, svd.kept, absent))
-        return factors.replace(extra=(jnp.array(True), (svd.V * svd.sigma).T * scale))
-
-    def _with_block(self, w: Array, beta: Array, offset: Array) -> Solution:
-        k = int(self.intercept)
-        w = w.at[..., self.picks].add(times(self.frame, beta[..., k:]))
-        intercept = offset + jnp.sum(beta[..., :k], -1) - matmul(w, self.mean)
-        return Solution(w, intercept, safe_sqrt(self.squared_norm(w)))
-
-    def _solution(self, alpha: Array, beta: Array, offset: Array) -> Solution:
-        return self._with_block(self.prior * adjoint_times(self.A, alpha), beta, offset)
-
-    def _polished(self, factors: Factors, Y: Array, gains: Array, offset: Array) -> Solution:
-        # Aᴴα cancels when columns differ widely in size; the right singular vectors do not.
-        by_svd, right = factors.extra
-        z = gains * factors.analyse(self._project(Y))
-        w = lax.cond(
-            by_svd,
-            lambda: matmul(z, right),
-            lambda: self.prior * adjoint_times(self.A, self._root * factors.synthesize(z)),
-        )
-        regress = adjoint(self.N) * self.weights
-        return self._with_block(w, times(regress, Y) - times(matmul(regress, self.A), w), offset)
-
-    def right(self, factors: Factors) -> Inexact[Array, "n d"]:
-        """The rows σₖvₖᵀ."""
-        by_svd, right = factors.extra
-        return jnp.where(by_svd, right, self.prior * adjoint_times(self.A, self._root * factors.basis.T))
-
-    def eigenvectors(self, factors: Factors) -> Array:
-        return self.right(factors).T * safe_divide(1, safe_sqrt(factors.mu))
-
-    def squared_norm(self, coef: Array) -> Float[Array, "*b"]:
-        return jnp.sum(abs2(coef) * (1 if self.penalty is None else self.penalty), -1)
+    def kernel_times(self, alpha: Array) -> Array:
+        return self.design.apply(self._coef(alpha))
 
     def status(self) -> Int[Array, ""]:
-        crowded = self.penalty is not None and jnp.sum(self.penalty == 0) > MOST_FREE
-        return worst(range_status(self.A + self.mean), flag(crowded, Status.TOO_MANY_FREE))
+        crowded = self.penalty is not None and jnp.sum(self._diagonal == 0) > MOST_FREE
+        return worst(super().status(), flag(crowded, Status.TOO_MANY_FREE))
+
+    def sums(self, Y: Array) -> Sums:
+        (M, cancelled), mean = super().sums(Y), self.design.centre
+        return Sums(M, cancelled + eps(cancelled) * inner(mean, self.prior * mean))
+
+    def conformed(self, factor: Any) -> Any:
+        return factor.replace(right=factor.right or Right(jnp.zeros_like(self.design.A), jnp.array(False)))
+
+    def _with_block(self, w: Array, beta: Array, level: Array) -> Solution:
+        k = len(self.design.free)
+        if self.penalty is not None:
+            w = w.at[..., self.picks].add(times(self.frame, beta[..., k:]))
+        intercept = level + jnp.sum(beta[..., :k] - self.design.removed(w), -1)
+        return Solution(w, intercept, safe_sqrt(self.squared_norm(w)))
+
+    def solution(self, alpha: Array, beta: Array, level: Array) -> Solution:
+        return self._with_block(self._coef(alpha), beta, level)
+
+    fitted = System.fitted
+
+    def _from_modes(self, factor: Any, Y: Array, level: Array, gains: Array) -> Solution:
+        """Aᴴα cancels when columns differ widely in size. The right singular vectors do not."""
+        z, right = gains * factor.analyse(self._reduced(Y)), getattr(factor, "right", None)
+        by_alpha = lambda: self._coef(self.root * factor.synthesize(z))  # noqa: E731
+        w = by_alpha() if right is None else lax.cond(right.known, lambda: matmul(z, right.rows), by_alpha)
+        regress = adjoint(self.N) * self.weights
+        return self._with_block(w, times(regress, Y) - times(matmul(regress, self.design.A), w), level)
+
+    def _ridge(self, factor: Any, Y: Array, level: Array, lam: Array) -> tuple[Solution, Array]:
+        solution, status = super()._ridge(factor, Y, level, lam)
+        value = frozen(self)._from_modes(factor, *frozen((Y, level, factor.resolvent(lam))))
+        return with_value(solution, value.replace(minimum=solution.minimum)), status
+
+    def filtered(self, factor: Spectral, Y: Array, gains: Array) -> Solution:
+        return self._from_modes(factor, *self.centre(Y), gains)
+
+    def at(self, rows: Inexact[Array, "a d"]) -> Inexact[Array, "a k"]:
+        ones = jnp.ones((len(rows), len(self.design.free)), rows.dtype)
+        return jnp.hstack([ones, matmul(self.design.at(rows)[:, self.picks], self.frame)])
+
+    def _right(self, factor: Spectral) -> Inexact[Array, "n d"]:
+        """The rows σₖvₖᵀ."""
+        rows = self._coef(self.root * factor.basis.T)
+        return rows if factor.right is None else jnp.where(factor.right.known, factor.right.rows, rows)
+
+    def _left_at(self, factor: Spectral, rows: Array) -> Array:
+        block = matmul(adjoint(self.N) * self.weights, self.design.A)
+        return matmul(self.design.at(rows) - matmul(self.at(rows), block), self._right(factor).T)
+
+    def eigenvectors(self, factor: Spectral) -> Array:
+        return self._right(factor).T * safe_divide(1, safe_sqrt(factor.mu))

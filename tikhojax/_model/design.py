@@ -1,4 +1,4 @@
-"""The space of functions that a method searches, seen through A: coefficients ↦ values at the rows.
+"""The design matrix A, which takes coefficients to values at the rows.
 
 A method that touches the data only through a `Design` serves linear and kernel models alike. Vectors lie
 along the last axis, and everything here may be differentiated.
@@ -6,17 +6,21 @@ along the last axis, and everything here may be differentiated.
 
 import abc
 import dataclasses
-from typing import Self
+from typing import ClassVar, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Inexact
+import numpy as np
+from jaxtyping import Array, Bool, Float, Inexact, Int
 
-from .._base.derivatives import frozen, with_value
+from .._base.derivatives import frozen, known
+from .._base.status import Status, flag, worst
 from .._numerics import blocks, linalg
 from .._numerics.linalg import adjoint_times, matmul, safe_divide, safe_sqrt, times
-from .._numerics.operator import Operator
-from .problem import Problem
+from .._numerics.operator import ArrayOperator, Operator, refusal
+from .data import Data
+from .model import Model
 
 
 class Free(eqx.Module):
@@ -25,22 +29,28 @@ class Free(eqx.Module):
     basis: Float[Array, "k n"]
     lines: Float[Array, "k 2"]  # The intercept and the slope of each.
     weights: Float[Array, " n"]
+    uniform: bool = eqx.field(static=True, default=False)  # Whether the weights are known to be equal.
 
     @staticmethod
-    def of(problem: Problem) -> "Free":
-        p = problem.weights
-        basis, lines = jnp.ones((1, len(p)), p.dtype), jnp.eye(1, 2, dtype=p.dtype)
-        if problem.kernel is not None and problem.kernel._leaves_lines_free():
-            mean = blocks.weighted_mean(problem.X, p)[0]
-            x = problem.X[:, 0] - mean
-            slope = safe_divide(1, safe_sqrt(jnp.sum(p * x**2)))
-            return Free(
-                jnp.vstack([basis, slope * x]), jnp.vstack([lines, jnp.stack([-mean * slope, slope])]), p
-            )
-        return Free(basis[: problem.intercept], lines[: problem.intercept], p)
+    def of(data: Data, model: Model) -> "Free":
+        p, k = data.weights, int(model.intercept)
+        free = Free(
+            jnp.ones((k, len(p)), p.dtype), jnp.eye(k, 2, dtype=p.dtype), p, data.sample_weight is None
+        )
+        if model.kernel is None or not model.kernel._leaves_lines_free():
+            return free
+        mean = free.mean(data.X)[0]
+        x = data.X[:, 0] - mean
+        slope = safe_divide(1, safe_sqrt(jnp.sum(p * x**2)))
+        lines = jnp.vstack([free.lines, jnp.stack([-mean * slope, slope])])
+        return dataclasses.replace(free, basis=jnp.vstack([free.basis, slope * x]), lines=lines)
 
     def __len__(self) -> int:
         return len(self.basis)
+
+    def mean(self, X: Inexact[Array, "n d"]) -> Inexact[Array, " d"]:
+        """The weighted mean of the rows."""
+        return blocks.weighted_mean(X, self.weights, self.uniform)
 
     def apply(self, b: Inexact[Array, "*b k"]) -> Inexact[Array, "*b n"]:
         """The values at the rows."""
@@ -63,8 +73,23 @@ class Free(eqx.Module):
 
     def line(self, b: Inexact[Array, "*b k"]) -> tuple[Inexact[Array, "*b"], Inexact[Array, "*b"] | None]:
         """The intercept, and the slope if there is one."""
+        if len(self) < 2:
+            return jnp.sum(b, -1), None
         intercept, slope = (jnp.sum(b * column, -1) for column in self.lines.T)
-        return intercept, slope if len(self) == 2 else None
+        return intercept, slope
+
+    @property
+    def abscissae(self) -> Float[Array, " n"]:
+        """A spline's inputs. If they are all the same, 0 serves, since the slope is then 0."""
+        return safe_divide(self.basis[1] - self.lines[1, 0], self.lines[1, 1])
+
+    def at(self, X: Inexact[Array, "a d"]) -> Inexact[Array, "a k"]:
+        """The values at new rows."""
+        return (
+            self.lines[:, 0] + X[:, :1] * self.lines[:, 1]
+            if len(self) == 2
+            else jnp.ones_like(X[:, : len(self)])
+        )
 
 
 class Design(eqx.Module):
@@ -72,20 +97,29 @@ class Design(eqx.Module):
 
     free: Free
 
-    @staticmethod
-    def of(problem: Problem) -> "Design":
-        """The space of a cleaned problem. Its `penalty` and `prior_mean` play no part."""
-        free = Free.of(problem)
-        if problem.matrix_free:
-            return OperatorDesign(free, problem.X, False)
-        if problem.kernel is None:
-            return Dense(free, problem.design(), None)
-        # A spline's kernel is positive only once its lines are projected out.
-        return KernelDesign(free, problem.kernel_matrix(), len(free) == 2)
+    held: ClassVar[bool] = False  # Whether the entries are at hand.
+    dual: ClassVar[bool] = False  # Whether there is a coefficient for each row.
+
+    @classmethod
+    @abc.abstractmethod
+    def of(cls, data: Data, model: Model) -> Self:
+        """The design of cleaned data. The model's penalty plays no part."""
 
     @property
     def weights(self) -> Float[Array, " n"]:
         return self.free.weights
+
+    @property
+    def dtype(self) -> np.dtype:
+        """That of the entries, which may be complex."""
+        return jax.eval_shape(
+            lambda design: design.apply(jnp.zeros(design.size, design.weights.dtype)), self
+        ).dtype
+
+    @property
+    def entries(self) -> Inexact[Array, "n m"] | None:
+        """A itself, for a linear model that holds it."""
+        return None
 
     @property
     @abc.abstractmethod
@@ -100,43 +134,96 @@ class Design(eqx.Module):
     def adjoint(self, r: Inexact[Array, "*b n"]) -> Inexact[Array, "*b m"]:
         """A*r, with ⟨A*r, w⟩ = rᴴAw. So the mean loss has the gradient `adjoint(weights * ℓ′)`."""
 
-    @abc.abstractmethod
+    def gradient(self, Y: Inexact[Array, "t n"] | None, w: Inexact[Array, "*b m"] | None) -> Array:
+        """A*P(Aw − y), where None stands for zero: half the gradient of the mean squared residual."""
+        return self.adjoint(self.weights * ((0 if w is None else self.apply(w)) - (0 if Y is None else Y)))
+
     def inner(self, a: Inexact[Array, "*#b m"], b: Inexact[Array, "*#b m"]) -> Float[Array, "*b"]:
         """The real inner product ⟨a, b⟩ whose norm is penalized."""
+        return linalg.inner(a, b)
 
-    @abc.abstractmethod
+    def norm(self, w: Inexact[Array, "*b m"]) -> Float[Array, "*b"]:
+        return safe_sqrt(self.inner(w, w))
+
+    def gram(self, D: Float[Array, " n"] | None = None) -> Inexact[Array, "m m"]:
+        """AᴴDA, where D is the diagonal given, or the weights."""
+        raise refusal("a Gram matrix")
+
     def row_gram(self) -> Inexact[Array, "n n"]:
         """AA*, the inner products between rows."""
+        raise refusal("a Gram matrix")
+
+    def at(self, rows: Inexact[Array, "a m"]) -> Inexact[Array, "a m"]:
+        """New rows of the uncentred design, centred as these are."""
+        raise refusal("this call")
+
+    def rotated(self, W: Inexact[Array, "m m"]) -> "Design":
+        """The design AW."""
+        raise refusal("this call")
+
+    def row_forms(self, H: Inexact[Array, "m m"]) -> Float[Array, " n"]:
+        """aHaᴴ for each row a."""
+        raise refusal("a leverage")
 
     @abc.abstractmethod
     def magnitude(self) -> Float[Array, ""]:
         """The size of the largest entry of the data, frozen. It is not finite if any entry is not."""
 
+    def status(self) -> Int[Array, ""]:
+        return range_status(self.magnitude())
+
     @abc.abstractmethod
     def centred(self) -> Self:
-        """This space with the free functions projected out of every Aw."""
+        """This design with the free functions projected out of every Aw."""
 
     @abc.abstractmethod
     def removed(self, w: Inexact[Array, "*b m"]) -> Inexact[Array, "*b k"]:
         """The free coordinates that centring takes out of Aw. Subtract them to predict with w itself."""
 
     def admit(self, w: Inexact[Array, "*b m"]) -> Inexact[Array, "*b m"]:
-        """A user's coefficients as a member of this space."""
+        """A user's coefficients as a member of this space of functions."""
         return w
 
-    def norm(self, w: Inexact[Array, "*b m"]) -> Float[Array, "*b"]:
-        return safe_sqrt(self.inner(w, w))
+
+def out_of_range(size: Float[Array, "*s"]) -> Bool[Array, "*s"]:
+    """Where the square of a size leaves too little room to compute in."""
+    info = jnp.finfo(size.dtype)
+    return (size > float(info.max * info.eps) ** 0.5) | (size > 0) & (
+        size < float(info.tiny / info.eps) ** 0.5
+    )
+
+
+def range_status(size: Float[Array, ""]) -> Int[Array, ""]:
+    """The status of data whose largest entry has this size."""
+    return worst(flag(~jnp.isfinite(size), Status.BAD_DATA), flag(out_of_range(size), Status.OUT_OF_RANGE))
 
 
 class Dense(Design):
-    """f = Xw, with the Euclidean norm of w."""
+    """A = X − mean, held. Its Gram matrix is summed from X itself, so that needs no centred copy."""
 
+    X: Inexact[Array, "n m"]
+    mean: Inexact[Array, " m"] | None
     A: Inexact[Array, "n m"]
-    mean: Inexact[Array, " m"] | None  # What centring has taken from each row.
+
+    held: ClassVar[bool] = True
+
+    @classmethod
+    def of(cls, data: Data, model: Model) -> Self:
+        X = data.X if model.features is None else model.features._mix(model.features._columns(data.X))
+        return cls(Free.of(data, model), X, None, X)
 
     @property
     def size(self) -> int:
-        return self.A.shape[1]
+        return self.X.shape[1]
+
+    @property
+    def entries(self) -> Array:
+        return self.A
+
+    @property
+    def centre(self) -> Inexact[Array, " m"]:
+        """What centring has taken from each row."""
+        return jnp.zeros(self.size, self.X.dtype) if self.mean is None else self.mean
 
     def apply(self, w: Array) -> Array:
         return times(self.A, w)
@@ -144,59 +231,70 @@ class Dense(Design):
     def adjoint(self, r: Array) -> Array:
         return adjoint_times(self.A, r)
 
-    def inner(self, a: Array, b: Array) -> Array:
-        return linalg.inner(a, b)
+    def gradient(self, Y: Array | None, w: Array | None) -> Array:
+        if w is None or w.size <= self.size**2:
+            return super().gradient(Y, w)
+        # With more vectors than columns, AᴴPA is the cheaper.
+        return times(_gram((self.A, self.weights)), w) + (0 if Y is None else super().gradient(Y, None))
 
-    def gram(self, D: Float[Array, " n"] | None = None) -> Inexact[Array, "m m"]:
-        """AᴴDA, where D is the diagonal given, or the weights."""
+    def gram(self, D: Array | None = None) -> Array:
         D = self.weights if D is None else D
-        X, p = frozen((self.A, D))
-        value, _ = blocks.gram(X, jnp.zeros(self.size, X.dtype), p, jnp.zeros((0, len(X)), X.dtype))
-        return with_value(matmul(linalg.adjoint(self.A) * D, self.A), value)
+        X, centre, p = frozen((self.X, self.centre, D))
+        return known(_gram, (self.A, D), blocks.gram(X, centre, p, jnp.zeros((0, len(X)), X.dtype))[0])
 
     def row_gram(self) -> Array:
         return matmul(self.A, linalg.adjoint(self.A))
 
+    def at(self, rows: Array) -> Array:
+        return rows - self.centre
+
+    def rotated(self, W: Array) -> "Dense":
+        A = matmul(self.A, W)
+        return Dense(self.free, A, None, A)
+
+    def row_forms(self, H: Array) -> Array:
+        return linalg.inner(self.A, matmul(self.A, H))
+
     def magnitude(self) -> Array:
-        return jnp.max(jnp.abs(frozen(self.A)))
+        # NaN shows in a mean, and may not in a maximum. That spares a pass over X.
+        X, mean = frozen((self.X, matmul(self.weights, self.X) if self.mean is None else self.mean))
+        return jnp.max(jnp.abs(X)) + jnp.sum(0 * jnp.abs(mean))
 
     def centred(self) -> Self:
         if self.mean is not None or not len(self.free):
             return self
-        mean = blocks.weighted_mean(self.A, self.weights)
-        return dataclasses.replace(self, A=self.A - mean, mean=mean)
+        mean = self.free.mean(self.X)
+        return dataclasses.replace(self, mean=mean, A=self.X - mean)
 
     def removed(self, w: Array) -> Array:
         if self.mean is None:
             return jnp.zeros((*w.shape[:-1], len(self.free)), w.dtype)
-        return jnp.sum(self.mean * w, -1, keepdims=True)
+        return times(self.mean[None], w)
 
 
-class OperatorDesign(Design):
-    """f = Xw, where X is known only by its products."""
+def _gram(args: tuple[Inexact[Array, "n m"], Float[Array, " n"]]) -> Inexact[Array, "m m"]:
+    A, D = args
+    return matmul(linalg.adjoint(A) * D, A)
 
-    X: Operator
+
+class Implicit(Design):
+    """A design that is centred by projecting each product, since its entries cannot be changed."""
+
     projected: bool = eqx.field(static=True)
 
-    @property
-    def size(self) -> int:
-        return self.X.shape[1]
+    @abc.abstractmethod
+    def times(self, w: Inexact[Array, "*b m"]) -> Inexact[Array, "*b n"]:
+        """The product with the uncentred matrix."""
+
+    @abc.abstractmethod
+    def adjoint_times(self, r: Inexact[Array, "*b n"]) -> Inexact[Array, "*b m"]:
+        """The product with its conjugate transpose."""
 
     def apply(self, w: Array) -> Array:
-        f = self.X.apply(w)
-        return self.free.remove(f) if self.projected else f
+        return self.free.remove(self.times(w)) if self.projected else self.times(w)
 
-    def adjoint(self, r: Array) -> Array:
-        return self.X.adjoint(self.free.balance(r) if self.projected else r)
-
-    def inner(self, a: Array, b: Array) -> Array:
-        return linalg.inner(a, b)
-
-    def row_gram(self) -> Array:
-        raise self.X.refusal("a Gram matrix")
-
-    def magnitude(self) -> Array:
-        return self.X.magnitude()
+    def _balanced(self, r: Array) -> Array:
+        return self.free.balance(r) if self.projected else r
 
     def centred(self) -> Self:
         return dataclasses.replace(self, projected=True)
@@ -204,43 +302,31 @@ class OperatorDesign(Design):
     def removed(self, w: Array) -> Array:
         if not (self.projected and len(self.free)):
             return jnp.zeros((*w.shape[:-1], len(self.free)), w.dtype)
-        return times(jnp.conj(self.X.adjoint(self.free.basis * self.weights)), w)
+        return times(jnp.conj(self.adjoint_times(self.free.basis * self.weights)), w)
 
 
-class KernelDesign(Design):
-    """f = Kα, with norm² αᴴKα."""
+class OperatorDesign(Implicit):
+    """A = X, known only by its products."""
 
-    K: Inexact[Array, "n n"]
-    projected: bool = eqx.field(static=True)
+    X: Operator
+
+    @classmethod
+    def of(cls, data: Data, model: Model) -> Self:
+        X = data.X if isinstance(data.X, Operator) else ArrayOperator(data.X.shape, data.X)
+        return cls(Free.of(data, model), False, X)
 
     @property
     def size(self) -> int:
-        return len(self.K)
+        return self.X.shape[1]
 
-    def apply(self, w: Array) -> Array:
-        f = times(self.K, w)
-        return self.free.remove(f) if self.projected else f
+    def times(self, w: Array) -> Array:
+        return self.X.apply(w)
+
+    def adjoint_times(self, r: Array) -> Array:
+        return self.X.adjoint(r)
 
     def adjoint(self, r: Array) -> Array:
-        return self.free.balance(r) if self.projected else r
-
-    def inner(self, a: Array, b: Array) -> Array:
-        return linalg.inner(a, times(self.K, b))
-
-    def row_gram(self) -> Array:
-        return self.free.remove(self.free.remove(self.K).T).T if self.projected else self.K
+        return self.X.adjoint(self._balanced(r))
 
     def magnitude(self) -> Array:
-        return jnp.max(jnp.abs(frozen(self.K)))
-
-    def centred(self) -> Self:
-        return dataclasses.replace(self, projected=True)
-
-    def removed(self, w: Array) -> Array:
-        if not self.projected:
-            return jnp.zeros((*w.shape[:-1], len(self.free)), w.dtype)
-        return times(matmul(self.free.basis * self.weights, self.K), w)
-
-    def admit(self, w: Array) -> Array:
-        w = jnp.where(self.weights > 0, w, 0)
-        return self.free.balance(w) if len(self.free) == 2 else w
+        return self.X.magnitude()

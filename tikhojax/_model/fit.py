@@ -1,5 +1,6 @@
 """What every solver returns."""
 
+import abc
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
@@ -12,53 +13,72 @@ import numpy as np
 from jaxtyping import Array, Float, Inexact, Int
 
 from .._base import arrays
+from .._base.derivatives import frozen
 from .._base.jit import compiled
-from .._base.status import Status, describe, flag, is_bad, poison, report, worst
+from .._base.status import Status, describe, first, flag, is_bad, poison, report
 from .._numerics import blocks
 from .._numerics.linalg import times
-from .._numerics.operator import Operator, as_operator, is_operator
+from .._numerics.operator import Operator, as_operator, is_operator, refusal
 from ..features import FeatureMap
 from ..kernels import Kernel, Precomputed
-from .problem import Problem, apply_features, apply_kernel, as_inputs
+from .checks import as_inputs
+from .data import Data
+from .model import Model, linear_values
 
-_BLOCK = 2**22  # `predict` holds this many entries of a kernel or feature matrix at once.
+_BLOCK = 2**22  # `predict_std` holds this many entries of a kernel or feature matrix at once.
 
 
-class Model(eqx.Module):
+class Posterior(eqx.Module):
+    """What `predict_std` needs, for the solvers that offer it."""
+
+    @abc.abstractmethod
+    def std(
+        self,
+        predictor: "Predictor",
+        X: Inexact[Array, "k d"],
+        lam: Array,
+        minimum: Array,
+        noise: Array | None,
+    ) -> Float[Array, "*#path #t k"]:
+        """The standard deviation of f at the rows of X."""
+
+
+class Predictor(eqx.Module):
     """What `predict` needs besides coefficients. All entries of a path share one."""
 
     kernel: Kernel | None
     features: FeatureMap | None
     inputs: Array | None  # A kernel's training inputs. For a precomputed one, which columns count.
-    posterior: Any  # What `predict_std` needs, for the solvers that offer it.
+    posterior: Posterior | None
     mapped: Array  # A scalar, so that its axes are the ones that `vmap` has put on every leaf.
     columns: int = eqx.field(static=True)
 
     @staticmethod
-    def of(problem: Problem, posterior: Any = None) -> "Model":
-        inputs = None if problem.kernel is None else problem.weights > 0 if problem.precomputed else problem.X
-        features, columns = problem.inputs
-        return Model(problem.kernel, features, inputs, posterior, jnp.zeros((), bool), columns)
+    def of(data: Data, model: Model, posterior: Posterior | None = None) -> "Predictor":
+        inputs = None if model.kernel is None else data.weights > 0 if data.pairwise else data.X
+        features, columns = model.features, data.X.shape[1]
+        if data.summarized is not None:
+            features, columns = data.summarized.features, data.summarized.columns
+        features = None if features is None else features._ready()
+        return Predictor(model.kernel, features, inputs, posterior, jnp.zeros((), bool), columns)
 
     def design(self, X: Inexact[Array, "k d"]) -> Inexact[Array, "k m"]:
         """The matrix that multiplies `coef`."""
         if self.kernel is None or self.inputs is None:
-            return X if self.features is None else apply_features(self.features, X)
+            return X if self.features is None else self.features._mix(self.features._columns(X))
         if isinstance(self.kernel, Precomputed):
             return jnp.where(self.inputs | jnp.isfinite(X), X, 0)
-        return apply_kernel(self.kernel, X, self.inputs)
+        return self.kernel._checked(X, self.inputs)
 
-    def apply(self, X: Any, coef: Inexact[Array, "*b m"]) -> Inexact[Array, "*b k"]:
-        """The design times each vector of coefficients, a block of rows at a time."""
-        if isinstance(X, Operator):
-            return X.apply(coef)
-        if self.kernel is None and self.features is None:
-            return times(X, coef)
-        rows = max(min(_BLOCK // coef.shape[-1], blocks.rows_for(coef.shape[-1])), 1)
-        values = (
-            (lambda X: times(self.design(X), coef)) if self.features is None else self.features._times(coef)
-        )
-        return jnp.moveaxis(blocks.each(lambda X: jnp.moveaxis(values(X), -1, 0), X, size=rows), 0, -1)
+    def values(self, X: Any, solution: "Solution") -> Inexact[Array, "*path t k"]:
+        """f at the rows of X, which are taken a block at a time."""
+        coef = solution.coef
+        if self.kernel is None:
+            f = linear_values(self.features, X, coef)
+        else:
+            f = blocks.each_row(lambda X: times(self.design(X), coef), X, coef.shape[-1])
+        f = f + solution.intercept[..., None]
+        return f if solution.slope is None else f + solution.slope[..., None] * X[:, 0]
 
 
 class Fit(eqx.Module):
@@ -88,7 +108,7 @@ class Fit(eqx.Module):
     objective: Float[Array, "..."] | None
     slope: Inexact[Array, "..."] | None
     _misfit: Float[Array, "..."] | None
-    _model: Model
+    _model: Predictor
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -153,7 +173,7 @@ class Fit(eqx.Module):
                 "method='cholesky'."
             )
         if is_operator(X):
-            raise as_operator(X, "X").refusal("`predict_std`")
+            raise refusal("`predict_std`")
         if noise is not None:
             noise = arrays.as_real(noise, "noise", self.norm.dtype)
             if noise.shape not in ((), self.norm.shape[len(self.shape) :]):
@@ -174,7 +194,7 @@ class Fit(eqx.Module):
         X = (as_operator if is_operator(X) else as_inputs)(X, "X", self.coef.dtype)
         model = self._model
         if isinstance(X, Operator) and not (model.features is None and model.kernel is None):
-            raise X.refusal("a model with `kernel` or `features`")
+            raise refusal("a model with `kernel` or `features`")
         if X.shape[1] != self._model.columns:
             raise ValueError(
                 f"`X` must have {self._model.columns} columns, as in training; got shape {X.shape}."
@@ -196,20 +216,19 @@ def _on_each_model(function: Callable[..., Array], fit: Fit, *args: Any) -> Arra
 
 def _predict(fit: Fit, X: Inexact[Array, "k d"]) -> Inexact[Array, "..."]:
     axis = len(fit.shape)
-    f = fit._model.apply(X, jnp.moveaxis(fit.coef, axis, -1)) + fit.intercept[..., None]
-    if fit.slope is not None:
-        f = f + fit.slope[..., None] * X[:, 0]
-    return jnp.moveaxis(f, -1, axis)
+    solution = Solution(jnp.moveaxis(fit.coef, axis, -1), fit.intercept, fit.norm, fit.slope)
+    return jnp.moveaxis(fit._model.values(X, solution), -1, axis)
 
 
 def _predict_std(fit: Fit, X: Inexact[Array, "k d"], noise: Array | None) -> Float[Array, "..."]:
-    assert fit._misfit is not None
-    lam, misfit = (x.reshape(*fit.shape, -1, 1) for x in (fit.lam, fit._misfit))
+    posterior = fit._model.posterior
+    assert fit._misfit is not None and posterior is not None
+    lam, minimum = (x.reshape(*fit.shape, -1, 1) for x in (fit.lam, fit._misfit))
     noise = None if noise is None else poison(noise, noise < 0).reshape(-1, 1)
 
     def some(X: Array) -> Array:
-        std = fit._model.posterior.std(fit._model, X, lam, misfit, noise)
-        return jnp.moveaxis(jnp.broadcast_to(std, (*misfit.shape[:-1], len(X))), -1, 0)
+        std = posterior.std(fit._model, X, lam, minimum, noise)
+        return jnp.moveaxis(jnp.broadcast_to(std, (*minimum.shape[:-1], len(X))), -1, 0)
 
     # The posterior of a kernel or of a wide X factors anew for each block, so its blocks are large.
     side = fit.coef.shape[len(fit.shape)]
@@ -224,34 +243,36 @@ class Solution(eqx.Module):
     intercept: Inexact[Array, "*path t"]  # Likewise.
     norm: Float[Array, "*path t"]
     slope: Inexact[Array, "*path t"] | None = None
-    misfit: Float[Array, "*path t"] | None = None  # What a posterior estimates the noise from.
+    # The objective there, from which a posterior estimates the noise. For a `Dual` system, over λ.
+    minimum: Float[Array, "*path t"] | None = None
 
     def replace(self, **changes: Any) -> "Solution":
         return dataclasses.replace(self, **changes)
 
 
 def assemble(
-    problem: Problem,
+    data: Data,
+    model: Model,
     solution: Solution,
     lam: Float[Array, "..."],
     status: Int[Array, "*path"],
     *,
-    one_target: bool,
+    coupled: bool = False,
     objective: Float[Array, "..."] | None = None,
-    posterior: Any = None,
+    posterior: Posterior | None = None,
 ) -> Fit:
     """The Fit of a solution: the prior mean added back, bad entries made NaN, overflow flagged.
 
-    `lam` and `objective` are taken as they are.
+    `lam` and `objective` are taken as they are. If `coupled`, the targets of the solution are classes.
     """
-    coef = solution.coef if problem.prior_mean is None else solution.coef + problem.prior_mean
+    coef = solution.coef if model.prior_mean is None else solution.coef + model.prior_mean
     status = jnp.broadcast_to(status, coef.shape[:-2])
-    finite = jnp.all(jnp.isfinite(coef), (-2, -1)) & jnp.all(jnp.isfinite(solution.intercept), -1)
-    status = worst(status, flag(~finite & (status == Status.OK), Status.OUT_OF_RANGE))
+    finite = jnp.sum(0 * frozen(coef + solution.intercept[..., None]), (-2, -1)) == 0
+    status = first(status, flag(~finite, Status.OUT_OF_RANGE))
 
-    parts = coef.mT, solution.intercept, solution.norm, solution.slope, solution.misfit
-    if one_target:
+    parts = coef.mT, solution.intercept, solution.norm, solution.slope, solution.minimum
+    if data.one_target and not coupled:
         parts = jax.tree.map(lambda x: x[..., 0], parts)
-    (coef, intercept, norm, slope, misfit), objective = poison((parts, objective), is_bad(status))
-    lam, model = arrays.cast(lam, problem.dtype), Model.of(problem, posterior)
-    return Fit(coef, intercept, lam, norm, status, objective, slope, misfit, model)
+    (coef, intercept, norm, slope, minimum), objective = poison((parts, objective), is_bad(status))
+    lam, predictor = arrays.cast(lam, data.dtype), Predictor.of(data, model, posterior)
+    return Fit(coef, intercept, lam, norm, status, objective, slope, minimum, predictor)

@@ -1,12 +1,10 @@
 """A summary as an ordinary problem: a few weighted rows that have the data's mean and covariance."""
 
-import dataclasses
-from typing import Any, ClassVar
+from typing import Any
 
-import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Inexact, Int
+from jaxtyping import Array, Inexact
 
 from .._base import arrays
 from .._base.derivatives import first_order, frozen, with_value
@@ -14,45 +12,14 @@ from .._base.jit import compiled
 from .._base.status import Status, is_bad
 from .._numerics import linalg
 from .._numerics.linalg import abs2, adjoint, matmul, safe_divide
-from ..features import FeatureMap, _Expansion
-from .problem import Problem, prepare
+from .checks import prepare
+from .data import Data, Summarized
+from .model import Model
 from .summary import Summary
 
 
-class Summarized(Problem):
-    """X holds the stand-in rows, which have been through the feature map already."""
-
-    rows: Any = None
-    verdict: Any = None
-    mapping: FeatureMap | None = None
-    columns: int = eqx.field(static=True, default=0)
-
-    summarized: ClassVar[bool] = True
-
-    def require_rows(self, what: str) -> None:
-        raise ValueError(
-            f"{what} cannot be combined with a Summary as `X`: it needs the rows, and a Summary keeps only "
-            "their mean and covariance. That serves the squared loss, with GCV, Evidence or Holdout."
-        )
-
-    @property
-    def count(self) -> Array:
-        return self.rows
-
-    @property
-    def inputs(self) -> tuple[FeatureMap | None, int]:
-        return self.mapping, self.columns
-
-    def cleaned(self) -> Problem:
-        self = arrays.cast(self, self.dtype)
-        return self.replace(mapping=self.mapping._ready()) if isinstance(self.mapping, _Expansion) else self
-
-    def status(self, *data: Array) -> Int[Array, ""]:
-        return jnp.where(self.verdict == Status.OK, super().status(*data), self.verdict)
-
-
-def stand_in(summary: Summary, y: Any, **options: Any) -> tuple[Problem, Inexact[Array, "n *t"]]:
-    """The problem and the targets of a call that was given a summary."""
+def stand_in(summary: Summary, y: Any, **options: Any) -> tuple[Data, Model]:
+    """The data and the model of a call that was given a summary."""
     if y is not None:
         raise ValueError("With a Summary as `X`, `y` must be None: the summary holds the targets.")
     for name in ("sample_weight", "features"):
@@ -63,10 +30,6 @@ def stand_in(summary: Summary, y: Any, **options: Any) -> tuple[Problem, Inexact
             "`kernel` cannot be combined with a Summary as `X`. Give `summarize` "
             "features=tj.features.Nystrom(kernel, centers) instead."
         )
-    if options.get("method") == "cg":
-        raise ValueError(
-            "`method='cg'` cannot be combined with a Summary as `X`, which is small enough to factor."
-        )
     if summary._penalty is not None:
         if options.get("penalty") is not None:
             raise ValueError("`penalty` was given to `summarize` already, and cannot be given again.")
@@ -75,12 +38,9 @@ def stand_in(summary: Summary, y: Any, **options: Any) -> tuple[Problem, Inexact
         options["intercept"] = True
 
     X, y, weights, verdict = _rows(summary._single())
-    problem = prepare(X, y, sample_weight=weights, **options)
-    fields = {field.name: getattr(problem, field.name) for field in dataclasses.fields(problem)}
-    known: dict[str, Any] = dict(
-        rows=frozen(summary.count), verdict=verdict, mapping=summary._features, columns=summary._columns
-    )
-    return Summarized(**fields, **known), y
+    data, model = prepare(X, y, sample_weight=weights, **options)
+    summarized = Summarized(frozen(summary.count), verdict, summary._features, summary._columns)
+    return data.replace(y=y, summarized=summarized), model
 
 
 @compiled()

@@ -11,17 +11,20 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Inexact, Int
 
-from .._base import arrays
-from .._base.derivatives import frozen, with_value
+from .._base import arrays, limit
+from .._base.derivatives import frozen, known, with_value
 from .._base.jit import compiled
-from .._base.status import Status, flag, report, worst
+from .._base.status import Status, first, flag, report, worst
 from .._numerics import blocks, linalg
 from .._numerics.linalg import adjoint, matmul, safe_divide
+from .._numerics.operator import Operator, refusal
 from .._numerics.roots import accurate_root
-from ..features import FeatureMap, _Expansion
+from ..features import FeatureMap
 from ..penalties import Penalty
-from .expanded import expanded
-from .problem import Problem, apply_features, as_targets, prepare, range_status
+from .checks import prepare, with_targets
+from .data import Data
+from .design import range_status
+from .model import Model
 
 _BATCH = 2**23  # Host arrays go to the device in batches of about this many entries.
 
@@ -78,8 +81,8 @@ class Summary(eqx.Module):
         return with_value(self._root, matmul(adjoint(R), R))
 
     def __repr__(self) -> str:
-        known = not arrays.is_traced(self.count) and np.ndim(self.count) == 0
-        rows = f"{float(self.count):,.0f}" if known else "some"
+        concrete = not arrays.is_traced(self.count) and np.ndim(self.count) == 0
+        rows = f"{float(self.count):,.0f}" if concrete else "some"
         return (
             f"Summary of {rows} rows, with X of {self._columns} columns and y of shape {self._targets} each"
         )
@@ -118,49 +121,59 @@ def _merge(a: Summary, b: Summary) -> tuple[Summary, Array]:
     return dataclasses.replace(a, count=a.count + b.count, status=status, **changes), same
 
 
+def _row(features: FeatureMap | None, X: Array, Y: Array) -> Inexact[Array, "n k"]:
+    return jnp.hstack([X if features is None else features._columns(X), Y])
+
+
+def _mixed(features: FeatureMap | None, d: int, Z: Inexact[Array, "n k"]) -> Inexact[Array, "n k"]:
+    return Z if features is None else jnp.hstack([features._mix(Z[:, :d]), Z[:, d:]])
+
+
+def _covariance(d: int, size: int, args: tuple) -> Inexact[Array, "k k"]:
+    features, p, X, Y, origin, offset = args
+
+    def scatter(p: Array, X: Array, Y: Array) -> Array:
+        Z = _mixed(features, d, _row(features, X, Y) - origin - offset)
+        return matmul(adjoint(Z) * p, Z)
+
+    return blocks.total(scatter, p, X, Y, size=size)
+
+
 @compiled()
-def _summarize(problem: Problem, y: Array) -> Summary:
-    given, n = arrays.cast(problem, problem.dtype), len(problem.X)
-    s = jnp.ones(n, problem.dtype) if given.sample_weight is None else given.sample_weight
+def _summarize(data: Data, given: Model) -> Summary:
+    data, given = arrays.cast((data, given), data.dtype)
+    assert data.y is not None
+    s, targets = (
+        jnp.ones(len(data), data.dtype) if data.sample_weight is None else data.sample_weight,
+        data.y.shape[1:],
+    )
     empty = jnp.all(s == 0)  # A batch that is all padding is no fault, so it is summarized as zeros.
-    if given.sample_weight is not None:
-        problem = given.replace(X=jnp.where(empty, 0, given.X), sample_weight=jnp.where(empty, 1, s))
-        y = jnp.where(empty, 0, y)
-    problem = problem.cleaned()
-    X, Y, p, features = problem.X, problem.targets(y).T, problem.weights, problem.features
-    size, d = blocks.rows_for(problem.width + Y.shape[1]), problem.width
+    if data.sample_weight is not None:
+        data = Data(jnp.where(empty, 0, data.X), jnp.where(empty, 0, data.y), jnp.where(empty, 1, s))
+    model = given.ready()
+    data = model.clean(data)
+    X, Y, p, features = data.X, data.Y.T, data.weights, model.features
+    size, d = blocks.rows_for(model.width + Y.shape[1]), model.width
     unit = frozen(2 ** jnp.floor(jnp.log2(jnp.max(jnp.abs(Y), 0))))  # So that y's squares stay in range.
     unit = jnp.concatenate([jnp.ones(d, p.dtype), jnp.where(unit > 0, unit, 1)])
 
-    def row(features: FeatureMap | None, X: Array, Y: Array) -> Array:
-        if features is not None:
-            X = features._columns(X) if isinstance(features, _Expansion) else apply_features(features, X)
-        return jnp.hstack([X, Y])
+    origin = _row(frozen(features), blocks.heaviest(X, p), blocks.heaviest(Y, p))
+    offset = blocks.total(lambda p, X, Y: matmul(p[None], _row(features, X, Y) - origin), p, X, Y, size=size)
+    centred = lambda X, Y: (_row(frozen(features), X, Y) - origin - frozen(offset)) / unit  # noqa: E731
+    rows = frozen((p, Y.T[:0], X, Y))
+    rough = blocks.gram_of(centred, *rows, size=size)[0]
+    R = frozen(_mixed(features, d, accurate_root(centred, rough, *rows, size=size)[0] * unit))
+    root = known(functools.partial(_covariance, d, size), (features, p, X, Y, origin, offset), R)
 
-    def mix(Z: Array) -> Array:
-        return jnp.hstack([features._mix(Z[:, :d]), Z[:, d:]]) if isinstance(features, _Expansion) else Z
-
-    def scatter(p: Array, X: Array, Y: Array) -> Array:
-        Z = mix(row(features, X, Y) - origin - offset)
-        return matmul(adjoint(Z) * p, Z)
-
-    origin = row(frozen(features), blocks.heaviest(X, p), blocks.heaviest(Y, p))
-    offset = blocks.total(lambda p, X, Y: matmul(p[None], row(features, X, Y) - origin), p, X, Y, size=size)
-    centred = lambda X, Y: (row(frozen(features), X, Y) - origin - frozen(offset)) / unit  # noqa: E731
-    data = frozen((p, Y.T[:0], X, Y))
-    rough = blocks.gram_of(centred, *data, size=size)[0]
-    R = frozen(mix(accurate_root(centred, rough, *data, size=size)[0] * unit))
-    root = with_value(blocks.total(scatter, p, X, Y, size=size), R)
-
-    status = worst(problem.status(Y), range_status(X))
-    status = jnp.where(status == Status.OK, flag(~arrays.all_finite(offset), Status.BAD_DATA), status)
+    status = worst(model.status(data, flag(False, Status.OK)), range_status(linalg.magnitude(X)))
+    status = first(status, flag(~arrays.all_finite(offset), Status.BAD_DATA))
     status = jnp.where(
         empty, np.int32(Status.OK), worst(status, flag(~arrays.all_finite(R), Status.OUT_OF_RANGE))
     )
-    origin, offset = mix(origin)[0], mix(offset)[0]
+    origin, offset = _mixed(features, d, origin)[0], _mixed(features, d, offset)[0]
     moments = frozen(origin), offset + (origin - frozen(origin)), root
     origin, offset, root = (jnp.where(empty, 0, x) for x in moments)
-    count, statics = jnp.sum(s > 0).astype(float), (X.shape[1], y.shape[1:], problem.intercept)
+    count, statics = jnp.sum(s > 0).astype(float), (X.shape[1], targets, model.intercept)
     return Summary(count, status, jnp.sum(s), origin, offset, root, given.features, given.penalty, *statics)
 
 
@@ -202,12 +215,14 @@ def summarize(
 
 
 def _batch(X: Any, y: Any, sample_weight: Any = None, **options: Any) -> Summary:
-    problem = expanded(prepare(X, y, sample_weight=sample_weight, **options))
-    if problem.matrix_free:
-        raise problem.X.refusal("`summarize`")
-    y = as_targets(y, len(problem.X), problem.dtype)
-    problem.check_size(problem.width + y.size // len(y))
-    return _summarize(problem, y)
+    data, model = prepare(X, y, sample_weight=sample_weight, **options)
+    if isinstance(data.X, Operator):
+        raise refusal("`summarize`")
+    data = with_targets(data, y)
+    limit.check(
+        model.width + np.size(data.y) // len(data), data.X.dtype, limit.current.get(), "Use fewer features."
+    )
+    return _summarize(data, model)
 
 
 def summarize_batches(

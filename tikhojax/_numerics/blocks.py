@@ -22,6 +22,8 @@ from .linalg import abs2, adjoint, adjoint_times, matmul
 T = TypeVar("T")
 
 _ROWS = 512
+_HELD = 2**22  # The most entries of a block.
+_CACHED = 2**17  # A matrix of so few entries gains nothing from blocks, if its sums are short too.
 _RUN = 64  # Up to this many blocks are simply added in turn.
 _PANELS = 4  # Only the upper panels of the Gram matrix are computed: 10 blocks of 16.
 _NARROW = 128  # Below this many columns, panels cost more than they save.
@@ -68,6 +70,12 @@ def each(function: Callable[..., T], *rows: Array, size: int) -> T:
     return function(*rows) if len(rows[0]) <= size else _joined(_on_parts(part, *rows))
 
 
+def each_row(values: Callable[[Array], Array], X: Array, width: int) -> Inexact[Array, "*b n"]:
+    """`values(X)`, whose last axis is the rows, for a function that takes `width` entries for each."""
+    size = max(min(_HELD // width, rows_for(width)), 1)
+    return jnp.moveaxis(each(lambda X: jnp.moveaxis(values(X), -1, 0), X, size=size), 0, -1)
+
+
 def total(function: Callable[..., T], weights: Float[Array, " n"], *rows: Array, size: int) -> T:
     """`function(weights, *rows)`, for a weighted sum over the rows. Reverse mode holds one block too."""
     term = jax.checkpoint(lambda block: function(*block))
@@ -101,8 +109,9 @@ def _sum_of(add: Callable[[Array, T], T], count: int, zero: T) -> T:
     return lax.fori_loop(0, -(-count // run), add_run, zero)
 
 
-def _by_platform(n: int, whole: Callable[[], Any], blocked: Callable[[], Any]) -> Any:
-    return whole() if n <= _ROWS else lax.platform_dependent(cpu=blocked, default=whole)
+def _by_platform(X: Array, whole: Callable[[], Any], blocked: Callable[[], Any]) -> Any:
+    small = len(X) <= (4 * _ROWS if X.size <= _CACHED else _ROWS)
+    return whole() if small else lax.platform_dependent(cpu=blocked, default=whole)
 
 
 def gram_of(
@@ -151,7 +160,7 @@ def gram(
         A = X - mean
         return matmul(adjoint(A) * weights, A), adjoint_times(A, weights * Y)
 
-    return _by_platform(len(X), whole, lambda: gram_of(lambda X: X - mean, weights, Y, X, size=_ROWS))
+    return _by_platform(X, whole, lambda: gram_of(lambda X: X - mean, weights, Y, X, size=_ROWS))
 
 
 def rotate(
@@ -177,7 +186,7 @@ def rotate(
         start = jnp.zeros((n, V.shape[1]), X.dtype), jnp.zeros((n, len(shares)), scale.dtype)
         return lax.fori_loop(0, -(-n // b), fill, start)
 
-    return _by_platform(len(X), lambda: product(X, scale), lambda: _joined(_on_parts(part, X, scale)))
+    return _by_platform(X, lambda: product(X, scale), lambda: _joined(_on_parts(part, X, scale)))
 
 
 def qr(A: Inexact[Array, "n d"]) -> tuple[Inexact[Array, "n m"], Inexact[Array, "m d"]]:
@@ -206,10 +215,12 @@ def heaviest(X: Inexact[Array, "n d"], weights: Float[Array, " n"]) -> Inexact[A
     return lax.stop_gradient(jnp.take(X, jnp.argmax(weights)[None], 0))
 
 
-def weighted_mean(X: Inexact[Array, "n d"], weights: Float[Array, " n"]) -> Inexact[Array, " d"]:
+def weighted_mean(
+    X: Inexact[Array, "n d"], weights: Float[Array, " n"], uniform: bool = False
+) -> Inexact[Array, " d"]:
     """Σ pᵢxᵢ for weights that sum to 1, with an error that follows the spread and not the offset.
 
     A constant column gives its constant exactly.
     """
-    origin = heaviest(X, weights)[0]
+    origin = lax.stop_gradient(X[0]) if uniform else heaviest(X, weights)[0]
     return origin + jnp.sum(weights[:, None] * (X - origin), 0)

@@ -8,7 +8,6 @@ from jaxtyping import Array, Bool, Float, Inexact
 
 from .._base.arrays import eps
 from .._base.batching import anywhere
-from .._linear.factor import ABSENT, ACTIVE, NULL, Factors
 from . import linalg
 from .linalg import abs2, adjoint, matmul, safe_divide
 
@@ -22,7 +21,7 @@ class Graded(NamedTuple):
     U: Inexact[Array, "n m"]
     sigma: Float[Array, " m"]
     V: Inexact[Array, "d m"]
-    blur: Float[Array, ""]
+    angle: Float[Array, ""]  # By which the range is uncertain.
     doubtful: Bool[Array, ""]
 
     @property
@@ -33,12 +32,6 @@ class Graded(NamedTuple):
     def whitener(self) -> Inexact[Array, "d m"]:
         """The matrix that B maps onto U."""
         return self.V * safe_divide(1, self.sigma)
-
-    def factors(self, basis: Inexact[Array, "m m"], kind: Array) -> Factors:
-        mu = self.sigma**2
-        lowest = jnp.min(jnp.where(self.kept, mu, jnp.inf))
-        floor = jnp.where(self.doubtful & jnp.any(kind == NULL), 2 * lowest, 0)
-        return Factors(basis, mu, kind.astype(jnp.int8), floor, self.blur)
 
 
 def column_sizes(B: Inexact[Array, "n d"], mean: Inexact[Array, " d"] | float) -> Float[Array, " d"]:
@@ -70,11 +63,11 @@ def graded_svd(B: Inexact[Array, "n d"], sizes: Float[Array, " d"]) -> Graded:
 
 def complete(
     vectors: Inexact[Array, "m m"], kept: Bool[Array, " m"], absent: Inexact[Array, "m m"]
-) -> tuple[Inexact[Array, "m m"], Array]:
+) -> tuple[Inexact[Array, "m m"], Bool[Array, " m"]]:
     """Fill the columns after the kept ones to an orthonormal basis: first the absent modes, then the null.
 
-    `absent` is the projector onto the absent modes. Returns the basis and each mode's kind.
+    `absent` is the projector onto the absent modes. Returns the basis and which of its columns are absent.
     """
     vectors = vectors * kept
     level, others = linalg.eigh(2 * matmul(vectors, adjoint(vectors)) + absent)
-    return jnp.where(kept, vectors, others), jnp.where(kept, ACTIVE, jnp.where(level > 0.5, ABSENT, NULL))
+    return jnp.where(kept, vectors, others), ~kept & (level > 0.5)

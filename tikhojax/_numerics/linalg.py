@@ -61,12 +61,23 @@ def safe_divide(a: Array | float, b: Array) -> Array:
     return jnp.where(zero, 0, a / jnp.where(zero, 1, b))
 
 
+def magnitude(x: Inexact[Array, "..."]) -> Float[Array, ""]:
+    """The size of the largest entry, frozen. It is NaN if any entry is, which a maximum alone may miss."""
+    size = jnp.abs(lax.stop_gradient(x))
+    return jnp.max(size) + jnp.sum(0 * size)
+
+
 def normalized(v: Inexact[Array, "*b m"]) -> tuple[Inexact[Array, "*b m"], Float[Array, "*b"]]:
     """v/‖v‖ and ‖v‖ for each vector, without squaring anything large or small. 0 stays 0."""
     largest = jnp.max(jnp.abs(v), -1)
     v = safe_divide(v, largest[..., None])
     length = jnp.sqrt(inner(v, v))
     return safe_divide(v, length[..., None]), largest * length
+
+
+def diagonal(M: Inexact[Array, "m m"]) -> Inexact[Array, " m"]:
+    """The diagonal, as a strided slice, which fuses with what reads it."""
+    return lax.slice(M.ravel(), (0,), (M.size,), (len(M) + 1,))
 
 
 def add_diagonal(M: Inexact[Array, "m m"], diagonal: Array) -> Inexact[Array, "m m"]:
@@ -103,6 +114,18 @@ def probes(size: int, dtype: np.dtype) -> Inexact[Array, "4 size"]:
     return jnp.asarray(np.random.default_rng(0).standard_normal((4, size)).astype(dtype))
 
 
+def norm_estimates(*operators: Callable[[Array], Array], start: Inexact[Array, "b m"]) -> Float[Array, " k"]:
+    """Underestimates of the norms of Hermitian operators, by three steps of the power method.
+
+    Nothing is normalized on the way, which would take most of the time to compile. So the sixth power of
+    each norm must be in range.
+    """
+    second = [apply(apply(start)) for apply in operators]
+    powers = jnp.stack([jnp.stack([v, apply(v)]) for apply, v in zip(operators, second, strict=True)])
+    squares = jnp.sum(abs2(powers), (-2, -1))
+    return jnp.sqrt(squares[:, 1] / squares[:, 0])
+
+
 def top_eigenvalue(
     apply: Callable[[Array], Array], start: Inexact[Array, "*b m"], steps: int = 3
 ) -> Float[Array, ""]:
@@ -127,6 +150,15 @@ def eigh(M: Inexact[Array, "m m"]) -> tuple[Float[Array, " m"], Inexact[Array, "
 def cholesky(M: Inexact[Array, "m m"]) -> Inexact[Array, "m m"]:
     """The lower Cholesky factor, or NaN if M is not positive definite."""
     return lax.linalg.cholesky(adjoint(M), symmetrize_input=False)
+
+
+@one_at_a_time
+def inverse_cholesky(M: Inexact[Array, "m m"]) -> Inexact[Array, "m m"]:
+    """L⁻ᴴ for the lower Cholesky factor L, or NaN if M is not positive definite."""
+    L = lax.linalg.cholesky(adjoint(M), symmetrize_input=False)
+    return adjoint(
+        lax.linalg.triangular_solve(L, jnp.asarray(np.eye(len(M), dtype=M.dtype)), left_side=True, lower=True)
+    )
 
 
 def solve_lower(

@@ -4,7 +4,6 @@ import abc
 import dataclasses
 import math
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -57,17 +56,18 @@ class Operator(eqx.Module):
         """About the size of the largest entry, frozen. It is not finite if any entry is not."""
         return jnp.max(jnp.abs(frozen(self).apply(probe(self.shape[1], self.dtype))))
 
-    def cleaned(self, idle: Bool[Array, " n"], ordinary: Callable[[Array], Array]) -> "Operator":
+    def cleaned(self, idle: Bool[Array, " n"]) -> "Operator":
         """This matrix with 0 for whatever is not `ordinary` in the `idle` rows, if its entries are known."""
         return self
 
-    def refusal(self, what: str) -> TypeError:
-        """The error to raise where `what` needs the entries."""
-        return TypeError(
-            f"`X` is matrix-free (an operator, a sparse matrix, or method='cg'), but {what} needs a dense "
-            "array. Pass one if it fits in memory. Otherwise use ridge, tikhonov, ivanov, morozov or an "
-            "iteration, and evaluate or select with GCV, Discrepancy, LCurve or Holdout."
-        )
+
+def refusal(what: str) -> TypeError:
+    """The error to raise where `what` needs the entries."""
+    return TypeError(
+        f"`X` is matrix-free (an operator, a sparse matrix, or method='cg'), but {what} needs a dense "
+        "array. Pass one if it fits in memory. Otherwise use ridge, tikhonov, ivanov, morozov or an "
+        "iteration, and evaluate or select with GCV, Discrepancy, LCurve or Holdout."
+    )
 
 
 def probe(size: int, dtype: Any) -> Inexact[Array, " size"]:
@@ -89,9 +89,6 @@ class ArrayOperator(Operator):
 
     def _product(self, v: Array, transpose: bool) -> Array:
         return matmul(v, self.X if transpose else self.X.T)
-
-    def cleaned(self, idle: Array, ordinary: Callable[[Array], Array]) -> Operator:
-        return ArrayOperator(self.shape, jnp.where(idle[:, None] & ~ordinary(self.X), 0, self.X))
 
 
 class _Sparse(Operator):
@@ -122,8 +119,8 @@ class _Sparse(Operator):
 
         return in_batches(one, v, max(_GATHERED // max(len(self.values), 1), 1))
 
-    def cleaned(self, idle: Array, ordinary: Callable[[Array], Array]) -> Operator:
-        junk = idle[self.rows] & ~ordinary(self.values)
+    def cleaned(self, idle: Array) -> Operator:
+        junk = idle[self.rows] & ~arrays.ordinary(self.values)
         return dataclasses.replace(self, values=jnp.where(junk, 0, self.values))
 
 

@@ -15,41 +15,36 @@ from .._base.arrays import eps
 from .._base.batching import in_batches, in_chunks, one_at_a_time
 from .._base.derivatives import frozen
 from .._base.status import Status, flag, worst
-from .._linear.dual import Dual
-from .._linear.primal import Primal
-from .._linear.spectrum import form_of
-from .._model.problem import Problem
+from .._linear.problem import Problem
+from .._model.design import Dense
 from .._numerics import linalg
 from .._numerics.linalg import inverse, matmul
 from ..losses import Loss
 from .fitting import predictions
-from .validation import Sums, Validator
+from .scorer import Scorer, Sums
 
 # (each row's Hessian, λ) ↦ each row's response, and the condition number of the system that gave it.
 Response = Callable[[Float[Array, "n c c"], Float[Array, ""]], tuple[Float[Array, "n c c"], Float[Array, ""]]]
 
 
-class NewtonStep(Validator):
-    def sums(self, parameter: Array, by_unit: bool) -> tuple[Sums, Array]:
-        problem, loss, anchor = self.problem, self.loss, self.anchor()
-        if problem.matrix_free:
-            raise problem.X.refusal("`criterion` ApproximateLOO")
-        labels, respond, paired = loss._encode(self.Y), _response(problem), parameter.shape[1] > 1
+def by_newton_step(scorer: Scorer, parameter: Array, by_row: bool) -> tuple[Sums, Array]:
+    data, loss, anchor = scorer.problem.data, scorer.loss, scorer.anchor()
+    labels, respond, paired = loss._encode(data.Y), _response(scorer.problem), parameter.shape[1] > 1
 
-        def chunk(lam: Array) -> tuple[Sums, Array]:
-            fit = self.fit(lam if paired else lam[:, 0], paired)
-            f = predictions(fit, problem.X)
-            # One problem for each λ and target. A coupled loss has a single target, of several rows.
-            groups = f.reshape(-1, len(labels) if loss._coupled else 1, f.shape[-1])
-            targets = jnp.broadcast_to(labels, f.shape).reshape(groups.shape)
-            lams = jnp.broadcast_to(lam, (len(lam), len(anchor)))
-            step = lambda item: _left_out(loss, problem.weights, respond, *item)  # noqa: E731
-            moved, condition = in_batches(step, (groups, targets, lams.ravel()), 1)
-            unresolved = flag(condition.reshape(lams.shape) * eps(lam) > 0.01, Status.UNRESOLVED)
-            sums = self.summed(moved.reshape(f.shape), self.Y, problem.weights, anchor, by_unit)
-            return sums, worst(fit.status[:, None], unresolved)
+    def chunk(lam: Array) -> tuple[Sums, Array]:
+        fit = scorer.fit(lam if paired else lam[:, 0], paired)
+        f = predictions(fit, data.X)
+        # One problem for each λ and target. A coupled loss has a single target, of several rows.
+        groups = f.reshape(-1, len(labels) if loss._coupled else 1, f.shape[-1])
+        targets = jnp.broadcast_to(labels, f.shape).reshape(groups.shape)
+        lams = jnp.broadcast_to(lam, (len(lam), len(anchor)))
+        step = lambda item: _left_out(loss, data.weights, respond, *item)  # noqa: E731
+        moved, condition = in_batches(step, (groups, targets, lams.ravel()), 1)
+        unresolved = flag(condition.reshape(lams.shape) * eps(lam) > 0.01, Status.UNRESOLVED)
+        sums = scorer.summed(moved.reshape(f.shape), data.Y, data.weights, anchor, by_row)
+        return sums, worst(fit.status[:, None], unresolved)
 
-        return in_chunks(chunk, parameter, max(self.pairs(len(self.y)) // len(labels), 1))
+    return in_chunks(chunk, parameter, max(scorer.pairs(len(data)) // len(labels), 1))
 
 
 def _left_out(
@@ -81,13 +76,14 @@ def _balanced_inverse(M: Float[Array, "m m"], size: Float[Array, " m"]) -> tuple
 
 
 def _response(problem: Problem) -> Response:
-    form = form_of(problem)
-    if isinstance(form, Dual):
+    form = problem.system
+    if form.dual:
         return _by_rows(form)
-    assert isinstance(form, Primal)
-    k, d = int(problem.intercept), problem.width
-    A = jnp.hstack([jnp.ones((len(form.weights), k), problem.dtype), problem.design() - form.mean])
-    penalty = jnp.pad(form._metric(jnp.eye(d, dtype=A.dtype)), (k, 0))
+    k, d = int(form.intercept), problem.model.width
+    A = jnp.hstack(
+        [jnp.ones((len(form.weights), k), problem.dtype), Dense.of(problem.data, problem.model).centred().A]
+    )
+    penalty = jnp.pad(form.metric(jnp.eye(d, dtype=A.dtype)), (k, 0))
 
     def respond(W: Array, lam: Array) -> tuple[Array, Array]:
         c, m = W.shape[1], A.shape[1]
@@ -102,7 +98,7 @@ def _response(problem: Problem) -> Response:
     return respond
 
 
-def _by_rows(form: Dual) -> Response:
+def _by_rows(form) -> Response:
     """For f = Kα + Nβ, a force v gives (WK + 2λ)α + WNβ = v and Nᵀα = ωβ."""
     K, N = form.matrix(), form.N
     (n, k), both = N.shape, jnp.hstack([K, N])

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Inexact
 
 from .._base.arrays import eps
 from .._base.batching import in_chunks
-from .._linear.factor import ACTIVE, NULL, Factors
+from .._linear.factor import ACTIVE, NULL, Spectral
 from .._numerics.linalg import abs2, adjoint, inner, matmul, normalized, safe_divide, times
 
 _WORTH_COMPILING = 2**30  # Multiplications.
@@ -28,7 +28,7 @@ def pays(rows: int, modes: int, targets: int, grid: int) -> bool:
 
 
 def squared_errors(
-    factors: Factors,
+    factor: Spectral,
     Z: Inexact[Array, "k m"],
     c: Inexact[Array, "t m"],
     Y: Inexact[Array, "t k"],
@@ -37,13 +37,13 @@ def squared_errors(
     pairs: int,
 ) -> tuple[Float[Array, "l t"], Bool[Array, "l t"]]:
     """Σ weights·|y − Z(gains∘c)|², and whether it has kept two thirds of its digits."""
-    lam, e = factors.finite(lam), eps(lam)
+    lam, e = factor.finite(lam), eps(lam)
     least = jnp.min(lam, initial=jnp.inf, where=lam >= 0)
     lam = jnp.where(lam >= 0, lam, least)
     order = jnp.argsort(lam, 0)
     lam = jnp.pad(jnp.take_along_axis(lam, order, 0), ((1, 0), (0, 0)), constant_values=least)
 
-    gains, penalized = factors.resolvent(least), (factors.kind == ACTIVE) | (factors.kind == NULL)
+    gains, penalized = factor.resolvent(least), (factor.kind == ACTIVE) | (factor.kind == NULL)
     g, tolerance = jnp.where(penalized, gains, 0), e ** (2 / 3)
     gap = g - g[:, None]
     near = jnp.abs(gap) <= tolerance**0.5 / 2 * jnp.minimum(g, g[:, None])

@@ -1,138 +1,206 @@
-"""Scores that one factorization gives: the criteria that read the fit to all rows, and leave-one-out."""
+"""Scores that read the fit to all rows: from one spectrum, a factor or a fit for each entry, or Krylov runs."""
 
-import functools
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Inexact, Int
 
 from .._base.arrays import eps
+from .._base.batching import in_chunks
 from .._base.derivatives import attach, frozen
+from .._base.status import Status, flag, worst
 from .._linear.diagnostics import View
-from .._linear.spectrum import filter_status, form_of
-from .._model.design import Design
-from .._solvers.spectral import spectral_fit
-from ..criteria import GCV, UPRE, Discrepancy, Evidence, QuasiOptimality, _Probe
+from .._linear.problem import Problem
+from .._numerics.linalg import inner, safe_divide
+from ..criteria import GCV, _Probe
 from ..filters import Filter
 from .fitting import predictions
 from .scorer import Scorer, over_grid
-from .validation import Sums, Validator
 
-# (scorer, probe, the targets' own rows of `_targets`) ↦ arrays whose first axis is the targets.
-Read = Callable[[Any, _Probe, Any], Any]
+# (scorer, probe, some targets' rows of `Targets`) ↦ arrays whose first axis is those targets.
+Read = Callable[[Scorer, _Probe, Any], Any]
+# scorer ↦ arrays whose first axis is the targets. The first is what is fitted.
+Targets = Callable[[Scorer], tuple[Array, ...]]
+Scored = tuple[Any, Int[Array, "l #t"]]
 
-
-class Viewer(Scorer):
-    """Reads `View`s of the whole problem."""
-
-    def prepared(self, parameter: Array) -> Self:
-        unfactored = self.problem.method == "cholesky" or self.filter._depends_on_y
-        return self if unfactored else self.factored(parameter)
-
-    def _targets(self) -> tuple[Array, ...]:
-        return (self.problem.beyond_prior(self.Y),)
-
-    def _probe(self, view: Callable[[Filter], View], parameter: Array, top: Array) -> _Probe:
-        n = self.problem.count.astype(self.problem.dtype)
-        return _Probe(view, self.filter._with(parameter), self.problem.weights, n, top)
-
-    def read(self, read: Read, parameter: Array) -> tuple[Any, Int[Array, "l #t"]]:
-        if self.problem.method == "cholesky":
-            return self._each_by_cholesky(read, parameter)
-        if self.filter._depends_on_y:
-            return self._by_fits(read, parameter)
-        assert self.factors is not None
-        value = frozen(self)._by_modes(read, parameter)
-        value = attach(value, lambda scorer, parameter: scorer._by_twin(read, parameter), self, parameter)
-        return value, filter_status(self.factors, self.filter._with(parameter))
-
-    def _reader(self, read: Read, viewer: Callable[..., Any], targets: Any) -> Callable[[Array], Any]:
-        assert self.factors is not None
-        view, top = viewer(self.factors, targets[0]), self.factors.top
-        return lambda parameter: read(self, self._probe(view, parameter, top), targets)
-
-    def _by_modes(self, read: Read, parameter: Array) -> Any:
-        form = form_of(self.problem)
-        reader = functools.partial(self._reader, read, lambda *args: form.modes(*args).view)
-        return over_grid(reader, self._targets(), parameter, self.pairs(len(self.y)))
-
-    def _by_twin(self, read: Read, parameter: Array) -> Any:
-        # Each parameter takes a square matrix here, so they go one at a time.
-        reader, targets = functools.partial(self._reader, read, form_of(self.problem).twin), self._targets()
-        return over_grid(reader, targets, parameter, len(targets[0]) if parameter.shape[1] == 1 else 1)
-
-    def _each_by_cholesky(self, read: Read, parameter: Array) -> tuple[Any, Array]:
-        if isinstance(self.criterion, QuasiOptimality | Evidence):
-            name = type(self.criterion).__name__
-            raise ValueError(f"`criterion` {name} reads the spectrum, which `method='cholesky'` lacks.")
-        form, targets = form_of(self.problem), self._targets()
-
-        def reader(targets: Any) -> Callable[[Array], Any]:
-            def one(lam: Array) -> Any:
-                factors = form.factor(self.filter._with(lam), targets[0], "cholesky")
-                out = read(self, self._probe(form.twin(factors, targets[0]), lam, factors.top), targets)
-                return out, jnp.full(len(targets[0]), filter_status(factors, self.filter._with(lam)))
-
-            return one
-
-        return over_grid(reader, targets, parameter, len(targets[0]) if parameter.shape[1] == 1 else 1)
-
-    def _by_fits(self, read: Read, parameter: Array) -> tuple[Any, Array]:
-        """For the filters that depend on y, of which only the residual and the norm can be read."""
-        problem = self.problem.replace(prior_mean=None)
-        if problem.summarized:  # Its rows have been through the feature map already.
-            problem = problem.replace(mapping=None, columns=problem.width)
-        space = Design.of(problem)
-        squared_norm = problem.penalty._value if problem.penalty else lambda w: space.inner(w, w)
-
-        def reader(targets: Any) -> Callable[[Array], Any]:
-            Y, fit = (
-                targets[0],
-                functools.partial(spectral_fit, problem, self.factors, targets[0].T, limit=self.limit),
-            )
-
-            def view(filter: Filter) -> View:
-                found, unknown = fit(filter), jnp.full((), jnp.nan, problem.dtype)
-                residual = Y - predictions(found, problem.X)
-                return View(residual, unknown * residual, unknown, unknown, found.coef.T, squared_norm)
-
-            def one(steps: Array) -> Any:
-                out = read(self, self._probe(view, steps, jnp.ones((), problem.dtype)), targets)
-                return out, jnp.full(len(Y), fit(self.filter._with(steps)).status)
-
-            return one
-
-        return over_grid(reader, self._targets(), parameter, self.pairs(len(self.y)))
+_EXACT = 128  # Up to this many rows, every row of an operator is probed by itself, and the trace is exact.
 
 
-class InSample(Viewer):
-    @property
-    def points(self) -> int:
-        return 256
-
-    @property
-    def analytic(self) -> bool:
-        return isinstance(self.criterion, GCV | Evidence | UPRE | Discrepancy)
-
-    def statistics(self, parameter: Array) -> tuple[Array, Array]:
-        return self.read(lambda scorer, probe, _: scorer.criterion._statistic(probe), parameter)
+def _statistic(scorer: Scorer, probe: _Probe, _: Any) -> Array:
+    return scorer.criterion._statistic(probe)
 
 
-class LeaveOneOut(Viewer, Validator):
-    def _targets(self) -> tuple[Array, ...]:
-        return *super()._targets(), self.Y, self.anchor()
-
-    def sums(self, parameter: Array, by_unit: bool) -> tuple[Sums, Array]:
-        return self.read(functools.partial(left_out_sums, by_row=by_unit), parameter)
+def _response(scorer: Scorer) -> tuple[Array, ...]:
+    return (scorer.problem.data.response,)
 
 
-def left_out_sums(scorer: LeaveOneOut, probe: _Probe, targets: Any, by_row: bool = False) -> Sums:
-    (_, Y, anchor), view = targets, probe.at()
-    r = view.left_out
-    assert r is not None
-    f = Y - r
-    if scorer.reads_faint_fits:
-        faint = jnp.where(view.dof > 1000 * eps(view.dof), f, jnp.nan) if view.faint is None else view.faint
-        f = jnp.where(view.dof < 0.5, jnp.where(jnp.isinf(probe.filter._parameter), 0, faint), f)
-    return scorer.summed(f, Y, probe.weights, anchor, by_row, r)
+def _probe(scorer: Scorer, view: Callable[[Filter], View], parameter: Array, top: Array) -> _Probe:
+    data = scorer.problem.data
+    return _Probe(view, scorer.filter._with(parameter), data.weights, data.count.astype(data.dtype), top)
+
+
+def _over_views(
+    scorer: Scorer, viewer: Callable, read: Read, targets: Targets, parameter: Array, pairs: int
+) -> Any:
+    factor = scorer.problem.factor
+
+    def reader(some: Any) -> Callable[[Array], Any]:
+        view = viewer(factor, some[0])
+        return lambda parameter: read(scorer, _probe(scorer, view, parameter, factor.top), some)
+
+    return over_grid(reader, targets(scorer), parameter, pairs)
+
+
+def _singly(scorer: Scorer, parameter: Array) -> int:
+    """The pairs to hold if each parameter takes a square matrix, so that they go one at a time."""
+    return len(scorer.problem.data.Y) if parameter.shape[1] == 1 else 1
+
+
+def differentiable(value: Any, scorer: Scorer, parameter: Array, read: Read, targets: Targets) -> Scored:
+    """`value`, which has derivatives in the parameter alone, with those in the data too, and its status."""
+
+    def slowly(scorer: Scorer, parameter: Array) -> Any:
+        return _over_views(
+            scorer, scorer.problem.system.views, read, targets, parameter, _singly(scorer, parameter)
+        )
+
+    return attach(value, slowly, scorer, parameter), scorer.problem.factor.status(
+        scorer.filter._with(parameter)
+    )
+
+
+def by_modes(
+    scorer: Scorer, parameter: Array, read: Read = _statistic, targets: Targets = _response
+) -> Scored:
+    """From the spectrum, with which a whole grid of residuals is one matrix product."""
+    still = frozen(scorer)
+    viewer = lambda *args: still.problem.system.modes(*args).view  # noqa: E731
+    value = _over_views(still, viewer, read, targets, parameter, scorer.pairs(len(scorer.problem.data)))
+    return differentiable(value, scorer, parameter, read, targets)
+
+
+def by_cholesky(
+    scorer: Scorer, parameter: Array, read: Read = _statistic, targets: Targets = _response
+) -> Scored:
+    def reader(some: Any) -> Callable[[Array], Any]:
+        def one(lam: Array) -> Any:
+            filter = scorer.filter._with(lam)
+            problem = scorer.problem.fitting(some[0]).factored(filter)
+            probe = _probe(scorer, problem.system.views(problem.factor, some[0]), lam, problem.factor.top)
+            return read(scorer, probe, some), jnp.full(len(some[0]), problem.factor.status(filter))
+
+        return one
+
+    return over_grid(reader, targets(scorer), parameter, _singly(scorer, parameter))
+
+
+def by_fits(scorer: Scorer, parameter: Array) -> Scored:
+    """For the filters that depend on y, of which only the residual and the norm can be read."""
+    # The rows that stand in for a summary have been through its feature map already.
+    problem = scorer.problem.replace(data=scorer.problem.data.replace(summarized=None))
+    design, penalty = problem.design(), problem.model.penalty
+    squared_norm = penalty._value if penalty else lambda w: design.inner(w, w)
+    unknown = jnp.full((), jnp.nan, problem.dtype)
+
+    def reader(some: Any) -> Callable[[Array], Any]:
+        own = problem.fitting(some[0])
+
+        def view(filter: Filter) -> View:
+            fit = scorer.fit(filter._parameter, False, own)
+            residual = some[0] - predictions(fit, problem.data.X)
+            return View(residual, unknown * residual, unknown, unknown, fit.coef.T, squared_norm)
+
+        def one(steps: Array) -> Any:
+            statistic = scorer.criterion._statistic(_probe(scorer, view, steps, jnp.ones_like(unknown)))
+            return statistic, jnp.full(len(some[0]), scorer.fit(steps, False, own).status)
+
+        return one
+
+    return over_grid(reader, _response(scorer), parameter, scorer.pairs(len(problem.data)))
+
+
+# From products with X alone. One Krylov run for each target and each probe serves the whole grid.
+
+
+def _whole_paths(scorer: Scorer, function: Any, items: Any, parameter: Array) -> Any:
+    """`function`, of as many right-hand sides at once as memory allows."""
+    pairs = scorer.batch_size or 2**22 // max(scorer.problem.data.X.shape)
+    return in_chunks(function, items, max(pairs // len(parameter), 1))
+
+
+def _over_targets(scorer: Scorer, read: Callable[..., tuple], parameter: Array) -> Scored:
+    Y = scorer.problem.data.response
+    items = Y, jnp.broadcast_to(parameter, (len(parameter), len(Y))).T
+    value, status = _whole_paths(scorer, lambda some: read(scorer.problem, *some), items, parameter)
+    return value.T, status.T
+
+
+def corner_by_products(scorer: Scorer, parameter: Array) -> Scored:
+    return _over_targets(scorer, _corner, parameter)
+
+
+def by_products(scorer: Scorer, parameter: Array) -> Scored:
+    misfit, status = _over_targets(scorer, _misfit, parameter)
+    n, room = scorer.problem.data.count.astype(misfit.dtype), jnp.ones_like(parameter)
+    if scorer.criterion._reads_dof:
+        spare, trouble = (x.reshape(parameter.shape) for x in _spare(scorer, parameter.ravel()))
+        room, status = spare / n, worst(status, trouble)
+    if isinstance(scorer.criterion, GCV):  # Where the fit interpolates, this is 0/0.
+        status = worst(status, flag(room < eps(room) ** 0.4, Status.UNRESOLVED))
+    unknown: Any = None
+    view = View(
+        unknown, unknown, n * (1 - room), unknown, unknown, unknown, misfit=misfit, gcv=misfit / room**2
+    )
+    return scorer.criterion._statistic(_Probe(lambda _: view, scorer.filter, unknown, n, unknown)), status
+
+
+def _misfit(problem: Problem, Y: Inexact[Array, "t n"], lam: Float[Array, "t l"]) -> tuple:
+    solution, status = problem.system.ridge(problem.factor, Y, lam.T)
+    return problem.system.misfit(Y, solution.coef).T, status.T
+
+
+def _corner(problem: Problem, Y: Inexact[Array, "t n"], lam: Float[Array, "t l"]) -> tuple:
+    """Minus the L-curve's curvature. Since dρ = −λ dη for misfit ρ and squared norm η, η′ is enough."""
+    system, finite = problem.system, jnp.where(jnp.isinf(lam), 0, lam).T
+    solution, status = system.ridge(problem.factor, Y, lam.T)
+    w, centred = solution.coef, system.centre(Y)[0]
+    misfit, size = system.misfit(Y, w), system.squared_norm(w)
+    a = safe_divide(finite * size, misfit)
+    pace = -safe_divide(
+        finite * inner(system.metric(w), system.slope(problem.factor, centred, finite[..., None], w)), size
+    )
+    curvature = safe_divide(a * (1 - 2 * pace * (1 + a)), pace * (1 + a**2) ** 1.5)
+    # A residual that has sunk into rounding errors stops falling, which would look like a corner.
+    sunk = (finite > 0) & (misfit < eps(a) ** 1.2 * inner(Y, system.weights * Y))
+    return -curvature.T, worst(status, flag(sunk, Status.UNRESOLVED)).T
+
+
+def _spare(scorer: Scorer, lam: Float[Array, " l"]) -> tuple[Array, Array]:
+    """n − dof = tr(I − H), by Hutchinson's estimate.
+
+    For targets z/√p, the least value of the objective is zᵀ(I − H)z. As a minimum it is insensitive to
+    the error of the solution, so these runs can be shorter.
+    """
+    system, factor = scorer.problem.system, scorer.problem.factor
+    p = system.weights
+    n, live = len(p), p > 0
+    count, key = getattr(scorer.criterion, "probes", None), getattr(scorer.criterion, "key", None)
+    count = count or (n if n <= _EXACT else min(max(2**15 // n, 4), 32))
+    if count >= n:
+        Z = jnp.eye(n, dtype=p.dtype)
+    else:  # A row's signs do not depend on the rows of weight zero before it.
+        signs = jax.random.rademacher(jax.random.key(0) if key is None else key, (n, count), jnp.int8)
+        Z = signs[jnp.cumsum(live) - 1].T.astype(p.dtype) / count**0.5
+    if count < n:  # With a penalty, `tol` already has a margin of 100.
+        tol = eps(p) ** (3 / 8 if system.penalty is None else 1 / 4)
+        factor = factor.replace(tol=tol)
+
+    def some(Z: Array) -> tuple[Array, Array]:
+        targets = (Z * live / jnp.sqrt(jnp.where(live, p, 1))).astype(scorer.problem.data.X.dtype)
+        value, status = system.minimum(factor, targets, lam[:, None])
+        return value.T, status.T
+
+    value, status = _whole_paths(scorer, some, Z, lam)
+    return jnp.sum(value, 0), jnp.max(status, 0)

@@ -1,166 +1,160 @@
-"""What `evaluate` and `select` need of a problem: scores along a grid, a range to search, and a fit."""
+"""A problem with a criterion: its scores along a grid, and their standard error."""
 
-import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Inexact, Int
 
-from .._base.arrays import eps
+from .._base import arrays
 from .._base.batching import in_batches, in_chunks
-from .._base.derivatives import frozen, known
-from .._base.status import Status, flag, worst
-from .._linear.factor import ACTIVE, NULL, Factors
-from .._linear.spectrum import data_status, form_of
+from .._base.derivatives import frozen
+from .._base.status import Status, first, flag, worst
+from .._linear.problem import Problem
 from .._model.fit import Fit
-from .._model.problem import Problem
-from .._numerics.linalg import inner, safe_divide
-from ..criteria import QuasiOptimality
+from .._numerics.linalg import safe_divide, safe_sqrt
 from ..filters import Filter
-from ..losses import Absolute, Huber, Loss, Squared
+from ..losses import Loss
+from ..metrics import _MeanLoss, _Metric
 from .fitting import fit_path
-from .scan import scan
 
-_ABOVE = 1e4  # A search reaches this far above μmax, where the fit is all but the unpenalized part.
+Sums = tuple[Inexact[Array, "l t *units"], ...]  # The weight, and then each of the metric's terms.
+
+
+class Scoring(NamedTuple):
+    """The line of the plan that says how a grid is scored. A parameter has shape (l, 1), or (l, t)."""
+
+    # (scorer, parameter) ↦ the criterion's statistics, of shape (l, t), and their status. For a criterion
+    # that holds rows out, (scorer, parameter, by_unit) ↦ `Sums` over them, apart for each fold or row if
+    # `by_unit`, and their status.
+    function: Callable[..., tuple[Any, Int[Array, "l #t"]]]
+    points: int  # How many λ a search can afford.
+    shares_factor: bool = False  # Whether it reads one factor of the whole problem,
+    rows: bool = False  # and that factor's `modes`.
+    check: Callable[[Any], Int[Array, ""]] | None = None  # The status of the criterion's own data.
 
 
 class Scorer(eqx.Module):
-    """One way to score a cleaned problem. A parameter of shape (l, 1) is shared by the targets."""
-
     problem: Problem
-    factors: Factors | None
-    y: Inexact[Array, "n *t"]
     loss: Loss
-    criterion: Any  # A `Criterion`, of the kind that the subclass serves.
+    criterion: Any  # A `Criterion`, of the kind that `scoring` serves.
     filter: Filter  # Its first field is replaced by each parameter in turn.
+    scoring: Scoring = eqx.field(static=True)
     batch_size: int | None = eqx.field(static=True)
-    limit: int | None = eqx.field(static=True, default=None)  # A bound on a Krylov filter's steps.
+    limit: int | None = eqx.field(static=True)  # A bound on a Krylov filter's steps.
 
-    needs_rows: ClassVar[bool] = True  # Whether the factors must serve `Form.modes`.
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
 
-    @abc.abstractmethod
-    def statistics(self, parameter: Array) -> tuple[Float[Array, "l t"], Int[Array, "l #t"]]:
-        """The criterion's statistic for each parameter and target, and its status."""
+    def cleaned(self) -> tuple[Self, Array]:
+        """This scorer, cleaned and with a scalar in its filter, and the grid that was there."""
+        loss, criterion, filter = arrays.cast((self.loss, self.criterion, self.filter), self.problem.dtype)
+        blank = filter._with(jnp.zeros((), filter._parameter.dtype))
+        return self.replace(
+            problem=self.problem.cleaned(), loss=loss, criterion=criterion, filter=blank
+        ), filter._parameter
 
-    def standard_error(self, parameter: Array, per_target: bool) -> Float[Array, " #t"]:
-        """That of the score at one parameter, of shape (1, #t)."""
-        raise ValueError(
-            f"`rule='one_se'` cannot be combined with `criterion` {type(self.criterion).__name__}: only "
-            "cross-validation and hold-out scores have a standard error."
-        )
+    def factored(self, parameter: Array) -> Self:
+        """This scorer, with a factor of the whole problem that is accurate for these parameters."""
+        rows = self.scoring.rows or not self.loss._quadratic
+        return self.replace(problem=self.problem.factored(self.filter._with(parameter), rows=rows))
 
     def prepared(self, parameter: Array) -> Self:
         """This scorer, having done the work that all of these parameters, and the final fit, can share."""
-        return self
+        return self.factored(parameter) if self.scoring.shares_factor else self
 
-    def factored(self, parameter: Array) -> Self:
-        """This scorer, with factors of the whole problem that are accurate for these parameters."""
-        if self.factors is not None:
-            return self
-        problem, rows = self.problem, self.needs_rows or not isinstance(self.loss, Squared)
-        method = "gram" if problem.method == "cholesky" else problem.method
-        Y = problem.beyond_prior(self.Y)
-        factors = form_of(problem).factor(self.filter._with(parameter), Y, method, rows=rows)
-        return dataclasses.replace(self, factors=factors)
-
-    def search(self) -> tuple[Self, Float[Array, " l"]]:
-        """This scorer prepared for any λ, and a geometric grid over all that the spectrum resolves."""
-        if self.problem.matrix_free:
-            return self, scan(frozen(self))
-        self = self.factored(jnp.zeros(2, self.problem.dtype))  # One λ alone would get a Cholesky factor.
-        factors = self.factors
-        assert factors is not None
-        mu = known(lambda p: form_of(p[0]).live_eigenvalues(p[1]), (self.problem, factors), factors.mu)
-        top = jnp.where(factors.mu[0] > 0, mu[0], 1)
-        lowest = jnp.min(jnp.where(factors.kind == ACTIVE, factors.mu, factors.top))
-        bottom = jnp.where(lowest > 0, mu[jnp.maximum(factors.count(ACTIVE) - 1, 0)], 0)
-        blurred = (lowest < 2 * factors.floor) | (self.problem.kernel is not None) & (factors.count(NULL) > 0)
-        floor = jnp.where(blurred, (2 * factors.floor - jnp.minimum(lowest, 0)) / factors.top, 0) * top
-        return self, self.spanning(jnp.where(factors.mu[0] > 0, bottom, 1), top, floor)
-
-    def spanning(self, bottom: Array, top: Array, floor: Array) -> Float[Array, " l"]:
-        """A geometric grid around the eigenvalues from `bottom` to `top`, with no λ below `floor`."""
-        if isinstance(self.criterion, QuasiOptimality):  # It falls to 0 on both sides of the spectrum.
-            low, high, count = jnp.maximum(bottom, floor), top, self.points
-        elif isinstance(self.loss, Squared):
-            # With little noise the best λ lies far below μmin, and its bias still shows.
-            low, high, count = jnp.maximum(bottom * eps(top) ** 0.75, floor), top * _ABOVE, self.points
-        else:
-            scale = self._curvature() / 2
-            low, high, count = scale * jnp.maximum(bottom / _ABOVE, floor), scale * top * _ABOVE, 48
-        low, high = jnp.log(jnp.maximum(low, jnp.finfo(top.dtype).tiny * _ABOVE)), jnp.log(high)
-        return jnp.exp(low + (high - low) * jnp.linspace(0, 1, count, dtype=top.dtype))
-
-    @property
-    def points(self) -> int:
-        """How many λ a search can afford."""
-        return 128
-
-    def _curvature(self) -> Float[Array, ""]:
-        """A typical second derivative of the loss, which converts an eigenvalue into a λ."""
-        Y, p = self.loss._encode(self.Y), self.problem.weights
-        if isinstance(self.loss, Absolute | Huber):
-            start = jnp.sum(p * Y, -1, keepdims=True) * self.problem.intercept + jnp.zeros_like(Y)
-            slope, spread = (jnp.sum(inner(x, p * x)) for x in (self.loss._slope(start, Y), Y - start))
-            curvature = jnp.sqrt(safe_divide(slope, spread))
-        else:
-            curvature = jnp.mean(jnp.sum(p * self.loss._curvature(jnp.zeros_like(Y), Y), -1))
-        return jnp.where(curvature > 0, curvature, 1)
-
-    def fit(self, parameter: Array, per_target: bool) -> Fit:
-        """The fit to all rows."""
+    def fit(self, parameter: Array, per_target: bool, problem: Problem | None = None) -> Fit:
+        """The fit to all rows, or to those of another problem."""
         return fit_path(
-            self.problem,
-            self.factors,
-            self.y,
-            self.filter._with(parameter),
-            self.loss,
-            per_target,
-            self.limit,
+            problem or self.problem, self.filter._with(parameter), self.loss, per_target, self.limit
         )
-
-    def status(self) -> Int[Array, ""]:
-        """The status of the data and the options."""
-        problem, Y = self.problem, self.Y
-        unfactored = problem.matrix_free or problem.method == "cg"
-        return worst(
-            problem.status(Y) if unfactored else data_status(problem, form_of(problem), Y),
-            self.loss._status(Y, problem.weights > 0),
-            flag(~self.criterion._is_valid(), Status.BAD_PARAMETER),
-        )
-
-    @property
-    def analytic(self) -> bool:
-        """Whether a polynomial in log λ follows the statistic to the last digit, over a short stretch."""
-        return False
-
-    @property
-    def stepwise(self) -> bool:
-        """Whether the statistic is piecewise constant, so that there is nothing to polish."""
-        return False
-
-    @property
-    def Y(self) -> Inexact[Array, "t n"]:
-        return self.problem.targets(self.y)
 
     def pairs(self, rows: int) -> int:
         """How many pairs of a parameter and a target to work on at once, if each takes so many rows."""
         entries = 2**22 if jax.default_backend() == "cpu" else 2**27
-        return self.batch_size or max(entries // rows, min(self.problem.X.shape[1] // 2, rows), 1)
+        return self.batch_size or max(entries // rows, min(self.problem.data.X.shape[1] // 2, rows), 1)
+
+    def status(self) -> Int[Array, ""]:
+        """The status of the data and the options."""
+        Y, live = self.problem.data.Y, self.problem.data.weights > 0
+        found = [self.loss._status(Y, live), flag(~self.criterion._is_valid(), Status.BAD_PARAMETER)]
+        if self.criterion._holds_out:
+            found.append(self.metric._status(self.loss, Y, live))
+        if self.scoring.check is not None:
+            found.append(self.scoring.check(self))
+        return worst(self.problem.status(), *found)
 
     def scores(self, parameter: Array, per_target: bool) -> tuple[Array, Array]:
         """The statistics and statuses, of shape (l, t) if `per_target`, else pooled to (l, 1)."""
-        statistic, status = self.statistics(parameter)
+        if self.criterion._holds_out:
+            sums, status = self.scoring.function(self, parameter, False)
+            statistic = self._finished(sums)
+        else:
+            statistic, status = self.scoring.function(self, parameter)
         status = jnp.broadcast_to(worst(status, self.status()), statistic.shape)
         if not per_target:
             statistic, status = jnp.mean(statistic, 1, keepdims=True), jnp.max(status, 1, keepdims=True)
-        return statistic, worst(
-            status, flag(~(statistic > -jnp.inf) & (status == Status.OK), Status.OUT_OF_RANGE)
+        return statistic, first(status, flag(~(statistic > -jnp.inf), Status.OUT_OF_RANGE))
+
+    @property
+    def analytic(self) -> bool:
+        """Whether a polynomial in log λ follows the statistic to the last digit, over a short stretch."""
+        if self.criterion._holds_out:
+            return self.metric._analytic and _MeanLoss(self.loss)._analytic
+        return self.criterion._analytic
+
+    @property
+    def stepwise(self) -> bool:
+        """Whether the statistic is piecewise constant, so that there is nothing to polish."""
+        return self.criterion._holds_out and self.metric._stepwise
+
+    # For the criteria that hold rows out: a metric, summed over them and then finished.
+
+    @property
+    def metric(self) -> _Metric:
+        metric = self.criterion.metric or self.loss
+        return metric if isinstance(metric, _Metric) else _MeanLoss(metric)
+
+    @property
+    def reads_small_fits(self) -> bool:
+        """Whether a large λ leaves an f that matters, but that y − residual would lose to rounding."""
+        return (
+            self.metric._scale_free and not self.problem.model.intercept and self.problem.data.offset is None
         )
+
+    def anchor(self) -> Inexact[Array, "t 2"]:
+        data = self.problem.data
+        return frozen(self.metric._anchor(self.loss, data.Y, data.weights, self.problem.model.intercept))
+
+    def summed(
+        self, f: Array, Y: Array, weights: Array, anchor: Array, by_row: bool, r: Array | None = None
+    ) -> Sums:
+        """The sums for the predictions f of the targets Y. `r` is Y − f, if that is known better."""
+        terms = self.metric._terms(f, Y - f if r is None else r, Y, anchor)
+        shape = jnp.broadcast_shapes(*(term.shape for term in terms))
+        if by_row:
+            return tuple(jnp.broadcast_to(weights * term, shape) for term in (1, *terms))
+        return tuple(jnp.broadcast_to(jnp.sum(weights * term, -1), shape[:-1]) for term in (1, *terms))
+
+    def _finished(self, sums: Any) -> Float[Array, "l t"]:
+        return self.metric._finish(*(total / sums[0] for total in sums[1:]))
+
+    def standard_error(self, parameter: Array, per_target: bool) -> Float[Array, " #t"]:
+        """The spread of the units' scores over the root of their number, by the delta method."""
+        if not self.criterion._holds_out:
+            raise ValueError(
+                f"`rule='one_se'` cannot be combined with `criterion` {type(self.criterion).__name__}: only "
+                "cross-validation and hold-out scores have a standard error."
+            )
+        units, _ = self.scoring.function(self, parameter, True)
+        totals = tuple(jnp.sum(x, -1) for x in units)
+        pull = jax.vmap(lambda unit: jax.jvp(self._finished, (totals,), (unit,))[1][0], -1, -1)(units)
+        pull = pull if per_target else jnp.mean(pull, 0, keepdims=True)
+        share = units[0][0, 0] / totals[0][0, 0]
+        return safe_sqrt(jnp.sum(safe_divide(pull**2, share), -1) / jnp.maximum(jnp.sum(share > 0) - 1, 1))
 
 
 def over_grid(

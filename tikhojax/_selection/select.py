@@ -11,19 +11,20 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._base.derivatives import frozen, known
 from .._base.jit import compiled
-from .._base.shortcut import shortcut
-from .._base.status import Status, describe, flag, is_bad, poison, report, worst
-from .._model.fit import Fit, Model
-from .._model.problem import Method
+from .._base.public import public, with_status
+from .._base.status import RETRY, Status, describe, flag, is_bad, poison, worst
+from .._linear.plan import Method
+from .._model.fit import Fit, Predictor
 from ..criteria import Criterion
 from ..features import FeatureMap
 from ..kernels import Kernel
 from ..losses import Loss, Squared
 from ..penalties import Penalty
 from . import rules
-from .evaluate import cleaned, plan, with_candidate
-from .polish import polish
+from .evaluate import with_candidate
+from .plan import make_scorer
 from .scorer import Scorer
+from .search import polish, search_grid
 
 Rule = Literal["min", "one_se", "smoothest"]
 
@@ -64,7 +65,7 @@ class Selection(eqx.Module):
         )
 
 
-@shortcut
+@public
 def select(
     X: Any,
     y: Any,
@@ -107,19 +108,21 @@ def select(
         raise ValueError(
             "`grid=None` cannot be combined with `method='cholesky'`: the search reads the spectrum."
         )
-    options = dict(
+    options: Any = dict(
+        kernel=kernel, features=features, penalty=penalty, prior_mean=prior_mean, loss=loss, method=method
+    )
+    scorer, candidates = make_scorer(
+        X,
+        y,
+        grid,
+        criterion,
+        per_target,
+        batch_size,
         intercept=intercept,
         sample_weight=sample_weight,
-        kernel=kernel,
-        features=features,
-        penalty=penalty,
-        prior_mean=prior_mean,
-        method=method,
+        **options,
     )
-    scorer, candidates = plan(X, y, grid, criterion, loss, per_target, batch_size, options)
-    selection, status = _select(scorer, candidates, grid is None, rule, bool(per_target))
-    report(status, "select")
-    return selection
+    return with_status(*_select(scorer, candidates, grid is None, rule, bool(per_target)))
 
 
 @compiled("search", "rule", "per_target")
@@ -161,9 +164,9 @@ def _select(
     blank, status = jax.tree.map(jnp.zeros_like, jax.eval_shape(candidate, candidates[0]))
     start = dataclasses.replace(blank, score=blank.score + jnp.nan), status
     (best, status), _ = lax.scan(jax.checkpoint(keep_better), start, candidates)
-    return dataclasses.replace(
-        best, fit=dataclasses.replace(best.fit, _model=Model.of(cleaned(scorer)[0].problem))
-    ), status
+    problem = scorer.cleaned()[0].problem
+    fit = dataclasses.replace(best.fit, _model=Predictor.of(problem.data, problem.model))
+    return dataclasses.replace(best, fit=fit), status
 
 
 class _Choice(NamedTuple):
@@ -175,8 +178,8 @@ class _Choice(NamedTuple):
 
 
 def _choose(scorer: Scorer, search: bool, rule: Rule, per_target: bool) -> tuple[Selection, Array]:
-    scorer, grid = cleaned(scorer)
-    scorer, grid = scorer.search() if search else (scorer.prepared(grid.reshape(-1, 1)), grid)
+    scorer, grid = scorer.cleaned()
+    scorer, grid = search_grid(scorer) if search else (scorer.prepared(grid.reshape(-1, 1)), grid)
     statistics, status = scorer.scores(grid.reshape(-1, 1), per_target)
     scores = poison(scorer.criterion._finish(statistics), status != Status.OK)
 
@@ -212,7 +215,8 @@ def _choose(scorer: Scorer, search: bool, rule: Rule, per_target: bool) -> tuple
     parameter, score, at_edge, count = results if per_target else (x[0] for x in results)
     scores = scores.reshape(grid.shape + scores.shape[1:] * per_target)
     selection = Selection(fit, parameter, score, grid, scores, at_edge, count)
-    return selection, fit.status if search else worst(fit.status, jnp.max(status))
+    # A search passes over what it cannot score, but not over a route that was not trusted.
+    return selection, worst(fit.status, jnp.max(flag(status == RETRY, RETRY) if search else status))
 
 
 class _Curve(NamedTuple):

@@ -12,8 +12,9 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._base import arrays
 from .._base.derivatives import frozen, with_value
-from .._base.loop import Stepper, Steps, choose, counted, iterate
-from .._base.status import Status, flag, report, worst
+from .._base.loop import Stepper, Steps, choose, iterate
+from .._base.public import public
+from .._base.status import Status, flag, worst
 from .._convex.risk import Modal, Point, Pointwise, Quadratic, Risk, zeros_like
 from .._convex.top import DENSE
 from .._model.design import Dense, KernelDesign
@@ -218,7 +219,7 @@ def require_smooth(loss: Any) -> None:
         )
 
 
-@counted
+@public
 def gradient_descent(
     X: Any,
     y: Any,
@@ -255,23 +256,20 @@ def gradient_descent(
      [1.  0.5]
      [1.  2. ]]
     """
-    fit = fit_iterates(
+    return fit_iterates(
         _GradientDescent(loss, step_size, momentum, None, init),
         *(X, y, lam, steps),
         loss=loss,
         init=init,
-        max_steps=max_steps,
         intercept=intercept,
         sample_weight=sample_weight,
         kernel=kernel,
         features=features,
         prior_mean=prior_mean,
     )
-    report(fit.status, "gradient_descent")
-    return fit
 
 
-@counted
+@public
 def projected_gradient_descent(
     X: Any,
     y: Any,
@@ -308,18 +306,15 @@ def projected_gradient_descent(
         raise TypeError(f"`projection` must be a function of (w, radius), got {type(projection).__name__}.")
     if projection is not None and kernel is not None:
         raise ValueError("`kernel` and `projection` cannot be combined: `projection` is for linear models.")
-    fit = fit_iterates(
+    return fit_iterates(
         _GradientDescent(loss, step_size, momentum, projection, init),
         *(X, y, lam, steps),
         radius=arrays.numbers(radius, "radius"),
         loss=loss,
         init=init,
-        max_steps=max_steps,
         intercept=intercept,
         sample_weight=sample_weight,
         kernel=kernel,
         features=features,
         prior_mean=prior_mean,
     )
-    report(fit.status, "projected_gradient_descent")
-    return fit

@@ -12,21 +12,21 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Inexact, Int
+from jaxtyping import Array, Float, Int
 
 from .._base import arrays
 from .._base.batching import in_batches
 from .._base.derivatives import frozen
 from .._base.jit import compiled
-from .._base.loop import Steps, as_steps
+from .._base.loop import Steps
 from .._base.status import Status, flag, worst
 from .._convex.risk import Point, Pointwise, Risk
-from .._model.design import Design
-from .._model.fit import Fit, Solution, assemble
-from .._model.problem import Problem
+from .._linear.problem import Problem
+from .._model.design import Design, out_of_range, range_status
+from .._model.fit import Fit, Solution
 from .._numerics.linalg import safe_sqrt
 from ..losses import Loss
-from .call import gather_for
+from .gather import gather
 
 _ENTRIES = 2**16  # The predictions of this many rows are held at once, for each λ.
 
@@ -77,48 +77,49 @@ def fit_iterates(
     X: Any,
     y: Any,
     lam: Any,
-    steps: Any,
+    steps: Steps,
     *,
     loss: Loss,
     init: Any,
-    max_steps: Any,
     radius: Any = None,
     **options: Any,
 ) -> Fit:
-    """Check the arguments and run. The caller reports the status."""
-    problem, _, y = gather_for(loss, X, y, **options)
-    if problem.penalty is not None:
+    """Check the arguments and run."""
+    problem = gather(X, y, "products", loss=loss, **options)
+    if problem.model.penalty is not None:
         raise ValueError("The iterations take no `penalty`, and this `X` was made with one. Use `tikhonov`.")
     dtype = problem.dtype
     init = None if init is None else arrays.as_inexact(init, "init", dtype)
-    loss._check(y, init)
+    loss._check(jnp.asarray(problem.data.y), init)
     lam = arrays.as_real(lam, "lam", dtype)
     radius = None if radius is None else arrays.as_real(radius, "radius", dtype)
     if lam.size == 0:
         raise ValueError(f"`lam` must have at least one entry, got shape {lam.shape}.")
-    return run_iteration(method, problem, y, loss, init, lam, radius, as_steps(steps, max_steps))
+    return _run(method, problem, loss, init, lam, radius, steps)
 
 
 @compiled()
+def _run(method: Iteration, problem: Problem, loss: Loss, *args: Any) -> Fit:
+    method, loss = arrays.cast((method, loss), problem.dtype)
+    return run_iteration(method, problem.cleaned(), loss, *args)
+
+
 def run_iteration(
     method: Iteration,
     problem: Problem,
-    y: Inexact[Array, "n *t"],
     loss: Loss,
     init: Array | None,
     lam: Float[Array, "*lams"],
     radius: Float[Array, "*radii"] | None,
     steps: Steps,
 ) -> Fit:
-    """`fit_iterates`, after the checks."""
-    problem = problem.cleaned()
-    method, loss = arrays.cast((method, loss), problem.dtype)
-    space, labels = Design.of(problem), problem.targets(y)
+    """`fit_iterates`, on a cleaned problem."""
+    data, space = problem.data, problem.design()
+    labels = data.Y
     Y = loss._encode(labels)
-    one_target = y.ndim == 1 and not loss._coupled
+    one_target = data.one_target and not loss._coupled
     origin = _origin(problem, space, Y, init, one_target)
-    prior = problem.prior_mean
-    offset = None if prior is None else jnp.broadcast_to(space.apply(prior), Y.shape)
+    offset = None if data.offset is None else jnp.broadcast_to(data.offset, Y.shape)
     Y = Y.astype(origin.dtype)
     classes = len(Y) if loss._coupled else 1
     method.check_size(problem, steps, (len(Y) // classes, classes))
@@ -159,13 +160,15 @@ def run_iteration(
     path = trouble.shape[:-1]
     w, b = (x.reshape(*path, len(Y), x.shape[-1]) for x in (w, b))
     invalid = ~flat.valid | ~jnp.all(jnp.stack(jax.tree.leaves(knobs)) >= 0, 0)[:, None]
+    size = jnp.max(jnp.where(data.weights > 0, jnp.abs(frozen(Y)), 0), -1)
     status = worst(
         jnp.max(trouble, -1),
         flag(to_path(invalid), Status.BAD_PARAMETER),
         method.status(),
-        loss._status(labels, problem.weights > 0),
-        problem.status(space.magnitude(), labels, origin),
-        flag(_out_of_range(space.magnitude()) | _out_of_range(_size(Y, problem)), Status.OUT_OF_RANGE),
+        loss._status(labels, data.weights > 0),
+        problem.model.status(data, range_status(space.magnitude())),
+        flag(~arrays.all_finite(origin), Status.BAD_DATA),
+        flag(jnp.any(out_of_range(size)), Status.OUT_OF_RANGE),
     )
     intercept, slope = space.free.line(b)
     if loss._coupled:
@@ -175,31 +178,20 @@ def run_iteration(
     if loss._coupled:
         norm = norm[..., 0]
     lams = to_path(jnp.broadcast_to(knobs[0][:, None], invalid.shape))
-    return assemble(
-        problem, Solution(w, intercept, norm, slope), lams, status, one_target=one_target, objective=objective
+    return problem.fit(
+        Solution(w, intercept, norm, slope), lams, status, coupled=loss._coupled, objective=objective
     )
 
 
 def _origin(problem: Problem, space: Design, Y: Array, init: Array | None, one_target: bool) -> Array:
     """Where each target's w starts, measured from the prior mean."""
     shape = (len(Y), space.size)
-    given = [x for x in (Y, init, problem.prior_mean) if x is not None]
+    given = [x for x in (Y, init, problem.model.prior_mean) if x is not None]
     dtype = jnp.result_type(*given, jax.eval_shape(space.adjoint, Y))
     if init is None:
         return jnp.zeros(shape, dtype)
     if init.shape not in [shape[1:]] + ([] if one_target else [shape[::-1]]):
         wanted = shape[1:] if one_target else f"{shape[1:]} or {shape[::-1]}"
         raise ValueError(f"`init` must have shape {wanted}, as one fit's `coef` has; got {init.shape}.")
-    w = space.admit(init.T) if problem.prior_mean is None else init.T - problem.prior_mean
+    w = space.admit(init.T) if problem.model.prior_mean is None else init.T - problem.model.prior_mean
     return jnp.broadcast_to(w, shape).astype(dtype)
-
-
-def _size(Y: Inexact[Array, "t n"], problem: Problem) -> Float[Array, " t"]:
-    return jnp.max(jnp.where(problem.weights > 0, jnp.abs(frozen(Y)), 0), -1)
-
-
-def _out_of_range(size: Float[Array, "..."]) -> Array:
-    """Whether the square of any size leaves too little room to compute in."""
-    info = jnp.finfo(size.dtype)
-    low, high = float(info.tiny / info.eps) ** 0.5, float(info.max * info.eps) ** 0.5
-    return jnp.any((size > high) | ((size > 0) & (size < low)))

@@ -7,16 +7,16 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._base.arrays import as_flag
 from .._base.derivatives import no_derivative, with_value
-from .._base.loop import Steps, counted
-from .._base.status import report, worst
+from .._base.loop import Steps
+from .._base.public import public
+from .._base.status import worst
 from .._convex.risk import Point, Pointwise
-from .._linear.factor import ACTIVE, Factors
+from .._linear.factor import ACTIVE
 from .._linear.krylov import krylov, krylov_gains
-from .._linear.spectrum import data_status, form_of
-from .._model.fit import Fit, assemble
-from .._model.problem import Problem, as_flag
-from .._numerics.linalg import safe_divide, safe_sqrt
+from .._linear.problem import Problem
+from .._model.fit import Fit
 from ..features import FeatureMap
 from ..filters import _Krylov, _tikhonov
 from ..kernels import Kernel
@@ -36,50 +36,44 @@ class KrylovIteration(Iteration):
         return trail._replace(risk=with_value(trail.risk, objective - lam * trail.square))
 
     def check_size(self, problem: Problem, steps: Steps, shape: tuple[int, int]) -> None:
-        length = problem.width if problem.kernel is None else len(problem.X)
-        count = shape[0] * min(steps.limit, length, len(problem.X))
-        size = count * length * problem.X.dtype.itemsize / 1e9
-        if self.reorthogonalize and size > problem.gigabytes:
+        length = problem.model.size(problem.data)
+        count = shape[0] * min(steps.limit, length, len(problem.data))
+        size = count * length * problem.data.X.dtype.itemsize / 1e9
+        if self.reorthogonalize and size > problem.plan.gigabytes:
             raise ValueError(
                 f"This keeps {count:,} basis vectors of length {length:,}, {size:.3g} GB of memory, and the "
-                f"limit is {problem.gigabytes:g} GB. Lower `steps` or `max_steps`, fit fewer targets, "
+                f"limit is {problem.plan.gigabytes:g} GB. Lower `steps` or `max_steps`, fit fewer targets, "
                 "pass reorthogonalize=False to `conjugate_gradient` or `minimal_residual`, or raise "
                 "`tj.dense_limit`."
             )
 
 
-def krylov_fit(
-    problem: Problem, factors: Factors | None, y: Array, filter: _Krylov, limit: int | None
-) -> Fit:
-    """`spectral` with a Krylov filter. Only a `penalty` calls for a factorization."""
-    if problem.method == "cholesky":
-        raise ValueError(
-            f"`method='cholesky'` cannot be combined with `filter` {type(filter).__name__}: "
-            "it solves ridge only."
-        )
-    zero = jnp.zeros((), problem.dtype)
-    if problem.penalty is None:
+def krylov_fit(problem: Problem, filter: _Krylov, limit: int | None) -> Fit:
+    """`spectral` with a Krylov filter, on a cleaned problem. Only a `penalty` calls for a factorization."""
+    zero, Y = jnp.zeros((), problem.dtype), problem.data.response
+    if problem.model.penalty is None:
         # A run ends within as many steps as there are rows, and one more stands for any count beyond.
-        limit = limit or len(y) + 1
+        limit = limit or len(problem.data) + 1
         steps = Steps(jnp.minimum(filter.steps, limit), limit)
         fit = run_iteration(
-            KrylovIteration(filter._minimal, True), problem, y, Squared(), None, zero, None, steps
+            KrylovIteration(filter._minimal, True), problem, Squared(), None, zero, None, steps
         )
         return dataclasses.replace(fit, objective=None)
 
-    problem = no_derivative("derivatives of a Krylov filter with a `penalty`, except in y", problem.cleaned())
-    form, Y = form_of(problem), problem.beyond_prior(problem.targets(y))
-    factors = factors or form.factor(_tikhonov(zero), None, problem.method, rows=True)
-    modes = form.modes(factors, Y)
-    c = jnp.abs(modes.coefficients) * jnp.where(modes.split, 1, safe_divide(1, safe_sqrt(factors.mu)))
-    active = factors.kind == ACTIVE
-    gains, status = krylov_gains(filter, active * factors.mu, active * c, kernel=False)
-    solution = form.filtered(factors, Y, factors.by_kind(gains))
-    status = worst(status, data_status(problem, form, Y))
-    return assemble(problem, solution, jnp.zeros_like(status, zero.dtype), status, one_target=y.ndim == 1)
+    what = "derivatives of a Krylov filter with a `penalty`, except in y"
+    problem = problem.factored(_tikhonov(zero), rows=True)
+    system, factor = no_derivative(what, problem.system), problem.factor
+    active = factor.kind == ACTIVE
+    gains, status = krylov_gains(
+        filter, active * factor.mu, active * system.modes(factor, Y).picard, kernel=False
+    )
+    status = worst(status, problem.status())
+    return problem.fit(
+        system.filtered(factor, Y, factor.by_kind(gains)), jnp.zeros_like(status, zero.dtype), status
+    )
 
 
-@counted
+@public
 def conjugate_gradient(
     X: Any,
     y: Any,
@@ -112,23 +106,20 @@ def conjugate_gradient(
      [1.    2.   ]
      [1.    2.   ]]
     """
-    fit = fit_iterates(
+    return fit_iterates(
         KrylovIteration(False, as_flag(reorthogonalize, "reorthogonalize")),
         *(X, y, lam, steps),
         loss=Squared(),
         init=None,
-        max_steps=max_steps,
         intercept=intercept,
         sample_weight=sample_weight,
         kernel=kernel,
         features=features,
         prior_mean=prior_mean,
     )
-    report(fit.status, "conjugate_gradient")
-    return fit
 
 
-@counted
+@public
 def minimal_residual(
     X: Any,
     y: Any,
@@ -153,17 +144,14 @@ def minimal_residual(
     [[1.046 0.523]
      [1.    2.   ]]
     """
-    fit = fit_iterates(
+    return fit_iterates(
         KrylovIteration(True, as_flag(reorthogonalize, "reorthogonalize")),
         *(X, y, lam, steps),
         loss=Squared(),
         init=None,
-        max_steps=max_steps,
         intercept=intercept,
         sample_weight=sample_weight,
         kernel=kernel,
         features=features,
         prior_mean=prior_mean,
     )
-    report(fit.status, "minimal_residual")
-    return fit

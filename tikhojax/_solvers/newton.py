@@ -11,13 +11,14 @@ from .._base.arrays import eps
 from .._base.batching import anywhere
 from .._base.derivatives import frozen
 from .._base.jit import compiled
-from .._base.loop import Stepper, Steps, choose, counted, iterate
-from .._base.status import Status, flag, report
+from .._base.loop import Stepper, Steps, choose, iterate
+from .._base.public import public
+from .._base.status import Status, flag
 from .._convex.newton_step import model_minimum, row_matrix
 from .._convex.risk import Point, Pointwise, zeros_like
+from .._linear.problem import Problem
 from .._model.design import Dense, Design, KernelDesign
 from .._model.fit import Fit
-from .._model.problem import Problem
 from .._numerics.linalg import inner, safe_divide
 from ..features import FeatureMap
 from ..kernels import Kernel
@@ -117,16 +118,16 @@ class _NewtonsMethod(Iteration):
         return trail._replace(x=Point(x.w, x.b - risk.shift(centred.space, x.w))) if len(risk.free) else trail
 
     def check_size(self, problem: Problem, steps: Steps, shape: tuple[int, int]) -> None:
-        if not problem.matrix_free:
-            n = len(problem.X)
-            problem.check_size(shape[1] * (min(n, problem.width) if problem.kernel is None else n))
+        if problem.plan.design.held:
+            side = min(len(problem.data), problem.model.size(problem.data))
+            problem.plan.check_size(shape[1] * side, problem.data.X.dtype)
 
     def width(self, space: Design, classes: int) -> int | None:
         side = classes * min(space.size, len(space.weights))
         return max(_ENTRIES // side**2, 1) if isinstance(space, Dense | KernelDesign) else None
 
 
-@counted
+@public
 def newton(
     X: Any,
     y: Any,
@@ -153,17 +154,14 @@ def newton(
     [0.    1.    1.099]
     """
     require_smooth(loss)
-    fit = fit_iterates(
+    return fit_iterates(
         _NewtonsMethod(),
         *(X, y, lam, steps),
         loss=loss,
         init=init,
-        max_steps=max_steps,
         intercept=intercept,
         sample_weight=sample_weight,
         kernel=kernel,
         features=features,
         prior_mean=prior_mean,
     )
-    report(fit.status, "newton")
-    return fit

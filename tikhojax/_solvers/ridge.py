@@ -4,29 +4,26 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Inexact, Int
+from jaxtyping import Array, Float, Int
 
 from .._base import arrays
 from .._base.batching import in_batches
 from .._base.jit import compiled
-from .._base.shortcut import shortcut
-from .._base.status import Status, flag, report, worst
-from .._linear.factor import Factors
-from .._linear.kernel_cg import solve_kernel
-from .._linear.matrix_free import solve_matrix_free
+from .._base.public import public
+from .._base.status import worst
+from .._base.stop import Stop
+from .._linear.plan import Method
 from .._linear.posterior import posterior
-from .._linear.spectrum import data_status, filter_status, form_of
-from .._linear.system import Form
-from .._model.fit import Fit, Solution, assemble
-from .._model.problem import Method, Problem, as_flag
+from .._linear.problem import Problem
+from .._model.fit import Fit, Solution
 from ..features import FeatureMap
 from ..filters import _tikhonov
 from ..kernels import Kernel
 from ..penalties import Penalty
-from .call import gather
+from .gather import gather
 
 
-@shortcut
+@public
 def ridge(
     X: Any,
     y: Any,
@@ -70,73 +67,55 @@ def ridge(
     [[0.5  0.5 ]
      [0.25 0.25]]
     """
-    options = dict(kernel=kernel, features=features, penalty=penalty, prior_mean=prior_mean, method=method)
-    problem, factors, y = gather(X, y, intercept=intercept, sample_weight=sample_weight, **options)
+    options: Any = dict(
+        kernel=kernel, features=features, penalty=penalty, prior_mean=prior_mean, method=method
+    )
+    problem = gather(X, y, "ridge", intercept=intercept, sample_weight=sample_weight, **options)
+    y = problem.data.y
     lam = arrays.as_real(lam, "lam", problem.dtype)
-    if as_flag(per_target, "per_target") and y.ndim == 2 and lam.shape[-1:] != y.shape[1:]:
+    if arrays.as_flag(per_target, "per_target") and y.ndim == 2 and lam.shape[-1:] != y.shape[1:]:
         raise ValueError(
             f"With `per_target`, the last axis of `lam` must pair with the {y.shape[1]} targets; "
             f"got shape {lam.shape}."
         )
     if per_target and y.ndim == 1:
         raise ValueError(f"With `per_target`, `y` must have shape (n, t); got {y.shape}.")
-    tol = None if tol is None else arrays.as_scalar(tol, "tol", problem.dtype)
-    max_steps = None if max_steps is None else arrays.as_static_count(max_steps, "max_steps")
-    fit = ridge_fit(problem, factors, y, lam, bool(per_target), tol, max_steps)
-    report(fit.status, "ridge")
-    return fit
+    return _ridge(problem.replace(stop=Stop.of(tol, max_steps, problem.dtype, 0)), lam, bool(per_target))
 
 
-@compiled("per_target", "max_steps")
-def ridge_fit(
-    problem: Problem,
-    factors: Factors | None,
-    y: Array,
-    lam: Array,
-    per_target: bool,
-    tol: Array | None = None,
-    max_steps: int | None = None,
-) -> Fit:
-    """`ridge`, after the checks. `factors` are a Spectrum's, or None."""
-    problem = problem.cleaned()
-    Y, lams = problem.beyond_prior(problem.targets(y)), lam if per_target else lam[..., None]
-    if problem.matrix_free or problem.method == "cg":
-        solve = solve_matrix_free if problem.matrix_free else solve_kernel
-        solution, status = solve(problem, Y, lams, tol, max_steps)
-        status = worst(status, problem.status(Y), flag(tol is not None and ~(tol >= 0), Status.BAD_PARAMETER))
-        return assemble(problem, solution, lam, status, one_target=y.ndim == 1)
-    form = form_of(problem)
-    if problem.method == "cholesky" and lam.size > 1:
-        (solution, status), belief = _each_by_cholesky(problem, form, Y, lams), None
+@compiled("per_target")
+def _ridge(problem: Problem, lam: Array, per_target: bool) -> Fit:
+    return ridge_fit(problem.cleaned(), lam, per_target)
+
+
+def ridge_fit(problem: Problem, lam: Float[Array, "..."], per_target: bool) -> Fit:
+    """`ridge`, on a cleaned problem."""
+    lams, belief = lam if per_target else lam[..., None], None
+    if problem.plan.each and lam.size > 1:
+        solution, status = _each_by_cholesky(problem, lams)
     else:
-        factors = factors or form.factor(_tikhonov(lam), Y, problem.method)
-        solution, status = solve_ridge(problem, form, factors, Y, lams)
-        belief = posterior(problem, form, factors)
-    status = worst(status, data_status(problem, form, Y))
-    return assemble(problem, solution, lam, status, one_target=y.ndim == 1, posterior=belief)
+        problem = problem.factored(_tikhonov(lam))
+        solution, status = solve_ridge(problem, lams)
+        belief = None if problem.plan.iterative else posterior(problem, lam.size == 1)
+    return problem.fit(solution, lam, worst(status, problem.status()), posterior=belief)
 
 
-def solve_ridge(
-    problem: Problem, form: Form, factors: Factors, Y: Inexact[Array, "t n"], lam: Float[Array, "*path #t"]
-) -> tuple[Solution, Int[Array, "*path"]]:
-    """The solution and its status for each λ, which may differ from target to target."""
-    solution = form.ridge(factors, Y, factors.finite(lam)[..., None])
-    if problem.penalty is None:  # At λ = ∞, exactly zero rather than nearly.
-        some = ~jnp.isposinf(lam)
-        solution = solution.replace(coef=solution.coef * some[..., None], norm=solution.norm * some)
-    return solution, jnp.max(
-        filter_status(factors, _tikhonov(lam), null_matters=problem.kernel is not None), -1
-    )
+def solve_ridge(problem: Problem, lam: Float[Array, "*path #t"]) -> tuple[Solution, Int[Array, "*path"]]:
+    """The solution of a factored problem, and its status. λ may differ from target to target."""
+    solution, status = problem.system.ridge(problem.factor, problem.data.response, lam)
+    return solution, jnp.max(status, -1)
 
 
-def _each_by_cholesky(problem: Problem, form: Form, Y: Array, lam: Array) -> tuple[Solution, Array]:
+def _each_by_cholesky(problem: Problem, lam: Float[Array, "*path #t"]) -> tuple[Solution, Array]:
     def one(lam: Array, Y: Array) -> tuple[Solution, Array]:
-        return solve_ridge(problem, form, form.factor(_tikhonov(lam), Y, "cholesky"), Y, lam)
+        return solve_ridge(problem.fitting(Y).factored(_tikhonov(lam)), lam)
 
     def entry(lam: Array) -> tuple[Solution, Array]:
         if len(lam) == 1:
-            return one(lam, Y)
-        solution, status = in_batches(lambda pair: one(*pair), (lam[:, None], Y[:, None]), 8)
+            return one(lam, problem.data.response)
+        solution, status = in_batches(
+            lambda pair: one(*pair), (lam[:, None], problem.data.response[:, None]), 8
+        )
         return jax.tree.map(lambda x: x[:, 0], solution), jnp.max(status)
 
     out = in_batches(entry, lam.reshape(-1, lam.shape[-1]), 8)

@@ -11,23 +11,23 @@ from .._base.batching import in_batches
 from .._base.derivatives import attach, frozen
 from .._base.jit import compiled
 from .._base.loop import round_up
-from .._base.shortcut import shortcut
-from .._base.status import report, worst
-from .._linear.factor import Factors
-from .._linear.spectrum import data_status, filter_status, form_of
-from .._linear.system import Form
-from .._model.fit import Fit, Solution, assemble
-from .._model.problem import Method, Problem
+from .._base.public import public
+from .._base.status import worst
+from .._linear.factor import Spectral
+from .._linear.plan import Method, need_of
+from .._linear.problem import Problem
+from .._linear.system import System
+from .._model.fit import Fit, Solution
 from ..features import FeatureMap
 from ..filters import Filter, Tikhonov, _Krylov
 from ..kernels import Kernel
 from ..penalties import Penalty
-from .call import gather
+from .gather import gather
 from .krylov import krylov_fit
 from .ridge import ridge_fit
 
 
-@shortcut
+@public
 def spectral(
     X: Any,
     y: Any,
@@ -53,46 +53,41 @@ def spectral(
      [1. 3.]]
     """
     arrays.require(filter, Filter, "filter", "tj.filters.Tikhonov(0.1)")
-    options = dict(kernel=kernel, features=features, penalty=penalty, prior_mean=prior_mean, method=method)
-    problem, factors, y = gather(X, y, intercept=intercept, sample_weight=sample_weight, **options)
-    known = isinstance(filter, _Krylov) and not arrays.is_traced(filter.steps)
-    fit = spectral_fit(problem, factors, y, filter, round_up(filter._parameter) if known else None)
-    report(fit.status, "spectral")
-    return fit
+    options: Any = dict(
+        kernel=kernel, features=features, penalty=penalty, prior_mean=prior_mean, method=method
+    )
+    need = lambda model: need_of(filter, model, method, "filter")  # noqa: E731
+    problem = gather(X, y, need, intercept=intercept, sample_weight=sample_weight, **options)
+    counted = filter._depends_on_y and not any(map(arrays.is_traced, jax.tree.leaves(filter)))
+    return _spectral(problem, filter, round_up(jax.tree.leaves(filter)[0]) if counted else None)
 
 
 @compiled("limit")
-def spectral_fit(
-    problem: Problem, factors: Factors | None, y: Array, filter: Filter, limit: int | None = None
-) -> Fit:
-    """`spectral`, after the checks. `factors` are a Spectrum's, or None.
+def _spectral(problem: Problem, filter: Filter, limit: int | None) -> Fit:
+    return spectral_fit(problem.cleaned(), arrays.cast(filter, problem.dtype), limit)
 
-    `limit` is a bound on a Krylov filter's steps, if one is known. It saves memory.
-    """
-    filter = arrays.cast(filter, problem.dtype)
+
+def spectral_fit(problem: Problem, filter: Filter, limit: int | None) -> Fit:
+    """`spectral`, on a cleaned problem. `limit` bounds a Krylov filter's steps, if known, to save memory."""
     if isinstance(filter, Tikhonov):
-        return ridge_fit(problem, factors, y, filter.lam, False)
+        return ridge_fit(problem, filter.lam, False)
     if isinstance(filter, _Krylov):
-        return krylov_fit(problem, factors, y, filter, limit)
-    problem = problem.cleaned()
-    form, Y = form_of(problem), problem.beyond_prior(problem.targets(y))
-    factors = factors or form.factor(filter, Y, problem.method)
-    status = worst(filter_status(factors, filter), data_status(problem, form, Y))
-    lam = getattr(filter, "lam", jnp.zeros((), problem.dtype))
-    solution = solve_filtered(form, factors, Y, filter)
-    return assemble(problem, solution, jnp.broadcast_to(lam, status.shape), status, one_target=y.ndim == 1)
+        return krylov_fit(problem, filter, limit)
+    problem = problem.factored(filter)
+    system, factor, Y, grid = problem.system, problem.factor, problem.data.response, filter._parameter
+    rest = filter._with(jnp.zeros((), grid.dtype))
+    gains = jax.vmap(lambda value: factor.gains(frozen(rest)._with(value)))(grid.ravel())
+    solution = frozen(system).filtered(factor, frozen(Y), gains[:, None])
+    solution = attach(solution, _by_views, (system, factor, Y, rest), grid.ravel())
+    solution = jax.tree.map(lambda x: x.reshape(grid.shape + x.shape[1:]), solution)
+    status, lam = (
+        worst(factor.status(filter), problem.status()),
+        getattr(filter, "lam", jnp.zeros((), problem.dtype)),
+    )
+    return problem.fit(solution, jnp.broadcast_to(lam, status.shape), status)
 
 
-def solve_filtered(form: Form, factors: Factors, Y: Array, filter: Filter) -> Solution:
-    """The solution along a filter's path, with first derivatives in everything."""
-    grid, rest = filter._parameter, filter._with(jnp.zeros((), filter._parameter.dtype))
-    gains = jax.vmap(lambda value: factors.gains(frozen(rest)._with(value)))(grid.ravel())
-    solution = frozen(form).filtered(factors, frozen(Y), gains[:, None])
-    solution = attach(solution, _twin, (form, factors, Y, rest), grid.ravel())
-    return jax.tree.map(lambda x: x.reshape(grid.shape + x.shape[1:]), solution)
-
-
-def _twin(data: tuple[Form, Factors, Array, Filter], grid: Array) -> Solution:
-    form, factors, Y, filter = data
-    view = form.twin(factors, Y)
+def _by_views(args: tuple[System, Spectral, Array, Filter], grid: Array) -> Solution:
+    system, factor, Y, filter = args
+    view = system.views(factor, Y)
     return in_batches(lambda value: view(filter._with(value)).solution, grid, 1)

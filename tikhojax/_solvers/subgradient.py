@@ -8,8 +8,8 @@ from jaxtyping import Array, Float
 
 from .._base.arrays import eps
 from .._base.derivatives import frozen
-from .._base.loop import Stepper, Steps, counted
-from .._base.status import report
+from .._base.loop import Stepper, Steps
+from .._base.public import public
 from .._convex.risk import Point, Pointwise, zeros_like
 from .._convex.top import top
 from .._model.fit import Fit
@@ -68,7 +68,7 @@ def _polyak(risk: Pointwise, zero: Point) -> Float[Array, ""]:
     return safe_divide(ratio, top(risk.space, risk.free))
 
 
-@counted
+@public
 def subgradient_descent(
     X: Any,
     y: Any,
@@ -99,17 +99,14 @@ def subgradient_descent(
     >>> print(fit.coef.round())  # The median.
     [2.]
     """
-    fit = fit_iterates(
+    return fit_iterates(
         _SubgradientDescent(as_step_size(step_size)),
         *(X, y, lam, steps),
         loss=loss,
         init=init,
-        max_steps=max_steps,
         intercept=intercept,
         sample_weight=sample_weight,
         kernel=kernel,
         features=features,
         prior_mean=prior_mean,
     )
-    report(fit.status, "subgradient_descent")
-    return fit

@@ -10,24 +10,24 @@ from jaxtyping import Array, Float
 from .._base import arrays
 from .._base.derivatives import frozen, with_value
 from .._base.jit import compiled
-from .._base.shortcut import shortcut
-from .._base.status import Status, flag, is_bad, report, worst
-from .._convex.minimize import Stop, minimize
+from .._base.public import public
+from .._base.status import Status, flag, is_bad, worst
+from .._base.stop import Stop
+from .._convex.minimize import minimize
 from .._convex.task import Task, by_target, grouped
-from .._linear.factor import Factors
-from .._model.fit import Fit, assemble
-from .._model.problem import Problem
+from .._linear.problem import Problem
+from .._model.fit import Fit
 from ..features import FeatureMap
 from ..kernels import Kernel
-from ..losses import Loss, Softmax, Squared
+from ..losses import Loss, Squared
 from ..penalties import Penalty
-from .call import gather_for
+from .gather import gather
 from .ridge import ridge_fit
 
 Bounds = tuple[Float[Array, "#t d"], Float[Array, "#t d"]]
 
 
-@shortcut
+@public
 def tikhonov(
     X: Any,
     y: Any,
@@ -70,33 +70,25 @@ def tikhonov(
     [[1. ]
      [0.5]]
     """
-    options = dict(kernel=kernel, features=features, penalty=penalty, prior_mean=prior_mean)
-    problem, factors, y = gather_for(loss, X, y, intercept=intercept, sample_weight=sample_weight, **options)
-    lam = arrays.as_real(lam, "lam", problem.dtype)
-    shape = _coef_shape(problem, y, loss)
-    bounds, init = _as_bounds(bounds, problem, y, shape), _as_init(init, problem, lam.shape, shape)
-    fit = tikhonov_fit(
-        problem, factors, y, lam, loss, False, bounds, init, Stop.of(tol, max_steps, problem.dtype)
-    )
-    report(fit.status, "tikhonov")
-    return fit
-
-
-def _coef_shape(problem: Problem, y: Array, loss: Loss) -> tuple[int, ...]:
-    size = problem.width if problem.kernel is None else len(y)
-    return (size, loss.num_classes) if isinstance(loss, Softmax) else (size, *y.shape[1:])
-
-
-def _as_bounds(bounds: Any, problem: Problem, y: Array, shape: tuple[int, ...]) -> Bounds | None:
-    if bounds is None:
-        return None
-    if problem.kernel is not None:
-        raise ValueError("`kernel` and `bounds` cannot be combined: `bounds` is for linear models.")
-    if not isinstance(bounds, tuple | list) or len(bounds) != 2:
+    if bounds is not None and (not isinstance(bounds, tuple | list) or len(bounds) != 2):
         raise TypeError(f"`bounds` must be a pair (lower, upper), such as (0, None); got {bounds!r}.")
-    if bounds[0] is None and bounds[1] is None:
-        return None
-    if jnp.iscomplexobj(y) or problem.X.dtype != problem.dtype:
+    bounded = bounds is not None and any(bound is not None for bound in bounds)
+    need = "products" if bounded else "ridge" if getattr(loss, "_quadratic", False) else "modes"
+    options: Any = dict(kernel=kernel, features=features, penalty=penalty, prior_mean=prior_mean, loss=loss)
+    problem = gather(X, y, need, intercept=intercept, sample_weight=sample_weight, **options)
+    lam, outputs = arrays.as_real(lam, "lam", problem.dtype), np.shape(problem.data.y)[1:]
+    shape = problem.model.size(problem.data), *(outputs if loss._outputs is None else (loss._outputs,))
+    limits, init = (
+        _as_bounds(bounds, problem, shape) if bounded else None,
+        _as_init(init, problem, lam.shape, shape),
+    )
+    return _tikhonov(problem.replace(stop=Stop.of(tol, max_steps, problem.dtype)), lam, loss, limits, init)
+
+
+def _as_bounds(bounds: Any, problem: Problem, shape: tuple[int, ...]) -> Bounds:
+    if problem.model.kernel is not None:
+        raise ValueError("`kernel` and `bounds` cannot be combined: `bounds` is for linear models.")
+    if jnp.iscomplexobj(problem.data.y) or problem.data.X.dtype != problem.dtype:
         raise TypeError("`bounds` need real data, and `X` or `y` is complex.")
 
     def one(bound: Any, beyond: float) -> Array:
@@ -122,29 +114,30 @@ def _as_init(init: Any, problem: Problem, path: tuple[int, ...], shape: tuple[in
     return init.mT if len(shape) == 2 else init[..., None, :]
 
 
-@compiled("per_target")
+@compiled()
+def _tikhonov(problem: Problem, lam: Array, loss: Loss, bounds: Bounds | None, init: Array | None) -> Fit:
+    return tikhonov_fit(problem.cleaned(), lam, arrays.cast(loss, problem.dtype), False, bounds, init)
+
+
 def tikhonov_fit(
     problem: Problem,
-    factors: Factors | None,
-    y: Array,
     lam: Array,
     loss: Loss,
     per_target: bool,
     bounds: Bounds | None = None,
     init: Float[Array, "*#path t d"] | None = None,
-    stop: Stop = Stop(),
 ) -> Fit:
-    """`tikhonov`, after the checks. `factors` are a Spectrum's, or None."""
-    if isinstance(loss, Squared) and bounds is None:
-        return ridge_fit(problem, factors, y, lam, per_target, stop.tol, stop.max_steps)
-    problem, loss = problem.cleaned(), arrays.cast(loss, problem.dtype)
+    """`tikhonov`, on a cleaned problem."""
+    if loss._quadratic and bounds is None:
+        return ridge_fit(problem, lam, per_target)
+    stop, prior_mean = problem.stop, problem.model.prior_mean
     lowest = frozen(jnp.min(lam, initial=jnp.inf, where=lam >= 0))
-    task = Task.of(problem, factors, y, loss, lowest, bounds)
+    task = Task.of(problem, loss, lowest, bounds)
     lams = lam if per_target else lam[..., None]
     path, (targets, classes, _) = lams.shape[:-1], task.Y.shape
     status = worst(task.status, stop.status(), flag(~jnp.all(lams >= 0, -1), Status.BAD_PARAMETER))
     if init is not None:
-        init = frozen(init if problem.prior_mean is None else init - problem.prior_mean).real
+        init = frozen(init if prior_mean is None else init - prior_mean).real
         init = jnp.broadcast_to(init, path + init.shape[-2:])
         status = worst(status, flag(~jnp.all(jnp.isfinite(init), (-2, -1)), Status.BAD_PARAMETER))
         init = grouped(init, loss, targets * classes)
@@ -159,9 +152,9 @@ def tikhonov_fit(
     lams, wanted = (jnp.broadcast_to(x, (*path, targets)) for x in (lams, ~is_bad(status)[..., None]))
     solution, found = task.over_problems(solve, path, (lams, wanted, init))
     status = worst(status, jnp.max(found, -1))
-    one_target = y.ndim == 1 and not loss._coupled
-    fit = assemble(problem, by_target(solution, loss), lam, status, one_target=one_target)
-    if bounds is None or problem.prior_mean is None:
+    fit = problem.fit(by_target(solution, loss), lam, status, coupled=loss._coupled)
+    one_target = problem.data.one_target and not loss._coupled
+    if bounds is None or prior_mean is None:
         return fit
     # Adding the prior mean back may round a coefficient across its bound.
     inside = jnp.clip(fit.coef, *(bound[0] if one_target else bound.T for bound in bounds))

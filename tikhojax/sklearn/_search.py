@@ -9,10 +9,9 @@ from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_clas
 from sklearn.metrics import get_scorer
 
 from .._base.jit import compiled
-from .._linear.spectrum import form_of
-from .._model.problem import Problem
+from .._linear.problem import Problem
 from .._selection.select import select
-from .._solvers.call import gather
+from .._solvers.gather import gather
 from .._solvers.ridge import ridge
 from ..criteria import LOO
 from ..filters import _tikhonov
@@ -85,17 +84,16 @@ def _by_squared_error(data: Data, alphas: np.ndarray, each: bool) -> _Choice:
 
 
 @compiled()
-def _left_out(problem: Problem, y: Array, lam: Any) -> Array:
-    problem = problem.cleaned()
-    form, Y = form_of(problem), problem.targets(y)
-    modes = form.modes(form.factor(_tikhonov(lam), Y, "auto", rows=True), Y)
+def _left_out(problem: Problem, lam: Any) -> Array:
+    problem = problem.cleaned().factored(_tikhonov(lam), rows=True)
+    modes = problem.system.modes(problem.factor, problem.data.Y)
     return jax.lax.map(lambda lam: modes.view(_tikhonov(lam)).left_out, lam)
 
 
 def _left_out_scores(estimator: Any, data: Data, y: np.ndarray, alphas: np.ndarray, each: bool) -> np.ndarray:
     (X, Y, lam), options = data.arguments(alphas)
-    (problem, _, Y), (n, t) = gather(X, Y, **options), data.Y.shape
-    residuals = np.asarray(_left_out(problem, Y, lam.astype(problem.dtype)))[: len(alphas), :t, :n].T
+    problem, (n, t) = gather(X, Y, "spectrum", **options), data.Y.shape
+    residuals = np.asarray(_left_out(problem, lam.astype(problem.dtype)))[: len(alphas), :t, :n].T
     if estimator.scoring is None:
         results = residuals**2 * (1 if data.weights is None else data.weights[:, None, None])
         scores = -results.mean(0 if each else (0, 1)).T

@@ -14,9 +14,8 @@ from .._base.derivatives import frozen
 from .._base.jit import compiled
 from .._base.status import is_bad, poison, report, worst
 from .._convex.risk import Point, Pointwise
-from .._model.design import Design
-from .._model.problem import Problem
-from .._solvers.call import gather
+from .._linear.problem import Problem
+from .._solvers.gather import gather
 from ..features import FeatureMap
 from ..kernels import Kernel
 from ..losses import Loss, Softmax, Squared
@@ -192,22 +191,20 @@ def gradient_lipschitz(
     >>> print(f"{tj.theory.gradient_lipschitz([[2.0, 0.0], [0.0, 1.0]], [1.0, 1.0], 0.5):.1f}")
     5.0
     """
-    arrays.require(loss, Loss, "loss", "tj.losses.Logistic()")
-    options = dict(intercept=intercept, sample_weight=sample_weight, kernel=kernel, features=features)
-    problem, _, y = gather(X, y, **options)
-    if problem.penalty is not None:
+    options: Any = dict(intercept=intercept, sample_weight=sample_weight, kernel=kernel, features=features)
+    problem = gather(X, y, "products", loss=loss, **options)
+    if problem.model.penalty is not None:
         raise ValueError("`gradient_lipschitz` takes no `penalty`, and this `X` was made with one.")
-    loss._check(y, problem.X)
-    L, status = _gradient_lipschitz(problem, y, loss, within(lam, "lam", "at least 0", problem.dtype))
+    L, status = _gradient_lipschitz(problem, loss, within(lam, "lam", "at least 0", problem.dtype))
     report(status, "gradient_lipschitz")
     return L
 
 
 @compiled()
-def _gradient_lipschitz(problem: Problem, y: Array, loss: Loss, lam: Array) -> tuple[Array, Array]:
+def _gradient_lipschitz(problem: Problem, loss: Loss, lam: Array) -> tuple[Array, Array]:
     problem, loss = problem.cleaned(), arrays.cast(loss, problem.dtype)
-    space, Y = Design.of(problem), problem.targets(y)
-    status = worst(problem.status(space.magnitude(), Y), loss._status(Y, problem.weights > 0))
+    space, Y = problem.design(), problem.data.Y
+    status = worst(problem.status(), loss._status(Y, space.weights > 0))
     risk = Pointwise.of(space, loss, loss._encode(Y), None)
     origin = Point(*(jnp.zeros((len(risk.Y), size), Y.dtype) for size in (space.size, len(risk.free))))
     return poison(risk.smoothness(origin) + 2 * lam, is_bad(status)), status

@@ -10,9 +10,9 @@ from .._base.arrays import within
 from .._base.derivatives import no_derivative
 from .._base.jit import compiled
 from .._base.status import Status, flag, is_bad, poison, report, worst
-from .._linear.spectrum import Spectrum, decompose
-from .._model.problem import as_inputs, as_targets
+from .._model.checks import as_inputs, as_targets
 from .._numerics import linalg
+from .._solvers.spectrum import Spectrum, decompose
 
 
 class Diagnosis(NamedTuple):

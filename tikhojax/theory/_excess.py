@@ -8,10 +8,10 @@ from jaxtyping import Array, Float
 from .._base import arrays
 from .._base.jit import compiled
 from .._base.status import Status
+from .._model.checks import as_weights
 from .._model.fit import Fit
-from .._model.problem import as_weights
+from .._solvers.constrained import ivanov
 from .._solvers.descent import projected_gradient_descent
-from .._solvers.ivanov import ivanov
 from ..features import FeatureMap
 from ..losses import Loss, Squared
 

@@ -12,33 +12,18 @@ from .._base import arrays
 from .._base.batching import in_batches
 from .._base.derivatives import attach, frozen, no_derivative
 from .._base.jit import compiled
+from .._base.public import public
 from .._base.status import Status, flag, is_bad, poison, report, worst
-from .._model.expanded import Expanded, expanded
-from .._model.problem import Method, Problem, as_targets, prepare
+from .._linear.factor import ACTIVE, FREE, Spectral, over_path
+from .._linear.krylov import krylov_factors
+from .._linear.plan import Method
+from .._linear.problem import Problem
+from .._linear.system import System
+from .._model.checks import as_targets, prepare
+from .._model.data import Data
+from .._model.model import Model
 from .._model.summary import Summary
-from .._numerics.linalg import safe_divide
 from ..filters import Filter, _tikhonov
-from ..penalties import _Weighted
-from .factor import ACTIVE, FREE, Factors, over_path
-from .kernel import KernelDual
-from .krylov import krylov_factors
-from .primal import Primal
-from .streamed import Streamed
-from .system import Form
-from .wide import Wide
-
-
-def form_of(problem: Problem) -> Form:
-    """The cheaper form of a cleaned problem's equations."""
-    n, d = len(problem.X), problem.width
-    if problem.kernel is not None:
-        form, side = KernelDual, n
-    elif d > n and not problem.primal and isinstance(problem.penalty, _Weighted | None):
-        form, side = Wide, n
-    else:
-        form, side = Streamed if isinstance(problem, Expanded) and problem.streams else Primal, d
-    problem.check_size(side)
-    return form.of(problem)
 
 
 class Spectrum(eqx.Module):
@@ -49,8 +34,18 @@ class Spectrum(eqx.Module):
     """
 
     status: Int[Array, ""]
-    _problem: Problem
-    _factors: Factors
+    _data: Data
+    _model: Model
+    _factor: Spectral
+    _gigabytes: float = eqx.field(static=True)  # The dense limit under which it was made.
+
+    def _problem(self, y: Array | None = None) -> Problem:
+        problem = Problem.of(self._data.replace(y=y), self._model, "auto", "spectrum", self._gigabytes)
+        return problem.replace(factor=self._factor).cleaned()
+
+    @property
+    def _size(self) -> int:
+        return min(len(self._data), self._model.size(self._data))
 
     def _finish(self, value: Array) -> Array:
         return poison(value, is_bad(self.status))
@@ -68,9 +63,9 @@ class Spectrum(eqx.Module):
     @property
     def rank(self) -> Int[Array, "..."]:
         """How many eigenvalues can be told from zero. For a linear model, a column's units do not matter."""
-        factors = self._factors
-        floor = factors.floor[..., None] if self._problem.kernel is not None else 0
-        return jnp.sum((factors.kind == ACTIVE) & (factors.mu > floor), -1)
+        factor = self._factor
+        floor = factor.floor[..., None] if self._model.kernel is not None else 0
+        return jnp.sum((factor.kind == ACTIVE) & (factor.mu > floor), -1)
 
     @property
     def condition_number(self) -> Float[Array, ""]:
@@ -87,7 +82,7 @@ class Spectrum(eqx.Module):
         return self._read("leverage", grid)
 
     def _read(self, name: str, grid: Any) -> Array:
-        value, status = _read(self, as_filter(grid, self._problem.dtype), name)
+        value, status = _read(self, as_filter(grid, self._data.dtype), name)
         report(status, f"Spectrum.{name}")
         return value
 
@@ -96,7 +91,7 @@ class Spectrum(eqx.Module):
 
         It has derivatives in y only.
         """
-        return _picard(self, as_targets(y, len(self._problem.X), self._problem.dtype))
+        return _picard(self, as_targets(y, len(self._data), self._data.dtype))
 
     def filter_factors(self, filter: Filter, y: Any = None) -> Float[Array, "*path m"]:
         """φ at each eigenvalue. `y` is for the filters that depend on it; several targets add a last axis."""
@@ -111,58 +106,49 @@ class Spectrum(eqx.Module):
         return value
 
 
-def _size(problem: Problem) -> int:
-    return min(len(problem.X), problem.width) if problem.kernel is None else len(problem.X)
-
-
 @compiled()
 def _eigenvalues(spectrum: Spectrum) -> Array:
-    problem = spectrum._problem
-    return spectrum._finish(form_of(problem).live_eigenvalues(spectrum._factors)[: _size(problem)])
+    return spectrum._finish(spectrum._problem().system.eigenvalues(spectrum._factor)[: spectrum._size])
 
 
 @compiled()
 def _eigenvectors(spectrum: Spectrum) -> Array:
-    problem = spectrum._problem
-    vectors = frozen(form_of(problem)).eigenvectors(spectrum._factors)[:, : _size(problem)]
-    return spectrum._finish(_undifferentiable("derivatives of eigenvectors", vectors, problem))
+    vectors = frozen(spectrum)._problem().system.eigenvectors(spectrum._factor)[:, : spectrum._size]
+    return _fixed_in_X("derivatives of eigenvectors", vectors, spectrum)
 
 
-def _undifferentiable(what: str, value: Array, problem: Problem) -> Array:
-    """`value`, raising if it is differentiated in `problem`."""
-    return no_derivative(what, (frozen(jnp.ones((), value.dtype)), problem))[0] * value
+def _fixed_in_X(what: str, value: Array, spectrum: Spectrum) -> Array:
+    """`value`, raising if it is differentiated in the spectrum's data or options."""
+    guard = no_derivative(what, (jnp.ones((), value.dtype), spectrum._data, spectrum._model))[0]
+    return spectrum._finish(guard * value)
 
 
 @compiled("name")
 def _read(spectrum: Spectrum, filter: Filter, name: str) -> tuple[Array, Array]:
-    problem, factors = spectrum._problem, spectrum._factors
-    form, filter = form_of(problem), arrays.cast(filter, problem.dtype)
-    Y, grid = jnp.zeros((1, len(problem.X)), problem.X.dtype), filter._parameter
+    system, factor, filter = (
+        spectrum._problem().system,
+        spectrum._factor,
+        arrays.cast(filter, spectrum._data.dtype),
+    )
+    Y, grid = jnp.zeros((1, len(spectrum._data)), spectrum._data.X.dtype), filter._parameter
 
-    def twin(data: tuple[Form, Factors, Filter], grid: Array) -> Array:
-        view = data[0].twin(data[1], jnp.zeros((1, len(data[0].weights)), data[1].basis.dtype))
-        return in_batches(lambda value: getattr(view(data[2]._with(value)), name), grid, 1)
+    def slowly(args: tuple[System, Spectral, Filter, Array], grid: Array) -> Array:
+        view = args[0].views(args[1], args[3])
+        return in_batches(lambda value: getattr(view(args[2]._with(value)), name), grid, 1)
 
-    modes, rest = frozen(form).modes(factors, Y), filter._with(jnp.zeros((), grid.dtype))
+    modes, rest = frozen(system).modes(factor, Y), filter._with(jnp.zeros((), grid.dtype))
     value = jax.vmap(lambda value: getattr(modes.view(frozen(rest)._with(value)), name))(grid.ravel())
-    value = attach(value, twin, (form, factors, rest), grid.ravel())
-    status = worst(spectrum.status, filter_status(factors, filter))
+    value = attach(value, slowly, (system, factor, rest, Y), grid.ravel())
+    status = worst(spectrum.status, factor.status(filter))
     return poison(value.reshape(grid.shape + value.shape[1:]), is_bad(status)), status
 
 
 @compiled()
 def _picard(spectrum: Spectrum, y: Array) -> Array:
-    problem, factors = spectrum._problem, spectrum._factors
-    form = frozen(form_of(problem))
-    modes = form.modes(factors, frozen(problem).beyond_prior(problem.targets(y)))
-    c = modes.coefficients * jnp.where(modes.split, 1, safe_divide(1, jnp.sqrt(jnp.abs(factors.mu))))
-    c = (
-        jnp.where(factors.kind < FREE, jnp.abs(c), 0)[:, : _size(problem)]
-        * jnp.sum(form.live).astype(problem.dtype) ** 0.5
-    )
-    return spectrum._finish(
-        _undifferentiable("derivatives of `picard` in X", c.T if y.ndim == 2 else c[0], problem)
-    )
+    problem, factor = frozen(spectrum)._problem(y), spectrum._factor
+    c = jnp.where(factor.kind < FREE, problem.system.modes(factor, problem.data.Y).picard, 0)
+    c = c[:, : spectrum._size] * problem.data.count.astype(problem.dtype) ** 0.5
+    return _fixed_in_X("derivatives of `picard` in X", c.T if y.ndim == 2 else c[0], spectrum)
 
 
 @compiled()
@@ -175,25 +161,10 @@ def _filter_factors(spectrum: Spectrum, filter: Filter) -> tuple[Array, Array]:
 
 @compiled()
 def _krylov_factors(spectrum: Spectrum, filter: Filter, picard: Array) -> tuple[Array, Array]:
-    kernel = spectrum._problem.kernel is not None
+    kernel = spectrum._model.kernel is not None
     value, status = krylov_factors(filter, spectrum.eigenvalues, picard, kernel=kernel)
     status = worst(status, spectrum.status, flag(~arrays.all_finite(picard), Status.BAD_DATA))
     return poison(value, is_bad(status)), status
-
-
-def filter_status(factors: Factors, filter: Filter, *, null_matters: bool = False) -> Int[Array, "*path"]:
-    """The status of each entry of a filter's path."""
-    return worst(
-        flag(~filter._is_valid(), Status.BAD_PARAMETER),
-        flag(factors.diverges(filter), Status.DIVERGED),
-        flag(factors.unresolved(filter, null_matters=null_matters), Status.UNRESOLVED),
-    )
-
-
-def data_status(problem: Problem, form: Form, *data: Array) -> Int[Array, ""]:
-    """The status of a cleaned problem, its matrix, and any further data."""
-    status = problem.status(*data)
-    return jnp.where(status == Status.OK, form.status(), status)  # A bad option spoils the matrix too.
 
 
 def as_filter(grid: Any, dtype: np.dtype, name: str = "grid") -> Filter:
@@ -201,6 +172,7 @@ def as_filter(grid: Any, dtype: np.dtype, name: str = "grid") -> Filter:
     return grid if isinstance(grid, Filter) else _tikhonov(arrays.as_real(grid, name, dtype))
 
 
+@public
 def decompose(
     X: Any,
     *,
@@ -226,17 +198,14 @@ def decompose(
         raise ValueError(
             "`decompose` and `method='cholesky'` cannot be combined: a Cholesky factor has no spectrum."
         )
-    options: dict[str, Any] = dict(
-        intercept=intercept, sample_weight=sample_weight, kernel=kernel, features=features, penalty=penalty
+    data, model = prepare(
+        X, intercept=intercept, sample_weight=sample_weight, kernel=kernel, features=features, penalty=penalty
     )
-    spectrum = _decompose(expanded(prepare(X, method=method, **options)))
-    report(spectrum.status, "decompose")
-    return spectrum
+    return _decompose(Problem.of(data, model, method, "spectrum"))
 
 
 @compiled()
 def _decompose(problem: Problem) -> Spectrum:
-    problem = problem.cleaned()
-    form = form_of(problem)
-    factors = form.factor(as_filter(0.0, problem.dtype), None, problem.method, rows=True)
-    return Spectrum(data_status(problem, form), problem, factors)
+    problem = problem.cleaned().factored(_tikhonov(jnp.zeros((), problem.dtype)), rows=True)
+    factor = problem.system.conformed(problem.factor)
+    return Spectrum(problem.status(), problem.data, problem.model, factor, problem.plan.gigabytes)

@@ -1,0 +1,194 @@
+"""The one place where a route is chosen, and where a job that has none is refused."""
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, get_args
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from .._base import limit
+from .._base.batching import anywhere, lone
+from .._base.public import Rung
+from .._base.stop import Stop
+from .._model.data import Data
+from .._model.design import Dense, Design, OperatorDesign
+from .._model.kernel_design import KernelDesign, Tiled
+from .._model.model import Model
+from .._model.streamed_design import Streamed
+from .._numerics.operator import Operator, refusal
+from ..features import Nystrom
+from ..filters import Filter, Tikhonov
+from . import routes, streamed
+from .dual import Dual
+from .factor import Factor
+from .iterative import MatrixFree, krylov_route
+from .primal import Primal
+from .routes import Route
+from .system import System
+from .tiled import tiled_route
+from .wide import Wide
+
+Method = Literal["auto", "cholesky", "gram", "svd", "cg"]
+
+# What a solver needs of a problem:
+#   "ridge"       solutions at given λ, by any factor;
+#   "search"      the same at any λ, and the scale of λ;
+#   "spectrum"    eigenvalues, for a filter;
+#   "modes"       every mode's values at the rows, or else products, for a loss that is not quadratic;
+#   "products"    the design alone.
+Need = Literal["ridge", "search", "spectrum", "modes", "products"]
+
+_FEW = 2048  # Up to this many rows, features that approximate a kernel are simply computed.
+
+_LINEAR_ROUTE = (
+    "Use method='cg' in `ridge`, or pass X as a lineax operator or a sparse matrix: those need only products."
+)
+_KERNEL_ROUTE = (
+    "Use method='cg' in `ridge` for the exact fit by blocked kernel products, or approximate the kernel with "
+    "features=tj.features.Nystrom(kernel, centers) or RandomFourier."
+)
+
+
+class Plan(NamedTuple):
+    """How a problem is solved. It is static, so a route that it does not name is never compiled."""
+
+    design: type[Design]
+    system: type[System] | None = None
+    single: Route | None = None  # For one λ, where that has a faster route than a path has.
+    path: Route | None = None  # For every λ, or any filter, at once.
+    fallback: Route | None = None  # For when those are not trusted.
+    iterative: Callable[[Any, Stop], Factor] | None = None  # In place of all three.
+    checked: bool = True  # Whether the fast routes must be trusted to be used.
+    gigabytes: float = 0.0  # The dense limit.
+
+    @property
+    def spectral(self) -> bool:
+        """Whether one factorization serves every λ and every filter."""
+        return self.path is not None
+
+    @property
+    def each(self) -> bool:
+        """Whether each λ takes a Cholesky factor of its own."""
+        return self.path is None and self.single is not None
+
+    def check_size(self, side: int, dtype: Any, *, factored: bool = True) -> None:
+        """Raise if a dense square matrix of this side is out of reach."""
+        advice = _KERNEL_ROUTE if self.design.dual else _LINEAR_ROUTE
+        limit.check(side, dtype, self.gigabytes, advice, factored=factored)
+
+
+def make_plan(data: Data, model: Model, method: Method, need: Need, gigabytes: float, rung: Rung) -> Plan:
+    """The plan for data and a model, from their shapes and types alone."""
+    if method not in get_args(Method):
+        raise ValueError(f"`method` must be one of {get_args(Method)}, got {method!r}.")
+    if isinstance(data.X, Operator) or method == "cg":
+        return _by_products(data, model, method, need)._replace(gigabytes=gigabytes)
+
+    n, d, dtype, features = len(data), model.width, data.X.dtype, model.features
+    if isinstance(features, Nystrom):  # It factors the kernel matrix of its centres.
+        limit.check(d, dtype, gigabytes, "Use fewer centres.")
+    streams = (
+        features is not None and features._approximates_kernel and n > max(_FEW, d) and need != "products"
+    )
+    if features is not None and (not streams or need == "modes"):
+        limit.check_held(n, d, dtype, gigabytes)
+
+    penalty = model.penalty
+    if model.kernel is not None:
+        plan, side = Plan(KernelDesign, Dual, routes.kernel_cholesky, routes.dual_eigh, routes.dual_eigh), n
+        forced = routes.dual_eigh
+    elif d > n and not model.many_free and (penalty is None or penalty._separable):
+        plan, side = Plan(Dense, Wide, routes.wide_cholesky, routes.wide_eigh, routes.wide_svd), n
+        forced = routes.dual_eigh
+    elif streams:
+        fast = streamed.streamed_cholesky, streamed.streamed_eigh
+        plan, side = Plan(Streamed, streamed.StreamedPrimal, *fast, streamed.streamed_svd), d
+        forced = streamed.streamed_eigh_forced if penalty is None else streamed.streamed_eigh
+    else:
+        plan, side = Plan(Dense, Primal, routes.primal_cholesky, routes.primal_eigh, routes.primal_svd), d
+        forced = routes.primal_eigh_forced
+    plan = plan._replace(gigabytes=gigabytes)
+
+    if need == "products":
+        if model.kernel is not None:
+            plan.check_size(n, dtype, factored=False)
+        return Plan(plan.design, gigabytes=gigabytes)
+    plan.check_size(side, dtype)
+    if method == "cholesky" and need == "ridge":
+        return plan._replace(path=None, fallback=None, checked=False)
+    if method == "svd" or (rung == "stable" and (method == "auto" or penalty is not None)):
+        return plan._replace(single=None, path=plan.fallback, fallback=None)
+    if method != "auto":  # Only a penalty's free modes can make it fail.
+        fallback = plan.fallback if penalty is not None and plan.system is not Wide else None
+        plan = plan._replace(single=None, path=forced, fallback=fallback)
+    if streams or need != "ridge":  # Beside a pass over the rows, a Cholesky factor would save nothing.
+        plan = plan._replace(single=None)
+    if penalty is not None and not penalty._separable and penalty._known_free(d):
+        plan = plan._replace(path=plan.fallback)  # Only the stable route provides for free modes.
+    return plan._replace(fallback=None) if rung == "fast" else plan
+
+
+def need_of(filter: Filter, model: Model, method: Method, name: str) -> Need:
+    """What a filter needs under the squared loss. `name` is the argument that it came in."""
+    if isinstance(filter, Tikhonov):
+        return "ridge"
+    if method == "cholesky":
+        raise ValueError(
+            f"`method='cholesky'` cannot be combined with `{name}` {type(filter).__name__}: it solves ridge only."
+        )
+    return "products" if filter._depends_on_y and model.penalty is None else "spectrum"
+
+
+def _by_products(data: Data, model: Model, method: Method, need: Need) -> Plan:
+    if data.summarized is not None:
+        raise ValueError(
+            "`method='cg'` cannot be combined with a Summary as `X`, which is small enough to factor."
+        )
+    if model.kernel is not None:
+        if need != "ridge":
+            raise ValueError(
+                "`kernel` and `method='cg'` can be combined only in `ridge`, and in `evaluate` and `select` "
+                "with a grid of λ and Holdout or KFold."
+            )
+        return Plan(Tiled, Dual, iterative=tiled_route)
+    if model.features is not None:
+        raise refusal("`features`")
+    if method not in ("auto", "cg"):
+        raise refusal(f"`method={method!r}`")
+    if need == "spectrum":
+        raise refusal("this call")
+    return (
+        Plan(OperatorDesign)
+        if need == "products"
+        else Plan(OperatorDesign, MatrixFree, iterative=krylov_route)
+    )
+
+
+def factorize(plan: Plan, system: System, sums: Any, filter: Filter, rows: bool) -> Factor:
+    """Factor a frozen system by the plan's fast route, and by its fallback if that is not trusted.
+
+    A plain call has no fallback in its first plan. It reads `RETRY` in the status, and is made again.
+    """
+    single = plan.single if plan.each or (filter._parameter.size == 1 and not rows) else None
+    if isinstance(filter, Tikhonov):  # The least λ is the hardest.
+        filter = filter._with(jnp.min(jnp.where(filter.lam >= 0, filter.lam, jnp.inf), initial=jnp.inf))
+    else:
+        single = None
+
+    def by(route: Any, filter: Filter = filter) -> Any:
+        factor = route(system, sums, filter, rows)
+        if plan.fallback is None:
+            return factor
+        return system.conformed(factor if single is None else factor.joined())
+
+    if single is not None and plan.fallback is not None:
+        # A `vmap` over λ alone shares one eigendecomposition. The compiler drops the other branch.
+        lam, alone = lone(jax.tree.leaves(sums)[0].ravel()[0], filter._parameter)
+        factor = lax.cond(alone, lambda: by(single, filter._with(lam)), lambda: by(plan.path))
+    else:
+        factor = by(single or plan.path)
+    trusted = factor.replace(trusted=jnp.array(True))
+    if plan.fallback is None or (single is None and plan.fallback is plan.path):
+        return factor if plan.checked else trusted
+    return lax.cond(anywhere(~factor.trusted), lambda: by(plan.fallback), lambda: trusted)

@@ -1,0 +1,108 @@
+"""What a solver is handed: the data, the model, and the plan for them."""
+
+import dataclasses
+from typing import Any, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Inexact, Int
+
+from .._base import arrays, limit
+from .._base.derivatives import frozen
+from .._base.public import rung
+from .._base.status import RETRY, flag, worst
+from .._base.stop import Stop
+from .._model.data import Data
+from .._model.design import Design
+from .._model.fit import Fit, Solution, assemble
+from .._model.model import Model
+from ..filters import Filter
+from .plan import Method, Need, Plan, factorize, make_plan
+
+
+class Problem(eqx.Module):
+    """Everything about a fit but the loss and the amount of regularization.
+
+    It is made outside `jit`. Inside, call `cleaned` first: the other methods assume it.
+    """
+
+    data: Data
+    model: Model
+    plan: Plan = eqx.field(static=True)
+    stop: Stop = Stop()
+    factor: Any = None  # A `Factor`, of the kind that the plan makes: a Spectrum's, or from `factored`.
+    system: Any = None  # A `System`, of the kind that the plan names.
+
+    @staticmethod
+    def of(data: Data, model: Model, method: Method, need: Need, gigabytes: float = 0.0) -> "Problem":
+        """The problem, planned under the dense limit in force, or under `gigabytes` if that is more."""
+        return Problem(
+            data, model, make_plan(data, model, method, need, max(gigabytes, limit.current.get()), rung.get())
+        )
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The real dtype of the computation."""
+        return self.data.dtype
+
+    def cleaned(self) -> Self:
+        """This problem at the data's precision, with no junk in rows of weight zero, and with its system."""
+        data, model, factor = arrays.cast((self.data, self.model, self.factor), self.dtype)
+        model = model.ready()
+        return self.replace(model=model).on(model.clean(data))._with(factor)
+
+    def on(self, data: Data) -> Self:
+        """The same model on other, cleaned, data."""
+        self = self.replace(data=data, factor=None, system=None)
+        return (
+            self
+            if self.plan.system is None
+            else self.replace(system=self.plan.system.of(self.design(), data, self.model))
+        )
+
+    def fitting(self, Y: Inexact[Array, "*t n"]) -> Self:
+        """This problem for other targets, which are measured from the prior mean."""
+        return self.replace(
+            data=self.data.replace(y=Y.T, offset=None), model=self.model.replace(prior_mean=None)
+        )
+
+    def _with(self, factor: Any) -> Self:
+        return self if factor is None else self.replace(factor=factor, system=self.system.informed(factor))
+
+    def design(self) -> Design:
+        return self.plan.design.of(self.data, self.model)
+
+    def factored(self, filter: Filter, *, rows: bool = False, sums: Any = None) -> Self:
+        """This problem with a factor that keeps the accuracy promise along `filter`'s whole path.
+
+        With `rows`, the factor serves `System.modes`, and any targets. Without, it serves these targets
+        alone. `sums` is what `System.sums` would give, for a caller who has a cheaper way to it.
+        """
+        if self.factor is not None and not (rows and self.factor_is_for_these_targets):
+            return self
+        system = frozen(self.system)
+        if self.plan.iterative is not None:
+            return self._with(self.plan.iterative(system, frozen(self.stop)))
+        sums = system.sums(frozen(self.data.response)) if sums is None else sums
+        return self._with(factorize(self.plan, system, sums, frozen(filter), rows))
+
+    @property
+    def factor_is_for_these_targets(self) -> bool:
+        return getattr(self.factor, "moments", None) is not None
+
+    def status(self) -> Int[Array, ""]:
+        """The status of the data, the options and the factor."""
+        status = self.model.status(self.data, (self.system or self.design()).status())
+        if self.plan.iterative is not None:
+            return worst(status, self.stop.status())
+        return status if self.factor is None else worst(status, flag(~self.factor.trusted, RETRY))
+
+    def fit(
+        self, solution: Solution, lam: Float[Array, "..."], status: Int[Array, "*path"], **more: Any
+    ) -> Fit:
+        """The Fit of a solution. See `assemble`."""
+        return assemble(self.data, self.model, solution, jnp.asarray(lam), status, **more)

@@ -1,0 +1,241 @@
+"""The ways to factor a dense system: by Cholesky, by the Gram matrix's eigenvectors, and by an SVD.
+
+A route takes a frozen system, its sums, the filter to be served, and whether the factor must serve `modes`
+and any targets. A fast route says whether it is `trusted`, and leaves the rest to the plan.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Inexact
+
+from .._base.arrays import eps
+from .._numerics import blocks, linalg
+from .._numerics.graded import Graded, column_sizes, complete, graded_svd
+from .._numerics.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, times
+from ..filters import Filter, Tikhonov
+from . import dual
+from .dual import Dual
+from .factor import ABSENT, ACTIVE, FREE, NOISE, NULL, Cholesky, Factor, Left, Right, Spectral, over_path
+from .primal import Primal, Sums
+from .wide import Wide
+
+Route = Callable[[Any, Any, Any, bool], Factor]
+Whitening = tuple[Inexact[Array, "d d"], Bool[Array, " d"]] | None  # See `Penalty._whiten`.
+
+_BENIGN = 100  # Below this condition number, Cholesky is about as accurate as any solver.
+
+
+def gram_limit(like: Array) -> float:
+    """The largest condition number at which a Gram matrix still gives half the digits."""
+    return eps(like) ** -0.5
+
+
+def _finite(filter: Tikhonov) -> Float[Array, ""]:
+    return jnp.minimum(filter.lam, float(jnp.finfo(filter.lam.dtype).max) ** 0.5)
+
+
+def _cholesky(M: Array, scale: Array, size: Array, cancelled: Array | float = 0.0) -> tuple[Cholesky, Array]:
+    """The factor, and an estimate of the condition number of M with its rows and columns over `size`."""
+    factor, shrink = Cholesky.of(M, scale), eps(size) ** 0.5  # That keeps the inverse's powers in range.
+    largest, inverse = linalg.norm_estimates(
+        lambda v: times(M, v / size) / size,
+        lambda v: shrink * size * factor.synthesize(factor.analyse(size * v)),
+        start=linalg.probes(len(M), M.dtype),
+    )
+    condition = (largest + cancelled) * inverse / shrink
+    return factor.replace(resolved=NOISE * eps(size) * condition < 1), condition
+
+
+def _condition(factor: Spectral, filter: Filter) -> Float[Array, ""]:
+    """The most by which a filter's path magnifies the rounding errors of a Gram matrix."""
+    return factor.floor / (NOISE * eps(factor.mu)) * jnp.max(factor.amplification(filter), initial=0)
+
+
+# Tall problems.
+
+
+def primal_cholesky(system: Primal, sums: Sums, filter: Tikhonov, rows: bool) -> Cholesky:
+    G, lam = sums.G, _finite(filter)
+    if system.penalty is None:
+        M = linalg.add_diagonal(G, lam)
+    else:
+        M = G + lam * system.penalty._times(jnp.eye(len(G), dtype=G.dtype)).T
+    # Cholesky does not mind the columns' units, so its error follows the condition at unit diagonal.
+    size = jnp.sqrt(linalg.diagonal(M).real + eps(lam) * abs2(sums.mean))
+    factor, condition = _cholesky(M, jnp.max(linalg.diagonal(G).real), size)
+    moments = factor.analyse(sums.moments)
+
+    # That bounds the error of size·w. Some of it may fall on the coefficient of a small column.
+    squares = abs2(factor.synthesize(moments))
+    spill = jnp.sqrt(safe_divide(times(squares, size**2), jnp.min(size) ** 2 * jnp.sum(squares, -1)))
+    trusted = (condition <= _BENIGN) | (condition * jnp.max(spill, initial=1) < gram_limit(lam))
+    return factor.replace(moments=moments, trusted=trusted)
+
+
+def whitening(system: Primal, sums: Sums) -> Whitening:
+    return None if system.penalty is None else system.penalty._whiten(len(sums.G), sums.G.dtype)
+
+
+def diagonalized(sums: Sums, whiten: Whitening, *, cut: bool) -> Spectral:
+    """The Gram matrix's eigenvectors, in the penalty's standard form. Free modes are not provided for."""
+    G, mean = sums.G, sums.mean
+    if whiten is not None:
+        G, mean = matmul(adjoint(whiten[0]), matmul(G, whiten[0])), matmul(mean, whiten[0])
+    factor = Spectral.of(G, eps(G) * inner(mean, mean), 0, cut=cut)
+    if whiten is not None:
+        factor = factor.replace(basis=matmul(whiten[0], factor.basis), trusted=~jnp.any(whiten[1]))
+    return factor.replace(moments=factor.analyse(sums.moments))
+
+
+def least_misfit(factor: Spectral, filter: Filter, total: Float[Array, " t"]) -> Float[Array, "*path t"]:
+    """The mean squared residual along a filter's path, as a difference from the targets' mean square."""
+    assert factor.moments is not None
+    gains = over_path(factor.gains, filter)
+    return total - times(abs2(factor.moments), gains * (2 - factor.mu * gains))
+
+
+def primal_eigh(system: Primal, sums: Sums, filter: Filter, rows: bool, forced: bool = False) -> Spectral:
+    factor, limit = diagonalized(sums, whitening(system, sums), cut=forced), gram_limit(sums.G)
+    condition, p = _condition(factor, filter), system.weights
+    if not rows:
+        return factor if forced else factor.replace(trusted=factor.trusted & ~(condition > limit))
+
+    mu, top = factor.mu, factor.floor / (NOISE * eps(p))
+    orthonormal = top < limit / 4 * mu[-1]
+    shares = [jnp.ones_like(mu)]
+    if isinstance(filter, Tikhonov):
+        shares.append(factor.gains(filter) * jnp.where(orthonormal, mu, 1))
+    W = factor.basis * jnp.where(orthonormal, lax.rsqrt(mu), 1)
+    vectors, leverages = blocks.rotate(system.design.X, sums.mean, jnp.sqrt(p), W, jnp.stack(shares))
+    whole = 1 - system.intercept * p
+    left = Left(vectors, whole - orthonormal * leverages[:, 0], orthonormal)
+    condition = jnp.where(orthonormal, top / mu[-1], condition)
+
+    # 1 − leverage and the residual are differences here, so neither may be small.
+    room = jnp.min(whole - leverages[:, 1]) if isinstance(filter, Tikhonov) else 1.0
+    total = inner(sums.Y, p * sums.Y)
+    cancels = ~orthonormal & jnp.any(least_misfit(factor, filter, total) < 10 * eps(p) * condition * total)
+    trusted = factor.trusted if forced else factor.trusted & ~(condition > limit * room) & ~cancels
+    return factor.replace(moments=None, left=left, angle=jnp.zeros_like(top), trusted=trusted)
+
+
+def primal_eigh_forced(system: Primal, sums: Sums, filter: Filter, rows: bool) -> Spectral:
+    return primal_eigh(system, sums, filter, rows, forced=True)
+
+
+def primal_svd(system: Primal, sums: Sums, filter: Filter, rows: bool) -> Spectral:
+    """Householder's QR, and then an SVD of the triangle."""
+    X, Y, root, k = system.design.X, sums.Y, jnp.sqrt(system.weights), int(system.intercept)
+    n, d = X.shape
+    # The constant goes first, so that every other column of Q is orthogonal to it to the last digit.
+    # A few targets go last, which gives Qᴴy with no need to form Q.
+    along = not rows and len(Y) <= d and Y.dtype == X.dtype
+    Q, R = blocks.qr(root[:, None] * jnp.hstack([jnp.ones((n, k), X.dtype), X - sums.mean] + [Y.T] * along))
+    R, projected = R[: d + k, : d + k], R[: d + k, d + k :].T
+    m = len(R)
+    factor, U = from_root(jnp.pad(R[k:, k:], ((0, d + k - m), (0, 0))), sums.mean, whitening(system, sums))
+    U = jnp.pad(U[: m - k], ((k, 0), (0, 0)))
+    if not rows:
+        projected = projected if along else adjoint_times(Q, root * Y)
+        return factor.replace(moments=factor.lengths * adjoint_times(U, projected))
+    vectors = matmul(Q, U)
+    return factor.replace(left=Left(vectors, _slack(vectors, k * root), jnp.array(True)))
+
+
+def _from_svd(svd: Graded, basis: Inexact[Array, "m m"], kind: Array) -> Spectral:
+    mu = svd.sigma**2
+    floor = jnp.where(svd.doubtful & jnp.any(kind == NULL), 2 * jnp.min(jnp.where(svd.kept, mu, jnp.inf)), 0)
+    return Spectral(jnp.array(True), basis, mu, kind.astype(jnp.int8), floor, svd.angle)
+
+
+def _kinds(kept: Bool[Array, " m"], absent: Bool[Array, " m"] | bool = False) -> Array:
+    return jnp.where(kept, ACTIVE, jnp.where(absent, ABSENT, NULL))
+
+
+def from_root(
+    R: Inexact[Array, "d d"], mean: Inexact[Array, " d"], whiten: Whitening
+) -> tuple[Spectral, Array]:
+    """The factor of G = RᴴR, and R's left singular vectors."""
+    sizes = column_sizes(R, mean)
+    if whiten is not None:
+        return _with_penalty(R, sizes, *whiten)
+    svd = graded_svd(R, sizes)
+    return _from_svd(svd, svd.V, _kinds(svd.kept)), svd.U
+
+
+def _with_penalty(R: Array, sizes: Array, T: Array, free: Array) -> tuple[Spectral, Inexact[Array, "d d"]]:
+    """Factor R in the penalty's standard form, with its null space fitted first and projected out."""
+    R, sizes = matmul(R, T), jnp.sqrt(matmul(sizes**2, abs2(T)))
+    block = graded_svd(R * free, sizes * free)
+    rest = R * ~free
+    for _ in range(2):
+        rest -= matmul(block.U, matmul(adjoint(block.U), rest))
+    svd = graded_svd(rest, sizes * ~free)
+    V, absent = complete(svd.V, svd.kept, jnp.diag(free).astype(R.dtype))
+    V *= ~absent & ~free[:, None]
+    V -= matmul(block.whitener, matmul(adjoint(block.U), matmul(R, V)))
+
+    # The free modes take the places of the absent ones, which follow the kept ones.
+    rank = jnp.sum(svd.kept)
+    kind = jnp.where(jnp.roll(block.kept, rank), FREE, _kinds(svd.kept, absent))
+    V, U = V + jnp.roll(block.whitener, rank, 1), svd.U + jnp.roll(block.U, rank, 1)
+    return _from_svd(svd, matmul(T, V), kind), U
+
+
+def _slack(U: Inexact[Array, "n d"], constant: Float[Array, " n"]) -> Float[Array, " n"]:
+    """1 − leverage at λ = 0, with relative accuracy even for a row of leverage near 1."""
+    leverage = constant**2 + jnp.sum(abs2(U), 1)
+    # A projector has h(1 − h) = Σⱼ≠ᵢ |Hᵢⱼ|², and that sum has no cancellation.
+    highest, index = blocks.largest(leverage, min(len(U), U.shape[1] + 2))
+    H = matmul(U, adjoint(U[index])) + constant[:, None] * constant[index]
+    others = jnp.sum(jnp.where(jnp.arange(len(U))[:, None] == index, 0, abs2(H)), 0)
+    return (1 - leverage).at[index].set(jnp.where(highest > 0.5, safe_divide(others, highest), 1 - highest))
+
+
+# Kernels and wide problems.
+
+
+def _dual_cholesky(system: Dual, sums: dual.Sums, filter: Tikhonov, limit: float) -> Cholesky:
+    scale, lam = jnp.max(linalg.diagonal(sums.M).real) + sums.cancelled, _finite(filter)
+    M = system.shifted(sums.M, scale, lam)
+    factor, condition = _cholesky(M, scale, jnp.sqrt(scale + lam), sums.cancelled / (scale + lam))
+    return factor.replace(trusted=condition < limit)
+
+
+def kernel_cholesky(system: Dual, sums: dual.Sums, filter: Tikhonov, rows: bool) -> Cholesky:
+    """K is the data, so no route is more accurate. Only near rounding must the spectrum judge λ."""
+    return _dual_cholesky(system, sums, filter, 1 / (8 * NOISE * eps(sums.M)))
+
+
+def wide_cholesky(system: Wide, sums: dual.Sums, filter: Tikhonov, rows: bool) -> Cholesky:
+    return _dual_cholesky(system, sums, filter, gram_limit(sums.M))
+
+
+def dual_eigh(system: Dual, sums: dual.Sums, filter: Filter, rows: bool, cut: bool = True) -> Spectral:
+    if not system.padded and not system.N.size:
+        return Spectral.of(sums.M, sums.cancelled, 0, cut=cut)
+    # Centring leaves the absent modes at 0, where they would mix with small eigenvalues. Below the whole
+    # spectrum they cannot.
+    size, cancelled = linalg.normalized(sums.M.ravel())[1], sums.cancelled
+    below = -1.1 * jnp.where(size + cancelled > 0, size + cancelled / 8, 1)
+    absent = jnp.sum(~system.live) + system.free_count()
+    return Spectral.of(system.shifted(sums.M, below), cancelled, absent, cut=cut)
+
+
+def wide_eigh(system: Wide, sums: dual.Sums, filter: Filter, rows: bool) -> Spectral:
+    factor = dual_eigh(system, sums, filter, rows, cut=False)
+    return factor.replace(trusted=~(_condition(factor, filter) > gram_limit(sums.M)))
+
+
+def wide_svd(system: Wide, sums: dual.Sums, filter: Filter, rows: bool) -> Spectral:
+    Q, scale = system.Q, jnp.sqrt(jnp.asarray(system.prior, system.weights.dtype))
+    B = system.root[:, None] * system.design.A * scale
+    sizes = column_sizes(B, system.design.centre * scale)
+    svd = graded_svd(B - linalg.outer_sum(Q, matmul(adjoint(B), Q)), sizes)
+    absent = system.shifted(jnp.zeros((len(B),) * 2, B.dtype), jnp.ones((), scale.dtype))
+    basis, absent = complete(svd.U, svd.kept, absent)
+    right = Right((svd.V * svd.sigma).T * scale, jnp.array(True))
+    return _from_svd(svd, basis, _kinds(svd.kept, absent)).replace(right=right)

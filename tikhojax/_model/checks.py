@@ -1,0 +1,105 @@
+"""From the arguments of a call to `Data` and a `Model`: shapes, types and combinations."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Inexact
+
+from .._base import arrays
+from .._numerics.operator import Operator, as_operator, is_operator, refusal
+from ..features import FeatureMap
+from ..kernels import Kernel, Precomputed
+from ..penalties import Penalty
+from .data import Data
+from .model import MOST_FREE, Model
+
+
+def as_inputs(X: Any, name: str, dtype: np.dtype) -> Inexact[Array, "n d"]:
+    """X as a matrix."""
+    X = arrays.as_inexact(X, name, dtype)
+    if X.ndim != 2:
+        hint = f" For a single feature, pass {name}[:, None]." if X.ndim == 1 else ""
+        raise ValueError(f"`{name}` must have shape (n, d), got {X.shape}.{hint}")
+    return X
+
+
+def as_matrix(X: Any, **others: Any) -> Any:
+    """X as an array or an `Operator`, at the precision that it and the `others` call for."""
+    if is_operator(X):
+        return as_operator(X, "X", **others)
+    return as_inputs(X, "X", arrays.precision(X=X, **others))
+
+
+def as_targets(y: Any, n: int, dtype: np.dtype) -> Inexact[Array, "n *t"]:
+    """y as a vector or a matrix with n rows."""
+    y = arrays.as_inexact(y, "y", dtype)
+    if y.ndim not in (1, 2) or len(y) != n or y.size == 0:
+        raise ValueError(f"`y` must have shape ({n},) or ({n}, t) to match X's rows, got {y.shape}.")
+    return y
+
+
+def as_weights(sample_weight: Any, n: int, dtype: np.dtype) -> Float[Array, " n"] | None:
+    """`sample_weight` as a vector of length n, if it was given."""
+    if sample_weight is None:
+        return None
+    s = arrays.as_real(sample_weight, "sample_weight", dtype)
+    if s.shape != (n,):
+        raise ValueError(f"`sample_weight` must have shape ({n},), got {s.shape}.")
+    return s
+
+
+def with_targets(data: Data, y: Any) -> Data:
+    return data.replace(y=as_targets(y, len(data), data.dtype))
+
+
+def with_prior_mean(model: Model, prior_mean: Any, outputs: tuple[int, ...], dtype: np.dtype) -> Model:
+    """The model with a prior mean, of shape (d,) or (d, *outputs)."""
+    if prior_mean is None:
+        return model
+    if model.kernel is not None:
+        raise ValueError("`kernel` and `prior_mean` cannot be combined: `prior_mean` is for linear models.")
+    prior_mean, d = arrays.as_inexact(prior_mean, "prior_mean", dtype), model.width
+    if prior_mean.shape not in [(d,), (d, *outputs)]:
+        raise ValueError(f"`prior_mean` must have shape ({d},) or that of `coef`, got {prior_mean.shape}.")
+    return model.replace(prior_mean=prior_mean.T)
+
+
+def prepare(
+    X: Any,
+    y: Any = None,
+    *,
+    intercept: bool = False,
+    sample_weight: Any = None,
+    kernel: Kernel | None = None,
+    features: FeatureMap | None = None,
+    penalty: Penalty | None = None,
+) -> tuple[Data, Model]:
+    """The data, still without targets, and the model. `y` only has a say in the precision."""
+    X = as_matrix(X) if y is None else as_matrix(X, y=y)
+    for name, value in {"kernel": kernel, "features": features}.items():
+        if value is not None and isinstance(X, Operator):
+            raise refusal(f"`{name}`")
+    if 0 in X.shape:
+        raise ValueError(f"`X` must have at least one row and one column, got shape {X.shape}.")
+    intercept, width, pairwise = arrays.as_flag(intercept, "intercept"), X.shape[1], False
+
+    if features is not None:
+        arrays.require(features, FeatureMap, "features", "tj.features.Polynomial(2)")
+    if kernel is not None:
+        arrays.require(kernel, Kernel, "kernel", "tj.kernels.RBF(1.0)")
+        for name, value in {"features": features, "penalty": penalty}.items():
+            if value is not None:
+                raise ValueError(f"`kernel` and `{name}` cannot be combined: `{name}` is for linear models.")
+        if (pairwise := isinstance(kernel, Precomputed)) and X.shape[0] != X.shape[1]:
+            raise ValueError(f"With kernel=Precomputed(), `X` must be square, got shape {X.shape}.")
+        intercept = intercept or kernel._leaves_lines_free()
+    weights = as_weights(sample_weight, len(X), jnp.finfo(X.dtype).dtype)
+    if features is not None:
+        width = features._width(X)
+    if penalty is not None:
+        arrays.require(penalty, Penalty, "penalty", "tj.penalties.Difference(2)")
+        penalty._check(width)
+    many_free = penalty is not None and width > len(X) and penalty._known_free(width) > MOST_FREE
+    model = Model(kernel, features, penalty, None, intercept, width, many_free)
+    return Data(X, None, weights, pairwise=pairwise), model

@@ -1,0 +1,137 @@
+"""The rows of a problem: inputs, targets, weights and an offset."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, Self
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Inexact, Int
+
+from .._base.arrays import all_finite, ordinary
+from .._base.derivatives import frozen
+from .._base.status import Status, flag, worst
+from .._numerics import blocks
+from .._numerics.linalg import adjoint
+from .._numerics.operator import Operator
+from ..features import FeatureMap
+
+
+class Summarized(eqx.Module):
+    """What is known of the data for which a few rows stand in. Those have been through `features`."""
+
+    count: Float[Array, ""]
+    status: Int[Array, ""]
+    features: FeatureMap | None
+    columns: int = eqx.field(static=True)
+
+
+class Data(eqx.Module):
+    """Everything that has one entry for each row. Folds are made by `take` and `mask` alone."""
+
+    X: Any  # An array of shape (n, d), or an `Operator`.
+    y: Inexact[Array, "n *t"] | None
+    sample_weight: Float[Array, " n"] | None
+    offset: Inexact[Array, "#t n"] | None = None  # Added to f inside the loss.
+    summarized: Summarized | None = None
+    pairwise: bool = eqx.field(static=True, default=False)  # Whether X's columns are its rows too.
+
+    def __len__(self) -> int:
+        return len(self.X)
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    @property
+    def dtype(self) -> np.dtype:
+        """The real dtype of the computation."""
+        return jnp.finfo(self.X.dtype).dtype
+
+    @property
+    def weights(self) -> Float[Array, " n"]:
+        """The share p of each row in the mean loss. They sum to 1."""
+        if self.sample_weight is None:
+            return jnp.full(len(self), 1 / len(self), self.dtype)
+        s = self.sample_weight / frozen(jnp.max(self.sample_weight))
+        return s / jnp.sum(s)
+
+    @property
+    def total_weight(self) -> Float[Array, ""]:
+        return (
+            jnp.asarray(len(self), self.dtype) if self.sample_weight is None else jnp.sum(self.sample_weight)
+        )
+
+    @property
+    def count(self) -> Array:
+        """The number of rows that have weight."""
+        if self.summarized is not None:
+            return self.summarized.count
+        return jnp.asarray(len(self)) if self.sample_weight is None else jnp.sum(self.weights > 0)
+
+    @property
+    def one_target(self) -> bool:
+        return self.y is not None and self.y.ndim == 1
+
+    @property
+    def Y(self) -> Inexact[Array, "t n"]:
+        """The targets, one to a row, as the solvers hold them."""
+        if self.y is None:
+            return jnp.zeros((0, len(self)), self.X.dtype)
+        return self.y.reshape(len(self), -1).T.astype(jnp.result_type(self.y, self.X.dtype))
+
+    @property
+    def response(self) -> Inexact[Array, "t n"]:
+        """Y less the offset: what is left for f to fit under the squared loss."""
+        return self.Y if self.offset is None else self.Y - self.offset
+
+    def require_rows(self, what: str) -> None:
+        """Raise if the rows only stand in for the data."""
+        if self.summarized is not None:
+            raise ValueError(
+                f"{what} cannot be combined with a Summary as `X`: it needs the rows, and a Summary keeps only "
+                "their mean and covariance. That serves the squared loss, with GCV, Evidence or Holdout."
+            )
+
+    def take(self, rows: Int[Array, " k"], columns: Int[Array, " m"] | None = None) -> Self:
+        """These rows. Of a `pairwise` X, the `columns` of the rows that are fitted: by default, these."""
+        X = self.X[rows]
+        if self.pairwise:
+            X = X[:, rows if columns is None else columns]
+        y, s = jax.tree.map(lambda x: x[rows], (self.y, self.sample_weight))
+        return self.replace(X=X, y=y, sample_weight=s, offset=jax.tree.map(lambda x: x[:, rows], self.offset))
+
+    def mask(self, kept: Bool[Array, " n"]) -> Self:
+        """Every row where it is, with a weight of zero for those that are not `kept`."""
+        s = jnp.ones(len(self), self.dtype) if self.sample_weight is None else self.sample_weight
+        return self.replace(sample_weight=jnp.where(kept, s, 0))
+
+    def cleaned(self, usable: Callable[[Array], Bool[Array, " n"]]) -> Self:
+        """These data with junk at weight zero replaced by a real row. `usable` says which rows of X are not.
+
+        A row of weight zero that holds ordinary numbers is kept, as the derivative in its weight needs it.
+        """
+        if (s := self.sample_weight) is None:
+            return self
+        X, y, idle = self.X, self.y, s == 0
+        if isinstance(X, Operator):
+            X = X.cleaned(idle)
+        elif self.pairwise:
+            X = jnp.where((idle[:, None] | idle) & ~ordinary(X), 0, X)
+        else:
+            X = jnp.where((idle & ~usable(frozen(X)))[:, None], blocks.heaviest(X, s), X)
+        if y is not None:
+            y = jnp.where((idle & ~ordinary(y).T).T, blocks.heaviest(y, s), y)
+        return self.replace(X=X, y=y)
+
+    def status(self) -> Int[Array, ""]:
+        """The status of the targets and the weights. X is judged by the design that is made of it."""
+        status = flag(~all_finite(self.y), Status.BAD_DATA)
+        if self.pairwise:  # Loose enough to let finite differences through.
+            lopsided = jnp.max(jnp.abs(self.X - adjoint(self.X))) > 0.01 * jnp.max(jnp.abs(self.X))
+            status = worst(status, flag(lopsided, Status.BAD_DATA))
+        if (s := self.sample_weight) is not None:
+            valid = jnp.all((s >= 0) & (s < jnp.inf)) & jnp.any(s > 0)
+            status = worst(status, flag(~valid, Status.BAD_WEIGHTS))
+        return status

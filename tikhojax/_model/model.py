@@ -1,0 +1,79 @@
+"""The functions that a fit chooses among, and how their size is measured."""
+
+import dataclasses
+from typing import Any, Self
+
+import equinox as eqx
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Inexact, Int
+
+from .._base.arrays import all_finite, ordinary
+from .._base.derivatives import frozen
+from .._base.status import Status, first, flag, worst
+from .._numerics import blocks
+from .._numerics.linalg import times
+from .._numerics.operator import Operator
+from ..features import FeatureMap
+from ..kernels import Kernel
+from ..penalties import Penalty
+from .data import Data
+
+MOST_FREE = 32  # Shapes are static, so wide X keeps this much room for features whose penalty is zero.
+
+
+class Model(eqx.Module):
+    """f(x) = features(x)·w, or Σ αᵢ k(x, xᵢ), with or without an intercept."""
+
+    kernel: Kernel | None
+    features: FeatureMap | None
+    penalty: Penalty | None
+    prior_mean: Inexact[Array, "*t m"] | None
+    intercept: bool = eqx.field(static=True)
+    width: int = eqx.field(static=True)  # The number of features, or of a kernel's inputs.
+    many_free: bool = eqx.field(static=True, default=False)  # Over `MOST_FREE`, as far as is known.
+
+    def replace(self, **changes: Any) -> Self:
+        return dataclasses.replace(self, **changes)
+
+    def size(self, data: Data) -> int:
+        """The number of coefficients."""
+        return self.width if self.kernel is None else len(data)
+
+    def ready(self) -> Self:
+        """This model, with whatever does not depend on the rows computed once."""
+        return self if self.features is None else self.replace(features=self.features._ready())
+
+    def clean(self, data: Data) -> Data:
+        """The data with no junk in rows of weight zero, and with the prior mean's predictions as offset."""
+        data = data.cleaned(self._usable)
+        if self.prior_mean is None:
+            return data
+        return data.replace(offset=linear_values(self.features, data.X, jnp.atleast_2d(self.prior_mean)))
+
+    def _usable(self, X: Inexact[Array, "n d"]) -> Bool[Array, " n"]:
+        usable = jnp.all(ordinary(X), 1)
+        if self.features is None:
+            return usable
+        columns = frozen(self.features)._columns
+        return usable & blocks.each(
+            lambda X: jnp.all(ordinary(columns(X)), 1), X, size=blocks.rows_for(self.width)
+        )
+
+    def status(self, data: Data, matrix: Int[Array, ""]) -> Int[Array, ""]:
+        """The status of the data and the options. They spoil the `matrix`, so they are named before it."""
+        found = [data.status(), flag(~all_finite(self.prior_mean), Status.BAD_DATA)]
+        for option in (self.kernel, self.features, self.penalty):
+            if option is not None:
+                found.append(flag(~option._is_valid(), Status.BAD_PARAMETER))
+        if self.kernel is not None or (self.features is not None and self.features._approximates_kernel):
+            points = data.X, getattr(self.features, "centers", None)
+            found.append(flag(~all_finite(points), Status.BAD_DATA))
+        status = first(worst(*found), matrix)
+        return status if data.summarized is None else first(data.summarized.status, status)
+
+
+def linear_values(features: FeatureMap | None, X: Any, w: Inexact[Array, "*b m"]) -> Inexact[Array, "*b n"]:
+    """features(X)·w for each vector w. The features are computed a block of rows at a time."""
+    if isinstance(X, Operator):
+        return X.apply(w)
+    return times(X, w) if features is None else blocks.each_row(features._times(w), X, w.shape[-1])

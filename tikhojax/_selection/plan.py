@@ -1,0 +1,154 @@
+"""The checks that `evaluate` and `select` share, and their line of the plan: how a grid is scored."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float
+
+from .._base import arrays
+from .._base.jit import parts
+from .._base.loop import round_up
+from .._linear.plan import Need, need_of
+from .._linear.problem import Problem
+from .._model.design import Dense
+from .._model.model import Model
+from .._model.streamed_design import Streamed
+from .._numerics.operator import is_operator, refusal
+from .._solvers.gather import gather
+from .._solvers.spectrum import as_filter
+from ..criteria import GCV, LOO, ApproximateLOO, Criterion, Holdout, KFold, LCurve
+from ..filters import Filter, Tikhonov, _tikhonov
+from ..losses import Loss
+from ..penalties import Groups
+from . import approximate, holdout, in_sample, kfold, leave_one_out
+from .scorer import Scorer, Scoring
+
+# Equal functions make equal plans, so these are made once.
+_BY_WEIGHT = functools.partial(kfold.by_refits, divide=kfold.by_weight)
+_BY_MASK = functools.partial(kfold.by_refits, divide=kfold.by_mask)
+_BY_DOWNDATE = functools.partial(kfold.by_refits, divide=kfold.by_mask, downdate=True)
+_BY_REMOVAL = functools.partial(kfold.by_refits, divide=kfold.by_removal)
+_OR_DELETION = {
+    refits: functools.partial(kfold.by_deletion, refits=refits) for refits in (_BY_DOWNDATE, _BY_REMOVAL)
+}
+
+
+def make_scorer(
+    X: Any, y: Any, grid: Any, criterion: Any, per_target: Any, batch_size: Any, *, loss: Any, **options: Any
+) -> tuple[Scorer, Float[Array, "candidates groups"] | None]:
+    """Check the arguments, and choose the way to score them. `grid` is None for a search."""
+    penalty, method, candidates = options["penalty"], options["method"], None
+    if isinstance(penalty, Groups) and penalty.p.ndim == 2 and len(penalty.p):
+        with jax.ensure_compile_time_eval():  # The route must suit the candidate with the most free features.
+            candidates, options["penalty"] = penalty.p, Groups(penalty.ids, jnp.min(penalty.p, 0))
+    given = grid if isinstance(grid, Filter) else _tikhonov(np.zeros(()))
+
+    def need(model: Model) -> Need:
+        if loss._quadratic:
+            found = "search" if grid is None else need_of(given, model, method, "grid")
+            if found == "spectrum" and not given._depends_on_y and (is_operator(X) or method == "cg"):
+                raise refusal(f"`grid` {type(grid).__name__}")
+            return found
+        if not isinstance(given, Tikhonov):
+            raise ValueError(
+                f"`grid` {type(grid).__name__} cannot be combined with `loss` {type(loss).__name__}: a filter "
+                "is for the squared loss. To stop early, score a path from `gradient_descent` on held-out rows."
+            )
+        return "modes"
+
+    problem = gather(X, y, need, loss=loss, **options)
+    filter, data = as_filter(0.0 if grid is None else grid, problem.dtype), problem.data
+    if filter._parameter.size == 0:
+        raise ValueError(f"`grid` must have at least one entry, got shape {filter._parameter.shape}.")
+    if arrays.as_flag(per_target, "per_target") and (data.one_target or loss._coupled):
+        raise ValueError(
+            f"With `per_target`, `y` must have shape (n, t), of separate targets; got {np.shape(data.y)}."
+        )
+    if batch_size is not None:
+        batch_size = arrays.as_static_count(batch_size, "batch_size", least=1)
+
+    criterion = _default(problem, filter, loss) if criterion is None else criterion
+    arrays.require(criterion, Criterion, "criterion", "tj.criteria.GCV()")
+    criterion._check(filter, loss)
+    if filter._parameter.size > 1 and problem.plan.spectral:  # Then every score is to come by one route.
+        problem = problem.replace(plan=problem.plan._replace(single=None))
+    scoring = _scoring(problem, filter, criterion, loss)
+    counted = filter._depends_on_y and not arrays.is_traced(steps := jax.tree.leaves(filter)[0])
+    limit = round_up(np.asarray(steps) + 1) if counted else None  # The L-curve looks one step on.
+    scorer = Scorer(
+        problem,
+        loss,
+        criterion,
+        filter,
+        scoring if loss._quadratic else scoring._replace(points=48),
+        batch_size,
+        limit,
+    )
+    if criterion._holds_out:
+        scorer.metric._check(loss, jnp.asarray(data.y))
+    return scorer, candidates
+
+
+def _is_matrix_free(problem: Problem) -> bool:
+    return not (problem.plan.design.held or problem.plan.design.dual or problem.plan.design is Streamed)
+
+
+def _default(problem: Problem, filter: Filter, loss: Loss) -> Criterion:
+    if (_is_matrix_free(problem) or problem.data.summarized is not None) and loss._quadratic:
+        return GCV()
+    if not isinstance(filter, Tikhonov) or not loss._smooth or _is_matrix_free(problem):
+        return KFold(5)
+    return LOO() if loss._quadratic else ApproximateLOO()
+
+
+def _scoring(problem: Problem, filter: Filter, criterion: Criterion, loss: Loss) -> Scoring:
+    plan, name = problem.plan, f"`criterion` {type(criterion).__name__}"
+    spectral = plan.spectral and loss._quadratic and not filter._depends_on_y
+    if isinstance(criterion, Holdout):
+        return Scoring(holdout.on_holdout, 96, spectral, check=holdout.holdout_status)
+    if criterion._holds_out:
+        problem.data.require_rows(name)
+    if isinstance(criterion, KFold):
+        return Scoring(
+            _folding(problem, spectral and isinstance(filter, Tikhonov), criterion),
+            96,
+            check=kfold.folds_status,
+        )
+    if _is_matrix_free(problem):
+        if not criterion._by_products:
+            raise refusal(name)
+        if not filter._depends_on_y:
+            function = (
+                in_sample.corner_by_products if isinstance(criterion, LCurve) else in_sample.by_products
+            )
+            return Scoring(function, 48, True)
+    elif plan.iterative:
+        raise ValueError(
+            f"{name} cannot be combined with `kernel` and `method='cg'`: it needs a factorization. Give a "
+            "grid, and Holdout or KFold."
+        )
+    if filter._depends_on_y:
+        return Scoring(in_sample.by_fits, 256)
+    if not loss._quadratic:
+        return Scoring(approximate.by_newton_step, 48)
+    if plan.each:
+        if criterion._reads_spectrum:
+            raise ValueError(f"{name} reads the spectrum, which `method='cholesky'` lacks.")
+        return Scoring(leave_one_out.by_cholesky if criterion._holds_out else in_sample.by_cholesky, 128)
+    if criterion._holds_out:
+        return Scoring(
+            leave_one_out.in_one_pass if plan.design is Streamed else leave_one_out.by_modes, 128, True, True
+        )
+    return Scoring(in_sample.by_modes, 256, True, True)
+
+
+def _folding(problem: Problem, ridge: bool, criterion: KFold) -> Any:
+    data, model = problem.data, problem.model
+    tall = model.kernel is None and model.width <= len(data)
+    if _is_matrix_free(problem) or (tall and parts(len(data), data.X) > 1):
+        return _BY_WEIGHT
+    refits = _BY_REMOVAL if not tall else _BY_DOWNDATE if problem.plan.design is Dense else _BY_MASK
+    return _OR_DELETION[refits] if ridge and model.features is None and criterion.k > kfold.FEW else refits

@@ -1,0 +1,202 @@
+"""Ivanov's bound on the norm and Morozov's on the residual: a penalized fit at the λ that meets the bound."""
+
+import functools
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from .._base import arrays
+from .._base.arrays import eps
+from .._base.derivatives import frozen
+from .._base.jit import compiled
+from .._base.public import public
+from .._base.status import Status, flag, is_bad, poison, worst
+from .._base.stop import Stop
+from .._convex.search import search, vanishing
+from .._convex.task import Task, by_target
+from .._linear.problem import Problem
+from .._model.fit import Fit, Solution
+from .._numerics.linalg import inner, safe_sqrt
+from ..features import FeatureMap
+from ..filters import _tikhonov
+from ..kernels import Kernel
+from ..losses import Loss, Squared
+from ..penalties import Penalty
+from .gather import gather
+from .ridge import solve_ridge
+from .secular import Kind, Secular, matched, secant_root, size_of, with_nan_derivative, zero_at_radius_zero
+
+Found = tuple[Solution, Float[Array, "*path t"], Int[Array, "*path"]]  # With its λ, and its status.
+
+
+@public
+def ivanov(
+    X: Any,
+    y: Any,
+    radius: Any,
+    *,
+    loss: Loss = Squared(),
+    intercept: bool = False,
+    sample_weight: Any = None,
+    kernel: Kernel | None = None,
+    features: FeatureMap | None = None,
+    penalty: Penalty | None = None,
+    prior_mean: Any = None,
+    tol: Any = None,
+    max_steps: Any = None,
+) -> Fit:
+    """Minimize (1/n) Σ ℓ(f(xᵢ), yᵢ) subject to ‖f‖ ≤ radius, for each target.
+
+    `fit.lam` is the λ at which `tikhonov` gives the same fit, with a last axis for several targets. It is
+    0 if the bound is slack, and ∞ at radius 0. With the squared loss a path of radii costs about as much
+    as a ridge path.
+
+    `radius` may have any shape, whose axes lead the result. The other arguments are those of `tikhonov`;
+    `max_steps` limits each solve in the search for λ.
+
+    >>> import tikhojax as tj
+    >>> path = tj.ivanov([[1.0, 0.0], [0.0, 1.0]], [3.0, 4.0], [1.0, 10.0])
+    >>> print(path.coef.round(3), path.lam.round(3))
+    [[0.6 0.8]
+     [3.  4. ]] [2. 0.]
+    """
+    options: Any = dict(kernel=kernel, features=features, penalty=penalty, prior_mean=prior_mean, loss=loss)
+    need = "search" if getattr(loss, "_quadratic", False) else "modes"
+    problem = gather(X, y, need, intercept=intercept, sample_weight=sample_weight, **options)
+    radius, stop = arrays.as_real(radius, "radius", problem.dtype), Stop.of(tol, max_steps, problem.dtype)
+    return (
+        _ridge_within(problem, radius, "radius")
+        if loss._quadratic
+        else _any_loss(problem.replace(stop=stop), radius, loss)
+    )
+
+
+@public
+def morozov(
+    X: Any,
+    y: Any,
+    noise: Any,
+    *,
+    intercept: bool = False,
+    sample_weight: Any = None,
+    kernel: Kernel | None = None,
+    features: FeatureMap | None = None,
+    penalty: Penalty | None = None,
+    prior_mean: Any = None,
+) -> Fit:
+    """Minimize ‖f‖ subject to (1/n) Σ |f(xᵢ) − yᵢ|² ≤ noise², for each target.
+
+    `fit.lam` is the λ at which `ridge` gives the same fit, with a last axis for several targets. It is ∞
+    if the unpenalized part alone meets the bound. If no function does, the status is `INFEASIBLE` and the
+    least-squares fit is returned.
+
+    `noise` is a root-mean-square residual, of any shape, whose axes lead the result. The other arguments
+    are those of `ridge`.
+
+    >>> import tikhojax as tj
+    >>> fit = tj.morozov([[1.0], [1.0]], [2.0, 2.0], 0.5)
+    >>> print(fit.coef.round(3), round(float(fit.lam), 3))
+    [1.5] 0.333
+    """
+    options: Any = dict(kernel=kernel, features=features, penalty=penalty, prior_mean=prior_mean)
+    problem = gather(X, y, "search", intercept=intercept, sample_weight=sample_weight, **options)
+    return _ridge_within(problem, arrays.as_real(noise, "noise", problem.dtype), "noise")
+
+
+@compiled("kind")
+def _ridge_within(problem: Problem, bound: Float[Array, "*path"], kind: Kind) -> Fit:
+    problem = problem.cleaned().factored(_tikhonov(jnp.zeros((), problem.dtype)))  # λ is not known yet.
+    each = jnp.broadcast_to(bound[..., None], (*bound.shape, len(problem.data.Y)))
+    solution, lam, status = (_by_spectrum if problem.plan.spectral else _by_products)(problem, each, kind)
+    status = worst(status, problem.status(), flag(~(bound >= 0), Status.BAD_PARAMETER))
+    return problem.fit(
+        solution, poison(lam[..., 0] if problem.data.one_target else lam, is_bad(status)), status
+    )
+
+
+def _rounding(problem: Problem, grain: Array | float) -> Float[Array, " t"]:
+    Y = problem.data.response
+    return grain * jnp.sqrt(inner(Y, problem.system.weights * Y))
+
+
+def _by_spectrum(problem: Problem, bound: Float[Array, "*path t"], kind: Kind) -> Found:
+    secular, gap, e = Secular.of(problem), functools.partial(_ridge_gap, kind), eps(bound)
+    if kind == "noise":
+        root = secular.for_noise(frozen(bound))
+        lam = matched(gap, (problem, bound), root, (root > 0) & (root < jnp.inf))
+        solution, status = solve_ridge(problem, lam)
+        unresolved = flag(jnp.any(root < secular.trusted, -1), Status.UNRESOLVED)
+        unmet = jnp.any(secular.rest > bound + _rounding(problem, 32 * e), -1)
+        return solution, lam, worst(status, unresolved, flag(unmet, Status.INFEASIBLE))
+    root = secular.for_radius(frozen(bound))
+    infinite = jnp.isinf(root)
+    lam = matched(gap, (problem, bound), jnp.where(infinite, vanishing(problem.factor.top), root), root > 0)
+    solution, status = solve_ridge(problem, lam)
+    # Modes at the level of rounding can hold much of a kernel fit's norm.
+    missed = (root > 0) & ~infinite & (jnp.abs(solution.norm - bound) > 4 * e**0.5 * bound)
+    status = worst(status, flag(jnp.any(missed, -1), Status.UNRESOLVED))
+    return zero_at_radius_zero(problem, solution, infinite), jnp.where(infinite, jnp.inf, lam), status
+
+
+def _ridge_gap(kind: Kind, params: tuple[Problem, Array], lam: Array) -> Array:
+    problem, bound = params
+    return size_of(problem, solve_ridge(problem, lam)[0], kind) - bound
+
+
+def _by_products(problem: Problem, bound: Float[Array, "*path t"], kind: Kind) -> Found:
+    factor, (root, w, status) = problem.factor, secant_root(*frozen((problem, bound)), kind)
+    infinite = jnp.isinf(root)
+    if kind == "radius":  # A radius of 0 still has a derivative, which a λ that is merely huge carries.
+        lam, binds = jnp.where(infinite, vanishing(factor.top), root), root > 0
+    else:
+        lam, binds = factor.finite(root), (root > 0) & ~infinite
+        size = frozen(size_of(problem, _known_solution(problem, w, lam), kind))
+        unmet = (root == 0) & (size > bound + _rounding(problem, jnp.maximum(256 * eps(root), factor.tol)))
+        status = worst(status, flag(unmet & (status == Status.OK), Status.INFEASIBLE))
+    lam = matched(functools.partial(_known_gap, kind), (problem, bound, w), lam, binds)
+    solution = zero_at_radius_zero(problem, _known_solution(problem, w, lam), infinite)
+    return solution, jnp.where(infinite, jnp.inf, lam), jnp.max(status, -1)
+
+
+def _known_solution(problem: Problem, w: Array, lam: Array) -> Solution:
+    """The solution that the search found, with its derivatives and at no further run."""
+    system, (Y, level) = problem.system, problem.system.centre(problem.data.response)
+    return system.solution(system.differentiable(problem.factor, Y, lam[..., None], w), level)
+
+
+def _known_gap(kind: Kind, params: tuple[Problem, Array, Array], lam: Array) -> Array:
+    problem, bound, w = params
+    return size_of(problem, _known_solution(problem, w, lam), kind) - bound
+
+
+@compiled()
+def _any_loss(problem: Problem, radius: Array, loss: Loss) -> Fit:
+    problem, loss = problem.cleaned(), arrays.cast(loss, problem.dtype)
+    task = Task.of(problem, loss, jnp.zeros((), problem.dtype))
+    status = worst(task.status, problem.stop.status(), flag(~(radius >= 0), Status.BAD_PARAMETER))
+
+    def solve(task: Task, inputs: tuple[Array, Array]) -> Any:
+        radius, wanted = (x[:, None, None] for x in inputs)
+        objective = frozen(task).objective(jnp.ones_like(radius))
+        point, lam, slack = search(objective, frozen(radius), frozen(problem.stop), wanted)
+        lam = matched(_task_gap, (task, point, radius), lam, ~slack)
+        solution, status = task.solution(point, lam)
+        lam = jnp.where(slack, 0, jnp.where(radius == 0, jnp.inf, lam))
+        if not loss._smooth and problem.model.intercept:
+            # At radius 0 the active set is lost in rounding, so the derivative is NaN.
+            solution = with_nan_derivative(solution, radius[..., 0] == 0)
+        return zero_at_radius_zero(task.problem, solution, jnp.isinf(lam[..., 0])), lam.ravel(), status
+
+    inputs = tuple(
+        jnp.broadcast_to(x[..., None], (*radius.shape, len(task.Y))) for x in (radius, ~is_bad(status))
+    )
+    solution, lam, found = task.over_problems(solve, radius.shape, inputs)
+    status = worst(status, jnp.max(found, -1))
+    lam = poison(lam[..., 0] if problem.data.one_target or loss._coupled else lam, is_bad(status))
+    return problem.fit(by_target(solution, loss), lam, status, coupled=loss._coupled)
+
+
+def _task_gap(params: Any, lam: Array) -> Array:
+    task, point, radius = params
+    return safe_sqrt(jnp.sum(task.solution(point, lam)[0].norm ** 2, -1))[:, None, None] - radius

@@ -1,0 +1,53 @@
+"""The way in for every solver: whatever stands in for X becomes a `Problem`."""
+
+from collections.abc import Callable
+from typing import Any
+
+from .._base import arrays
+from .._linear.plan import Method, Need
+from .._linear.problem import Problem
+from .._model.checks import prepare, with_prior_mean, with_targets
+from .._model.model import Model
+from .._model.stand_in import stand_in
+from .._model.summary import Summary
+from ..losses import Loss, Squared
+from .spectrum import Spectrum
+
+
+def gather(
+    X: Any,
+    y: Any,
+    need: Need | Callable[[Model], Need],
+    *,
+    loss: Loss = Squared(),
+    method: Method = "auto",
+    prior_mean: Any = None,
+    **options: Any,
+) -> Problem:
+    """Check the arguments, and plan for what the solver needs, which may depend on the model."""
+    arrays.require(loss, Loss, "loss", "tj.losses.Logistic()")
+    factor, gigabytes = None, 0.0
+    if isinstance(X, Summary):
+        data, model = stand_in(X, y, **options)
+    elif isinstance(X, Spectrum):
+        if X.status.ndim:
+            raise ValueError(
+                f"This Spectrum holds {X.status.shape} problems. Pass it through jax.vmap again."
+            )
+        for name, value in (options | {"method": None if method == "auto" else method}).items():
+            if value is not None and value is not False:
+                raise ValueError(
+                    f"`{name}` cannot be combined with a Spectrum as `X`: give it to `decompose`."
+                )
+        data, model, factor, gigabytes = with_targets(X._data, y), X._model, X._factor, X._gigabytes
+    else:
+        data, model = prepare(X, y, **options)
+        data = with_targets(data, y)
+    assert data.y is not None
+    outputs = data.y.shape[1:] if loss._outputs is None else (loss._outputs,)
+    model = with_prior_mean(model, prior_mean, outputs, data.dtype)
+    loss._check(data.y, data.X, model.prior_mean, model.penalty)
+    if not loss._quadratic:
+        data.require_rows(f"`loss` {type(loss).__name__}")
+    problem = Problem.of(data, model, method, need(model) if callable(need) else need, gigabytes)
+    return problem.replace(factor=factor) if problem.plan.spectral else problem

@@ -1,0 +1,206 @@
+"""The λ at which ridge meets a bound on its norm or on its residual: the root of the secular equation."""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Inexact, Int
+
+from .._base.arrays import eps
+from .._base.batching import anywhere
+from .._base.derivatives import directional, frozen, implicit, with_value
+from .._base.status import Status, flag, poison, worst
+from .._linear.factor import ACTIVE
+from .._linear.problem import Problem
+from .._model.fit import Solution
+from .._numerics.linalg import abs2, inner, safe_divide, safe_sqrt
+
+Kind = Literal["radius", "noise"]
+
+
+def size_of(problem: Problem, solution: Solution, kind: Kind) -> Float[Array, "*path t"]:
+    """What is bounded: the norm, or the root-mean-square residual."""
+    if kind == "radius":
+        return solution.norm
+    residual = problem.data.response - problem.system.fitted(solution)
+    return safe_sqrt(inner(residual, problem.system.weights * residual))
+
+
+class Secular(NamedTuple):
+    """Ridge's norm and residual as functions of λ, at the cost of a sum over the modes. Frozen."""
+
+    mu: Float[Array, " m"]
+    sizes: Float[Array, "t m"]  # |uₖᵀy|, in the mean.
+    rest: Float[Array, " t"]  # The least residual. Negative if modes at the level of rounding claim too much.
+    trusted: Float[Array, " t"] | float = 0.0  # Below this λ, rounding decides the residual.
+
+    @staticmethod
+    def of(problem: Problem) -> "Secular":
+        system, factor, Y = frozen((problem.system, problem.factor, problem.data.response))
+        active, mu = factor.kind == ACTIVE, jnp.maximum(factor.mu, 0)
+        if system.dual:
+            modes = system.modes(factor, Y)
+            return Secular(mu, active * jnp.abs(modes.coefficients), jnp.sqrt(inner(modes.rest, modes.rest)))
+        sizes = active * safe_divide(jnp.abs(system.moments(factor, system.centre(Y)[0])), jnp.sqrt(mu))
+
+        # As |y|² less the squared sizes, the least residual would lose half its digits. So it is read from
+        # the objective at a fit, less what the modes explain and what the fit's rounding errors add.
+        lam = (factor.top * jnp.array([0, eps(mu)], mu.dtype))[:, None, None]
+        fit = system.ridge(factor, Y, lam[..., 0])[0]
+        residual = system.centre((Y - system.fitted(fit)).reshape(-1, Y.shape[1]))[0].reshape(2, *Y.shape)
+        gradient = -system.design.gradient(residual, None) - lam * system.metric(fit.coef)
+        objective = inner(residual, system.weights * residual) + lam[..., 0] * fit.norm**2
+        excess = abs2(factor.analyse(gradient)) * factor.resolvent(lam) + sizes**2 * safe_divide(
+            lam, mu + lam
+        )
+        sharp, safe = objective - jnp.sum(excess, -1)
+        # The fit at λ = 0 tells it best, unless that fit is so large that its residual is all rounding.
+        agree = jnp.abs(sharp - safe) <= eps(mu) ** 0.5 * objective[1] + (32 * eps(mu)) ** 2 * inner(
+            Y, system.weights * Y
+        )
+        square = jnp.where(agree, jnp.maximum(sharp, 0), safe)
+        trusted = jnp.where(agree, 0, eps(mu) ** 0.5 * lam[1, 0, 0])
+        return Secular(mu, sizes, jnp.sign(square) * jnp.sqrt(jnp.abs(square)), trusted)
+
+    def for_radius(self, radius: Float[Array, "*path t"]) -> Float[Array, "*path t"]:
+        """The least λ at which the norm is within `radius`."""
+        moments = self.sizes * jnp.sqrt(self.mu)
+        moments = jnp.where(moments > 0, moments / radius[..., None], 0)
+        return _first(
+            lambda lam: ~(jnp.sum(safe_divide(moments, self.mu + lam[..., None]) ** 2, -1) > 1), radius
+        )
+
+    def for_noise(self, noise: Float[Array, "*path t"]) -> Float[Array, "*path t"]:
+        """The greatest λ at which the residual is within `noise`, or 0 if there is none."""
+        sizes, room = (
+            safe_divide(self.sizes, noise[..., None]),
+            1 - jnp.sign(self.rest) * safe_divide(self.rest, noise) ** 2,
+        )
+
+        def beyond(lam: Array) -> Array:
+            return jnp.sum((sizes / (1 + self.mu / lam[..., None])) ** 2, -1) > room
+
+        slack = self.rest * jnp.abs(self.rest) + inner(self.sizes, self.sizes) <= noise**2
+        return jnp.where(
+            slack, jnp.inf, jnp.where(jnp.maximum(self.rest, 0) < noise, _first(beyond, noise), 0)
+        )
+
+
+def _first(holds: Callable[[Array], Array], like: Float[Array, "*s"]) -> Float[Array, "*s"]:
+    """The least number from 0 to ∞ at which a monotone condition holds, to the last bit.
+
+    Positive floats are in the order of their bit patterns, so halving those needs no bracket.
+    """
+    bits = jnp.finfo(like.dtype).bits
+    as_float = functools.partial(lax.bitcast_convert_type, new_dtype=like.dtype)
+
+    def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        middle = ends[0] + (ends[1] - ends[0]) // 2
+        below = holds(as_float(middle))
+        return jnp.where(below, ends[0], middle), jnp.where(below, middle, ends[1])
+
+    top = lax.bitcast_convert_type(jnp.full_like(like, jnp.inf), jnp.dtype(f"int{bits}"))
+    found = as_float(lax.fori_loop(0, bits - 1, halve, (jnp.zeros_like(top), top))[1])
+    return jnp.where(holds(jnp.zeros_like(like)), 0, found)
+
+
+def matched(
+    gap: Callable[[Any, Array], Array], params: Any, lam: Float[Array, "*s"], binds: Bool[Array, "*s"]
+) -> Float[Array, "*s"]:
+    """`lam`, differentiated as the root of `gap(params, lam)` where the bound `binds`.
+
+    Each entry of the gap depends on its own λ only. `gap` may not close over an array.
+    """
+    return implicit(functools.partial(_tangent, gap), (params, binds), lam)
+
+
+def _tangent(
+    gap: Callable[[Any, Array], Array], params: tuple[Any, Array], dparams: Any, lam: Array
+) -> Array:
+    unit = jnp.where(params[1], lam, 0)  # The slope is taken in log λ, where it stays in range.
+    slope = jax.jvp(functools.partial(gap, params[0]), (lam,), (unit,))[1]
+    change = directional(lambda params: gap(params[0], lam), params, dparams)
+    return -unit * safe_divide(change, jnp.where(params[1], slope, 0))
+
+
+def zero_at_radius_zero(problem: Problem, solution: Solution, where: Bool[Array, "*path #t"]) -> Solution:
+    """`solution`, with exact zeros for the values that `vanishing` has left tiny."""
+    coef = (
+        solution.coef if problem.model.penalty is not None else jnp.where(where[..., None], 0, solution.coef)
+    )
+    return with_value(solution, solution.replace(coef=coef, norm=jnp.where(where, 0, solution.norm)))
+
+
+def with_nan_derivative(solution: Solution, where: Bool[Array, "*path #t"]) -> Solution:
+    """`solution`, with derivatives of NaN in the marked entries."""
+    return with_value(poison(solution, where), solution)
+
+
+_RUNS = 80
+_DECADE = math.log(10)
+
+
+class _Search(NamedTuple):
+    """For each bound and target. A place is log(λ/unit), and its gap is positive if λ is too small."""
+
+    next: Float[Array, "*s"]
+    place: Float[Array, "*s"]
+    gap: Float[Array, "*s"]
+    slope: Float[Array, "*s"]
+    low: Float[Array, "*s"]
+    high: Float[Array, "*s"]
+    w: Inexact[Array, "*s d"]
+    status: Int[Array, "*s"]
+    active: Bool[Array, "*s"]
+
+
+def secant_root(problem: Problem, bound: Array, kind: Kind) -> tuple[Array, Array, Array]:
+    """The secant method on log size against log λ, for all bounds in each Krylov run.
+
+    A run costs more the smaller its λ, so the root is approached from above, a decade at a time.
+    """
+    factor, e, Y = problem.factor, eps(bound), problem.data.response
+    lowest, highest = 2 * math.log(e), -math.log(e)
+    close = jnp.maximum(factor.tol, e**0.75)
+
+    def step(carry: tuple[Array, _Search]) -> tuple[Array, _Search]:
+        k, old = carry
+        place = jnp.where(old.active, old.next, 0)
+        solution, status = problem.system.ridge(factor, Y, factor.top * jnp.exp(place))
+        w = solution.coef
+        ratio = jnp.log(size_of(problem, solution, kind) / bound)
+        gap = jnp.where(jnp.isnan(ratio), -jnp.inf, ratio) * (1 if kind == "radius" else -1)
+        low, high = jnp.where(gap > 0, place, old.low), jnp.where(gap > 0, old.high, place)
+
+        stride, slope = jnp.abs(place - old.place), (gap - old.gap) / (place - old.place)
+        secant = place - gap / jnp.where(k == 0, -1, slope)
+        # Below the spectrum the curve flattens tenfold a decade, and runs get no dearer.
+        hurry = (k > 0) & (~(jnp.abs(5 * slope) > jnp.abs(old.slope)) | (place > 0))
+        reach = jnp.where(hurry, jnp.maximum(2 * stride, _DECADE), _DECADE)
+        least = jnp.where(jnp.isinf(low), place - reach, low)
+        most = jnp.where(jnp.isinf(high), place + reach, high)
+        fallback = jnp.where(jnp.isinf(low), least, jnp.where(jnp.isinf(high), most, (low + high) / 2))
+        ahead = jnp.clip(jnp.where((secant > least) & (secant < most), secant, fallback), lowest, highest)
+
+        found = (jnp.abs(gap) <= 4 * e) | ((k > 0) & (jnp.abs(ahead - place) <= close))
+        stuck = (status != Status.OK) & jnp.isinf(low)
+        new = _Search(ahead, place, gap, slope, low, high, w, status, ~(found | stuck))
+        pairs = zip(new, old, strict=True)
+        return k + 1, _Search(
+            *(jnp.where(old.active[..., None] if a is w else old.active, a, b) for a, b in pairs)
+        )
+
+    zero, w = jnp.zeros_like(bound), jnp.zeros((*bound.shape, problem.model.width), Y.dtype)
+    start = _Search(
+        zero, zero, zero, zero, zero - jnp.inf, zero + jnp.inf, w, flag(zero > 0, Status.OK), bound >= 0
+    )
+    unfinished = lambda carry: (carry[0] < _RUNS) & anywhere(carry[1].active)  # noqa: E731
+    _, end = lax.while_loop(unfinished, step, (jnp.int32(0), start))
+
+    lam = jnp.where(end.place <= lowest, 0, factor.top * jnp.exp(end.place))
+    lam = jnp.where(end.place >= highest, jnp.inf, lam)
+    return lam, end.w, worst(end.status, flag(end.active, Status.NOT_CONVERGED))
