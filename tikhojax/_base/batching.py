@@ -99,7 +99,10 @@ def in_batches(function: Callable[[Any], Any], items: Any, size: int) -> Any:
 
 
 def along_path(function: Callable[[Any, Array], Any]) -> Callable[[Any, Array], Any]:
-    """`function(data, path)`, whose results all lead with the first axis of `path`. Not differentiable."""
+    """`function(data, path)`, whose results all lead with the first axis of `path`. Not differentiable.
+
+    A `vmap` over the path alone makes it longer, so one run still serves it all.
+    """
     function = standard_promotion()(function)  # A batching rule is traced after the caller has returned.
     wrapped = custom_vmap(function)
 

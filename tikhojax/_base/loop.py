@@ -11,11 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Bool, Int
 
 from . import arrays
-from .batching import anywhere
+from .batching import along_path, anywhere
 from .derivatives import frozen, known
 from .jit import compiled
 from .shortcut import shortcut
@@ -108,7 +107,9 @@ def iterate(stepper: Stepper, steps: Steps) -> Any:
     There is one trajectory, which ends at the greatest count, even if a `vmap` maps the counts.
     """
     steps = steps.up_to(steps.limit)
-    return known(lambda args: _march(*args), (stepper, steps), _sharing(_walk)(frozen(stepper), steps.counts))
+    kept = along_path(_walk)(frozen(stepper), steps.counts.ravel())
+    kept = jax.tree.map(lambda x: x.reshape(steps.counts.shape + x.shape[1:]), kept)
+    return known(lambda args: _march(*args), (stepper, steps), kept)
 
 
 def choose(condition: Bool[Array, ""], new: T, old: T) -> T:
@@ -123,34 +124,15 @@ def _pick(kept: T, ordered: Int[Array, " s"], counts: Int[Array, "*steps"]) -> T
 
 
 @compiled()
-def _walk(stepper: Stepper, counts: Int[Array, "*steps"]) -> Any:
+def _walk(stepper: Stepper, counts: Int[Array, " s"]) -> Any:
     """From each count to the next, by loops that have no overhead, and no reverse mode either."""
 
     def leg(carry: tuple[Array, Any], count: Array) -> tuple[tuple[Array, Any], Any]:
         state = lax.fori_loop(carry[0], count, lambda k, state: stepper.step(k, state), carry[1])
         return (count, state), stepper.keep(state)
 
-    ordered = jnp.sort(counts.ravel())
+    ordered = jnp.sort(counts)
     return _pick(lax.scan(leg, (jnp.zeros((), counts.dtype), stepper.start()), ordered)[1], ordered, counts)
-
-
-def _sharing(walk: Callable[[Any, Array], Any]) -> Callable[[Any, Array], Any]:
-    """`walk`, with a `vmap` over the counts alone turned into one more axis of counts."""
-    wrapped = custom_vmap(walk)
-
-    @wrapped.def_vmap
-    def _batched(size: int, batched: list[Any], stepper: Any, counts: Array) -> Any:
-        axes = jax.tree.map(lambda mapped: 0 if mapped else None, batched[0])
-        if not any(jax.tree.leaves(batched[0])):
-            out = wrapped(stepper, counts)
-        elif batched[1]:
-            out = jax.vmap(walk, (axes, 0))(stepper, counts)
-        else:  # Wrapped again, for any outer `vmap`, which needs the counts' axes to lead.
-            inner = _sharing(lambda s, c: jax.vmap(walk, (axes, None), c.ndim)(s, c))
-            out = jax.tree.map(lambda x: jnp.moveaxis(x, counts.ndim, 0), inner(stepper, counts))
-        return out, jax.tree.map(lambda _: True, out)
-
-    return wrapped
 
 
 @compiled()
