@@ -20,8 +20,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ._base import arrays
 from ._base.jit import compiled
+from ._numerics.krylov import nu_gain
 from ._numerics.linalg import safe_divide
-from ._numerics.nu_method import nu_gain
 
 __all__ = [
     "ConjugateGradient",

@@ -16,7 +16,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.scipy.linalg import solve_triangular
-from jax.scipy.sparse.linalg import cg
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._base.arrays import eps
@@ -27,6 +26,7 @@ from .._base.loop import choose
 from .._base.status import Status, flag
 from .._model.design import Dense, Design, KernelDesign
 from .._numerics import blocks, linalg
+from .._numerics.cg import solve_hermitian
 from .._numerics.lanczos import NOISE
 from .._numerics.linalg import adjoint, adjoint_times, inner, matmul, safe_divide, times
 from .risk import Point, Pointwise
@@ -49,7 +49,10 @@ def model_minimum(
         inverse, status = _invert(frozen(system), source.dtype)
         z = here + linear_solve(system, source - system(here), inverse, inverse.adjoint)
     else:
-        z, _ = cg(system, source, tol=eps(lam) ** 0.85)
+        shape = source.shape  # The classes are coupled, so they make one system.
+        z = solve_hermitian(
+            lambda z: system(z.reshape(shape)).ravel(), source.ravel(), eps(lam) ** 0.85
+        ).reshape(shape)
         missed, size = (jnp.sum(inner(v, v)) for v in frozen((system(z) - source, source)))
         status = flag(~(missed <= eps(lam) * size), Status.NOT_CONVERGED)
     w, b = system.split(z)

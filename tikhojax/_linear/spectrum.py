@@ -16,12 +16,12 @@ from .._base.status import Status, flag, is_bad, poison, report, worst
 from .._model.expanded import Expanded, expanded
 from .._model.problem import Method, Problem, as_targets, prepare
 from .._model.summary import Summary
+from .._numerics.krylov import krylov_factors
 from .._numerics.linalg import safe_divide
-from ..filters import Filter, _tikhonov
+from ..filters import Filter, _Krylov, _tikhonov
 from ..penalties import _Weighted
 from .factor import ACTIVE, FREE, Factors, over_path
 from .kernel import KernelDual
-from .krylov import krylov_factors
 from .primal import Primal
 from .streamed import Streamed
 from .system import Form
@@ -101,7 +101,7 @@ class Spectrum(eqx.Module):
     def filter_factors(self, filter: Filter, y: Any = None) -> Float[Array, "*path m"]:
         """φ at each eigenvalue. `y` is for the filters that depend on it; several targets add a last axis."""
         arrays.require(filter, Filter, "filter", "tj.filters.Tikhonov(0.1)")
-        if not filter._depends_on_y:
+        if not isinstance(filter, _Krylov):
             value, status = _filter_factors(self, filter)
         elif y is None:
             raise ValueError(f"The filter {type(filter).__name__} depends on the targets, so pass `y`.")
@@ -174,9 +174,9 @@ def _filter_factors(spectrum: Spectrum, filter: Filter) -> tuple[Array, Array]:
 
 
 @compiled()
-def _krylov_factors(spectrum: Spectrum, filter: Filter, picard: Array) -> tuple[Array, Array]:
+def _krylov_factors(spectrum: Spectrum, filter: _Krylov, picard: Array) -> tuple[Array, Array]:
     kernel = spectrum._problem.kernel is not None
-    value, status = krylov_factors(filter, spectrum.eigenvalues, picard, kernel=kernel)
+    value, status = krylov_factors(filter.steps, filter._minimal, spectrum.eigenvalues, picard, kernel=kernel)
     status = worst(status, spectrum.status, flag(~arrays.all_finite(picard), Status.BAD_DATA))
     return poison(value, is_bad(status)), status
 

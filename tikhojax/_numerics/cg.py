@@ -1,4 +1,4 @@
-"""Preconditioned conjugate gradients (Hestenes and Stiefel), for a batch of systems in step. Frozen."""
+"""Preconditioned conjugate gradients (Hestenes and Stiefel), for a batch of systems in step."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,7 +8,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._base.batching import anywhere
-from .linalg import inner, safe_divide
+from .._base.derivatives import linear_solve
+from .linalg import inner, normalized, safe_divide
 
 Vector = Inexact[Array, "*b m"]
 
@@ -40,7 +41,7 @@ def conjugate_gradients(
 ) -> Iterate:
     """From x = 0, step each system for as long as it is `unsolved`. All share each call of `matvec`.
 
-    Squares of b are taken, so the caller scales it toward 1.
+    Squares of b are taken, so the caller scales it toward 1. It has no derivative.
     """
 
     def step(old: Iterate) -> Iterate:
@@ -63,3 +64,14 @@ def conjugate_gradients(
     start = Iterate(jnp.zeros_like(b), b, z, size, size > 0, jnp.zeros_like(size, bool), jnp.int32(0))
     start = start._replace(active=start.active & unsolved(start))
     return lax.while_loop(lambda state: (state.steps < max_steps) & anywhere(state.active), step, start)
+
+
+def solve_hermitian(matvec: Callable[[Vector], Vector], b: Vector, tol: float) -> Vector:
+    """The solution of each positive definite system, to a relative residual `tol`. Differentiable."""
+
+    def solve(b: Vector) -> Vector:
+        unit, length = normalized(b)
+        x = conjugate_gradients(matvec, unit, lambda state: state.size > tol**2, 10 * b.shape[-1]).x
+        return length[..., None] * x
+
+    return linear_solve(matvec, b, solve)

@@ -12,10 +12,11 @@ from .._base.loop import Steps, counted
 from .._base.status import report, worst
 from .._convex.risk import Point, Pointwise
 from .._linear.factor import ACTIVE, Factors
-from .._linear.krylov import krylov, krylov_gains
 from .._linear.spectrum import data_status, form_of
+from .._model.design import Dense, KernelDesign
 from .._model.fit import Fit, assemble
 from .._model.problem import Problem, as_flag
+from .._numerics.krylov import GolubKahan, Lanczos, krylov, krylov_gains
 from .._numerics.linalg import safe_divide, safe_sqrt
 from ..features import FeatureMap
 from ..filters import _Krylov, _tikhonov
@@ -29,7 +30,11 @@ class KrylovIteration(Iteration):
     reorthogonalize: bool = eqx.field(static=True)
 
     def run(self, risk: Pointwise, start: Point, steps: Steps, lam: Array, radius: Array | None) -> Trail:
-        w, objective, status = krylov(risk.space, risk.Y[0], lam, steps, self.minimal, self.reorthogonalize)
+        A, y = risk.space, risk.Y[0]
+        process = (
+            Lanczos(A, y, A.free) if isinstance(A, KernelDesign) else GolubKahan(A, y, isinstance(A, Dense))
+        )
+        w, objective, status = krylov(process, lam, steps, self.minimal, self.reorthogonalize)
         trail = Trail.of(risk, Point(w[:, None], jnp.zeros((len(w), *start.b.shape), w.dtype)), status)
         if objective is None:
             return trail
@@ -73,7 +78,7 @@ def krylov_fit(
     modes = form.modes(factors, Y)
     c = jnp.abs(modes.coefficients) * jnp.where(modes.split, 1, safe_divide(1, safe_sqrt(factors.mu)))
     active = factors.kind == ACTIVE
-    gains, status = krylov_gains(filter, active * factors.mu, active * c, kernel=False)
+    gains, status = krylov_gains(filter.steps, filter._minimal, active * factors.mu, active * c, kernel=False)
     solution = form.filtered(factors, Y, factors.by_kind(gains))
     status = worst(status, data_status(problem, form, Y))
     return assemble(problem, solution, jnp.zeros_like(status, zero.dtype), status, one_target=y.ndim == 1)
