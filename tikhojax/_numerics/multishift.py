@@ -2,30 +2,41 @@
 
 Every method here makes a sequence of vectors v, and for each shift two numbers q and s, with
 
-    p ← v − q·p,    x ← x + s·p.
+    x ← x + s·p,    p ← v − q·p.
 
 Done step by step, those updates would cost far more than the products with the matrix. So a block of
 vectors is kept, and applied to all shifts by one matrix product.
 
-Each solver takes one right-hand side and a matrix of norm about 1. None has a derivative.
+Each solver takes one right-hand side and a matrix of norm about 1. None has a reverse mode.
+
+XLA compiles a kernel for each array that a loop carries, so the numbers of all shifts share one array.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Float, Inexact
+from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._base.arrays import eps
 from .._base.batching import anywhere
-from .linalg import abs2, matmul, normalized, safe_divide, times
-
-Product = Callable[[Array], Array]
+from .lanczos import Normalize, Product, Recurrence, golub_kahan_step, lanczos_step, reorthogonalize
+from .linalg import abs2, matmul, normalized
 
 _BASIS = 2**22  # A whole basis of up to this many entries is kept, and kept orthogonal.
 _BLOCK = 64
+
+# The stages of a shift. An exhausted one has converged to rounding, and steps could only pick up noise.
+_RUNNING, _CONVERGED, _EXHAUSTED = 0, 1, 2
+
+Numbers = Inexact[Array, "fields groups size"]  # The stage, q, s, and then the method's own.
+
+# Indexing would compile kernels that check the index.
+_get = functools.partial(lax.dynamic_index_in_dim, keepdims=False, allow_negative_indices=False)
+_set = functools.partial(lax.dynamic_update_index_in_dim, allow_negative_indices=False)
 
 
 class Run(NamedTuple):
@@ -33,14 +44,6 @@ class Run(NamedTuple):
     converged: Bool[Array, " shifts"]
     inverse: Float[Array, " shifts"]  # For `lsqr`, about the norm of (AᴴA + λ)⁻¹ on the space explored.
     bounded: Bool[Array, " shifts"]  # Whether the error is known to be small, whatever was not explored.
-
-
-class _State(NamedTuple):
-    v: Inexact[Array, " d"]
-    shared: Any
-    each: Any  # Numbers for each shift.
-    converged: Bool[Array, " shifts"]
-    exhausted: Bool[Array, " shifts"]  # Converged to rounding. Further steps could only pick up noise.
 
 
 def whole_basis(n: int, d: int) -> int:
@@ -70,45 +73,43 @@ def lsqr(
     least eigenvalue of AᴴA + λ.
     """
     u, length = normalized(b)
-    v, alpha = normalized(adjoint(u))
-    damp, floor = jnp.sqrt(lam), lam if floor is None else floor
+    v, alpha = _normal(adjoint(u))
+    shifts, whole = len(lam), whole_basis(len(b), len(v))
+    lam, floor = _grouped(whole, lam, lam if floor is None else floor)
     grain, half = 8 * eps(lam), eps(lam) ** 0.5
 
-    def step(state: _State, orthogonal: Product) -> tuple[_State, Array, Array]:
-        u, alpha, size = state.shared
-        u, beta = _normal(apply(state.v) - alpha * u)
-        size = jnp.maximum(size, _hypot(alpha, beta))
-        v, alpha = _normal(orthogonal(adjoint(u) - beta * state.v))
+    def step(old: Recurrence, numbers: Numbers, normalize: Normalize) -> tuple[Recurrence, Numbers]:
+        new, _ = golub_kahan_step(apply, adjoint, old, _normal, normalize)
+        alpha, beta = new.alpha, new.beta
+        _, _, _, rhobar, phibar, damped, xx, xp, pp, size, inverse, _ = numbers
+        size = jnp.maximum(size, old.alpha**2 + beta**2)  # About ‖A‖².
 
-        rhobar, phibar, damped, q, xx, xp, pp, inverse, _ = state.each
-        first = _hypot(rhobar, damp)
-        damped += (safe_divide(damp, first) * phibar) ** 2
-        phibar *= safe_divide(rhobar, first)
-        rho = _hypot(first, beta)
-        cos, sin = safe_divide(first, rho), safe_divide(beta, rho)
-        s, turn = safe_divide(cos * phibar, rho), safe_divide(sin * alpha, rho)
-        gradient, residual = jnp.abs(sin * alpha * cos * phibar), jnp.sqrt((sin * phibar) ** 2 + damped)
-        inverse += safe_divide(pp, rho**2)
-        xx, xp, pp = _lengths(xx, xp, pp, turn, s)
+        # Two Givens rotations, which remove √λ and then β.
+        first = rhobar**2 + lam
+        over_first, over_rho = _reciprocal_root(first), _reciprocal_root(first + beta**2)
+        damped += lam * over_first * over_first * phibar**2
+        phibar *= rhobar * over_first
+        cos, sin = first * over_first * over_rho, beta * over_rho
+        s, q = cos * phibar * over_rho, sin * alpha * over_rho
+        gradient, rhobar, phibar = jnp.abs(sin * alpha * cos * phibar), -cos * alpha, sin * phibar
+        inverse += pp * over_rho**2
+        xx, xp, pp = _lengths(xx, xp, pp, q, s)
+        norm, residual, length, product = jnp.sqrt(jnp.stack([size, phibar**2 + damped, xx, xx * pp]))
 
         # Gauss–Radau quadrature bounds the error by gradient/(floor·‖p‖).
-        close = ~(gradient > tol * jnp.minimum(floor, 1 / inverse + lam) * jnp.sqrt(xx * pp))
-        bounded = close | (gradient <= half * floor * jnp.sqrt(xx * pp))
+        close = ~(gradient > tol * jnp.minimum(floor, 1 / inverse + lam) * product)
+        bounded = close | (gradient <= half * floor * product)
         # Just beyond this point lies a null space, seen through rounding errors. But if the singular
         # values met so far are small enough to matter, it pays to go on.
-        rounding = ~(gradient > grain * size * residual) | ~(residual > grain * size * jnp.sqrt(xx))
-        pays = (gradient * inverse > half / 64 * jnp.sqrt(xx)) & (inverse * (grain * size) ** 2 < 1)
-        each, exhausted = (
-            (-cos * alpha, sin * phibar, damped, turn, xx, xp, pp, inverse, bounded),
-            rounding & ~pays,
-        )
-        return _State(v, (u, alpha, size), each, close, exhausted), q, s
+        rounding = ~(gradient > grain * norm * residual) | ~(residual > grain * norm * length)
+        pays = (gradient * inverse > half / 64 * length) & (inverse * grain**2 * size < 1)
+        stage = _stage(close, rounding & ~pays)
+        return new, _pack(lam, stage, q, s, rhobar, phibar, damped, xx, xp, pp, size, inverse, bounded)
 
-    zero, nothing = jnp.zeros_like(lam), jnp.full(lam.shape, ~(alpha > grain * noise))
-    each = zero + alpha, zero + 1, zero, zero, zero, zero, zero + 1, zero, zero > 0
-    start = _State(v, (u, alpha, noise), each, nothing, nothing)
-    x, end = _run(step, start, steps, whole_basis(len(b), len(v)), lam.dtype)
-    return Run(length * x, end.converged, *end.each[-2:])
+    stage = _stage(False, ~(alpha > grain * noise))
+    start = _pack(lam, stage, 0, 0, alpha, 1, 0, 0, 0, 1, noise**2, 0, 0)
+    x, end = _run(step, Recurrence(v, u, alpha, jnp.zeros_like(alpha)), start, shifts, steps, whole)
+    return Run(length * x, end[0] > _RUNNING, end[-2], end[-1] > 0)
 
 
 def lanczos(
@@ -126,31 +127,30 @@ def lanczos(
     `floor` is the distance from −shift to M's spectrum, or less. It turns a residual into an error.
     """
     v, length = normalized(b)
+    shifts, whole = len(shift), whole_basis(len(v), len(v))
+    shift, factor, floor = _grouped(whole, shift, factor, floor)
 
-    def step(state: _State, orthogonal: Product) -> tuple[_State, Array, Array]:
-        before, beta = state.shared
-        image = apply(state.v) - beta * before
-        alpha = _dot(state.v, image)
-        v, onward = _normal(orthogonal(image - alpha * state.v))
+    def step(old: Recurrence, numbers: Numbers, normalize: Normalize) -> tuple[Recurrence, Numbers]:
+        new = lanczos_step(apply, old, normalize, _dot)
+        _, q, _, residual, xx, xp, pp, *unconjugated = numbers
 
-        # One more row of T + shift = LDLᵀ. The residual is `rest` times the next v.
-        q, rest, xx, xp, pp, paired = state.each
-        pivot = alpha + shift - beta * q
-        s, turn = rest / pivot, onward / pivot
-        rest = -turn * rest
+        # One more row of T + shift = LDLᵀ. The residual is a multiple of the next v.
+        pivot = new.alpha + shift - old.beta * q
+        reciprocal = jnp.conj(pivot) * (1 / abs2(pivot)) if jnp.iscomplexobj(pivot) else 1 / pivot
+        s, q = residual * reciprocal, new.beta * reciprocal
+        residual *= -q
         # ‖Re z‖² = (‖z‖² + Re zᵀz)/2, so the unconjugated products are followed too.
-        paired = _lengths(paired[0], paired[1], paired[2], turn, s, conjugate=False)
-        xx, xp, pp = _lengths(xx, xp, pp, turn, s)
-        square = jnp.maximum((xx + paired[0].real) / 2, eps(floor) * xx)
-        close = ~(jnp.abs(rest) > tol * floor * jnp.sqrt(square))
-        exhausted = ~(jnp.abs(rest) > eps(floor) * jnp.sqrt(square))
-        return _State(v, (state.v, onward), (turn, rest, xx, xp, pp, paired), close, exhausted), q, s
+        unconjugated = _lengths(*unconjugated, q=q, s=s, conjugate=False)
+        xx, xp, pp = _lengths(xx.real, xp, pp.real, q, s)
+        square = jnp.maximum((xx + unconjugated[0].real) / 2, eps(floor) * xx)
+        close, exhausted = (~(abs2(residual) > limit**2 * square) for limit in (tol * floor, eps(floor)))
+        return new, _pack(shift, _stage(close, exhausted), q, s, residual, xx, xp, pp, *unconjugated)
 
-    zero, real, nothing = jnp.zeros_like(shift), jnp.zeros_like(floor), jnp.full(shift.shape, ~(length > 0))
-    each = zero, zero + factor, real, zero, real + 1, (zero, zero, zero + 1)
-    start = _State(v, (jnp.zeros_like(v), jnp.zeros_like(length)), each, nothing, nothing)
-    x, end = _run(step, start, steps, whole_basis(len(v), len(v)), shift.dtype)
-    return Run(length * x, end.converged, real, end.converged)
+    zero = jnp.zeros_like(length)
+    start = _pack(shift, _stage(False, ~(length > 0)), 0, 0, factor, 0, 0, 1, 0, 0, 1)
+    x, end = _run(step, Recurrence(v, jnp.zeros_like(v), zero, zero), start, shifts, steps, whole)
+    converged = end[0].real > _RUNNING
+    return Run(length * x, converged, jnp.zeros(shifts, floor.dtype), converged)
 
 
 def _lengths(xx: Array, xp: Array, pp: Array, q: Array, s: Array, conjugate: bool = True) -> tuple:
@@ -160,86 +160,120 @@ def _lengths(xx: Array, xp: Array, pp: Array, q: Array, s: Array, conjugate: boo
     return xx + 2 * s * xp + s**2 * pp, -q * (xp + s * pp), 1 + q**2 * pp
 
 
-def _hypot(a: Array, b: Array) -> Array:
-    """With the matrix scaled to 1, no square overflows, and `jnp.hypot` would only lengthen the program."""
-    return jnp.sqrt(a**2 + b**2)
-
-
 def _dot(a: Inexact[Array, " m"], b: Inexact[Array, " m"]) -> Float[Array, ""]:
     """On a CPU a product is three times as fast as a sum."""
     return matmul(jnp.conj(a), b).real
 
 
+def _reciprocal_root(x: Float[Array, "*s"]) -> Float[Array, "*s"]:
+    """1/√x, or 0. XLA gives a kernel to each root or quotient that is used twice, and this serves as both."""
+    return lax.rsqrt(jnp.where(x == 0, jnp.inf, x))
+
+
 def _normal(v: Inexact[Array, " m"]) -> tuple[Inexact[Array, " m"], Float[Array, ""]]:
-    length = jnp.sqrt(_dot(v, v))
-    return v * safe_divide(1, length), length
+    """With the matrix scaled to 1, no square overflows."""
+    square = _dot(v, v)
+    reciprocal = _reciprocal_root(square)
+    return v * reciprocal, square * reciprocal
+
+
+def _stage(converged: Array | bool, exhausted: Array) -> Int[Array, "..."]:
+    return jnp.where(exhausted, _EXHAUSTED, jnp.where(converged, _CONVERGED, _RUNNING))
+
+
+def _pack(like: Inexact[Array, "groups size"], *fields: Any) -> Numbers:
+    """`stack`, by selections: XLA fuses nothing into a concatenation of more than eight arrays."""
+    numbers = jnp.zeros((len(fields), *like.shape), like.dtype)
+    for row, x in zip(np.eye(len(fields), dtype=bool), fields, strict=True):
+        if not (isinstance(x, int) and x == 0):
+            numbers = jnp.where(row[:, None, None], jnp.asarray(x, like.dtype), numbers)
+    return numbers
+
+
+def _grouped(whole: int, *each: Array) -> list[Inexact[Array, "groups size"]]:
+    """Numbers for each shift, in groups that are updated together. Repeats fill up the last group."""
+    shifts = len(each[0])
+    groups = 1 if whole else min(-(-shifts // 8), 8)
+    index = np.minimum(np.arange(groups * -(-shifts // groups)), shifts - 1).reshape(groups, -1)
+    return [jnp.broadcast_to(x, shifts).at[index].get(mode="promise_in_bounds") for x in each]
 
 
 def _run(
-    step: Callable[[_State, Product], tuple[_State, Array, Array]],
-    state: _State,
+    step: Callable[[Recurrence, Numbers, Normalize], tuple[Recurrence, Numbers]],
+    first: Recurrence,
+    numbers: Numbers,
+    shifts: int,
     steps: int,
     whole: int,
-    dtype: Any,
-) -> tuple[Inexact[Array, "shifts d"], _State]:
-    """Step until every shift has converged. `dtype` is that of q and s."""
-    shifts, d = len(state.converged), len(state.v)
+) -> tuple[Inexact[Array, "shifts d"], Inexact[Array, "fields shifts"]]:
+    """Step until every shift has converged. Returns x and the last numbers."""
+    (fields, groups, size), d = numbers.shape, len(first.v)
     block = min(whole or max(2 * shifts, 8), _BLOCK)
-    rows = -(-whole // block) * block or block
-    steps = min(steps, whole or steps)
-    split = jnp.issubdtype(dtype, jnp.complexfloating) and not jnp.iscomplexobj(state.v)
-    groups, width = 1 if whole else min(-(-shifts // 8), 8), 2 + split
-    size = -(-shifts // groups)
+    rows, steps = -(-whole // block) * block or block, min(steps, whole or steps)
+    field, is_p, column = np.arange(fields)[:, None, None], np.arange(2)[:, None] == 1, np.arange(block + 1)
 
-    def orthogonal(basis: Array, last: Array, v: Array) -> Array:
-        def project(i: Array, v: Array) -> Array:
-            part = lax.dynamic_slice_in_dim(basis, i % (last + 1) * block, block)
-            return v - matmul(jnp.conj(times(part, jnp.conj(v))), part)
-
-        return lax.fori_loop(0, 2 * (last + 1), project, v) if whole else v
-
-    def unfinished(k: Array, state: _State) -> Array:
-        return (k < steps) & anywhere(~state.converged)
+    def unfinished(k: Array, numbers: Numbers, *_: Any) -> Array:
+        return (k < steps) & anywhere(numbers[0].real == _RUNNING)
 
     def advance(carry: tuple) -> tuple:
         """One step, with x and p as coefficients: of the p before this block, then of its vectors."""
-        k, old, basis, x, p = carry
-        basis = lax.dynamic_update_index_in_dim(basis, old.v, k % rows, 0)
-        new, q, s = step(old, lambda v: orthogonal(basis, k // block, v))
-        q, s = (jnp.where(old.exhausted, 0, c)[:, None] for c in (q, s))
-        p = (jnp.arange(block + 1) == 1 + k % block) - q * p
-        each = jax.tree.map(lambda a, b: jnp.where(old.exhausted, a, b), old.each, new.each)
-        exhausted = old.exhausted | new.exhausted
-        new = _State(new.v, new.shared, each, old.converged | new.converged | exhausted, exhausted)
-        return k + 1, new, basis, x + s * p, p
+        k, before, old, basis, coefficients = carry
+        basis = _set(basis, old.v, k % rows, 0)
+
+        def normalize(v: Array) -> tuple[Array, Array]:
+            return _normal(reorthogonalize(v, basis.reshape(-1, block, d), k // block + 1) if whole else v)
+
+        new, after = step(old, before, normalize)
+        # To the end of its block, a converged shift gains accuracy at no cost. Then its q and s become 0.
+        stage = before[0].real
+        stopped = (stage == _EXHAUSTED) | (stage == _CONVERGED) & (k % block == 0)
+        after = jnp.where(field == 0, jnp.maximum(stage, after.real), after)
+        after = jnp.where(stopped, jnp.where(field < 3, _EXHAUSTED * (field == 0), before), after)
+        q, s = jnp.where(stopped, 0, before[1])[..., None, None], after[2, ..., None, None]
+        p = (column == 1 + k % block) - q * coefficients[:, :, 1:]
+        return k + 1, after, new, basis, jnp.where(is_p, p, coefficients + s * p)
 
     def sweep(carry: tuple) -> tuple:
-        first, old, basis, held = carry
-        start = jnp.zeros((shifts, block + 1), dtype)
-        k, state, basis, x, p = lax.while_loop(
-            lambda carry: (carry[0] < first + block) & unfinished(*carry[:2]),
+        start, before, old, basis, held = carry
+        identity = jnp.broadcast_to((is_p & (column == 0)).astype(before.dtype), (groups, size, 2, block + 1))
+        k, after, new, basis, coefficients = lax.while_loop(
+            lambda carry: (carry[0] < start + block) & unfinished(*carry),
             advance,
-            (first, old._replace(exhausted=old.converged), basis, start, start.at[:, 0].set(1)),
+            (start, before, old, basis, identity),
         )
-        # Complex coefficients of real vectors are split, since real products do a third of the work.
-        parts = jnp.stack([x.real, p.real, p.imag] if split else [x, p], 1)
-        kept = [parts[..., 0]] + ([jnp.stack([-x.imag, -p.imag, p.real], 1)[..., 0]] if split else [])
-        vectors = lax.dynamic_slice_in_dim(basis, first % rows, block)
+        vectors = lax.dynamic_slice_in_dim(basis, start % rows, block)
 
         def update(i: Array, held: Array) -> Array:
             """One group of shifts. Most converge long before the last, and then cost nothing."""
-            new = sum(grouped(c)[i][..., None] * held[i, :, 1 + j, None] for j, c in enumerate(kept))
-            new += matmul(grouped(parts)[i, ..., 1:].reshape(-1, block), vectors).reshape(held.shape[1:])
-            return held.at[i].set(new + (jnp.arange(width) == 0)[:, None] * held[i, :, :1])
+            return lax.cond(
+                anywhere(_get(before, i, 1)[0].real == _RUNNING),
+                lambda: _set(held, _combine(_get(coefficients, i), _get(held, i), vectors), i, 0),
+                lambda: held,
+            )
 
-        busy = jnp.stack([anywhere(group) for group in grouped(~old.converged)])
-        return k, state, basis, lax.fori_loop(jnp.argmax(busy), groups - jnp.argmax(busy[::-1]), update, held)
+        return k, after, new, basis, lax.fori_loop(0, groups, update, held)
 
-    def grouped(x: Array) -> Array:
-        x = jnp.pad(x, [(0, groups * size - shifts)] + [(0, 0)] * (x.ndim - 1))
-        return x.reshape(groups, size, *x.shape[1:])
+    split = jnp.iscomplexobj(numbers) and not jnp.iscomplexobj(first.v)
+    held = jnp.zeros((groups, size, 2 + split, d), first.v.dtype)
+    carry = jnp.int32(0), numbers, first, jnp.zeros((rows, d), held.dtype), held
+    _, numbers, _, _, held = lax.while_loop(lambda carry: unfinished(*carry), sweep, carry)
+    return held[:, :, 0].reshape(-1, d)[:shifts], numbers.reshape(fields, -1)[:, :shifts]
 
-    held = jnp.zeros((groups, size, width, d), state.v.dtype)  # For each shift, x and then p.
-    carry = jnp.int32(0), state, jnp.zeros((rows, d), held.dtype), held
-    _, state, _, held = lax.while_loop(lambda carry: unfinished(*carry[:2]), sweep, carry)
-    return held[:, :, 0].reshape(-1, d)[:shifts], state
+
+def _combine(
+    c: Inexact[Array, "size 2 block+1"],
+    held: Inexact[Array, "size parts d"],
+    vectors: Inexact[Array, "block d"],
+) -> Inexact[Array, "size parts d"]:
+    """x and p after a block, from their coefficients c and what they were before it.
+
+    If c is complex and the vectors are real, the parts are Re x, Re p and Im p: real products do a third
+    of the work.
+    """
+    split = held.shape[1] == 3
+    parts = jnp.concatenate([c.real, c.imag[:, 1:]], 1) if split else c
+    new = parts[..., :1] * held[:, 1:2]
+    if split:
+        new += jnp.concatenate([-c.imag, c.real[:, 1:]], 1)[..., :1] * held[:, 2:]
+    new += matmul(parts[..., 1:].reshape(-1, len(vectors)), vectors).reshape(held.shape)
+    return new + (np.arange(held.shape[1]) == 0)[:, None] * held[:, :1]
