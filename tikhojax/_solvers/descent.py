@@ -17,8 +17,9 @@ from .._base.public import public
 from .._base.status import Status, flag, worst
 from .._convex.risk import Modal, Point, Pointwise, Quadratic, Risk, zeros_like
 from .._convex.top import DENSE
-from .._model.design import Dense, KernelDesign
+from .._model.design import Dense
 from .._model.fit import Fit
+from .._model.kernel_design import KernelDesign
 from .._numerics.linalg import safe_divide, safe_sqrt
 from ..features import FeatureMap
 from ..kernels import Kernel

@@ -14,9 +14,9 @@ from .._base.public import public
 from .._base.status import worst
 from .._convex.risk import Point, Pointwise
 from .._linear.factor import ACTIVE
-from .._linear.krylov import krylov, krylov_gains
 from .._linear.problem import Problem
 from .._model.fit import Fit
+from .._numerics.krylov import GolubKahan, Lanczos, krylov, krylov_gains
 from ..features import FeatureMap
 from ..filters import _Krylov, _tikhonov
 from ..kernels import Kernel
@@ -29,7 +29,9 @@ class KrylovIteration(Iteration):
     reorthogonalize: bool = eqx.field(static=True)
 
     def run(self, risk: Pointwise, start: Point, steps: Steps, lam: Array, radius: Array | None) -> Trail:
-        w, objective, status = krylov(risk.space, risk.Y[0], lam, steps, self.minimal, self.reorthogonalize)
+        A, y = risk.space, risk.Y[0]
+        process = Lanczos(A, y, A.free) if A.dual else GolubKahan(A, y, A.held)
+        w, objective, status = krylov(process, lam, steps, self.minimal, self.reorthogonalize)
         trail = Trail.of(risk, Point(w[:, None], jnp.zeros((len(w), *start.b.shape), w.dtype)), status)
         if objective is None:
             return trail
@@ -65,7 +67,11 @@ def krylov_fit(problem: Problem, filter: _Krylov, limit: int | None) -> Fit:
     system, factor = no_derivative(what, problem.system), problem.factor
     active = factor.kind == ACTIVE
     gains, status = krylov_gains(
-        filter, active * factor.mu, active * system.modes(factor, Y).picard, kernel=False
+        filter.steps,
+        filter._minimal,
+        active * factor.mu,
+        active * system.modes(factor, Y).picard,
+        kernel=False,
     )
     status = worst(status, problem.status())
     return problem.fit(

@@ -17,8 +17,9 @@ from .._base.status import Status, flag
 from .._convex.newton_step import model_minimum, row_matrix
 from .._convex.risk import Point, Pointwise, zeros_like
 from .._linear.problem import Problem
-from .._model.design import Dense, Design, KernelDesign
+from .._model.design import Dense, Design
 from .._model.fit import Fit
+from .._model.kernel_design import KernelDesign
 from .._numerics.linalg import inner, safe_divide
 from ..features import FeatureMap
 from ..kernels import Kernel

@@ -15,7 +15,6 @@ from .._base.jit import compiled
 from .._base.public import public
 from .._base.status import Status, flag, is_bad, poison, report, worst
 from .._linear.factor import ACTIVE, FREE, Spectral, over_path
-from .._linear.krylov import krylov_factors
 from .._linear.plan import Method
 from .._linear.problem import Problem
 from .._linear.system import System
@@ -23,7 +22,8 @@ from .._model.checks import as_targets, prepare
 from .._model.data import Data
 from .._model.model import Model
 from .._model.summary import Summary
-from ..filters import Filter, _tikhonov
+from .._numerics.krylov import krylov_factors
+from ..filters import Filter, _Krylov, _tikhonov
 
 
 class Spectrum(eqx.Module):
@@ -96,7 +96,7 @@ class Spectrum(eqx.Module):
     def filter_factors(self, filter: Filter, y: Any = None) -> Float[Array, "*path m"]:
         """φ at each eigenvalue. `y` is for the filters that depend on it; several targets add a last axis."""
         arrays.require(filter, Filter, "filter", "tj.filters.Tikhonov(0.1)")
-        if not filter._depends_on_y:
+        if not isinstance(filter, _Krylov):
             value, status = _filter_factors(self, filter)
         elif y is None:
             raise ValueError(f"The filter {type(filter).__name__} depends on the targets, so pass `y`.")
@@ -160,9 +160,9 @@ def _filter_factors(spectrum: Spectrum, filter: Filter) -> tuple[Array, Array]:
 
 
 @compiled()
-def _krylov_factors(spectrum: Spectrum, filter: Filter, picard: Array) -> tuple[Array, Array]:
+def _krylov_factors(spectrum: Spectrum, filter: _Krylov, picard: Array) -> tuple[Array, Array]:
     kernel = spectrum._model.kernel is not None
-    value, status = krylov_factors(filter, spectrum.eigenvalues, picard, kernel=kernel)
+    value, status = krylov_factors(filter.steps, filter._minimal, spectrum.eigenvalues, picard, kernel=kernel)
     status = worst(status, spectrum.status, flag(~arrays.all_finite(picard), Status.BAD_DATA))
     return poison(value, is_bad(status)), status
 
