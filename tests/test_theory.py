@@ -134,7 +134,23 @@ def test_a_separable_population_has_no_best_model_to_measure_from():
     assert np.isnan(parts.approximation) and np.isnan(parts.irreducible) and abs(parts.sample) < 1e-9
 
 
-def test_the_sample_bound_holds_in_simulation(rng):
+def test_the_sample_bound_holds_where_a_poor_fit_would_break_it(rng):
+    x, loss, radius, n = rng.uniform(-1, 1, 50), losses.Logistic(), np.array([2.0, 8.0]), 4000
+    population = np.tile(x, 2)[:, None], np.repeat([1.0, 0.0], 50), np.tile(4 * x, 2)
+    p = np.concatenate([jax.nn.sigmoid(4 * x), jax.nn.sigmoid(-4 * x)]) / 50
+    margins = np.linspace(-radius, radius, 2001)[..., None] * np.concatenate([x, -x])
+    risks = np.logaddexp(0, -margins) @ p  # Of every model in each ball.
+    bound = np.asarray(theory.sample_error_bound(loss, radius, n, 1).value)
+    assert np.all(bound < np.ptp(risks, axis=0) / 2)
+
+    def trial(rows):
+        X, y = (jnp.asarray(part)[rows] for part in population[:2])
+        return theory.excess_risk(X, y, radius, population, loss=loss, probability=p).sample
+
+    assert np.all(jax.lax.map(trial, rng.choice(100, (20, n), p=p)) <= bound)
+
+
+def test_the_parts_of_the_excess_risk_in_simulation(rng):
     points, loss, radius, n = in_ball(rng, 50, 3), losses.Logistic(), np.array([0.5, 2.0, 8.0]), 200
     logits = 4 * points[:, 0] + 3 * points[:, 1] ** 2
     population = np.tile(points, (2, 1)), np.repeat([1.0, 0.0], 50), np.tile(logits, 2)
@@ -145,7 +161,6 @@ def test_the_sample_bound_holds_in_simulation(rng):
         return theory.excess_risk(X, y, radius, population, loss=loss, probability=p)
 
     parts = jax.lax.map(trial, rng.choice(100, (100, n), p=p))
-    assert np.all(parts.sample <= np.asarray(theory.sample_error_bound(loss, radius, n, 3).value))
     assert parts.sample.min() > 0 and parts.irreducible.min() > 0 and not np.any(parts.optimization)
     assert np.all(np.diff(parts.sample.mean(0)) > 0) and np.all(np.diff(parts.approximation[0]) < 0)
 
