@@ -2,6 +2,7 @@
 
 import argparse
 import concurrent.futures
+import functools
 import importlib
 import importlib.metadata
 import multiprocessing
@@ -12,7 +13,7 @@ import sys
 
 import jax
 
-from .harness import measure
+from .harness import first_call, measure, measure_cold
 
 COLUMNS = "workload,fastest peer,ours,peer,ratio,aim,over floor,error,compile,working,peak".split(",")  # noqa: SIM905
 
@@ -23,9 +24,14 @@ def workloads():
     return {w.name: w for module in modules for w in getattr(module, "WORKLOADS", [])}
 
 
-def run(name):
+def run(name, peers):
     jax.config.update("jax_enable_x64", True)
-    return measure(workloads()[name])
+    return measure(workloads()[name], peers)
+
+
+def run_first(name, peer):
+    jax.config.update("jax_enable_x64", True)
+    return first_call(workloads()[name], peer)
 
 
 def backend():
@@ -74,7 +80,9 @@ def line(row):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("words", nargs="*", help="run only the workloads whose names hold one of these")
-    words = parser.parse_args().words or [""]
+    parser.add_argument("--no-peers", dest="peers", action="store_false", help="time only our side")
+    options = parser.parse_args()
+    words = options.words or [""]
     names = [name for name in workloads() if any(word.lower() in name.lower() for word in words)]
     if not names:
         parser.error(f"no workload matches {words}. There are: {'; '.join(workloads())}")
@@ -84,7 +92,10 @@ def main():
     print(f"{apart(machine)}\n\n| {' | '.join(COLUMNS)} |\n|{'---|' * len(COLUMNS)}", flush=True)
     agreed = True
     for name in names:
-        row = apart(run, name)
+        if workloads()[name].cold:
+            row = measure_cold(workloads()[name], functools.partial(apart, run_first, name), options.peers)
+        else:
+            row = apart(run, name, options.peers)
         agreed &= row.get("agrees", True)
         print(line(row), flush=True)
     sys.exit(0 if agreed else "An answer disagrees with its peer's.")

@@ -5,6 +5,7 @@ float64 enabled, so that compile time and peak memory are its alone.
 """
 
 import contextlib
+import importlib
 import resource
 import signal
 import sys
@@ -47,6 +48,7 @@ class Workload(NamedTuple):
     name: str  # With the sizes used on a CPU.
     build: Callable[[bool], Trial]  # Told whether to use the larger sizes of an accelerator.
     aim: float | None = None  # The peer's time over ours.
+    cold: bool = False  # Whether to time only the first call of each side, in fresh processes.
 
 
 def correlated(rng, n, d, smallest=0.01):
@@ -98,7 +100,33 @@ def peak_bytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def measure(workload):
+def first_call(workload, peer=None):
+    """(seconds, answer) of our first call, or of a peer's, in a process that has compiled nothing."""
+    jax.config.update("jax_enable_compilation_cache", False)
+    trial = workload.build(jax.default_backend() != "cpu")
+    # Start-up is left out: the compiler's, and the import by which JAX finds LAPACK when it first needs it.
+    importlib.import_module("scipy.linalg")
+    jax.jit(lambda x: x + 1)(np.ones(1)).block_until_ready()
+    seconds, answer = clock(trial.peers[peer] if peer else lambda: trial.ours(*trial.args))
+    return seconds, jax.device_get(answer)
+
+
+def measure_cold(workload, fresh, peers=True):
+    """The row of a cold workload. `fresh(peer)` is `first_call` in a new process."""
+    trial = workload.build(False)
+    sides = [None, *trial.peers] if peers else [None]
+    rounds = [{side: fresh(side) for side in sides} for _ in range(3)]  # In turn, as the load may drift.
+    times = {side: float(np.median([calls[side][0] for calls in rounds])) for side in sides}
+    row = {"name": workload.name, "aim": workload.aim, "ours": times.pop(None)}
+    if times:
+        row["peer"] = min(times, key=times.get)
+        row["theirs"] = times[row["peer"]]
+        row["error"] = float(np.max([trial.error(c[None][1], c[peer][1]) for c in rounds for peer in times]))
+        row["agrees"] = row["error"] <= trial.tolerance
+    return row
+
+
+def measure(workload, peers=True):
     """Everything that the table shows of one workload."""
     large = jax.default_backend() != "cpu"
     trial = workload.build(large)
@@ -114,7 +142,7 @@ def measure(workload):
     row["peak"] = peak_bytes()
 
     times, errors = {}, []
-    for name, peer in trial.peers.items():
+    for name, peer in trial.peers.items() if peers else ():
         try:
             with deadline(PATIENCE if large else 0):
                 first, theirs = clock(peer)
