@@ -1,0 +1,1 @@
+"""Objects that the release pickled, and what it answered."""

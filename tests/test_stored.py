@@ -1,0 +1,33 @@
+"""Objects that were pickled with the release open, and answer as they did."""
+
+import pickle
+
+import numpy as np
+import pytest
+
+from .stored.answers import ask, names, read
+
+
+def assert_same(actual, expected, question):
+    if isinstance(expected, dict):
+        assert actual.keys() == expected.keys(), question
+        for key in expected:
+            assert_same(actual[key], expected[key], question)
+    elif isinstance(expected, np.ndarray) and expected.dtype.kind in "fc":
+        rtol, atol = (1e-5, 1e-7) if expected.dtype == np.float32 else (1e-7, 1e-12)
+        np.testing.assert_allclose(actual, expected, rtol, atol, err_msg=question, strict=True)
+    else:
+        np.testing.assert_array_equal(actual, expected, err_msg=question)
+
+
+@pytest.mark.filterwarnings("ignore:X does not have valid feature names")
+@pytest.mark.filterwarnings("ignore:Trying to unpickle estimator")  # scikit-learn's, in any other version.
+@pytest.mark.parametrize("name", names())
+def test_a_stored_object_answers_as_it_did(name):
+    stored, argument, answers = read(name)
+    if name.startswith(("estimator", "operator")):
+        pytest.importorskip("sklearn" if name.startswith("estimator") else "lineax")
+    opened = pickle.loads(stored)
+    for when, thing in (("as stored", opened), ("stored again", pickle.loads(pickle.dumps(opened)))):
+        for question, expected in answers.items():
+            assert_same(ask(name, thing, question, argument), expected, f"{question}, {when}")
