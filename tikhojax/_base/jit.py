@@ -1,4 +1,7 @@
-"""Arrays that lie on several devices. The compiler divides the work; this only keeps it able to."""
+"""The `jax.jit` that each public call enters, on one device or on several.
+
+On a mesh the compiler divides the work; this only keeps it able to.
+"""
 
 import contextlib
 import functools
@@ -7,12 +10,16 @@ from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
 import jax
-import jax.core
-from jax.extend.core import Primitive
-from jax.interpreters import mlir
+from jax.extend.core import find_top_trace
 from jax.sharding import AbstractMesh, NamedSharding, PartitionSpec
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+with jax.ensure_compile_time_eval():
+    _EAGER = find_top_trace(())
+
+# XLA's older CPU emitters compile a kernel in half the time. The option is gone from JAX 0.11 on.
+_QUICK = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
 
 
 def _types(tree: Any) -> list[Any]:
@@ -90,20 +97,21 @@ def standard_promotion() -> Iterator[None]:
 
 
 def tracing() -> bool:
-    """Whether a caller's `jit` or loop is being traced, so that even a constant's result is not known."""
-    return isinstance(_probe_p.bind(), jax.core.Tracer)
-
-
-_probe_p = Primitive("probe")
-_probe_p.def_impl(lambda: False)
-_probe_p.def_abstract_eval(lambda: jax.core.ShapedArray((), bool))
-mlir.register_lowering(_probe_p, mlir.lower_fun(lambda: False, multiple_results=False))
+    """Whether a transformation is in force, such as a caller's `jit`, `vmap` or `grad`."""
+    return find_top_trace(()) is not _EAGER
 
 
 def compiled(*static: str) -> Callable[[F], F]:
     """Decorator: `jax.jit` with the named arguments static."""
 
     def decorate(function: F) -> F:
-        return cast(F, jax.jit(on_any_mesh(standard_promotion()(function)), static_argnames=static))
+        jit = functools.partial(jax.jit, on_any_mesh(standard_promotion()(function)), static_argnames=static)
+        nested, outermost = jit(), jit(compiler_options=_QUICK)  # Only the outermost takes options.
+
+        @functools.wraps(function)
+        def call(*args: Any, **kwargs: Any) -> Any:
+            return (nested if tracing() else outermost)(*args, **kwargs)
+
+        return cast(F, call)
 
     return decorate

@@ -15,7 +15,6 @@ import jax
 import numpy as np
 
 from . import limit
-from .arrays import is_traced
 from .jit import compiled, tracing
 from .loop import as_steps
 from .status import RETRY, report
@@ -88,16 +87,14 @@ def public(function: F) -> F:
             given["steps"] = as_steps(given["steps"], given.pop("max_steps", None))
         settings = tuple(item for item in given.items() if _is_setting(item[1]))
         data = {name: value for name, value in given.items() if not _is_setting(value)}
-        if tracing() or any(map(is_traced, jax.tree.leaves(data))):
+        if tracing():
             result, status = run("both", given)
         else:
             attempt = functools.partial(run, given=given)
             if all(map(_is_data, data.values())):
                 attempt = lambda routes: cached(routes, limit.current.get(), settings, data)  # noqa: E731
             result, status = attempt("fast")
-            if is_traced(status):  # An option has closed over a tracer.
-                result, status = run("both", given)
-            elif RETRY in np.asarray(status):
+            if RETRY in np.asarray(status):
                 result, status = attempt("stable")
         report(status, function.__name__)
         return result

@@ -233,7 +233,7 @@ class Dual(System):
     def views(self, factor: Any, Y: Array) -> Callable[[Filter], View]:
         (Y, level), K = self.centre(Y), self.matrix()
         squared_norm = lambda alpha: inner(alpha, times(K, alpha))  # noqa: E731
-        interpolates = jnp.any(factor.kind == NULL) if isinstance(factor, Spectral) else None
+        interpolates = factor.count(NULL) > 0 if isinstance(factor, Spectral) else None
 
         def by_inverse(lam: Array) -> View:
             (n, k), (q, lams) = self.N.shape, self.scalings(lam)

@@ -228,14 +228,30 @@ class Spectral(Direct):
             mu, kind = jnp.where(present, mu, 0), jnp.where(present, kind, ABSENT)
         top = mu[0] + cancelled
         clear, floor = mu > eps(mu) ** 0.5 * top, NOISE * eps(mu) * top
-        angle = floor / jnp.min(jnp.where(clear, mu, jnp.inf))
+        least, gap = linalg.reduce_together(
+            (lax.min, jnp.inf, jnp.where(clear, mu, jnp.inf)),
+            (lax.bitwise_and, True, clear | (jnp.abs(mu) <= 4 * floor)),
+        )
         if cut:
-            null = jnp.all(clear | (jnp.abs(mu) <= 4 * floor)) & ~clear & (kind == ACTIVE)
+            null = gap & ~clear & (kind == ACTIVE)
             mu, kind = jnp.where(null, 0, mu), jnp.where(null, NULL, kind)
-        return Spectral(jnp.array(True), basis, mu, kind, floor, angle)
+        return Spectral(jnp.array(True), basis, mu, kind, floor, floor / least)
+
+    @property
+    def _census(self) -> tuple[Array, ...]:
+        """How many modes are active, null and free, and the least μ of an active one, or ∞."""
+        counts = [(lax.add, 0, (self.kind == kind).astype(jnp.int32)) for kind in (ACTIVE, NULL, FREE)]
+        return linalg.reduce_together(
+            *counts, (lax.min, jnp.inf, jnp.where(self.kind == ACTIVE, self.mu, jnp.inf))
+        )
 
     def count(self, kind: int) -> Int[Array, ""]:
-        return jnp.sum(self.kind == kind)
+        return self._census[kind]
+
+    @property
+    def lowest(self) -> Float[Array, ""]:
+        """The least eigenvalue of an active mode, or ∞ if there is none."""
+        return self._census[-1]
 
     @property
     def top(self) -> Array:
@@ -244,7 +260,7 @@ class Spectral(Direct):
     @property
     def bottom(self) -> Float[Array, ""]:
         """The smallest eigenvalue that is not zero, or the level of rounding if that is higher."""
-        return jnp.maximum(jnp.min(jnp.where(self.kind == ACTIVE, self.mu, self.top)), self.floor)
+        return jnp.maximum(jnp.minimum(self.lowest, self.top), self.floor)
 
     @property
     def lengths(self) -> Float[Array, " m"]:
@@ -261,7 +277,7 @@ class Spectral(Direct):
         return times(self.basis, (self.kind == NULL) * adjoint_times(self.basis, v))
 
     def singular(self, lam: Array) -> Array:
-        return (lam == 0) & jnp.any(self.kind == NULL)
+        return (lam == 0) & (self.count(NULL) > 0)
 
     def by_kind(self, gains: Float[Array, "*b m"]) -> Float[Array, "*b m"]:
         """A filter's gains, with free modes passed whole and absent ones dropped."""
@@ -280,8 +296,7 @@ class Spectral(Direct):
     def amplification(self, filter: Filter) -> Float[Array, "*path"]:
         """By how much a filter magnifies an error in the factored matrix: 1/(μmin + λ), for ridge."""
         if isinstance(filter, Tikhonov):
-            lowest = jnp.min(jnp.where(self.kind == ACTIVE, self.mu, jnp.inf))
-            return 1 / jnp.maximum(lowest + filter.lam, 0)
+            return 1 / jnp.maximum(self.lowest + filter.lam, 0)
 
         active, grain = self.kind == ACTIVE, eps(self.mu) * self.top
         mu = jnp.where(active, jnp.maximum(self.mu, grain), 0)
@@ -300,7 +315,7 @@ class Spectral(Direct):
         if not isinstance(filter, Tikhonov):
             return unresolved | (jnp.min(self.mu) < -(eps(self.mu) ** 0.5) * self.top)
         if null_matters:
-            unresolved |= jnp.any(self.kind == NULL) & (filter.lam > 0) & (filter.lam < self.floor)
+            unresolved |= (self.count(NULL) > 0) & (filter.lam > 0) & (filter.lam < self.floor)
         return unresolved
 
     def status(self, filter: Filter, *, null_matters: bool = False) -> Array:

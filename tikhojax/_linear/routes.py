@@ -65,12 +65,14 @@ def primal_cholesky(system: Primal, sums: Sums, filter: Tikhonov, rows: bool) ->
         M = G + lam * system.penalty._times(jnp.eye(len(G), dtype=G.dtype)).T
     # Cholesky does not mind the columns' units, so its error follows the condition at unit diagonal.
     size = jnp.sqrt(linalg.diagonal(M).real + eps(lam) * abs2(sums.mean))
-    factor, condition = _cholesky(M, jnp.max(linalg.diagonal(G).real), size)
+    scale, least = linalg.reduce_together((lax.max, 0, linalg.diagonal(G).real), (lax.min, jnp.inf, size))
+    factor, condition = _cholesky(M, scale, size)
     moments = factor.analyse(sums.moments)
 
     # That bounds the error of size·w. Some of it may fall on the coefficient of a small column.
     squares = abs2(factor.synthesize(moments))
-    spill = jnp.sqrt(safe_divide(times(squares, size**2), jnp.min(size) ** 2 * jnp.sum(squares, -1)))
+    scaled, plain = linalg.reduce_together((lax.add, 0, squares * (size / least) ** 2), (lax.add, 0, squares))
+    spill = jnp.sqrt(safe_divide(scaled, plain))
     trusted = (condition <= _BENIGN) | (condition * jnp.max(spill, initial=1) < gram_limit(lam))
     return factor.replace(moments=moments, trusted=trusted)
 
@@ -147,7 +149,10 @@ def primal_svd(system: Primal, sums: Sums, filter: Filter, rows: bool) -> Spectr
 
 def _from_svd(svd: Graded, basis: Inexact[Array, "m m"], kind: Array) -> Spectral:
     mu = svd.sigma**2
-    floor = jnp.where(svd.doubtful & jnp.any(kind == NULL), 2 * jnp.min(jnp.where(svd.kept, mu, jnp.inf)), 0)
+    lowest, singular = linalg.reduce_together(
+        (lax.min, jnp.inf, jnp.where(svd.kept, mu, jnp.inf)), (lax.bitwise_or, False, kind == NULL)
+    )
+    floor = jnp.where(svd.doubtful & singular, 2 * lowest, 0)
     return Spectral(jnp.array(True), basis, mu, kind.astype(jnp.int8), floor, svd.angle)
 
 

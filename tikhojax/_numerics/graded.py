@@ -46,13 +46,16 @@ def graded_svd(B: Inexact[Array, "n d"], sizes: Float[Array, " d"]) -> Graded:
     rotation, s, _ = linalg.svd(adjoint(linalg.qr(adjoint(unit))[1]) if d > n else unit)
     cut = _CUT * eps(s) * jnp.maximum(s[0], max(1, (d / n) ** 0.5))
     kept = s > cut
-    smallest = jnp.min(jnp.where(kept, s, jnp.inf))
+    largest, least = linalg.reduce_together(
+        (lax.max, 0, sizes), (lax.min, jnp.inf, jnp.where(sizes > 0, sizes, jnp.inf))
+    )
+    smallest, steep = s[jnp.argmin(jnp.where(kept, s, jnp.inf))], largest * eps(s) ** 0.25 > least
+    smallest = jnp.where(kept[0], smallest, jnp.inf)
 
     # The dropped rows are exactly zero, and stay so. With the large columns first, the reflections
     # inside the SVD do not swamp the small ones.
     order = jnp.argsort(-sizes)
     reduced = matmul(adjoint(rotation * kept), B[:, order])
-    steep = jnp.max(sizes) * eps(s) ** 0.25 > jnp.min(jnp.where(sizes > 0, sizes, jnp.inf))
     U, sigma, Vh = lax.cond(
         anywhere(steep), lambda: linalg.svd(reduced, graded=True), lambda: linalg.svd(reduced)
     )

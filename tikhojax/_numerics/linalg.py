@@ -5,6 +5,7 @@ factorizations have no derivatives: give them frozen input.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -67,6 +68,17 @@ def magnitude(x: Inexact[Array, "..."]) -> Float[Array, ""]:
     return jnp.max(size) + jnp.sum(0 * size)
 
 
+def reduce_together(*parts: tuple[Callable[[Array, Array], Array], Any, Array]) -> tuple[Array, ...]:
+    """For each (operation, identity, array), the reduction along the last axis. Frozen.
+
+    They take one kernel in all, where each by itself would take two or three to compile.
+    """
+    arrays = lax.stop_gradient(tuple(jnp.broadcast_arrays(*(part[2] for part in parts))))
+    identities = tuple(np.array(part[1], x.dtype) for part, x in zip(parts, arrays, strict=True))
+    combine = lambda a, b: tuple(part[0](x, y) for part, x, y in zip(parts, a, b, strict=True))  # noqa: E731
+    return lax.reduce(arrays, identities, combine, (arrays[0].ndim - 1,))
+
+
 def normalized(v: Inexact[Array, "*b m"]) -> tuple[Inexact[Array, "*b m"], Float[Array, "*b"]]:
     """v/‖v‖ and ‖v‖ for each vector, without squaring anything large or small. 0 stays 0."""
     largest = jnp.max(jnp.abs(v), -1)
@@ -114,16 +126,18 @@ def probes(size: int, dtype: np.dtype) -> Inexact[Array, "4 size"]:
     return jnp.asarray(np.random.default_rng(0).standard_normal((4, size)).astype(dtype))
 
 
-def norm_estimates(*operators: Callable[[Array], Array], start: Inexact[Array, "b m"]) -> Float[Array, " k"]:
+def norm_estimates(
+    *operators: Callable[[Array], Array], start: Inexact[Array, "b m"]
+) -> list[Float[Array, ""]]:
     """Underestimates of the norms of Hermitian operators, by three steps of the power method.
 
     Nothing is normalized on the way, which would take most of the time to compile. So the sixth power of
     each norm must be in range.
     """
     second = [apply(apply(start)) for apply in operators]
-    powers = jnp.stack([jnp.stack([v, apply(v)]) for apply, v in zip(operators, second, strict=True)])
-    squares = jnp.sum(abs2(powers), (-2, -1))
-    return jnp.sqrt(squares[:, 1] / squares[:, 0])
+    third = [apply(v) for apply, v in zip(operators, second, strict=True)]
+    squares = reduce_together(*[(lax.add, 0, abs2(v).ravel()) for v in second + third])
+    return [jnp.sqrt(b / a) for a, b in zip(squares, squares[len(second) :], strict=False)]
 
 
 def top_eigenvalue(

@@ -3,18 +3,39 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .._base.arrays import eps
+from .._base.loop import choose
+from .._numerics.linalg import reduce_together
 
 _FLAT = 32  # Scores that differ by less than this many times eps are taken to be equal.
 
 
 class Minima(NamedTuple):
-    least: Int[Array, ""]
-    smoothest: Int[Array, ""]
+    least: Int[Array, ""]  # The place of the least score, and of equal ones the most regularized.
+    smoothest: Int[Array, ""]  # That of the last local minimum, if that lies beyond it.
     number: Int[Array, ""]  # The interior ones, and the least even if it lies at an end.
+
+
+class _Lowest(NamedTuple):
+    score: Float[Array, ""]
+    place: Int[Array, ""]
+
+    def beside(self, new: "_Lowest") -> "_Lowest":
+        return choose(new.score <= self.score, new, self)
+
+
+class _Reading(NamedTuple):
+    least: _Lowest
+    basin: _Lowest  # Since the last clear fall.
+    falling: Bool[Array, ""]  # Whether the last clear move was a fall. A rise then ends a basin.
+    open: Bool[Array, ""]  # Whether the least score lies in a basin that has yet to end,
+    inside: Bool[Array, ""]  # or in one that has.
+    smoothest: Int[Array, ""]
+    number: Int[Array, ""]
 
 
 def last(where: Bool[Array, " l"]) -> Int[Array, ""]:
@@ -22,30 +43,43 @@ def last(where: Bool[Array, " l"]) -> Int[Array, ""]:
     return len(where) - 1 - jnp.argmax(where[::-1])
 
 
-def _least(scores: Float[Array, " l"]) -> Int[Array, ""]:
-    """The place of the least score, and of equal ones the most regularized."""
-    return last(scores == jnp.nanmin(scores))
-
-
 def _above(a: Array, b: Array) -> Bool[Array, "..."]:
     return (a > b + _FLAT * eps(b) * jnp.abs(b)) & jnp.isfinite(a)
 
 
 def minima(scores: Float[Array, " l"]) -> Minima:
-    place, before = jnp.arange(len(scores)), jnp.concatenate([scores[:1], scores[:-1]])
-    falls, rises = _above(before, scores), _above(scores, before)
-    # A basin ends where the curve rises, if its last clear move was a fall.
-    last_fall, last_rise = (lax.cummax(jnp.where(moves, place, -1)) for moves in (falls, rises))
-    ends = rises & (jnp.roll(last_fall > last_rise, 1) & (place > 0))
-    least, end = _least(scores), last(ends)
-    inside = (last_fall[least] > last_rise[least]) & jnp.any(ends & (place > least))
-    basin = _least(jnp.where((place >= last_fall[end]) & (place < end), scores, jnp.nan))
-    count = jnp.sum(ends) + (~inside & ~jnp.isnan(scores[least]))
-    return Minima(least, jnp.where(jnp.any(ends) & (basin > least), basin, least), count.astype(jnp.int32))
+    """One pass along the curve. A loop of scalars compiles as a single kernel."""
+
+    def read(place: Array, old: _Reading) -> _Reading:
+        before, here = scores[jnp.maximum(place - 1, 0)], _Lowest(scores[place], place)
+        falls, rises = _above(before, here.score), _above(here.score, before)
+        ends, falling, lower = (
+            rises & old.falling,
+            falls | old.falling & ~rises,
+            here.score <= old.least.score,
+        )
+        return _Reading(
+            old.least.beside(here),
+            choose(falls, here, old.basin.beside(here)),
+            falling,
+            jnp.where(lower, falling, old.open & ~ends),
+            ~lower & (old.inside | old.open & ends),
+            jnp.where(ends, old.basin.place, old.smoothest),
+            old.number + ends,
+        )
+
+    zero, no = jnp.int32(0), jnp.array(False)
+    nothing = _Lowest(jnp.full((), jnp.inf, scores.dtype), jnp.int32(len(scores) - 1))
+    end = lax.fori_loop(zero, np.int32(len(scores)), read, _Reading(nothing, nothing, no, no, no, zero, zero))
+    least = end.least.place
+    return Minima(
+        least, jnp.maximum(end.smoothest, least), end.number + (~end.inside & ~jnp.isnan(scores[least]))
+    )
 
 
 def at_edge(scores: Float[Array, " l"], chosen: Int[Array, ""]) -> Bool[Array, ""]:
     """Whether the curve fails to rise on both sides of a minimum, or has no score next to it."""
-    place, higher = jnp.arange(len(scores)), _above(scores, scores[chosen])
-    known = jnp.all(jnp.isfinite(scores) | (jnp.abs(place - chosen) > 1))
-    return ~(known & jnp.any(higher & (place < chosen)) & jnp.any(higher & (place > chosen)))
+    away, higher = jnp.arange(len(scores)) - chosen, _above(scores, scores[chosen])
+    tests = ~jnp.isfinite(scores) & (jnp.abs(away) <= 1), higher & (away < 0), higher & (away > 0)
+    unknown, before, after = reduce_together(*[(lax.bitwise_or, False, test) for test in tests])
+    return unknown | ~before | ~after

@@ -30,10 +30,7 @@ def search_grid(scorer: Scorer) -> tuple[Scorer, Float[Array, " l"]]:
         return scorer, _by_decades(frozen(scorer))
     system, factor = scorer.problem.system, scorer.problem.factor
     mu = known(lambda args: args[0].eigenvalues(args[1]), (system, factor), factor.mu)
-    top, lowest = (
-        jnp.where(factor.mu[0] > 0, mu[0], 1),
-        jnp.min(jnp.where(factor.kind == ACTIVE, factor.mu, factor.top)),
-    )
+    top, lowest = (jnp.where(factor.mu[0] > 0, mu[0], 1), jnp.minimum(factor.lowest, factor.top))
     bottom = jnp.where(
         factor.mu[0] > 0, jnp.where(lowest > 0, mu[jnp.maximum(factor.count(ACTIVE) - 1, 0)], 0), 1
     )
