@@ -20,6 +20,7 @@ nav:
       - iterations.md
       - operators.md
       - large-data.md
+      - storing.md
   - Look-up:
       - support.md
       - derivatives.md

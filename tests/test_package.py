@@ -21,7 +21,7 @@ LAYERS = [
     ["_solvers"],
     ["criteria", "_selection"],
     ["theory", "datasets"],
-    ["__init__"],
+    ["storage", "_migration", "__init__"],
     ["plot", "sklearn", "__main__"],
 ]
 

@@ -1,6 +1,18 @@
 """Differentiable regularization in JAX: whole paths in one call."""
 
-from . import criteria, datasets, features, filters, kernels, losses, metrics, penalties, theory
+from . import (
+    _migration,
+    criteria,
+    datasets,
+    features,
+    filters,
+    kernels,
+    losses,
+    metrics,
+    penalties,
+    storage,
+    theory,
+)
 from ._base.limit import dense_limit
 from ._base.status import Status, TroubleWarning
 from ._model.fit import Fit
@@ -54,3 +66,6 @@ __all__ = [
     "tikhonov",
     "tune",
 ]
+
+storage._register(estimators=False)
+_migration.install()

@@ -16,8 +16,11 @@ import importlib.util
 if importlib.util.find_spec("sklearn") is None:
     raise ImportError('tikhojax.sklearn needs scikit-learn: pip install "tikhojax[sklearn]".')
 
+from .. import storage
 from ._kernel import KernelRidgeCV
 from ._logistic import LogisticRegressionCV
 from ._ridge import Ridge, RidgeClassifierCV, RidgeCV
 
 __all__ = ["KernelRidgeCV", "LogisticRegressionCV", "Ridge", "RidgeCV", "RidgeClassifierCV"]
+
+storage._register(estimators=True)

@@ -1,0 +1,180 @@
+"""Format 0: the pickles of version 0.1, which name each class by the path that it had there.
+
+A path that is gone is imported as a module made here. Where a class has kept its fields, that module holds
+the present class. Where it has not, it holds a record that turns into the present class once it is filled.
+"""
+
+import importlib.machinery
+import math
+import sys
+import types
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Inexact
+
+from . import storage
+from ._linear.factor import INVERTED, Joined, Right, Spectral, StreamedPass
+from ._linear.posterior import FromData, FromFactor
+from ._model.data import Data
+from ._model.fit import Fit
+from ._model.model import MOST_FREE, Model
+from ._numerics.linalg import adjoint
+from ._solvers.spectrum import Spectrum
+from .kernels import Precomputed
+
+
+class _Record(types.SimpleNamespace):
+    """The fields of an old object, for the object that holds it to convert."""
+
+
+class _Converted(eqx.Module):
+    """An old object. Pickle has made it before its fields are known, so it changes its class in place."""
+
+    def __new__(cls) -> Any:
+        return object.__new__(cls)  # Equinox's own would leave it open to assignment.
+
+    @staticmethod
+    def convert(old: Any) -> Any: ...
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        new = self.convert(_Record(**state))
+        vars(self).update(vars(new))
+        object.__setattr__(self, "__class__", type(new))
+
+
+class _Fit(_Converted):
+    @staticmethod
+    def convert(old: Any) -> Fit:
+        """A fit for one λ now holds a `Joined` factor, whichever route made it."""
+        fit, posterior, mapped = Fit(**vars(old)), old._model.posterior, old._model.mapped
+        if not isinstance(posterior, FromFactor) or isinstance(posterior.factor, Joined):
+            return fit
+        if math.prod(old.lam.shape[mapped.ndim :]) != 1:
+            return fit
+        factor = posterior.factor.joined().replace(triangular=jnp.zeros(mapped.shape, bool))
+        predictor = replace(old._model, posterior=replace(posterior, factor=factor))
+        return replace(fit, _model=predictor)
+
+
+class _Spectrum(_Converted):
+    @staticmethod
+    def convert(old: Any) -> Spectrum:
+        data, model = _data_and_model(old._problem)
+        return Spectrum(old.status, data, model, _factor(old._factors), old._problem.gigabytes)
+
+
+class _FromFactors(_Converted):
+    @staticmethod
+    def convert(old: Any) -> FromFactor:
+        spare = old.spare.astype(old.total.dtype)
+        return FromFactor(_factor(old.factors), old.mean, old.penalty, old.total, spare, old.intercept)
+
+
+class _FromData(_Converted):
+    @staticmethod
+    def convert(old: Any) -> FromData:
+        return FromData(*_data_and_model(old.problem), old.total, old.spare.astype(old.total.dtype))
+
+
+class _Sums(NamedTuple):
+    centre: Array
+    moments: Array | None
+    stable: Array
+    rough: Array
+    weakest: Array
+
+
+def _data_and_model(old: Any) -> tuple[Data, Model]:
+    """From a `Problem`. Shapes are read from its first entry, if `vmap` has given it leading axes."""
+    first = (0,) * (old.X.ndim - 2)
+    X, features, penalty = jax.tree.map(
+        lambda x: x[first] if first and eqx.is_array(x) else x, (old.X, old.features, old.penalty)
+    )
+    width, many_free = X.shape[1] if features is None else features._width(X), old.primal
+    if penalty is not None and not penalty._separable:  # `primal` was set for diagonal penalties only.
+        many_free = width > len(X) and penalty._known_free(width) > MOST_FREE
+    data = Data(old.X, None, old.sample_weight, pairwise=isinstance(old.kernel, Precomputed))
+    return data, Model(old.kernel, old.features, old.penalty, None, old.intercept, width, many_free)
+
+
+def _factor(old: Any) -> Spectral:
+    """From `Factors`. Those that were stored serve any targets, so they have no moments."""
+    trusted, extra = jnp.ones(old.floor.shape, bool), old.extra
+    modes = old.mu, old.kind, old.floor, old.blur
+    if old.triangular is not None:
+        basis = old.basis
+        if basis.shape[-1] <= INVERTED:
+            basis = jnp.where(old.triangular[..., None, None], _inverse_adjoint(basis), basis)
+        return Joined(trusted, basis, *modes, triangular=old.triangular)
+    factor = Spectral(trusted, old.basis, *modes)
+    if isinstance(extra, _Sums):
+        return factor.replace(streamed=StreamedPass(extra.centre, extra.stable, extra.rough, extra.weakest))
+    if type(extra) is tuple:
+        return factor.replace(right=Right(rows=extra[1], known=extra[0]))
+    return factor.replace(left=extra)
+
+
+def _inverse_adjoint(L: Inexact[Array, "*b m m"]) -> Inexact[Array, "*b m m"]:
+    L = jnp.asarray(L)
+    eye = jnp.broadcast_to(jnp.eye(L.shape[-1], dtype=L.dtype), L.shape)
+    return adjoint(jax.lax.linalg.triangular_solve(L, eye, left_side=True, lower=True))
+
+
+def _same(prefix: str, names: str) -> dict[str, str]:
+    return {name: prefix + name for name in names.split()}
+
+
+# For each private module of version 0.1, its stored classes: as a stable name, or as a record.
+_MODULES: dict[str, dict[str, Any]] = {
+    "_base.operator": {"Dense": "operator.Array", "_Lineax": "operator.Lineax", "_Sparse": "operator.Sparse"},
+    "_base.status": {"Status": "Status"},
+    "_core.expanded": {"Expanded": _Record},
+    "_core.factors": {"Factors": _Record},
+    "_core.fit": {"Fit": _Fit, "Model": "Predictor"},
+    "_core.posterior": {
+        "_FromData": _FromData,
+        "_FromFactors": _FromFactors,
+        "_Unknown": "posterior.Unknown",
+    },
+    "_core.problem": {"Problem": _Record},
+    "_core.spectrum": {"Spectrum": _Spectrum},
+    "_core.streamed": {"_Sums": _Sums},
+    "_core.summary": {"Summary": "Summary"},
+    "_core.tall": {"Rows": "factor.Left"},
+    "_selection.select": {"Selection": "Selection"},
+    "_selection.tune": {"Tuned": "Tuned"},
+    "sklearn._kernel": _same("sklearn.", "KernelRidgeCV"),
+    "sklearn._logistic": _same("sklearn.", "LogisticRegressionCV"),
+    "sklearn._ridge": _same("sklearn.", "Ridge RidgeCV RidgeClassifierCV"),
+    "theory._bounds": _same("theory.", "LossConstants OperationCounts SampleBound"),
+    "theory._diagnosis": _same("theory.", "Diagnosis"),
+    "theory._excess": _same("theory.", "ExcessRisk"),
+}
+_PATHS = {f"tikhojax.{path}": classes for path, classes in _MODULES.items()}
+_PACKAGES = {path.rpartition(".")[0] for path in _PATHS}
+
+
+class _Importer:
+    """It is asked last, so it makes only the modules that do not exist."""
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        if name not in _PATHS and name not in _PACKAGES:
+            return None
+        loader: Any = self
+        return importlib.machinery.ModuleSpec(name, loader, is_package=name in _PACKAGES)
+
+    def create_module(self, spec: Any) -> None:
+        return None
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        for name, now in _PATHS.get(module.__name__, {}).items():
+            setattr(module, name, storage._find(now) if isinstance(now, str) else now)
+
+
+def install() -> None:
+    """Make the paths of version 0.1 importable."""
+    sys.meta_path.append(_Importer())
