@@ -6,7 +6,7 @@ along the last axis, and everything here may be differentiated.
 
 import abc
 import dataclasses
-from typing import Self
+from typing import ClassVar, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -72,6 +72,9 @@ class Design(eqx.Module):
 
     free: Free
 
+    held: ClassVar[bool] = True  # Whether the entries are at hand.
+    dual: ClassVar[bool] = False  # Whether there is one coefficient for each row.
+
     @staticmethod
     def of(problem: Problem) -> "Design":
         """The space of a cleaned problem. Its `penalty` and `prior_mean` play no part."""
@@ -86,6 +89,11 @@ class Design(eqx.Module):
     @property
     def weights(self) -> Float[Array, " n"]:
         return self.free.weights
+
+    @property
+    def entries(self) -> Inexact[Array, "n m"] | None:
+        """A, if it is held as a matrix of features."""
+        return None
 
     @property
     @abc.abstractmethod
@@ -135,6 +143,10 @@ class Dense(Design):
     mean: Inexact[Array, " m"] | None  # What centring has taken from each row.
 
     @property
+    def entries(self) -> Array:
+        return self.A
+
+    @property
     def size(self) -> int:
         return self.A.shape[1]
 
@@ -178,6 +190,8 @@ class OperatorDesign(Design):
     X: Operator
     projected: bool = eqx.field(static=True)
 
+    held = False
+
     @property
     def size(self) -> int:
         return self.X.shape[1]
@@ -212,6 +226,8 @@ class KernelDesign(Design):
 
     K: Inexact[Array, "n n"]
     projected: bool = eqx.field(static=True)
+
+    dual = True
 
     @property
     def size(self) -> int:
