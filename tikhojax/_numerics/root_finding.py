@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
@@ -13,37 +14,43 @@ Number = Float[Array, "*s"]
 Mask = Bool[Array, "*s"]
 
 _TRIALS = 60
+# For each trial: whether it bisects whatever the secant says, and how far, if no length has proved too short.
+_BISECTS = np.arange(_TRIALS + 1) % 3 == 2
+_SHRINKS = 8.0 ** -(1 + np.arange(_TRIALS + 1) // 4)
 
 
 class _Bracket(NamedTuple):
     length: Number
-    ends: tuple[Number, Number]
-    rates: tuple[Number, Number]
+    ends: Float[Array, "2 2 *s"]  # The length and the slope, below the minimum and beyond it.
     going: Mask
-    turns: Array
+    steps: Array
 
 
-def line_search(derivative: Callable[[Number], Number], fall: Number, tol: float, wanted: Mask) -> Number:
-    """A length at which `derivative`, −`fall` at 0, is within `tol` times that of zero. 1 if not `wanted`."""
+def line_search(
+    derivative: Callable[[Number], Number], decrement: Number, tol: float, wanted: Mask
+) -> Number:
+    """A length that meets the strong Wolfe condition on the slope, by safeguarded regula falsi.
+
+    `derivative` is −`decrement` at 0, and within `tol` times that of zero at the end. 1 if not `wanted`.
+    """
 
     def step(state: _Bracket) -> _Bracket:
-        t, rate = state.length, derivative(state.length)
-        short = rate < 0  # NaN, from an overflow, counts as too long.
-        low, high = jnp.where(short, t, state.ends[0]), jnp.where(short, state.ends[1], t)
-        left, right = jnp.where(short, rate, state.rates[0]), jnp.where(short, state.rates[1], rate)
-        beyond = t * jnp.clip(fall / jnp.maximum(fall + rate, 0), 1.5, 8)
+        t, slope = state.length, derivative(state.length)
+        short = slope < 0  # NaN, from an overflow, counts as too long.
+        ends = jnp.where(jnp.stack([short, ~short])[:, None], jnp.stack([t, slope]), state.ends)
+        (low, left), (high, right) = ends
+        beyond = t * jnp.clip(decrement / jnp.maximum(decrement + slope, 0), 1.5, 8)
         secant = low + (high - low) * left / (left - right)
         # The length may be wrong by many orders of magnitude, so the fallback halves its logarithm.
-        middle = jnp.where(
-            low > 0, jnp.sqrt(low) * jnp.sqrt(high), high / 8 ** (1 + state.turns // 4).astype(t.dtype)
-        )
-        trusted = (state.turns % 3 != 2) & (secant > low) & (secant < high)
+        shrunk = high * jnp.asarray(_SHRINKS, t.dtype)[state.steps]
+        middle = jnp.where(low > 0, jnp.sqrt(low) * jnp.sqrt(high), shrunk)
+        trusted = ~jnp.asarray(_BISECTS)[state.steps] & (secant > low) & (secant < high)
         trial = jnp.where(jnp.isinf(high), beyond, jnp.where(trusted, secant, middle))
-        going = (
-            state.going & ~(jnp.abs(rate) <= tol * fall) & (high > low * (1 + 1e-4)) & (state.turns < _TRIALS)
-        )
-        return _Bracket(jnp.where(going, trial, t), (low, high), (left, right), going, state.turns + 1)
+        found = jnp.abs(slope) <= tol * decrement
+        going = state.going & ~found & (high > low * (1 + 1e-4)) & (state.steps < _TRIALS)
+        return _Bracket(jnp.where(going, trial, t), ends, going, state.steps + 1)
 
-    ends = jnp.zeros_like(fall), jnp.full_like(fall, jnp.inf)
-    start = _Bracket(jnp.ones_like(fall), ends, (-fall, fall), wanted, jnp.zeros((), jnp.int32))
+    zero = jnp.zeros_like(decrement)
+    ends = jnp.array([[zero, -decrement], [zero + jnp.inf, decrement]])
+    start = _Bracket(zero + 1, ends, wanted, jnp.zeros((), jnp.int32))
     return lax.while_loop(lambda state: anywhere(state.going), step, start).length
