@@ -55,12 +55,22 @@ def test_derivatives_and_smoothness_agree_with_the_value(loss, rng):
         Y = loss._encode(y[:1] if loss._coupled else y)
         total = lambda f: jnp.sum(loss._value(f, Y))  # noqa: E731
         H = jax.hessian(total)(f).reshape(f.size, f.size)
-        ours = loss._slope(f, Y), loss._curvature(f, Y), loss._hessian_times(f, Y, f)
+        ours = loss._slope(f, Y), loss._curvature(f, Y), loss._hessian(f, Y).times(f)
         return ours, (jax.grad(total)(f), jnp.diag(H), H @ f.ravel()), H
 
     ours, automatic, H = both(rng.standard_normal((3, 20)), rng.integers(0, 3, (3, 20)).astype(float))
     assert all(error(np.ravel(a), np.ravel(b)) < 1e-13 for a, b in zip(ours, automatic, strict=True))
     assert 0.9 < np.linalg.eigvalsh(H)[-1] / loss._bound <= 1 + 1e-12
+
+
+def test_typical_curvature():
+    Y, weights = jnp.array([[7.0, 13.0]]), jnp.full(2, 0.5)
+    assert losses.Squared()._typical_curvature(Y, weights, False) == 2
+    assert losses.Logistic()._typical_curvature(jnp.sign(Y), weights, False) == 0.25
+    assert losses.Hinge()._typical_curvature(jnp.sign(Y), weights, False) == 1
+    # A loss that is straight has the slope over the residual, here about the mean.
+    np.testing.assert_allclose(losses.Absolute()._typical_curvature(Y, weights, True), 1 / 3)
+    np.testing.assert_allclose(losses.Huber(0.5)._typical_curvature(Y, weights, True), 1 / 3)
 
 
 class NarrowBend(losses.Loss):

@@ -24,7 +24,7 @@ from ._base.derivatives import frozen
 from ._base.jit import compiled
 from ._base.status import Status, flag
 from ._numerics.curvature_bound import greatest_curvature
-from ._numerics.linalg import abs2
+from ._numerics.linalg import abs2, inner, matmul, safe_divide
 
 __all__ = ["Absolute", "Hinge", "Huber", "Logistic", "Loss", "Softmax", "Squared", "SquaredHinge"]
 
@@ -37,6 +37,33 @@ class Ramp(NamedTuple):
     most: Float[Array, "*#s"]
 
 
+class Curvature(eqx.Module):
+    """Each row's c × c Hessian: diag(d), or if `coupled`, diag(d) − ddᵀ for class probabilities d."""
+
+    d: Float[Array, "*b c n"]
+    coupled: bool = eqx.field(static=True, default=False)
+
+    def times(self, v: Inexact[Array, "*#b c #n"]) -> Inexact[Array, "*b c n"]:
+        if not self.coupled:
+            return self.d * v
+        # A common shift changes nothing. This one spares the digits of 1 − d, for d near 1.
+        v = v - jnp.sum(jnp.where(self.d > 0.75, v, 0), -2, keepdims=True)
+        return self.d * (v - jnp.sum(self.d * v, -2, keepdims=True))
+
+    def blocks(self) -> Float[Array, "c c n"]:
+        """The entries, for a single problem."""
+        return jax.vmap(self.times)(jnp.eye(len(self.d), dtype=self.d.dtype)[..., None])
+
+    @property
+    def shares(self) -> Float[Array, "*b c n"]:
+        """Terms that sum over the classes to the mean eigenvalue, that of a common shift aside."""
+        return self.d * (1 - self.d) / (self.d.shape[-2] - 1) if self.coupled else self.d
+
+    def mean(self, weights: Float[Array, " n"]) -> Float[Array, "*b 1 1"]:
+        """The mean eigenvalue over all rows."""
+        return jnp.sum(matmul(self.shares, weights), -1)[..., None, None]
+
+
 class Loss(eqx.Module):
     """A loss, convex in the prediction. A subclass defines `__call__`.
 
@@ -45,12 +72,20 @@ class Loss(eqx.Module):
     """
 
     _smooth: ClassVar[bool] = True  # Whether the first derivative is continuous.
+    _analytic: ClassVar[bool] = False  # Whether it is known to be analytic in f.
+    _quadratic: ClassVar[bool] = False  # Whether it is |f − y|².
     _coupled: ClassVar[bool] = False  # Whether the t rows are the classes of one problem.
     _classifies: ClassVar[bool] = False
+    _of_margin: ClassVar[bool] = False  # Whether it is a function of y·f, with y = ±1.
 
     @abc.abstractmethod
     def __call__(self, f: Inexact[Array, "*s"], y: Inexact[Array, "*s"], /) -> Float[Array, "*s"]:
         """ℓ(f, y), entry by entry."""
+
+    @property
+    def _outputs(self) -> int | None:
+        """How many predictions go with each target, if several do."""
+        return None
 
     def _check(self, y: Inexact[Array, "n *t"], *data: Any) -> None:
         """Raise unless this loss can be used with the targets y and the other data."""
@@ -81,9 +116,16 @@ class Loss(eqx.Module):
         """∂²ℓ/∂f². If `_coupled`, the diagonal of each row's Hessian."""
         return jax.jvp(lambda f: self._slope(f, Y), (f,), (jnp.ones_like(f),))[1]
 
-    def _hessian_times(self, f: Array, Y: Inexact[Array, "t n"], v: Inexact[Array, "*b t n"]) -> Array:
-        """The Hessian at f, applied to v."""
-        return self._curvature(f, Y) * v
+    def _hessian(self, f: Inexact[Array, "*b t n"], Y: Inexact[Array, "t n"]) -> Curvature:
+        """Each row's Hessian."""
+        return Curvature(self._curvature(f, Y))
+
+    def _typical_curvature(
+        self, Y: Inexact[Array, "t n"], weights: Float[Array, " n"], intercept: bool
+    ) -> Float[Array, ""]:
+        """A positive second derivative of the right size, which converts an eigenvalue into a λ."""
+        curvature = jnp.mean(jnp.sum(weights * self._curvature(jnp.zeros_like(Y), Y), -1))
+        return jnp.where(curvature > 0, curvature, 1)
 
     def _ramp(self, Y: Float[Array, "t n"]) -> Ramp | None:
         """The slope as a `Ramp`, if it is one."""
@@ -130,6 +172,8 @@ def _call(loss: _BuiltIn, f: Array, y: Array) -> Array:
 class Squared(_BuiltIn):
     """|f − y|², with no factor ½."""
 
+    _analytic = True
+    _quadratic = True
     _bound = 2.0
 
     def _check(self, y: Array, *data: Any) -> None:
@@ -148,7 +192,18 @@ class Squared(_BuiltIn):
         return Ramp(2.0, jnp.full((), -jnp.inf, Y.dtype), jnp.full((), jnp.inf, Y.dtype))
 
 
-class Huber(_BuiltIn):
+class _Robust(_BuiltIn):
+    """A function of f − y that is straight far from 0."""
+
+    def _typical_curvature(self, Y: Array, weights: Array, intercept: bool) -> Array:
+        # ℓ″ may be 0 on every row, so this is a secant: the size of the slopes over that of the residuals.
+        start = jnp.sum(weights * Y, -1, keepdims=True) * intercept + jnp.zeros_like(Y)
+        slope, spread = (jnp.sum(inner(x, weights * x)) for x in (self._slope(start, Y), Y - start))
+        curvature = jnp.sqrt(safe_divide(slope, spread))
+        return jnp.where(curvature > 0, curvature, 1)
+
+
+class Huber(_Robust):
     """r² for |r| ≤ delta and 2 delta |r| − delta² beyond, with r = f − y.
 
     Like `Squared`, which it becomes as delta grows, it has no factor ½.
@@ -177,7 +232,7 @@ class Huber(_BuiltIn):
         return Ramp(2.0, -2 * self.delta, 2 * self.delta)
 
 
-class Absolute(_BuiltIn):
+class Absolute(_Robust):
     """|f − y|."""
 
     _smooth = False
@@ -194,6 +249,7 @@ class _TwoClass(_BuiltIn):
     """A function of the margin y·f, with y = ±1."""
 
     _classifies = True
+    _of_margin = True
 
     def _public(self, f: Array, y: Array) -> Array:
         known = (y == 0) | (jnp.abs(y) == 1)
@@ -213,6 +269,7 @@ class _TwoClass(_BuiltIn):
 class Logistic(_TwoClass):
     """log(1 + exp(−y·f)). The probability of the positive class is `jax.nn.sigmoid(f)`."""
 
+    _analytic = True
     _bound = 0.25
 
     def _value(self, f: Array, Y: Array) -> Array:
@@ -256,12 +313,17 @@ class Softmax(_BuiltIn):
     """log Σ exp(fₖ) − f_y, for logits f of shape (..., num_classes) and labels 0 to num_classes − 1."""
 
     num_classes: int = eqx.field(static=True)
+    _analytic = True
     _coupled = True
     _classifies = True
     _bound = 0.5
 
     def __init__(self, num_classes: int) -> None:
         self.num_classes = arrays.as_static_count(num_classes, "num_classes", least=2)
+
+    @property
+    def _outputs(self) -> int:
+        return self.num_classes
 
     def _public(self, f: Array, y: Array) -> Array:
         if f.shape[-1:] != (self.num_classes,):
@@ -297,10 +359,8 @@ class Softmax(_BuiltIn):
     def _curvature(self, f: Array, Y: Array) -> Array:
         return jax.nn.softmax(f, -2) * jnp.where(Y > 0, -self._slope(f, Y), 1 - jax.nn.softmax(f, -2))
 
-    def _hessian_times(self, f: Array, Y: Array, v: Array) -> Array:
-        q = jax.nn.softmax(f, -2)
-        v = v - jnp.sum(Y * v, -2, keepdims=True)  # A common shift changes nothing, but would cancel.
-        return q * (v - jnp.sum(q * v, -2, keepdims=True))
+    def _hessian(self, f: Array, Y: Array) -> Curvature:
+        return Curvature(jax.nn.softmax(f, -2), coupled=True)
 
     def _wrong_side(self, f: Array, Y: Array) -> Array:
         return jnp.max(f, -2, keepdims=True) - jnp.sum(Y * f, -2, keepdims=True)

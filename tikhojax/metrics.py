@@ -19,7 +19,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 from ._base.status import Status, flag
 from ._numerics.blocks import weighted_mean
 from ._numerics.linalg import abs2, safe_divide, safe_sqrt
-from .losses import Logistic, Loss, Softmax, Squared, _TwoClass
+from .losses import Logistic, Loss
 
 __all__ = ["R2", "Correlation", "ErrorRate"]
 
@@ -49,7 +49,7 @@ class _Metric(eqx.Module):
     ) -> Inexact[Array, "t 2"]:
         """What the terms need to know of all the rows: here, origins for y and f that spare their digits."""
         mean = weighted_mean(Y.T, weights)
-        return jnp.stack([mean, mean * (intercept and not isinstance(loss, _TwoClass))], -1)
+        return jnp.stack([mean, mean * (intercept and not loss._of_margin)], -1)
 
     @abc.abstractmethod
     def _terms(
@@ -70,11 +70,11 @@ class _MeanLoss(_Metric):
 
     @property
     def _analytic(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return isinstance(self.loss, Squared | Logistic | Softmax)
+        return self.loss._analytic
 
     @property
     def _squared(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
-        return isinstance(self.loss, Squared)
+        return self.loss._quadratic
 
     @property
     def _name(self) -> str:
@@ -112,7 +112,7 @@ class ErrorRate(_Metric):
         return (loss if loss._coupled else Logistic())._status(Y, counted)
 
     def _anchor(self, loss: Loss, Y: Array, weights: Array, intercept: bool) -> Array:
-        halfway = jnp.any((Y == 0) & (weights > 0), -1) & (not isinstance(loss, _TwoClass))
+        halfway = jnp.any((Y == 0) & (weights > 0), -1) & (not loss._of_margin)
         return jnp.stack([halfway, halfway], -1).astype(Y.dtype) / 2
 
     def _terms(self, f: Array, r: Array, Y: Array, anchor: Array) -> tuple[Array, ...]:

@@ -15,7 +15,7 @@ from .._linear.dual import Dual
 from .._linear.factor import ACTIVE, FREE, Factors
 from .._linear.primal import Primal
 from .._linear.system import Form
-from .._model.design import Dense, Design
+from .._model.design import Design
 from .._numerics.linalg import adjoint_times, matmul, safe_divide, safe_sqrt, times
 from ..penalties import Penalty, _Weighted
 
@@ -111,11 +111,11 @@ class Plain(Frame):
     def of(space: Design, penalty: Penalty | None) -> "Plain":
         space, k = space.centred(), len(space.free)
         still, p, rng = frozen(space), frozen(space.weights), np.random.default_rng(0)
-        if isinstance(still, Dense):
-            gram = matmul(p, still.A**2)
-        else:
+        if still.entries is not None:
+            gram = matmul(p, still.entries**2)
+        else:  # Hutchinson's estimate.
             signs = rng.choice(np.array([-1, 1], np.int8), (_PROBES, len(p)))
-            gram = _steadied(jnp.mean(still.adjoint(jnp.sqrt(p) * signs) ** 2, 0))
+            gram = _pooled(jnp.mean(still.adjoint(jnp.sqrt(p) * signs) ** 2, 0))
         omega = jnp.ones_like(gram)
         if isinstance(penalty, _Weighted):
             omega = frozen(penalty)._diagonal()
@@ -140,10 +140,11 @@ class Plain(Frame):
         return jnp.concatenate([w if self.penalty is None else self.penalty._times(w), jnp.zeros_like(b)], -1)
 
     def matrix(self) -> Array | None:
-        return jnp.hstack([self.space.A, self.space.free.basis.T]) if isinstance(self.space, Dense) else None
+        A = self.space.entries
+        return None if A is None else jnp.hstack([A, self.space.free.basis.T])
 
 
-def _steadied(estimate: Float[Array, " d"]) -> Float[Array, " d"]:
-    """One value for all the columns of about the usual size. Noise in a preconditioner would slow CG."""
-    usual = jnp.mean(estimate)
-    return jnp.where((estimate > usual / 30) & (estimate < usual * 30), usual, estimate)
+def _pooled(estimate: Float[Array, " d"]) -> Float[Array, " d"]:
+    """One value for all the columns of about the mean size. Noise in a preconditioner would slow CG."""
+    mean = jnp.mean(estimate)
+    return jnp.where((estimate > mean / 30) & (estimate < mean * 30), mean, estimate)

@@ -1,7 +1,7 @@
 """Derivatives of a minimum, from the conditions that it meets.
 
-The rows on a kink and the coefficients at a bound are *pinned*: a small change of the problem leaves them
-there, and moves their multipliers instead.
+The rows on a kink and the coefficients at a bound are the *active set*: a small change of the problem leaves
+them there, and moves their multipliers instead.
 """
 
 import dataclasses
@@ -16,14 +16,15 @@ from jaxtyping import Array, Bool
 from .._base.arrays import eps
 from .._base.batching import anywhere
 from .._numerics.linalg import safe_divide
-from .hessian import Curvature, Hessian, Number, Values, Vector, largest
-from .objective import Objective, Point
+from ..losses import Curvature
+from .hessian import Hessian, Number, Values, Vector, largest
+from .objective import Objective, PrimalDual
 
 _REFINEMENTS = 40
 
 
 class Unknowns(NamedTuple):
-    """x, with the multipliers of the pinned rows (times their weights) and of the pinned coefficients."""
+    """x, with the multipliers of the active rows (times their weights) and of the active bounds."""
 
     x: Vector
     rows: Values | None
@@ -31,39 +32,40 @@ class Unknowns(NamedTuple):
 
 
 class Linearized(eqx.Module):
-    """The symmetric Jacobian of the conditions. Frozen."""
+    """The symmetric Jacobian of the Karush–Kuhn–Tucker conditions. Frozen."""
 
-    smooth: Hessian  # Without the pins,
-    stiff: Hessian  # and with each replaced by a stiff spring.
+    smooth: Hessian  # Without the active constraints,
+    stiff: Hessian  # and with each replaced by a steep quadratic penalty.
     sigma: Number
     rows: Bool[Array, "e c n"] | None
     bounds: Bool[Array, "e c m"] | None
 
     @staticmethod
-    def at(objective: Objective, point: Point) -> "Linearized":
+    def at(objective: Objective, point: PrimalDual) -> "Linearized":
         frame, lam, one = objective.frame, objective.lam, jnp.ones_like(objective.lam)
         stiffness = eps(lam) ** -0.7
         sigma = jnp.where(lam > 0, stiffness * 2 * lam / frame.top, 1)
         curvature = objective.curvature(point.f, point.slope, sigma if objective.kinked else None)
-        stiff = smooth = objective.hessian(curvature, sigma if objective.kinked else one, 0.0, None)
+        level, typical = curvature.mean(frame.weights), sigma if objective.kinked else one
+        stiff = smooth = objective.hessian(curvature, level, typical, 0 * one, None)
         rows = bounds = None
         if objective.kinked:
             rows = objective.on_ramp(point.slope)
-            smooth = dataclasses.replace(smooth, curvature=Curvature(), damping=0 * one)
-        if point.push is not None:
-            bounds = point.push != 0
-            springs = stiffness * jnp.where(stiff.diagonal > 0, stiff.diagonal, 1) * bounds
-            stiff = dataclasses.replace(stiff, extra=springs)
+            smooth = dataclasses.replace(smooth, curvature=Curvature(0 * one), damping=0 * one)
+        if point.bound_slope is not None:
+            bounds = point.bound_slope != 0
+            penalties = stiffness * jnp.where(stiff.diagonal > 0, stiff.diagonal, 1) * bounds
+            stiff = dataclasses.replace(stiff, extra=penalties)
         return Linearized(smooth, stiff, sigma, rows, bounds)
 
     def solve(self, v: Unknowns) -> Unknowns:
         """The solution, or NaN where it cannot be found."""
         if self.rows is None and self.bounds is None:
-            return self._with_springs(v)
+            return self._penalized_solve(v)
 
-        # The springs give a little. Each refinement takes back all but a small part of that.
+        # A penalty leaves its constraint slightly violated. Each refinement removes most of that.
         def refine(state: tuple[Unknowns, Number, Array]) -> tuple[Unknowns, Number, Array]:
-            step = self._with_springs(jax.tree.map(jnp.subtract, v, self._times(state[0])))
+            step = self._penalized_solve(jax.tree.map(jnp.subtract, v, self._times(state[0])))
             z = jax.tree.map(jnp.add, state[0], step)
             change = largest(units * step.x) / jnp.maximum(largest(units * z.x), floor)
             return z, jnp.where(state[2] == 0, jnp.inf, change), state[2] + 1
@@ -79,7 +81,7 @@ class Linearized(eqx.Module):
 
     def _times(self, z: Unknowns) -> Unknowns:
         frame, f = self.smooth.frame, self.smooth.frame.apply(z.x)
-        forces, first = frame.weights * self.smooth.curvature.times(f), self.smooth.beside_rows(z.x)
+        forces, first = frame.weights * self.smooth.curvature.times(f), self.smooth.penalize(z.x)
         rows = bounds = None
         if self.rows is not None and z.rows is not None:
             forces, rows = forces + self.rows * z.rows, jnp.where(self.rows, f, z.rows)
@@ -87,18 +89,18 @@ class Linearized(eqx.Module):
             first, bounds = first + self.bounds * z.bounds, jnp.where(self.bounds, z.x, z.bounds)
         return Unknowns(first + frame.adjoint(forces), rows, bounds)
 
-    def _with_springs(self, v: Unknowns) -> Unknowns:
-        frame, extra, load = self.stiff.frame, self.stiff.extra, v.x
-        spring = self.sigma * frame.weights
+    def _penalized_solve(self, v: Unknowns) -> Unknowns:
+        frame, extra, rhs = self.stiff.frame, self.stiff.extra, v.x
+        weight = self.sigma * frame.weights
         if self.rows is not None and v.rows is not None:
-            load += frame.adjoint(spring * self.rows * v.rows)
+            rhs += frame.adjoint(weight * self.rows * v.rows)
         if extra is not None and v.bounds is not None:
-            load += extra * v.bounds
-        pinned = self.rows is not None or self.bounds is not None
-        x, solved = self.stiff.solve(load, eps(load) ** 0.75, largest(load) != 0, rough=pinned)
+            rhs += extra * v.bounds
+        active = self.rows is not None or self.bounds is not None
+        x, solved = self.stiff.solve(rhs, eps(rhs) ** 0.75, largest(rhs) != 0, stiff=active)
         rows = bounds = None
         if self.rows is not None and v.rows is not None:
-            rows = jnp.where(self.rows, spring * (frame.apply(x) - v.rows), v.rows)
+            rows = jnp.where(self.rows, weight * (frame.apply(x) - v.rows), v.rows)
         if self.bounds is not None and extra is not None and v.bounds is not None:
             bounds = jnp.where(self.bounds, extra * (x - v.bounds), v.bounds)
-        return Unknowns(jnp.where(solved & jnp.isfinite(largest(load)), x, jnp.nan), rows, bounds)
+        return Unknowns(jnp.where(solved & jnp.isfinite(largest(rhs)), x, jnp.nan), rows, bounds)

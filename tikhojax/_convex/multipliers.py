@@ -1,8 +1,8 @@
-"""The method of multipliers, for a steep ramp in the loss and for bounds. Frozen.
+"""The method of multipliers (Hestenes and Powell), for a steep ramp in the loss and for bounds. Frozen.
 
-Each is eased into a parabola of finite curvature, shifted by a multiplier. At the right multipliers the
-minimum of the eased problem is the true one, however mild the curvature. A stiffer one only finds them
-in fewer rounds, so it is raised while they settle slowly.
+Each is smoothed into a parabola of finite curvature, shifted by a multiplier. At the right multipliers the
+minimum of this augmented Lagrangian is the true one, however mild the curvature. A stiffer one only finds
+them in fewer rounds, so it is raised while they settle slowly.
 """
 
 from typing import NamedTuple
@@ -11,88 +11,101 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._base.arrays import eps
-from .hessian import Mask, Number, Values, Vector, largest, total
-from .objective import Objective, Point
+from .hessian import Mask, Number, Values, Vector, reduce_together
+from .objective import Objective, PrimalDual
+
+Tol = Array | float
 
 _GROWTH = 5.0
 _FIRST = 1e3  # At first a ramp is at most this much stiffer than the penalty. Newton then meets few corners.
 
 
 class Multipliers(NamedTuple):
-    slope: Values | float
+    """Whatever a problem has no use for is None."""
+
+    slope: Values | None
     sigma: Number | None  # The ramp's steepness.
-    push: Vector | None
-    rho: Number  # The bounds' curvature, over the Hessian's diagonal.
-    usual: Number
-    miss: Number  # How far the eased problem was from the true one, when the multipliers last moved.
+    bound_slope: Vector | None
+    rho: Number | None  # The bounds' curvature, over the Hessian's diagonal.
+    typical: Number  # The loss's curvature.
+    infeasibility: Number | None  # That of the smoothed problem's minimum, when the multipliers last moved.
 
     @staticmethod
-    def of(objective: Objective, start: Point) -> "Multipliers":
-        frame, lam, usual, ramp = objective.frame, objective.lam, objective.usual(start), objective.ramp
-        slope, sigma = 0.0, None
+    def of(objective: Objective, start: PrimalDual) -> "Multipliers":
+        lam, typical, ramp = objective.lam, objective.typical_curvature(start), objective.ramp
+        slope, sigma, one = None, None, jnp.ones_like(lam)
         if ramp is not None:
-            sigma = jnp.where(lam > 0, jnp.minimum(usual, _FIRST * lam / frame.top), usual)
-            sigma = sigma if objective.kinked else jnp.minimum(ramp.rate, 8 * usual)
+            sigma = jnp.where(lam > 0, jnp.minimum(typical, _FIRST * lam / objective.frame.top), typical)
+            sigma = sigma if objective.kinked else jnp.minimum(ramp.rate, 8 * typical)
             slope, sigma = start.slope, jnp.maximum(sigma, start.sigma / _GROWTH**2)
-        one = jnp.ones_like(lam)
-        return Multipliers(slope, sigma, start.push, one, usual, jnp.inf * one)
+        rho = None if objective.bounds is None else one
+        infeasibility = jnp.inf * one if objective.piecewise_curvature else None
+        return Multipliers(slope, sigma, start.bound_slope, rho, typical, infeasibility)
 
     def stiffness(self, objective: Objective) -> Vector:
-        """The curvature that eases each bound."""
-        level = self.usual if self.sigma is None else self.sigma
+        """The curvature of each smoothed bound."""
+        assert self.rho is not None
+        level = self.typical if self.sigma is None else self.sigma
         diagonal = level * objective.frame.gram + 2 * objective.lam * objective.frame.omega
         return self.rho * jnp.where(diagonal > 0, diagonal, 1)
 
-    def slope_at(self, objective: Objective, f: Values) -> Values:
-        """The derivative of the eased loss."""
-        return objective.slope(f, self.slope, self.sigma)
+    def slopes(self, objective: Objective, x: Vector, f: Values) -> tuple[Values, Vector | None]:
+        """The derivatives of the smoothed loss and of the smoothed bounds."""
+        slope = objective.slope(f, 0.0 if self.slope is None else self.slope, self.sigma)
+        if objective.bounds is None or self.bound_slope is None:
+            return slope, None
+        below, above = (self.bound_slope + self.stiffness(objective) * (x - end) for end in objective.bounds)
+        return slope, jnp.minimum(below, 0) + jnp.maximum(above, 0)
 
-    def push_at(self, objective: Objective, x: Vector) -> Vector | None:
-        """The derivative of the eased bounds."""
-        if objective.bounds is None or self.push is None:
-            return None
-        below, above = (self.push + self.stiffness(objective) * (x - bound) for bound in objective.bounds)
-        return jnp.minimum(below, 0) + jnp.maximum(above, 0)
-
-    def moved(
-        self, objective: Objective, point: Point, left: Number, settled: Mask, going: Mask, tol: Array | float
+    def updated(
+        self, objective: Objective, x: Vector, f: Values, excess: Number, settled: Mask, going: Mask, tol: Tol
     ) -> tuple["Multipliers", Mask, Mask]:
         """The next multipliers, where they have moved, and where there was no need: the problem is solved.
 
-        `left` is about what the eased objective has still to lose, and `settled` marks where that is nothing.
+        `excess` is about what the smoothed objective has still to lose. `settled` marks where it is nothing.
         """
-        frame, p, tiny, x, f = objective.frame, objective.frame.weights, eps(left), point.x, point.f
-        sharp = tol**1.5  # Once the right rows and bounds are pinned, each further digit costs little.
-        floor = 8 * tiny * objective.rms(objective.prediction(f))
-        met, (miss, outside, gain) = settled, (jnp.zeros_like(left),) * 3
-        if (ramp := objective.ramp) is not None and self.sigma is not None:
-            change = (p > 0) * (point.slope - self.slope)
+        assert self.infeasibility is not None
+        frame, p, ramp, tiny = objective.frame, objective.weights, objective.ramp, eps(excess)
+        slope, bound_slope = self.slopes(objective, x, f)
+        sharp = tol**1.5  # Once the active set is right, each further digit costs little.
+        squares = p * objective.prediction(f) ** 2
+        met, (off_ramp, outside, gain) = settled, (jnp.zeros_like(excess),) * 3
+        if ramp is None or self.sigma is None or self.slope is None:
+            floor = 8 * tiny * jnp.sqrt(*reduce_together(sums=[squares]))
+        else:
+            change = (p > 0) * (slope - self.slope)
             apart = change * (1 / self.sigma - 1 / ramp.rate)
-            miss, gain = largest(apart), total(p * change * apart)
-            spread = jnp.sqrt(total(frame.gram * x**2 * (frame.omega > 0)))
-            met &= miss <= sharp * jnp.minimum(spread, objective.scale(f)) + floor
+            losses = jnp.where(f > 0, ramp.most, ramp.least) * f  # They mean something only for a kink.
+            square, size, gain, risk, gap, off_ramp = reduce_together(
+                sums=[squares, p * jnp.abs(f), p * change * apart, p * losses, p * (losses - slope * f)],
+                largest=[apart],
+            )
+            terms = frame.gram * x**2 * (frame.omega > 0), objective.lam * x * frame.metric(x)
+            variance, penalty = reduce_together(sums=terms)
+            floor = 8 * tiny * jnp.sqrt(square)
+            met &= off_ramp <= sharp * jnp.minimum(jnp.sqrt(variance), jnp.where(size > 0, size, 1)) + floor
             if objective.kinked:
                 # The slopes are a dual point, feasible since the gradient is zero. This is its duality gap.
-                losses = jnp.where(f > 0, ramp.most, ramp.least) * f
-                value = total(p * losses) + objective.lam * objective.norm(x) ** 2
-                met &= total(p * (losses - point.slope * f)) + left <= tol * value + floor
-        if point.push is not None and self.push is not None:
-            change = point.push - self.push
+                met &= gap + excess <= tol * (risk + penalty) + floor
+        if bound_slope is not None and self.bound_slope is not None:
+            change = bound_slope - self.bound_slope
             beyond = change / self.stiffness(objective)
-            units = jnp.sqrt(frame.gram + 2 * objective.lam * frame.omega / self.usual)
-            outside, gain = largest(beyond * units), gain + total(change * beyond)
-            near = (largest(beyond) <= sharp * largest(x)) & (outside <= sharp * largest(x * units))
-            met &= near | (outside <= floor)
-
-        ready, worse = going & ~met & (settled | (left < gain / 100)), jnp.maximum(miss, outside)
-        growth = jnp.where(ready & (worse > self.miss / 10), _GROWTH, jnp.ones_like(miss))
-        rho = jnp.minimum(self.rho * jnp.where(outside >= miss, growth, 1), tiny**-0.5)
-        new = self._replace(rho=rho, miss=jnp.where(ready, worse, self.miss))
-        if ramp is not None and self.sigma is not None:
-            sigma = jnp.minimum(
-                self.sigma * jnp.where(outside >= miss, 1, growth), jnp.minimum(ramp.rate, self.usual / tiny)
+            units = jnp.sqrt(frame.gram + 2 * objective.lam * frame.omega / self.typical)
+            more, outside, scaled, farthest, size = reduce_together(
+                sums=[change * beyond], largest=[beyond * units, x * units, beyond, x]
             )
-            new = new._replace(slope=jnp.where(ready, point.slope, self.slope), sigma=sigma)
-        if point.push is not None and self.push is not None:
-            new = new._replace(push=jnp.where(ready, point.push, self.push))
+            gain += more
+            met &= (farthest <= sharp * size) & (outside <= sharp * scaled) | (outside <= floor)
+
+        ready = going & ~met & (settled | (excess < gain / 100))
+        infeasibility = jnp.maximum(off_ramp, outside)
+        growth = jnp.where(ready & (infeasibility > self.infeasibility / 10), _GROWTH, jnp.ones_like(excess))
+        new = self._replace(infeasibility=jnp.where(ready, infeasibility, self.infeasibility))
+        if ramp is not None and self.sigma is not None and self.slope is not None:
+            sigma = self.sigma * jnp.where(outside >= off_ramp, 1, growth)
+            sigma = jnp.minimum(sigma, jnp.minimum(ramp.rate, self.typical / tiny))
+            new = new._replace(slope=jnp.where(ready, slope, self.slope), sigma=sigma)
+        if bound_slope is not None and self.bound_slope is not None and self.rho is not None:
+            rho = jnp.minimum(self.rho * jnp.where(outside >= off_ramp, growth, 1), tiny**-0.5)
+            new = new._replace(bound_slope=jnp.where(ready, bound_slope, self.bound_slope), rho=rho)
         return new, ready, met

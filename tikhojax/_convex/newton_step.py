@@ -1,14 +1,15 @@
-"""The minimum of a quadratic model of the objective, by a direct solve wherever there is a matrix.
+"""Newton's matrix, in the columns and in the rows, and a differentiable step by it.
 
-With curvatures D and slopes r at the predictions f, the model's minimum solves
+With curvatures D and slopes r at the predictions f, the minimum of the quadratic model solves
 
-    (A*DA + 2λ)x = A*(Df − r),    or, in the rows,    (DK + 2λ)α + DNb = Df − r  and  Nᴴα = 0.
+    (A*DA + 2λΩ)x = A*(Df − r),    or, in the rows,    (DK + 2λ)α + DNb = Df − r  and  Nᴴα = ωb.
 
-A vector of unknowns has shape (c, m + k): each class's w or α, and then its b.
+D holds a c × c matrix for each row. The unknowns have shape (c, m): each class's w or α, and then its b.
 """
 
 import abc
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple, cast
 
 import equinox as eqx
 import jax
@@ -16,7 +17,6 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.scipy.linalg import solve_triangular
-from jax.scipy.sparse.linalg import cg
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._base.arrays import eps
@@ -25,100 +25,129 @@ from .._base.derivatives import frozen, linear_solve
 from .._base.jit import compiled
 from .._base.loop import choose
 from .._base.status import Status, flag
-from .._model.design import Dense, Design, KernelDesign
-from .._numerics import blocks, linalg
+from .._model.design import Dense, Design
+from .._numerics import linalg
+from .._numerics.cg import conjugate_gradients
 from .._numerics.lanczos import NOISE
 from .._numerics.linalg import adjoint, adjoint_times, inner, matmul, safe_divide, times
 from .risk import Point, Pointwise
 
+Blocks = Float[Array, "c c n"]
+Unknowns = Inexact[Array, "c m"]
+Matrix = Inexact[Array, "cm cm"]
+
+
+def column_matrix(gram: Callable[[Array], Array], D: Blocks, penalty: Callable[[Array], Array]) -> Matrix:
+    """ZᴴDZ + 2λΩ. `gram(d)` is Zᴴdiag(d)Z, and `penalty` applies the real 2λΩ to a batch of unknowns."""
+    c, _, n = D.shape
+    blocks = gram(D[0, 0]) if c == 1 else lax.map(jax.checkpoint(gram), D.reshape(c * c, n))
+    m = blocks.shape[-1]
+    H = blocks.reshape(c, c, m, m).swapaxes(1, 2).reshape(c * m, c * m)
+    return H + penalty(jnp.eye(c * m, dtype=D.dtype).reshape(-1, c, m)).reshape(H.shape)
+
+
+def bordered_gram(design: Dense, N: Float[Array, "k n"], d: Float[Array, " n"]) -> Inexact[Array, "m m"]:
+    """Zᴴdiag(d)Z, where Z is A with the free functions N as its last columns."""
+    cross = design.adjoint(d * N)
+    return jnp.block([[design.gram(d), cross.T], [jnp.conj(cross), matmul(N * d, N.T)]])
+
+
+def row_matrix(
+    K: Inexact[Array, "n n"],
+    N: Float[Array, "k n"],
+    omega: Float[Array, "k k"],
+    D: Blocks,
+    shift: Float[Array, "*#cn"],
+) -> Matrix:
+    """[[DK + shift, DNᵀ], [N, −ω]], where `shift` is 2λ, or has an entry for each class and row."""
+    c, (k, n) = len(D), N.shape
+    same = jnp.eye(c, dtype=D.dtype)[:, None, :, None]
+    diagonal = jnp.broadcast_to(shift, (c, n))[..., None] * jnp.eye(n, n + k, dtype=D.dtype)
+    top = D.swapaxes(1, 2)[..., None] * jnp.hstack([K, N.T])[:, None] + same * diagonal[:, :, None]
+    return jnp.concatenate([top, same * jnp.hstack([N, -omega])[:, None]], 1).reshape(c * (n + k), -1)
+
+
+def row_gram_if_smaller(space: Design) -> Inexact[Array, "n n"] | None:
+    """AA*, if the equations in the rows are the ones to solve."""
+    return space.row_gram() if space.held and (space.dual or space.size > len(space.weights)) else None
+
 
 def model_minimum(
-    risk: Pointwise, K: Array | None, x: Point, D: Float[Array, "c c n"], r: Inexact[Array, "c n"], lam: Array
+    risk: Pointwise, K: Array | None, x: Point, D: Blocks, r: Inexact[Array, "c n"], lam: Array
 ) -> tuple[Point, Int[Array, ""]]:
-    """Where a full Newton step from x leads, and a status. `K` is what `row_matrix` gives."""
-    source = _mix(D, risk.apply(x)) - r
-    here = jnp.concatenate(x, -1)
+    """Where a full Newton step from x leads, and a status. `K` is what `row_gram_if_smaller` gives."""
+    source = jnp.sum(D * risk.apply(x), 1) - r
     if K is None:
-        system, source = _InColumns(risk, D, 2 * lam), jnp.concatenate(risk.adjoint(source), -1)
+        system, here, source = _InColumns(risk, D, 2 * lam), jnp.hstack(x), jnp.hstack(risk.adjoint(source))
     else:
-        system, source = _InRows(risk, D, 2 * lam, K), jnp.concatenate([source, jnp.zeros_like(x.b)], -1)
+        system, source = _InRows(risk, D, 2 * lam, K), jnp.hstack([source, jnp.zeros_like(x.b)])
         here = jnp.zeros_like(source)
 
-    if isinstance(risk.space, Dense | KernelDesign):
+    if risk.space.held:
         # Solving for the change from x mends the rounding errors of the last step.
         inverse, status = _invert(frozen(system), source.dtype)
         z = here + linear_solve(system, source - system(here), inverse, inverse.adjoint)
     else:
-        z, _ = cg(system, source, tol=eps(lam) ** 0.85)
-        missed, size = (jnp.sum(inner(v, v)) for v in frozen((system(z) - source, source)))
+        z = linear_solve(system, source, frozen(system).solve_by_cg)
+        missed, size = (_dot(v, v) for v in frozen((system(z) - source, source)))
         status = flag(~(missed <= eps(lam) * size), Status.NOT_CONVERGED)
     w, b = system.split(z)
     return Point(w if K is None else risk.space.adjoint(w), b), status
 
 
-def row_matrix(space: Design) -> Inexact[Array, "n n"] | None:
-    """AA*, if the equations in the rows are the ones to solve."""
-    wide = isinstance(space, Dense) and space.size > len(space.weights)
-    return space.row_gram() if wide or isinstance(space, KernelDesign) else None
-
-
-def _mix(D: Float[Array, "c c n"], f: Inexact[Array, "c n"]) -> Inexact[Array, "c n"]:
-    return jnp.sum(D * f, 1)
+def _dot(a: Unknowns, b: Unknowns) -> Float[Array, ""]:
+    return jnp.sum(inner(a, b))
 
 
 class _System(eqx.Module):
     risk: Pointwise
-    D: Float[Array, "c c n"]
+    D: Blocks
     shift: Float[Array, ""]
 
     @abc.abstractmethod
-    def _times(self, x: Point) -> Point: ...
+    def __call__(self, z: Unknowns) -> Unknowns: ...
 
     @abc.abstractmethod
-    def _blocks(self) -> Inexact[Array, "c c m m"]:
-        """The matrix of `_times`, by pairs of classes. Frozen."""
+    def matrix(self) -> Matrix: ...
 
     @abc.abstractmethod
-    def scales(self, M: Inexact[Array, "cm cm"]) -> tuple[Float[Array, " cm"], Float[Array, " cm"]]:
+    def scales(self, M: Matrix) -> tuple[Float[Array, " cm"], Float[Array, " cm"]]:
         """Factors for the rows and the columns, after which the condition number means something."""
 
     @abc.abstractmethod
     def _gauge(self) -> Float[Array, " m"]:
-        """The size of the diagonal. A shift common to all classes is free, and is held at 0 by this much."""
+        """The size of the diagonal."""
 
-    def split(self, z: Inexact[Array, "c m"]) -> Point:
+    def fix_gauge(self, z: Inexact[Array, "*b c m"]) -> Inexact[Array, "*b #c m"] | float:
+        """A shift common to all classes is free. This term holds it at 0."""
+        return 0.0 if len(self.D) == 1 else frozen(self)._gauge() * jnp.mean(z, -2, keepdims=True)
+
+    def split(self, z: Inexact[Array, "*b c m"]) -> Point:
         return Point(*jnp.split(z, [z.shape[-1] - len(self.risk.free)], -1))
 
-    def __call__(self, z: Inexact[Array, "c m"]) -> Inexact[Array, "c m"]:
-        out = jnp.concatenate(self._times(self.split(z)), -1)
-        return out if len(z) == 1 else out + frozen(self)._gauge() * jnp.mean(z, 0)
-
-    def matrix(self) -> Inexact[Array, "cm cm"]:
-        parts, c = self._blocks(), len(self.D)
-        parts = parts if c == 1 else parts + jnp.diag(self._gauge()) / c
-        return parts.swapaxes(1, 2).reshape(c * parts.shape[-1], -1)
+    def solve_by_cg(self, v: Unknowns) -> Unknowns:
+        unit = jnp.max(jnp.abs(v))
+        v = safe_divide(v, unit)
+        goal = eps(v) ** 1.7 * _dot(v, v)
+        return unit * conjugate_gradients(self, v, lambda state: state.size > goal, 10 * v.size, dot=_dot).x
 
     @property
-    def _own(self) -> Float[Array, "c n"]:
+    def _diagonal(self) -> Float[Array, "c n"]:
         return jnp.diagonal(self.D).T
 
 
 class _InColumns(_System):
-    def _times(self, x: Point) -> Point:
-        w, b = self.risk.adjoint(_mix(self.D, self.risk.apply(x)))
-        return Point(w + self.shift * x.w, b)
+    def __call__(self, z: Array) -> Array:
+        forces = jnp.sum(self.D * self.risk.apply(self.split(z)), 1)
+        return jnp.hstack(self.risk.adjoint(forces)) + self._penalty(z)
 
-    def _blocks(self) -> Array:
-        space, N = self.risk.space, self.risk.free.basis.astype(self.risk.Y.dtype)
-        assert isinstance(space, Dense)
+    def _penalty(self, z: Inexact[Array, "*b c m"]) -> Inexact[Array, "*b c m"]:
+        w, b = self.split(z)
+        return jnp.concatenate([self.shift * w, jnp.zeros_like(b)], -1) + self.fix_gauge(z)
 
-        def block(d: Array, shift: Array) -> Array:
-            G, cross = blocks.gram(space.A, jnp.zeros(space.size, space.A.dtype), d, N)
-            return jnp.block(
-                [[linalg.add_diagonal(G, shift), cross.T], [jnp.conj(cross), matmul(N * d, N.T)]]
-            )
-
-        return jax.vmap(jax.vmap(block))(self.D, self.shift * jnp.eye(len(self.D), dtype=self.D.dtype))
+    def matrix(self) -> Array:
+        design, N = cast(Dense, self.risk.space), self.risk.free.basis
+        return column_matrix(lambda d: bordered_gram(design, N, d), self.D, self._penalty)
 
     def scales(self, M: Array) -> tuple[Array, Array]:
         size = jnp.sqrt(jnp.abs(jnp.diagonal(M)))
@@ -126,8 +155,8 @@ class _InColumns(_System):
         return scale, scale
 
     def _gauge(self) -> Array:
-        space, d = self.risk.space, jnp.mean(self._own, 0)
-        columns = matmul(d, space.A**2) if isinstance(space, Dense) else jnp.zeros(space.size, d.dtype)
+        A, d = self.risk.space.entries, jnp.mean(self._diagonal, 0)
+        columns = jnp.zeros(self.risk.space.size, d.dtype) if A is None else matmul(d, A**2)
         return jnp.concatenate([columns, matmul(self.risk.free.basis**2, d)])
 
 
@@ -137,47 +166,39 @@ class _InRows(_System):
     @property
     def _size(self) -> Float[Array, ""]:
         """The size of the diagonal of DK + 2λ."""
-        size = frozen(jnp.max(self._own * jnp.abs(jnp.diagonal(self.K))) + self.shift)
+        size = frozen(jnp.max(self._diagonal * jnp.abs(jnp.diagonal(self.K))) + self.shift)
         return jnp.where(size > 0, size, 1)
+
+    @property
+    def _unpenalized(self) -> Bool[Array, ""]:
+        """Whether λ is too small to hold at 0 an α that the data leave open."""
+        return self.shift < eps(self.D) ** 0.5 * self._size
 
     @property
     def _shifts(self) -> Float[Array, "c n"]:
         """A row with no curvature has α = 0, at λ = 0 as well."""
-        return jnp.where(
-            (self._own == 0) & (self.shift < eps(self.D) ** 0.5 * self._size), self._size, self.shift
-        )
+        return jnp.where((self._diagonal == 0) & self._unpenalized, self._size, self.shift)
 
-    def _times(self, x: Point) -> Point:
-        free = self.risk.free
-        return Point(
-            _mix(self.D, times(self.K, x.w) + free.apply(x.b)) + self._shifts * x.w, free.adjoint(x.w)
-        )
+    def __call__(self, z: Array) -> Array:
+        free, (alpha, b) = self.risk.free, self.split(z)
+        top = jnp.sum(self.D * (times(self.K, alpha) + free.apply(b)), 1) + self._shifts * alpha
+        return jnp.hstack([top, free.adjoint(alpha)]) + self.fix_gauge(z)
 
-    def _blocks(self) -> Array:
-        N = self.risk.free.basis
-
-        def block(d: Array, same: Array, shift: Array) -> Array:
-            top = [linalg.add_diagonal(d[:, None] * self.K, same * shift), (d * N).T]
-            return jnp.block([top, [same * N, jnp.zeros((len(N), len(N)), N.dtype)]])
-
-        same = jnp.eye(len(self.D), dtype=self.D.dtype)
-        return jax.vmap(jax.vmap(block, (0, 0, None)))(self.D, same, self._shifts)
+    def matrix(self) -> Array:
+        N, c = self.risk.free.basis, len(self.D)
+        M = row_matrix(self.K, N, jnp.zeros((len(N), len(N)), N.dtype), self.D, self._shifts)
+        return M if c == 1 else M + jnp.tile(jnp.diag(self._gauge()) / c, (c, c))
 
     def scales(self, M: Array) -> tuple[Array, Array]:
         # These make the matrix Hermitian, with a diagonal of about 1 at most.
-        own = self._own
-        root = jnp.sqrt(jnp.where(own > 0, own, jnp.where(jnp.max(own) > 0, jnp.max(own), 1)))
-        border = jnp.ones((len(root), len(self.risk.free)), root.dtype) / jnp.sqrt(inner(root, root))[:, None]
-        unit = jnp.sqrt(self._size)
-        return jnp.hstack([1 / (root * unit), border * unit]).ravel(), jnp.hstack(
-            [root / unit, border * unit]
-        ).ravel()
+        d, unit = self._diagonal, jnp.sqrt(self._size)
+        root = jnp.sqrt(jnp.where(d > 0, d, jnp.where(jnp.max(d) > 0, jnp.max(d), 1)))
+        border = jnp.tile(unit / jnp.sqrt(inner(root, root))[:, None], len(self.risk.free))
+        return jnp.hstack([1 / (root * unit), border]).ravel(), jnp.hstack([root / unit, border]).ravel()
 
     def _gauge(self) -> Array:
-        # Any λ that is resolved holds α at 0 by itself.
-        held = jnp.where(self.shift < eps(self.D) ** 0.5 * self._size, self._size, 0)
-        border = jnp.full(len(self.risk.free), jnp.sum(self._own) / self._size)
-        return jnp.concatenate([jnp.full(len(self.K), held), border])
+        border = jnp.full(len(self.risk.free), jnp.sum(self._diagonal) / self._size)
+        return jnp.concatenate([jnp.full(len(self.K), self._unpenalized * self._size), border])
 
 
 class _Inverse(NamedTuple):
@@ -221,13 +242,13 @@ def _invert(system: _System, dtype: np.dtype) -> tuple[_Inverse, Int[Array, ""]]
     condition = jnp.max(jnp.sum(jnp.abs(M), 1)) * growth
     singular = ~(NOISE * eps(M) * condition < 1)
 
-    def mended() -> tuple[tuple[Array, ...], Array]:
+    def by_svd() -> tuple[tuple[Array, ...], Array]:
         S, unresolved = _pseudo_inverse(M, right)
         parts = choose(singular, (eye, jnp.arange(len(M), dtype=order.dtype), S), (lu, order, eye))
         return parts, singular & unresolved
 
     (lu, order, S), unresolved = lax.cond(
-        anywhere(singular), mended, lambda: ((lu, order, eye), jnp.array(False))
+        anywhere(singular), by_svd, lambda: ((lu, order, eye), jnp.array(False))
     )
     return _Inverse(left, lu, order, S, right), flag(unresolved, Status.UNRESOLVED)
 

@@ -3,41 +3,43 @@
 import dataclasses
 from typing import Any, NamedTuple
 
-import equinox as eqx
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from .._base.arrays import eps
 from .._numerics.linalg import safe_divide
-from ..losses import Loss, Ramp, _BuiltIn
+from ..losses import Curvature, Ramp
 from .frame import Frame
-from .hessian import Curvature, Hessian, Mask, Number, Values, Vector, largest, total, weighted
+from .hessian import Hessian, Mask, Number, Values, Vector, largest, reduce_together, total
+from .risk import MeanLoss
 
 
-class Point(NamedTuple):
-    """A solution, or the start for one."""
+class PrimalDual(NamedTuple):
+    """A solution with its multipliers, or the start for one."""
 
     x: Vector
     f: Values  # Zx + offset. If the loss has a `Ramp`, f is measured from y, where its digits matter.
     slope: Values  # ℓ′(f), or at a kink the multiplier that stands for it.
-    push: Vector | None  # The multipliers of the bounds.
+    bound_slope: Vector | None  # The multipliers of the bounds.
     status: Int[Array, "e 1 1"]
     # What the solver has learned, for the next warm start.
     sigma: Number  # The steepness at which the ramp was solved, or 0.
-    weakest: Number  # The least curvature met along a step, over what the preconditioner expected.
+    least_curvature: Number  # The least curvature met along a step, over what the preconditioner expected.
 
 
-class Objective(eqx.Module):
+class Objective(MeanLoss):
+    """Y, the offset and the bounds may have one entry for all problems."""
+
     frame: Frame
-    loss: Loss
-    Y: Values  # Encoded. This and the arrays below may have one entry for all problems.
-    offset: Values | None
     lam: Number
     bounds: tuple[Vector, Vector] | None
 
     def replace(self, **changes: Any) -> "Objective":
         return dataclasses.replace(self, **changes)
+
+    @property
+    def weights(self) -> Float[Array, " n"]:
+        return self.frame.weights
 
     @property
     def ramp(self) -> Ramp | None:
@@ -48,30 +50,30 @@ class Objective(eqx.Module):
         return not self.loss._smooth
 
     @property
-    def pinned(self) -> bool:
-        """Whether rows or coefficients can be pinned, at a kink or at a bound."""
+    def has_active_set(self) -> bool:
+        """Whether rows or coefficients can be held at a kink or a bound."""
         return self.kinked or self.bounds is not None
 
     @property
-    def cornered(self) -> bool:
+    def piecewise_curvature(self) -> bool:
         """Whether the curvature jumps, at the ends of a ramp or at bounds."""
         return self.ramp is not None or self.bounds is not None
 
     @property
-    def loose(self) -> Bool[Array, "e 1 m"]:
+    def unpenalized(self) -> Bool[Array, "e 1 m"]:
         """The coordinates on which the penalty has no hold."""
         return self.lam * self.frame.omega == 0
 
     def shifted(self, Zx: Values) -> Values:
-        """`Point.f`, from Zx."""
-        f = Zx if self.offset is None else Zx + self.offset
+        """`PrimalDual.f`, from Zx."""
+        f = self.with_offset(Zx)
         return f if self.ramp is None else f - self.Y
 
     def prediction(self, f: Values) -> Values:
-        """Zx + offset, from `Point.f`."""
+        """Zx + offset, from `PrimalDual.f`."""
         return f if self.ramp is None else f + self.Y
 
-    def start(self, x: Vector | None = None) -> Point:
+    def start(self, x: Vector | None = None) -> PrimalDual:
         """The point at x, or at zero."""
         (_, c, n), one = self.Y.shape, jnp.ones_like(self.lam)
         cold = x is None and self.bounds is None
@@ -79,92 +81,90 @@ class Objective(eqx.Module):
             x = jnp.zeros((len(one), c, len(self.frame.gram)), one.dtype)
         elif self.loss._coupled:
             x -= jnp.mean(x, -2, keepdims=True)
-        push = None if self.bounds is None else jnp.zeros_like(x)
+        bound_slope = None if self.bounds is None else jnp.zeros_like(x)
         x = x if self.bounds is None else jnp.clip(x, *self.bounds)
         f = self.shifted(jnp.zeros((len(one), c, n), one.dtype) if cold else self.frame.apply(x))
         # A start from elsewhere may lie far out along a direction of little curvature.
-        weakest = one if cold else one * eps(one) ** 0.5
-        return Point(x, f, jnp.zeros_like(f), push, jnp.zeros(one.shape, jnp.int32), 0 * one, weakest)
+        least, status = one if cold else one * eps(one) ** 0.5, jnp.zeros(one.shape, jnp.int32)
+        return PrimalDual(x, f, jnp.zeros_like(f), bound_slope, status, 0 * one, least)
 
     def rms(self, f: Values) -> Number:
-        return jnp.sqrt(weighted(f**2, self.frame.weights))
+        return jnp.sqrt(*reduce_together(sums=[self.weights * f**2]))
 
-    def scale(self, f: Values) -> Number:
-        """The mean of |f|, or 1 if that is zero."""
-        scale = total(self.frame.weights * jnp.abs(f))
-        return jnp.where(scale > 0, scale, 1)
+    def norms(self, *vectors: Vector) -> list[Number]:
+        """√(xᵀΩx) for each vector x, without squaring anything large or small."""
+        units = reduce_together(largest=vectors)
+        squares = reduce_together(sums=[x * self.frame.metric(x) for x in map(safe_divide, vectors, units)])
+        return [unit * jnp.sqrt(jnp.maximum(square, 0)) for unit, square in zip(units, squares, strict=True)]
 
     def norm(self, x: Vector) -> Number:
-        """√(xᵀΩx)."""
-        unit = largest(x)
-        x = safe_divide(x, unit)
-        return unit * jnp.sqrt(jnp.maximum(total(x * self.frame.metric(x)), 0))
+        return self.norms(x)[0]
 
     def slope(self, f: Values, multiplier: Values | float = 0.0, sigma: Number | None = None) -> Values:
-        """ℓ′(f). A ramp may be eased to the steepness σ, with a multiplier to make up for that."""
+        """ℓ′(f). A ramp may be smoothed to the steepness σ, with a multiplier to make up for that."""
         if (ramp := self.ramp) is None:
-            return self._tamed(self.loss._slope(f, self.Y))
+            return self.loss_slope(f)
         line = ramp.rate * f if sigma is None else (1 - sigma / ramp.rate) * multiplier + sigma * f
         return jnp.clip(line, ramp.least, ramp.most)
 
     def on_ramp(self, slope: Values) -> Bool[Array, "e c n"]:
         ramp = self.ramp
         assert ramp is not None
-        return (slope > ramp.least) & (slope < ramp.most) & (self.frame.weights > 0)
+        return (slope > ramp.least) & (slope < ramp.most) & (self.weights > 0)
 
     def curvature(self, f: Values, slope: Values, sigma: Number | None = None) -> Curvature:
         """The derivative of `slope`."""
-        if (ramp := self.ramp) is not None:
-            return Curvature(
-                jnp.where(self.on_ramp(slope), ramp.rate if sigma is None else sigma, jnp.zeros_like(f))
-            )
-        if self.loss._coupled:
-            return Curvature(q=jax.nn.softmax(f, -2))
-        return Curvature(self._tamed(self.loss._curvature(f, self.Y)))
+        if (ramp := self.ramp) is None:
+            return self.loss_curvature(f)
+        steepness = ramp.rate if sigma is None else sigma
+        return Curvature(jnp.where(self.on_ramp(slope), steepness, jnp.zeros_like(f)))
 
-    def _tamed(self, terms: Values) -> Values:
-        """A user's loss may overflow on a row of weight zero."""
-        if isinstance(self.loss, _BuiltIn):
-            return terms
-        return jnp.where((self.frame.weights > 0) | jnp.isfinite(terms), terms, 0)
-
-    def usual(self, point: Point) -> Number:
-        """A curvature of the right size: the mean at `point`, or a ramp's height over the rows' distance."""
-        p, ramp = self.frame.weights, self.ramp
+    def typical_curvature(self, point: PrimalDual) -> Number:
+        """The mean curvature at `point`, or a ramp's height over the rows' distance from it."""
+        p, ramp = self.weights, self.ramp
         if ramp is None:
-            level = self.curvature(point.f, point.slope).mean(p)
+            (level,) = reduce_together(sums=[p * self.loss_curvature(point.f).shares])
             return jnp.where(level > 0, level, 1)
         cold = self.shifted(jnp.zeros_like(point.f))
-        distance = jnp.maximum(total(p * jnp.abs(cold - total(p * cold))), self.scale(point.f))
+        spread, size = reduce_together(sums=[p * jnp.abs(cold - total(p * cold)), p * jnp.abs(point.f)])
+        distance = jnp.maximum(spread, jnp.where(size > 0, size, 1))
         return jnp.minimum(ramp.rate, jnp.max(ramp.most - ramp.least) / distance)
 
     def hessian(
-        self, curvature: Curvature, usual: Number, damping: Number | float, extra: Vector | None
+        self, curvature: Curvature, level: Number, typical: Number, damping: Number, extra: Vector | None
     ) -> Hessian:
-        """The Hessian with `damping` added to each row's curvature, taken as `usual` if all are zero."""
-        level = curvature.mean(self.frame.weights)
-        damping = jnp.maximum(damping, eps(level) * jnp.where(level > 0, level, usual))
+        """With `damping` added to the curvatures. `level` is their mean, and `typical` stands in for 0."""
+        damping = jnp.maximum(damping, eps(level) * jnp.where(level > 0, level, typical))
         level, gauge = level + damping, None
         if self.loss._coupled:
             # The minimum has a mean of 0 over the classes, or can be given one, unless bounds interfere.
             gauge = level * self.frame.gram
             if self.bounds is not None:
                 unbounded = jnp.isinf(self.bounds[0]) & jnp.isinf(self.bounds[1])
-                gauge *= jnp.all(self.loose & unbounded, -2, keepdims=True)
+                gauge *= jnp.all(self.unpenalized & unbounded, -2, keepdims=True)
         return Hessian(self.frame, curvature, level, damping, extra, self.lam, gauge)
 
-    def unhindered(self, x: Vector) -> Mask:
-        """Whether neither the penalty nor a bound resists the direction x."""
-        held = ~self.loose
-        if self.bounds is not None:
-            held |= jnp.isfinite(jnp.where(x > 0, self.bounds[1], self.bounds[0]))
-        size = x * jnp.sqrt(self.frame.gram)
-        return largest(size * held) < eps(x) ** 0.6 * largest(size)
+    def unopposed(self, *directions: Vector) -> list[Mask]:
+        """Whether neither the penalty nor a bound resists each direction."""
+        parts = []
+        for x in directions:
+            size, held = x * jnp.sqrt(self.frame.gram), ~self.unpenalized
+            if self.bounds is not None:
+                held |= jnp.isfinite(jnp.where(x > 0, self.bounds[1], self.bounds[0]))
+            parts += [size * held, size]
+        return _negligible(parts)
 
     def violation(self, f: Values) -> Number:
-        """The most by which f puts a row on the wrong side. For a `Point.f` on a ramp, of its margin."""
-        return largest((self.frame.weights > 0) * self.loss._wrong_side(f, self.Y))
+        """The most by which f puts a row on the wrong side. For a `PrimalDual.f` on a ramp, of its margin."""
+        return largest((self.weights > 0) * self.loss._wrong_side(f, self.Y))
 
-    def separates(self, f: Values) -> Mask:
-        """Whether the direction with the values f puts no row on the wrong side."""
-        return self.violation(f) < eps(f) ** 0.6 * largest((self.frame.weights > 0) * f)
+    def separate(self, *directions: Values) -> list[Mask]:
+        """Whether each direction, given by its values, puts no row on the wrong side."""
+        counted = self.weights > 0
+        return _negligible([counted * x for f in directions for x in (self.loss._wrong_side(f, self.Y), f)])
+
+
+def _negligible(pairs: list[Array]) -> list[Mask]:
+    """Whether the first array is rounding beside the second, the third beside the fourth, and so on."""
+    sizes = reduce_together(largest=pairs)
+    return [part < eps(part) ** 0.6 * whole for part, whole in zip(sizes[::2], sizes[1::2], strict=True)]

@@ -13,14 +13,14 @@ from .._base.status import Status, flag, worst
 from .._linear.matching import vanishing
 from .hessian import Mask, Number
 from .minimize import Stop, minimize
-from .objective import Objective, Point
+from .objective import Objective, PrimalDual
 
 _TRIALS = 100
 _DESCENT = 4.0  # The longest step down in log λ. A longer one would lose the benefit of a warm start.
 
 
 class Found(NamedTuple):
-    point: Point
+    point: PrimalDual
     lam: Number  # The λ of `point`.
     slack: Mask  # Whether the bound does not bind. `lam` is then 0, or as good as 0.
 
@@ -51,7 +51,7 @@ def search(objective: Objective, radius: Number, stop: Stop, wanted: Mask) -> Fo
         within, zero = norm <= radius, lam == 0
 
         # Below `faint`, λ no longer moves the solution, unless the loss is flat or has no minimum.
-        faint = tol * here.usual(point) * frame.bottom
+        faint = tol * here.typical_curvature(point) * frame.bottom
         spent = lam < (tol**0.5 if objective.kinked else tiny) * faint
         if objective.loss._classifies and objective.ramp is not None:  # Once the loss is 0, it cannot fall.
             spent |= objective.violation(point.f) <= close
@@ -85,7 +85,7 @@ def search(objective: Objective, radius: Number, stop: Stop, wanted: Mask) -> Fo
         unpenalized = jnp.where(zero, point.status, state.unpenalized)
         return _State(found, excess, trial, low, high, unpenalized, state.going & ~done, state.turns + 1)
 
-    one, scale = jnp.ones_like(radius), objective.usual(start) * frame.top
+    one, scale = jnp.ones_like(radius), objective.typical_curvature(start) * frame.top
     trial = jnp.where(radius == 0, vanishing(scale), jnp.where(jnp.isposinf(radius), 0, scale / 100))
     found = Found(start, scale * one, jnp.zeros_like(wanted))
     state = _State(

@@ -31,7 +31,7 @@ from ..losses import Loss, _BuiltIn
 from .frame import Frame, Modal, Plain
 from .hessian import Number, Values, Vector
 from .implicit import Linearized, Unknowns
-from .objective import Objective, Point
+from .objective import Objective, PrimalDual
 
 F = TypeVar("F", bound=Frame)
 
@@ -90,14 +90,14 @@ class Task(eqx.Module, Generic[F]):
     def objective(self, lam: Number) -> Objective:
         """The objective, with ∞ replaced by a λ that no result can tell from it."""
         lam = jnp.where(jnp.isposinf(lam), self.frame.top / eps(lam) ** 2, jnp.where(lam >= 0, lam, 1))
-        return Objective(self.frame, self.loss, self.Y, self.offset, lam, self.bounds)
+        return Objective(self.loss, self.Y, self.offset, self.frame, lam, self.bounds)
 
     @abc.abstractmethod
     def coordinates(self, coef: Float[Array, "e c d"]) -> Vector:
         """Coefficients, measured from the prior mean, in this task's frame."""
 
     @abc.abstractmethod
-    def solution(self, point: Point, lam: Number) -> tuple[Solution, Int[Array, " e"]]:
+    def solution(self, point: PrimalDual, lam: Number) -> tuple[Solution, Int[Array, " e"]]:
         """The minimum that was found at `point`, differentiable in λ and in this task, and its status."""
 
     def over_problems(
@@ -127,7 +127,7 @@ def grouped(x: Float[Array, "*b #t k"], loss: Loss, rows: int) -> Float[Array, "
     return x[..., None, :, :] if loss._coupled else x[..., None, :]
 
 
-def _slope(objective: Objective, f: Values, point: Point) -> Values:
+def _slope(objective: Objective, f: Values, point: PrimalDual) -> Values:
     """The slope at f, with each row held on the piece of a ramp that it has at `point`."""
     if (ramp := objective.ramp) is None:
         return objective.slope(f)
@@ -143,23 +143,24 @@ class Direct(Task[Plain]):
     def coordinates(self, coef: Array) -> Vector:
         return jnp.concatenate([coef, self.frame.space.removed(coef)], -1)
 
-    def solution(self, point: Point, lam: Number) -> tuple[Solution, Array]:
+    def solution(self, point: PrimalDual, lam: Number) -> tuple[Solution, Array]:
         objective, space = self.objective(lam), self.frame.space
         x, rows = point.x, None
         if self.problem.penalty is None:  # At λ = ∞, exactly zero rather than nearly.
             x = jnp.where(jnp.isposinf(lam) & (self.frame.omega > 0), 0, x)
-        if self.bounds is not None and point.push is not None:
+        if self.bounds is not None and point.bound_slope is not None:
             lower, upper = self.bounds
-            x = jnp.where(point.push < 0, lower, jnp.where(point.push > 0, upper, jnp.clip(x, lower, upper)))
+            side = point.bound_slope
+            x = jnp.where(side < 0, lower, jnp.where(side > 0, upper, jnp.clip(x, lower, upper)))
         if objective.kinked:
             rows = self.frame.weights * point.slope * objective.on_ramp(point.slope)
-        x = implicit(_direct_tangent, (objective, point), frozen(Unknowns(x, rows, point.push))).x
+        x = implicit(_direct_tangent, (objective, point), frozen(Unknowns(x, rows, point.bound_slope))).x
         w, b = self.frame.split(x)
         square = inner(w, w) if self.problem.penalty is None else self.problem.penalty._value(w)
         return Solution(w, space.free.line(b - space.removed(w))[0], safe_sqrt(square)), point.status.ravel()
 
 
-def _direct_tangent(params: tuple[Objective, Point], dparams: Any, z: Unknowns) -> Unknowns:
+def _direct_tangent(params: tuple[Objective, PrimalDual], dparams: Any, z: Unknowns) -> Unknowns:
     objective, point = params
     linearized = Linearized.at(*frozen(params))
 
@@ -169,11 +170,11 @@ def _direct_tangent(params: tuple[Objective, Point], dparams: Any, z: Unknowns) 
         forces, first = frame.weights * _slope(objective, f, point), 2 * objective.lam * frame.metric(z.x)
         if linearized.rows is not None and z.rows is not None:
             forces, rows = jnp.where(linearized.rows, z.rows, forces), jnp.where(linearized.rows, f, z.rows)
-        if objective.bounds is not None and point.push is not None and z.bounds is not None:
-            bound = jnp.where(point.push < 0, objective.bounds[0], objective.bounds[1])
+        if objective.bounds is not None and point.bound_slope is not None and z.bounds is not None:
+            bound = jnp.where(point.bound_slope < 0, objective.bounds[0], objective.bounds[1])
             first, bounds = (
-                first + (point.push != 0) * z.bounds,
-                jnp.where(point.push != 0, z.x - bound, z.bounds),
+                first + (point.bound_slope != 0) * z.bounds,
+                jnp.where(point.bound_slope != 0, z.x - bound, z.bounds),
             )
         return Unknowns(first + frame.adjoint(forces), rows, bounds)
 
@@ -208,7 +209,7 @@ class ThroughRidge(Task[Modal]):
         solution = self.form.ridge(self.factors, v.reshape(len(rows), -1), rows).replace(misfit=None)
         return jax.tree.map(lambda x: x.reshape(v.shape[:2] + x.shape[1:]), solution)
 
-    def solution(self, point: Point, lam: Number) -> tuple[Solution, Array]:
+    def solution(self, point: PrimalDual, lam: Number) -> tuple[Solution, Array]:
         still = frozen(self)
         objective, p = still.objective(frozen(lam)), still.frame.weights
         f = point.f if objective.ramp is None and self.offset is None else still.frame.apply(point.x)
@@ -244,7 +245,7 @@ class ThroughRidge(Task[Modal]):
 
 
 def _ridge_tangent(
-    params: tuple[ThroughRidge, Number, Number, Number, Point], dparams: Any, v: Values
+    params: tuple[ThroughRidge, Number, Number, Number, PrimalDual], dparams: Any, v: Values
 ) -> Values:
     task, _, h, lam, point = frozen(params)
     linearized, frame = Linearized.at(task.objective(lam), point), task.frame

@@ -4,7 +4,9 @@ With gᵢ and Wᵢ the gradient and the Hessian of row i's term in the objective
 prediction to a force on it, leaving the row out moves that prediction by (I − CᵢWᵢ)⁻¹Cᵢgᵢ.
 """
 
+import functools
 from collections.abc import Callable
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -15,18 +17,20 @@ from .._base.arrays import eps
 from .._base.batching import in_batches, in_chunks, one_at_a_time
 from .._base.derivatives import frozen
 from .._base.status import Status, flag, worst
+from .._convex.newton_step import Blocks, bordered_gram, column_matrix, row_matrix
 from .._linear.dual import Dual
-from .._linear.primal import Primal
 from .._linear.spectrum import form_of
+from .._model.design import Dense, Design
 from .._model.problem import Problem
 from .._numerics import linalg
 from .._numerics.linalg import inverse, matmul
 from ..losses import Loss
+from ..penalties import Penalty
 from .fitting import predictions
 from .validation import Sums, Validator
 
 # (each row's Hessian, λ) ↦ each row's response, and the condition number of the system that gave it.
-Response = Callable[[Float[Array, "n c c"], Float[Array, ""]], tuple[Float[Array, "n c c"], Float[Array, ""]]]
+Response = Callable[[Blocks, Float[Array, ""]], tuple[Blocks, Float[Array, ""]]]
 
 
 class NewtonStep(Validator):
@@ -58,11 +62,10 @@ def _left_out(
     # Softmax ignores a common shift of the logits, so the step is taken in an orthonormal basis of the rest.
     basis = np.linalg.svd(np.ones((1, len(f))))[2][1:] if loss._coupled else np.ones((1, 1))
     basis = jnp.asarray(basis, f.dtype)
-    turned = jax.vmap(lambda v: matmul(basis, loss._hessian_times(f, Y, v[:, None] * jnp.ones_like(f))))(
-        basis
-    )
-    W, g = (weights * turned).T, (weights * matmul(basis, loss._slope(f, Y))).T[..., None]
+    W = weights * matmul(basis, jax.vmap(loss._hessian(f, Y).times)(basis[..., None]))
+    g = (weights * matmul(basis, loss._slope(f, Y))).T[..., None]
     C, condition = respond(W, jnp.minimum(lam, float(jnp.finfo(lam.dtype).max) ** 0.4))
+    C, W = jnp.moveaxis(C, -1, 0), jnp.moveaxis(W, -1, 0)
     rest = jnp.eye(len(basis), dtype=f.dtype) - matmul(C, W)
     step = C * g / rest if len(basis) == 1 else matmul(jax.vmap(_inverse)(rest), matmul(C, g))
     return f + matmul(step[..., 0], basis).T, condition
@@ -72,55 +75,49 @@ def _inverse(M: Float[Array, "m m"]) -> Float[Array, "m m"]:
     return inverse(M, one_at_a_time(jnp.linalg.inv)(frozen(M)))
 
 
-def _balanced_inverse(M: Float[Array, "m m"], size: Float[Array, " m"]) -> tuple[Array, Array]:
-    """M⁻¹, and the condition number of M with its rows and columns divided by `size`."""
-    size = frozen(jnp.where(size > 0, size, 1))
-    unit = M / size / size[:, None]
+def _scaled_inverse(
+    M: Float[Array, "m m"], left: Float[Array, " m"], right: Float[Array, " m"]
+) -> tuple[Float[Array, "m m"], Float[Array, ""]]:
+    """M⁻¹, and the condition number of M with its rows divided by `left` and its columns by `right`."""
+    left, right = (frozen(jnp.where(size > 0, size, 1)) for size in (left, right))
+    unit = M / right / left[:, None]
     S = _inverse(unit)
-    return S / size / size[:, None], frozen(jnp.max(jnp.abs(unit)) * jnp.max(jnp.abs(S)))
+    return S / left / right[:, None], frozen(jnp.max(jnp.abs(unit)) * jnp.max(jnp.abs(S)))
 
 
 def _response(problem: Problem) -> Response:
     form = form_of(problem)
     if isinstance(form, Dual):
-        return _by_rows(form)
-    assert isinstance(form, Primal)
-    k, d = int(problem.intercept), problem.width
-    A = jnp.hstack([jnp.ones((len(form.weights), k), problem.dtype), problem.design() - form.mean])
-    penalty = jnp.pad(form._metric(jnp.eye(d, dtype=A.dtype)), (k, 0))
-
-    def respond(W: Array, lam: Array) -> tuple[Array, Array]:
-        c, m = W.shape[1], A.shape[1]
-        entries = in_batches(lambda w: matmul(A.T * w, A), W.reshape(len(A), -1).T, 1).reshape(c, c, m, m)
-        H = entries.transpose(0, 2, 1, 3).reshape(c * m, -1) + 2 * lam * jnp.kron(
-            jnp.eye(c, dtype=A.dtype), penalty
-        )
-        S, condition = _balanced_inverse(H, jnp.sqrt(jnp.diagonal(frozen(H))))
-        S = S.reshape(c, m, c, m).transpose(0, 2, 1, 3).reshape(-1, m, m)
-        return in_batches(lambda S: linalg.inner(A, matmul(A, S)), S, 1).T.reshape(W.shape), condition
-
-    return respond
+        return functools.partial(_leverage_in_rows, form.matrix(), form.N, form.omega)
+    return functools.partial(_leverage_in_columns, cast(Dense, Design.of(problem).centred()), problem.penalty)
 
 
-def _by_rows(form: Dual) -> Response:
-    """For f = Kα + Nβ, a force v gives (WK + 2λ)α + WNβ = v and Nᵀα = ωβ."""
-    K, N = form.matrix(), form.N
-    (n, k), both = N.shape, jnp.hstack([K, N])
-    border = jnp.hstack([N.T, -form.omega - jnp.diag(jnp.all(N == 0, 0))])
+def _leverage_in_columns(
+    design: Dense, penalty: Penalty | None, W: Blocks, lam: Float[Array, ""]
+) -> tuple[Blocks, Float[Array, ""]]:
+    """zH⁻¹zᵀ for each row z of a centred design and its free functions, where H is Newton's matrix."""
+    Z = jnp.hstack([design.A, design.free.basis.T])
+    c, m = len(W), Z.shape[1]
 
-    def respond(W: Array, lam: Array) -> tuple[Array, Array]:
-        c, eye = W.shape[1], jnp.eye(W.shape[1], dtype=K.dtype)
-        # In these units α is of order 1 for every λ.
-        unit = frozen(2 * lam + jnp.max(jnp.abs(K)) * jnp.max(W))
-        top = (
-            W.transpose(1, 0, 2)[..., None] * both[:, None]
-            + 2 * lam * eye[:, None, :, None] * jnp.eye(n, n + k, dtype=K.dtype)[:, None]
-        )
-        B = jnp.concatenate([top, eye[:, None, :, None] * border[:, None]], 1)
-        columns = jnp.concatenate([jnp.full(n, unit), jnp.full(k, frozen(jnp.max(W)))])
-        B = B / columns * jnp.concatenate([jnp.ones(n, K.dtype), jnp.full(k, unit)])[:, None, None]
-        S, condition = _balanced_inverse(B.reshape(c * (n + k), -1), jnp.ones(c * (n + k), K.dtype))
-        S = S.reshape(c, n + k, c, n + k)[..., :n] / columns[:, None, None]
-        return jnp.sum(both.T[:, None] * S, 1).transpose(2, 0, 1), condition
+    def penalize(z: Array) -> Array:
+        w, b = jnp.split(z, [design.size], -1)
+        return 2 * lam * jnp.concatenate([w if penalty is None else penalty._times(w), jnp.zeros_like(b)], -1)
 
-    return respond
+    H = column_matrix(functools.partial(bordered_gram, design, design.free.basis), W, penalize)
+    size = jnp.sqrt(jnp.diagonal(frozen(H)))
+    S, condition = _scaled_inverse(H, size, size)
+    S = S.reshape(c, m, c, m).swapaxes(1, 2).reshape(-1, m, m)
+    return in_batches(lambda S: linalg.inner(Z, matmul(Z, S)), S, 1).reshape(W.shape), condition
+
+
+def _leverage_in_rows(
+    K: Float[Array, "n n"], N: Float[Array, "n k"], omega: Float[Array, "k k"], W: Blocks, lam: Array
+) -> tuple[Blocks, Float[Array, ""]]:
+    """The same for f = Kα + Nβ, where a force v gives (WK + 2λ)α + WNβ = v and Nᵀα = ωβ."""
+    c, (n, k) = len(W), N.shape
+    M = row_matrix(K, N.T, omega + jnp.diag(jnp.all(N == 0, 0)), W, 2 * lam)
+    # In these units α is of order 1 for every λ.
+    unit, is_alpha = 2 * lam + jnp.max(jnp.abs(K)) * jnp.max(W), np.tile(np.arange(n + k) < n, c)
+    S, condition = _scaled_inverse(M, jnp.where(is_alpha, 1, 1 / unit), jnp.where(is_alpha, unit, jnp.max(W)))
+    S = S.reshape(c, n + k, c, n + k)[..., :n]
+    return jnp.sum(jnp.hstack([K, N]).T[:, None] * S, 1), condition

@@ -14,15 +14,15 @@ from .._base import arrays
 from .._base.derivatives import frozen, with_value
 from .._base.loop import Stepper, Steps, choose, counted, iterate
 from .._base.status import Status, flag, report, worst
-from .._convex.risk import Modal, Point, Pointwise, Quadratic, Risk, zeros_like
+from .._convex.risk import Point, Pointwise, Risk, zeros_like
 from .._convex.top import DENSE
-from .._model.design import Dense, KernelDesign
 from .._model.fit import Fit
 from .._numerics.linalg import safe_divide, safe_sqrt
 from ..features import FeatureMap
 from ..kernels import Kernel
 from ..losses import Loss, Squared
 from .iteration import Iteration, Trail, each, fit_iterates
+from .quadratic import EigenRisk, GramRisk
 
 Projection = Callable[[Array, Array], Array]
 
@@ -101,10 +101,10 @@ class Guarded(Stepper):
         return self.stepper.keep(state[0]), state[1]
 
 
-def guarded_trail(risk: Risk, stepper: Stepper, steps: Steps, astray: Callable[[Point], Array]) -> Trail:
-    """The iterates, marked as diverged where they halted or are `astray`."""
+def guarded_trail(risk: Risk, stepper: Stepper, steps: Steps, diverged: Callable[[Point], Array]) -> Trail:
+    """The iterates, flagged where they halted or have `diverged`."""
     x, running = iterate(Guarded(stepper), steps)
-    status = flag((~running | each(risk, astray, frozen(x))) & (steps.counts > 0), Status.DIVERGED)
+    status = flag((~running | each(risk, diverged, frozen(x))) & (steps.counts > 0), Status.DIVERGED)
     seen = frozen(Trail.of(risk, x, status))
     live = Trail.of(risk, jax.vmap(choose)(jnp.isfinite(seen.risk), x, zeros_like(x)), status)
     value, square = with_value((live.risk, live.square), (seen.risk, seen.square))
@@ -156,12 +156,12 @@ class _GradientDescent(Iteration):
 
         # With the squared loss, one factorization makes every step cheap. It pays if the steps are many.
         space, n = risk.space, len(risk.space.weights)
-        if not (isinstance(risk.loss, Squared) and isinstance(space, Dense | KernelDesign)):
+        if not (risk.loss._quadratic and space.held):
             return descend(risk)
-        if isinstance(space, Dense) and space.size <= min(n, max(DENSE, 8 * steps.limit), _WIDEST):
-            return descend(Quadratic.of(risk, rotate=self.projection is None))
+        if not space.dual and space.size <= min(n, max(DENSE, 8 * steps.limit), _WIDEST):
+            return descend(GramRisk.of(risk, rotate=self.projection is None))
         if self.from_zero and self.projection is None and n <= min(space.size, 4 * steps.limit, _WIDEST):
-            return with_value(descend(risk), descend(Modal.of(frozen(risk))))
+            return with_value(descend(risk), descend(EigenRisk.of(frozen(risk))))
         return descend(risk)
 
     def _descend(
@@ -178,11 +178,11 @@ class _GradientDescent(Iteration):
         if safe:
             return Trail.of(risk, iterate(descent, steps), flag(steps.counts < 0, Status.BAD_PARAMETER))
         still = frozen(descent)
-        ceiling = _ceiling(still)
-        return guarded_trail(risk, descent, steps, lambda x: _climbs(still, x, ceiling))
+        ceiling = _objective_bound(still)
+        return guarded_trail(risk, descent, steps, lambda x: _ascends(still, x, ceiling))
 
 
-def _ceiling(descent: _Descent) -> Float[Array, ""]:
+def _objective_bound(descent: _Descent) -> Float[Array, ""]:
     """What the objective never exceeds if the step is small enough."""
     risk, start, lam = descent.risk, descent.origin, descent.lam
     top = risk.objective(start, lam)
@@ -194,7 +194,7 @@ def _ceiling(descent: _Descent) -> Float[Array, ""]:
     return top
 
 
-def _climbs(descent: _Descent, x: Point, ceiling: Float[Array, ""]) -> Bool[Array, ""]:
+def _ascends(descent: _Descent, x: Point, ceiling: Float[Array, ""]) -> Bool[Array, ""]:
     """Whether F is above `ceiling` at x, or rises in the next two steps. Neither can be if σ < 2/L."""
     risk, eps = descent.risk, arrays.eps(ceiling)
     noise = 100 * eps * jnp.abs(risk(zeros_like(x)))

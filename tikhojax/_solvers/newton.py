@@ -1,8 +1,7 @@
-"""Newton's method, damped by backtracking."""
+"""Newton's method, damped by Armijo's backtracking."""
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
@@ -13,9 +12,9 @@ from .._base.derivatives import frozen
 from .._base.jit import compiled
 from .._base.loop import Stepper, Steps, choose, counted, iterate
 from .._base.status import Status, flag, report
-from .._convex.newton_step import model_minimum, row_matrix
+from .._convex.newton_step import model_minimum, row_gram_if_smaller
 from .._convex.risk import Point, Pointwise, zeros_like
-from .._model.design import Dense, Design, KernelDesign
+from .._model.design import Design
 from .._model.fit import Fit
 from .._model.problem import Problem
 from .._numerics.linalg import inner, safe_divide
@@ -32,7 +31,7 @@ _ENTRIES = 2**24  # The most entries of Hessians to hold at once.
 
 class _State(NamedTuple):
     x: Point
-    idle: Int[Array, ""]
+    stalled: Int[Array, ""]  # How many steps in a row have changed F by rounding alone.
     status: Int[Array, ""]
 
 
@@ -48,7 +47,7 @@ class _Newton(Stepper):
         return _State(self.origin, jnp.int32(0), flag(False, Status.OK))
 
     def step(self, k: Array, state: _State) -> _State:
-        running = state.idle < _SETTLED
+        running = state.stalled < _SETTLED
         return lax.cond(anywhere(running), lambda: choose(running, self._step(state), state), lambda: state)
 
     def _step(self, state: _State) -> _State:
@@ -56,53 +55,52 @@ class _Newton(Stepper):
         f = risk.predict(x)
         goal, status = model_minimum(risk, self.K, x, self._curvatures(f), risk.slopes(f), self.lam)
         direction = goal.plus(-1, x)
-        length, idle = frozen(self)._backtrack(*frozen((x, f, direction)))
-        return _State(x.plus(length, direction), jnp.where(idle, state.idle + 1, 0), status)
+        length, stalled = frozen(self)._backtrack(*frozen((x, f, direction)))
+        return _State(x.plus(length, direction), jnp.where(stalled, state.stalled + 1, 0), status)
 
     def _curvatures(self, f: Inexact[Array, "c n"]) -> Float[Array, "c c n"]:
         """Each row's weighted Hessian. Where the loss is straight, a little curvature bounds the step."""
-        loss, Y = self.risk.loss, self.risk.Y
-        eye = jnp.eye(len(f), dtype=self.lam.dtype)[..., None]
-        D = jax.vmap(lambda v: loss._hessian_times(f, Y, v))(eye)
-        if not isinstance(loss, Squared):
-            own, span = jnp.diagonal(D).T, _greatest(self.risk, jnp.abs(f) + jnp.abs(Y))
-            bend = jnp.maximum(safe_divide(_greatest(self.risk, own), self.steepest), safe_divide(1, span))
-            D += eye * jnp.maximum(eps(f) ** 0.5 * bend * jnp.abs(loss._slope(f, Y)) - own, 0)
-        return self.risk.weighted(D)
+        risk = self.risk
+        D = risk.loss_curvature(f).blocks()
+        if not risk.loss._quadratic:
+            diagonal, span = jnp.diagonal(D).T, _greatest(risk, jnp.abs(f) + jnp.abs(risk.Y))
+            rate = jnp.maximum(safe_divide(_greatest(risk, diagonal), self.steepest), safe_divide(1, span))
+            least = eps(f) ** 0.5 * rate * jnp.abs(risk.loss_slope(f))
+            D += jnp.eye(len(f), dtype=D.dtype)[..., None] * jnp.maximum(least - diagonal, 0)
+        return risk.weights * D
 
     @compiled()
     def _backtrack(self, x: Point, f: Array, direction: Point) -> tuple[Array, Array]:
         """The first of 1, ½, ¼, ... that lowers F enough, and whether F has stopped falling."""
         risk, lam, tiny = self.risk, self.lam, eps(self.lam)
-        change, along, square = (
-            risk.apply(direction),
-            *(risk.inner(w, direction.w) for w in (x.w, direction.w)),
-        )
+        change = risk.apply(direction)
+        along, square = risk.inner(x.w, direction.w), risk.inner(direction.w, direction.w)
         value, rest = risk.at(f), lam * jnp.abs(risk.inner(x.w, x.w)) + tiny * self.scale
 
         def slope(t: Array | float) -> Array:
             return jnp.sum(inner(risk.slopes(f + t * change), change)) + 2 * lam * (along + t * square)
 
-        fall, noise = -slope(0.0), 10 * tiny * (jnp.abs(value) + rest)
-        idle = ~(fall > tiny * (jnp.sum(jnp.abs(risk.slopes(f) * f)) + rest))
+        decrement, noise = -slope(0.0), 10 * tiny * (jnp.abs(value) + rest)
+        stalled = ~(decrement > tiny * (jnp.sum(jnp.abs(risk.slopes(f) * f)) + rest))
 
         def too_long(t: Array) -> Array:
-            excess = risk.at(f + t * change) - value + t * (lam * (2 * along + t * square) + _ARMIJO * fall)
+            penalty = lam * (2 * along + t * square)
+            excess = risk.at(f + t * change) - value + t * (penalty + _ARMIJO * decrement)
             # Where rounding hides the change in F, the slope still shows a step that overshoots.
-            fine = (excess <= -noise) | (excess <= noise) & (idle | (slope(t) <= 0.9 * fall))
+            fine = (excess <= -noise) | (excess <= noise) & (stalled | (slope(t) <= 0.9 * decrement))
             return ~fine & (t > tiny**2)
 
         length = jnp.ones_like(lam)
-        if not isinstance(risk.loss, Squared):
+        if not risk.loss._quadratic:
             length = lax.while_loop(too_long, lambda t: t / 2, length)
-        return length, idle
+        return length, stalled
 
     def keep(self, state: _State) -> tuple[Point, Array]:
         return state.x, state.status
 
 
 def _greatest(risk: Pointwise, x: Float[Array, "c n"]) -> Float[Array, ""]:
-    return jnp.max(jnp.where(risk.space.weights > 0, x, 0))
+    return jnp.max(jnp.where(risk.weights > 0, x, 0))
 
 
 class _NewtonsMethod(Iteration):
@@ -111,7 +109,8 @@ class _NewtonsMethod(Iteration):
         centred, origin = risk.centred(start)
         f = risk.predict(zeros_like(start))
         steepest = _greatest(risk, jnp.abs(risk.loss._slope(f, risk.Y)))
-        stepper = _Newton(centred, row_matrix(centred.space), origin, lam, jnp.abs(risk.at(f)), steepest)
+        K = row_gram_if_smaller(centred.space)
+        stepper = _Newton(centred, K, origin, lam, jnp.abs(risk.at(f)), steepest)
         x, status = iterate(stepper, steps)
         trail = Trail.of(centred, x, status)
         return trail._replace(x=Point(x.w, x.b - risk.shift(centred.space, x.w))) if len(risk.free) else trail
@@ -123,7 +122,7 @@ class _NewtonsMethod(Iteration):
 
     def width(self, space: Design, classes: int) -> int | None:
         side = classes * min(space.size, len(space.weights))
-        return max(_ENTRIES // side**2, 1) if isinstance(space, Dense | KernelDesign) else None
+        return max(_ENTRIES // side**2, 1) if space.held else None
 
 
 @counted

@@ -51,7 +51,7 @@ class _SubgradientDescent(Iteration):
     def run(self, risk: Pointwise, start: Point, steps: Steps, lam: Array, radius: Array | None) -> Trail:
         zero = zeros_like(start)
         if self.step_size is None:
-            stepper = _Subgradient(risk, start, lam, _polyak(risk, zero), 2 * lam)
+            stepper = _Subgradient(risk, start, lam, _polyak_step(risk, zero), 2 * lam)
         else:
             stepper = _Subgradient(risk, start, lam, self.step_size, jnp.zeros_like(lam))
         # The objective need not fall at each step, so only an explosion counts as divergence.
@@ -60,7 +60,7 @@ class _SubgradientDescent(Iteration):
         return guarded_trail(risk, stepper, steps, lambda x: ~(objective(x) <= ceiling))
 
 
-def _polyak(risk: Pointwise, zero: Point) -> Float[Array, ""]:
+def _polyak_step(risk: Pointwise, zero: Point) -> Float[Array, ""]:
     """R/G² at w = 0, where G² = μmax · mean ℓ′² bounds the squared subgradient, in the units of X."""
     f = risk.predict(zero)
     value, slope = jnp.abs(risk.at(f)), jnp.sum(risk.space.weights * abs2(risk.loss._slope(f, risk.Y)))
