@@ -298,7 +298,7 @@ class Krylov(Factor):
     def _inverse(self, lam: Float[Array, ""], v: Inexact[Array, " d"]) -> Inexact[Array, " d"]:
         shift = lam[None]
 
-        def by_checked_lsqr() -> krylov.Run:
+        def by_least_squares() -> krylov.Run:
             """S⁺(Sᴴ)⁺v, with S = [A; √λ L]. It never squares S, and takes a null space in its stride."""
             products, zero = self._stacked(lam, v), jnp.zeros_like(shift)
             half = self._lsqr((products[1], products[0]), v, zero, tol=0.0)
@@ -309,7 +309,7 @@ class Krylov(Factor):
             return self._lanczos(lambda w: self._adjoint(self._apply(w)), v, shift, jnp.ones_like(shift))
 
         if self.penalty is not None or krylov.whole_basis(*self.design.X.shape):
-            run = by_checked_lsqr()
+            run = by_least_squares()
         else:
             routes = [by_conjugate_gradients, by_least_squares]
             route = anywhere(lam < eps(lam) ** 0.5).astype(int)
