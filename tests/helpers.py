@@ -1,5 +1,6 @@
 """Test problems, and references that share no code with the package."""
 
+import contextlib
 from pathlib import Path
 
 import jax
@@ -23,6 +24,20 @@ def error(actual, expected):
     actual, expected = np.asarray(actual), np.asarray(expected)
     assert actual.shape == expected.shape, (actual.shape, expected.shape)
     return np.linalg.norm((actual - expected).ravel()) / (np.linalg.norm(expected.ravel()) or 1)
+
+
+@contextlib.contextmanager
+def no_compiling():
+    """Fail if XLA compiles anything within the block."""
+    events = []
+    jax.monitoring.register_event_duration_secs_listener(
+        listen := lambda event, *_, **__: events.append(event)
+    )
+    try:
+        yield
+    finally:
+        jax.monitoring.unregister_event_duration_listener(listen)
+    assert not [event for event in events if "backend_compile" in event]
 
 
 def with_spectrum(rng, n, d, smallest):

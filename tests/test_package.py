@@ -16,10 +16,14 @@ from tikhojax import __main__
 ROOT = Path(__file__).resolve().parents[1]
 LAYERS = [
     ["_base"],
+    ["_numerics"],
     ["kernels", "features", "penalties", "losses", "filters", "metrics"],
-    ["_core"],
+    ["_model"],
+    ["_linear"],
+    ["_convex"],
     ["_solvers"],
-    ["criteria", "_selection"],
+    ["criteria"],
+    ["_selection"],
     ["theory", "datasets"],
     ["storage", "_migration", "__init__"],
     ["plot", "sklearn", "__main__"],
@@ -43,6 +47,18 @@ def test_each_layer_imports_only_from_those_above_it():
                     source,
                     names,
                 )
+
+
+def test_packages_and_files_stay_small():
+    for package in (ROOT / "tikhojax").glob("_[a-z]*/"):
+        assert len(list(package.glob("*.py"))) <= 14, package
+    for source in (ROOT / "tikhojax").rglob("*.py"):
+        assert len(source.read_text("utf-8").splitlines()) <= 450, source
+
+
+def test_the_architecture_page_shows_every_package():
+    page = (ROOT / "docs/architecture.md").read_text("utf-8")
+    assert [name for names in LAYERS for name in names if name not in page and "__" not in name] == []
 
 
 def test_importing_changes_no_setting_and_touches_no_device():

@@ -8,7 +8,7 @@ import pytest
 
 import tikhojax as tj
 
-from .helpers import error, regression
+from .helpers import error, no_compiling, regression
 
 
 def test_it_finds_the_lambda_that_select_finds_from_any_start(rng):
@@ -72,11 +72,12 @@ def test_data_are_read_afresh_and_not_compiled_in(rng):
     def objective(x):
         return jnp.sum((x - data) ** 2)
 
-    compiles = []
-    for data in rng.standard_normal((3, 5)):
-        assert error(tj.tune(objective, np.zeros(5), positive=False).params, data) < 1e-8
-        compiles.append(tj._selection.tune._tune._cache_size())
-    assert len(set(compiles)) == 1
+    data = rng.standard_normal(5)
+    tj.tune(objective, np.zeros(5), positive=False)
+    for data in rng.standard_normal((2, 5)):
+        with no_compiling():
+            tuned = tj.tune(objective, np.zeros(5), positive=False)
+        assert error(tuned.params, data) < 1e-8
 
 
 def test_the_progress_bar(capsys):

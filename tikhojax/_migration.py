@@ -18,11 +18,11 @@ from jaxtyping import Array, Inexact
 
 from . import storage
 from ._linear.factor import INVERTED, Joined, Right, Spectral, StreamedPass
-from ._linear.posterior import FromData, FromFactor
 from ._model.data import Data
 from ._model.fit import Fit
 from ._model.model import MOST_FREE, Model
 from ._numerics.linalg import adjoint
+from ._solvers.posterior import FromData, FromFactor
 from ._solvers.spectrum import Spectrum
 from .kernels import Precomputed
 

@@ -16,11 +16,12 @@ from typing import Any
 import jax
 
 from . import datasets, kernels
-from ._linear import factor, posterior
+from ._linear import factor
 from ._model.data import Data
 from ._model.fit import Predictor
 from ._model.model import Model
 from ._numerics import operator
+from ._solvers import posterior
 
 FORMAT = 1
 
@@ -34,7 +35,7 @@ _PUBLIC = {
     "filters.": "ConjugateGradient Cutoff DualTikhonov GradientFlow IteratedTikhonov Landweber "
     "MinimalResidual Nu Tikhonov Truncated",
     "kernels.": "CubicSpline Exponential Linear Matern Polynomial Precomputed RBF",
-    "losses.": "Absolute Hinge Huber Logistic Ramp Softmax Squared SquaredHinge",
+    "losses.": "Absolute Hinge Huber Logistic Softmax Squared SquaredHinge",
     "metrics.": "Correlation ErrorRate R2",
     "penalties.": "Diagonal Difference Groups Matrix",
     "sklearn.": "KernelRidgeCV LogisticRegressionCV Ridge RidgeCV RidgeClassifierCV",

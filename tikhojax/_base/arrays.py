@@ -123,11 +123,8 @@ def cast(tree: T, dtype: Any) -> T:
     """`tree` with every floating leaf at the precision of `dtype`."""
 
     def one(leaf: Any) -> Any:
-        return (
-            as_inexact(leaf, "parameter", dtype)
-            if jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
-            else leaf
-        )
+        floating = jnp.issubdtype(jnp.result_type(leaf), jnp.inexact)
+        return as_inexact(leaf, "parameter", dtype) if floating else leaf
 
     return jax.tree.map(one, tree)
 

@@ -81,9 +81,7 @@ def public(function: F) -> F:
         given = dict(zip(names, args, strict=False)) | options
         if len(args) > positional or len(given) < len(args) + len(options):
             function(*args, **options)  # Which raises Python's own error.
-        if (
-            "steps" in given and "steps" in names
-        ):  # Their values bound the loop, so they are read before they are traced.
+        if "steps" in given and "steps" in names:  # They bound the loop, so they are read before tracing.
             given["steps"] = as_steps(given["steps"], given.pop("max_steps", None))
         settings = tuple(item for item in given.items() if _is_setting(item[1]))
         data = {name: value for name, value in given.items() if not _is_setting(value)}

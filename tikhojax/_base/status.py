@@ -151,11 +151,9 @@ def describe(result: Any, **fields: Any) -> str:
         f"{name}={_brief(value, name == 'status')}" for name, value in fields.items() if value is not None
     ]
     line = f"{type(result).__name__}({', '.join(parts)})"
-    return (
-        line
-        if len(line) <= 100
-        else f"{type(result).__name__}(\n  " + ",\n  ".join(p.replace("\n", "\n  ") for p in parts) + ",\n)"
-    )
+    if len(line) <= 100:
+        return line
+    return f"{type(result).__name__}(\n  " + ",\n  ".join(p.replace("\n", "\n  ") for p in parts) + ",\n)"
 
 
 def _brief(value: Any, is_status: bool) -> str:

@@ -61,7 +61,7 @@ class Frame(eqx.Module):
 class Modal(Frame):
     """The modes of the squared loss, in which ZᵀPZ and Ω are both diagonal. Frozen.
 
-    KernelDesign, wide X, penalties and splines all look alike here. Rows of weight zero are zero.
+    Kernels, wide X, penalties and splines all look alike here. Rows of weight zero are zero.
     """
 
     Z: Float[Array, "n m"]
@@ -100,13 +100,13 @@ class Modal(Frame):
 class Plain(Frame):
     """A linear model's own coefficients, then its intercept. Differentiable, and needs only products."""
 
-    space: Design  # Centred.
+    design: Design  # Centred.
     penalty: Penalty | None
 
     @staticmethod
-    def of(space: Design, penalty: Penalty | None) -> "Plain":
-        space, k = space.centred(), len(space.free)
-        still, p, rng = frozen(space), frozen(space.weights), np.random.default_rng(0)
+    def of(design: Design, penalty: Penalty | None) -> "Plain":
+        design, k = design.centred(), len(design.free)
+        still, p, rng = frozen(design), frozen(design.weights), np.random.default_rng(0)
         if still.entries is not None:
             gram = matmul(p, still.entries**2)
         else:  # Hutchinson's estimate.
@@ -116,28 +116,28 @@ class Plain(Frame):
         if isinstance(penalty, _Weighted):
             omega = frozen(penalty)._diagonal()
         elif penalty is not None:
-            signs = rng.choice(np.array([-1, 1], np.int8), space.size).astype(p.dtype)
-            omega *= frozen(penalty)._value(jnp.asarray(signs)) / space.size
+            signs = rng.choice(np.array([-1, 1], np.int8), design.size).astype(p.dtype)
+            omega *= frozen(penalty)._value(jnp.asarray(signs)) / design.size
         gram, omega = jnp.pad(gram, (0, k), constant_values=1), jnp.pad(omega, (0, k))
-        return Plain(space.weights, gram, omega, None, space, penalty)
+        return Plain(design.weights, gram, omega, None, design, penalty)
 
     def split(self, x: Float[Array, "*b m"]) -> tuple[Float[Array, "*b d"], Float[Array, "*b k"]]:
-        return x[..., : self.space.size], x[..., self.space.size :]
+        return x[..., : self.design.size], x[..., self.design.size :]
 
     def apply(self, x: Array) -> Array:
         w, b = self.split(x)
-        return self.space.apply(w) + self.space.free.apply(b)
+        return self.design.apply(w) + self.design.free.apply(b)
 
     def adjoint(self, r: Array) -> Array:
-        return jnp.concatenate([self.space.adjoint(r), self.space.free.adjoint(r)], -1)
+        return jnp.concatenate([self.design.adjoint(r), self.design.free.adjoint(r)], -1)
 
     def metric(self, x: Array) -> Array:
         w, b = self.split(x)
         return jnp.concatenate([w if self.penalty is None else self.penalty._times(w), jnp.zeros_like(b)], -1)
 
     def matrix(self) -> Array | None:
-        A = self.space.entries
-        return None if A is None else jnp.hstack([A, self.space.free.basis.T])
+        A = self.design.entries
+        return None if A is None else jnp.hstack([A, self.design.free.basis.T])
 
 
 def _pooled(estimate: Float[Array, " d"]) -> Float[Array, " d"]:

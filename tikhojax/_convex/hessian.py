@@ -6,7 +6,6 @@ from collections.abc import Callable, Sequence
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
@@ -41,18 +40,12 @@ def largest(x: Float[Array, "e c k"]) -> Number:
 
 
 def reduce_together(*, sums: Sequence[Array] = (), largest: Sequence[Array] = ()) -> list[Number]:
-    """The `total` of each of `sums`, and then the `largest` of each of the others, in one pass.
-
-    XLA compiles this as one kernel, where each reduction alone takes up to three. Terms are added in turn,
-    so a sum over the rows is good for a scale or a test, but not where its terms cancel.
-    """
-    dtype, count = jnp.result_type(*sums, *largest), len(sums)
-    terms = jnp.broadcast_arrays(*[x.astype(dtype) for x in (*sums, *map(jnp.abs, largest))])
-
-    def combine(a: list[Array], b: list[Array]) -> list[Array]:
-        return [*map(lax.add, a[:count], b[:count]), *map(lax.max, a[count:], b[count:])]
-
-    return [x[:, None, None] for x in lax.reduce(terms, [np.zeros((), dtype)] * len(terms), combine, (1, 2))]
+    """The `total` of each of `sums`, and then the `largest` of each of the others, in one pass."""
+    dtype = jnp.result_type(*sums, *largest)
+    parts = [(lax.add, 0, x.astype(dtype)) for x in sums] + [
+        (lax.max, 0, jnp.abs(x).astype(dtype)) for x in largest
+    ]
+    return [x[:, None, None] for x in linalg.reduce_together(*parts, axes=2)]
 
 
 class Hessian(eqx.Module):

@@ -67,9 +67,9 @@ def row_matrix(
     return jnp.concatenate([top, same * jnp.hstack([N, -omega])[:, None]], 1).reshape(c * (n + k), -1)
 
 
-def row_gram_if_smaller(space: Design) -> Inexact[Array, "n n"] | None:
+def row_gram_if_smaller(design: Design) -> Inexact[Array, "n n"] | None:
     """AA*, if the equations in the rows are the ones to solve."""
-    return space.row_gram() if space.held and (space.dual or space.size > len(space.weights)) else None
+    return design.row_gram() if design.held and (design.dual or design.size > len(design.weights)) else None
 
 
 def model_minimum(
@@ -83,7 +83,7 @@ def model_minimum(
         system, source = _InRows(risk, D, 2 * lam, K), jnp.hstack([source, jnp.zeros_like(x.b)])
         here = jnp.zeros_like(source)
 
-    if risk.space.held:
+    if risk.design.held:
         # Solving for the change from x mends the rounding errors of the last step.
         inverse, status = _invert(frozen(system), source.dtype)
         z = here + linear_solve(system, source - system(here), inverse, inverse.adjoint)
@@ -92,7 +92,7 @@ def model_minimum(
         missed, size = (_dot(v, v) for v in frozen((system(z) - source, source)))
         status = flag(~(missed <= eps(lam) * size), Status.NOT_CONVERGED)
     w, b = system.split(z)
-    return Point(w if K is None else risk.space.adjoint(w), b), status
+    return Point(w if K is None else risk.design.adjoint(w), b), status
 
 
 def _dot(a: Unknowns, b: Unknowns) -> Float[Array, ""]:
@@ -146,7 +146,7 @@ class _InColumns(_System):
         return jnp.concatenate([self.shift * w, jnp.zeros_like(b)], -1) + self.fix_gauge(z)
 
     def matrix(self) -> Array:
-        design, N = cast(Dense, self.risk.space), self.risk.free.basis
+        design, N = cast(Dense, self.risk.design), self.risk.free.basis
         return column_matrix(lambda d: bordered_gram(design, N, d), self.D, self._penalty)
 
     def scales(self, M: Array) -> tuple[Array, Array]:
@@ -155,8 +155,8 @@ class _InColumns(_System):
         return scale, scale
 
     def _gauge(self) -> Array:
-        A, d = self.risk.space.entries, jnp.mean(self._diagonal, 0)
-        columns = jnp.zeros(self.risk.space.size, d.dtype) if A is None else matmul(d, A**2)
+        A, d = self.risk.design.entries, jnp.mean(self._diagonal, 0)
+        columns = jnp.zeros(self.risk.design.size, d.dtype) if A is None else matmul(d, A**2)
         return jnp.concatenate([columns, matmul(self.risk.free.basis**2, d)])
 
 

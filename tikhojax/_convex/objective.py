@@ -1,7 +1,6 @@
 """Σ p ℓ(Zx + offset) + λ xᵀΩx within bounds, for a batch of e problems with c classes each."""
 
-import dataclasses
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -33,9 +32,6 @@ class Objective(MeanLoss):
     frame: Frame
     lam: Number
     bounds: tuple[Vector, Vector] | None
-
-    def replace(self, **changes: Any) -> "Objective":
-        return dataclasses.replace(self, **changes)
 
     @property
     def weights(self) -> Float[Array, " n"]:

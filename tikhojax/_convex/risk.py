@@ -4,7 +4,6 @@ Coefficients have shape (c, m), where c is the number of classes for `Softmax` a
 """
 
 import abc
-import dataclasses
 from typing import NamedTuple
 
 import equinox as eqx
@@ -13,6 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Inexact
 
 from .._base.arrays import eps
+from .._base.record import Record
 from .._model.design import Design, Free
 from ..losses import Curvature, Loss
 from .top import top
@@ -28,7 +28,7 @@ class Point(NamedTuple):
         return Point(self.w + factor * other.w, self.b + factor * other.b)
 
 
-class MeanLoss(eqx.Module):
+class MeanLoss(Record):
     """Σ pᵢ ℓ(fᵢ, yᵢ) as a function of the predictions f, whatever coordinates they come from."""
 
     loss: Loss
@@ -63,7 +63,7 @@ class Risk(eqx.Module):
 
     @abc.abstractmethod
     def gradient(self, x: Point) -> Point:
-        """∇R, in the inner product of the space."""
+        """∇R, in the inner product of the model."""
 
     @abc.abstractmethod
     def inner(self, a: Inexact[Array, "c m"], b: Inexact[Array, "c m"]) -> Float[Array, ""]: ...
@@ -73,7 +73,7 @@ class Risk(eqx.Module):
         """The Lipschitz constant of ∇R, for a descent from `start`."""
 
     def inward(self, x: Point) -> Point:
-        """A point of the space, in this risk's coordinates."""
+        """A function, in this risk's coordinates."""
         return x
 
     def outward(self, x: Point) -> Point:
@@ -91,33 +91,33 @@ class Pointwise(Risk, MeanLoss):
     `Point` has none. With any other loss they are variables.
     """
 
-    space: Design
+    design: Design
     free: Free  # Those that are variables.
     fitted: Inexact[Array, "c k"]  # The free coordinates that are taken out of Y.
 
     @staticmethod
-    def of(space: Design, loss: Loss, Y: Inexact[Array, "c n"], offset: Array | None) -> "Pointwise":
-        free = space.free
+    def of(design: Design, loss: Loss, Y: Inexact[Array, "c n"], offset: Array | None) -> "Pointwise":
+        free = design.free
         if not loss._quadratic:
-            return Pointwise(loss, Y, offset, space, free, jnp.zeros_like(free.fit(Y)))
+            return Pointwise(loss, Y, offset, design, free, jnp.zeros_like(free.fit(Y)))
         Y = Y if offset is None else Y - offset
         none = Free(free.basis[:0], free.lines[:0], free.weights)
         # The second pass removes the rounding error of the first, which follows the size of the mean.
-        return Pointwise(loss, free.remove(free.remove(Y)), None, space.centred(), none, free.fit(Y))
+        return Pointwise(loss, free.remove(free.remove(Y)), None, design.centred(), none, free.fit(Y))
 
     @property
     def weights(self) -> Array:
-        return self.space.weights
+        return self.design.weights
 
     def predict(self, x: Point) -> Inexact[Array, "c n"]:
         return self.with_offset(self.apply(x))
 
     def apply(self, x: Point) -> Inexact[Array, "c n"]:
-        f = self.space.apply(x.w)
+        f = self.design.apply(x.w)
         return f + self.free.apply(x.b) if len(self.free) else f
 
     def adjoint(self, r: Inexact[Array, "c n"]) -> Point:
-        return Point(self.space.adjoint(r), self.free.adjoint(r))
+        return Point(self.design.adjoint(r), self.free.adjoint(r))
 
     def at(self, f: Inexact[Array, "c n"]) -> Float[Array, ""]:
         """The mean loss of the predictions f."""
@@ -134,10 +134,10 @@ class Pointwise(Risk, MeanLoss):
         return self.adjoint(self.slopes(self.predict(x)))
 
     def inner(self, a: Array, b: Array) -> Array:
-        return jnp.sum(self.space.inner(a, b))
+        return jnp.sum(self.design.inner(a, b))
 
     def smoothness(self, start: Point) -> Array:
-        return self.curvature_bound(start) * top(self.space, self.free)
+        return self.curvature_bound(start) * top(self.design, self.free)
 
     def curvature_bound(self, start: Point) -> Float[Array, ""] | float:
         """A bound on ℓ″."""
@@ -151,16 +151,16 @@ class Pointwise(Risk, MeanLoss):
         """This risk on centred functions, and x in its coordinates."""
         if not len(self.free):
             return self, x
-        space = self.space.centred()
-        return dataclasses.replace(self, space=space), Point(x.w, x.b + self.shift(space, x.w))
+        design = self.design.centred()
+        return self.replace(design=design), Point(x.w, x.b + self.shift(design, x.w))
 
-    def shift(self, space: Design, w: Inexact[Array, "*b m"]) -> Inexact[Array, "*b k"]:
-        """How much greater the free coordinates of a function are in `space` than here."""
-        return space.removed(w) - self.space.removed(w)
+    def shift(self, design: Design, w: Inexact[Array, "*b m"]) -> Inexact[Array, "*b k"]:
+        """How much greater the free coordinates of a function are in `design` than here."""
+        return design.removed(w) - self.design.removed(w)
 
     def free_part(self, x: Point) -> Inexact[Array, "*b c k"]:
         """The coordinates of the free functions that go with the uncentred predictions of w."""
-        return (x.b if len(self.free) else self.fitted) - self.space.removed(x.w)
+        return (x.b if len(self.free) else self.fitted) - self.design.removed(x.w)
 
 
 def zeros_like(x: Point) -> Point:

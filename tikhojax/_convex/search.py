@@ -2,21 +2,22 @@
 
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
 from .._base.arrays import eps
 from .._base.batching import anywhere
+from .._base.loop import choose
 from .._base.status import Status, flag, worst
 from .._base.stop import Stop
+from .._numerics.root_finding import Secant
 from .hessian import Mask, Number
 from .minimize import minimize
 from .objective import Objective, PrimalDual
 
 _TRIALS = 100
-_DESCENT = 4.0  # The longest step down in log λ. A longer one would lose the benefit of a warm start.
+_STRIDE = 4.0  # In log λ.
 
 
 class Found(NamedTuple):
@@ -27,10 +28,8 @@ class Found(NamedTuple):
 
 class _State(NamedTuple):
     found: Found
-    excess: Number  # log(norm / radius) at `found`.
+    secant: Secant  # On log(norm / radius), against log λ over the scale of λ.
     trial: Number
-    low: Number  # The root lies between these two.
-    high: Number
     unpenalized: Array  # The status at λ = 0, or −1 until that has been tried.
     going: Mask
     turns: Array
@@ -46,6 +45,7 @@ def search(objective: Objective, radius: Number, stop: Stop, wanted: Mask) -> Fo
     frame, tiny, tol = objective.frame, eps(radius), stop.tolerance(radius)
     start = objective.start()
     close = jnp.maximum(tol / 100, 16 * tiny)
+    scale = objective.typical_curvature(start) * frame.top
 
     def step(state: _State) -> _State:
         lam, last = state.trial, state.found
@@ -55,49 +55,38 @@ def search(objective: Objective, radius: Number, stop: Stop, wanted: Mask) -> Fo
         excess = jnp.log(norm / radius)
         within, zero = norm <= radius, lam == 0
 
-        # Below `faint`, λ no longer moves the solution, unless the loss is flat or has no minimum.
-        faint = tol * here.typical_curvature(point) * frame.bottom
-        spent = lam < (tol**0.5 if objective.kinked else tiny) * faint
+        # Below this, λ no longer moves the solution, unless the loss is flat or has no minimum.
+        negligible = tol * here.typical_curvature(point) * frame.bottom
+        spent = lam < (tol**0.5 if objective.kinked else tiny) * negligible
         if objective.loss._classifies and objective.ramp is not None:  # Once the loss is 0, it cannot fall.
             spent |= objective.violation(point.f) <= close
         refused = zero & (radius < jnp.inf) & (separable | ~within)
-        slack = ~refused & (zero | within & spent) | (norm == 0) & ~separable & (lam <= faint)
-        low, high = jnp.where(within | zero, state.low, lam), jnp.where(within & ~zero, lam, state.high)
-        pinched = high <= low * (1 + close)
+        slack = ~refused & (zero | within & spent) | (norm == 0) & ~separable & (lam <= negligible)
+        secant = choose(zero, state.secant, state.secant.seen(jnp.log(lam / scale), excess))
+        pinched = secant.high - secant.low <= jnp.maximum(close, 2 * tiny * jnp.abs(secant.place))
         met = (jnp.abs(excess) <= close) | pinched | (radius == 0) & (norm > 0) | separable
         done = slack | met & ~zero
 
-        # The norm falls as λ rises, and never faster than 1/λ.
-        rate = (excess - state.excess) / jnp.log(lam / last.lam)
-        rate = jnp.where(jnp.isfinite(rate), jnp.clip(rate, -1, -tiny), -1)
-        secant = lam * jnp.exp(jnp.clip(-excess / rate, -_DESCENT, _DESCENT + excess * (excess > 0)))
-        slow = ~(jnp.abs(excess) < jnp.abs(state.excess) / 2) | (secant <= low) | (secant >= high)
-        trial = jnp.where(slow & (low > 0) & (high < jnp.inf), jnp.sqrt(low) * jnp.sqrt(high), secant)
+        # A longer step down would lose the benefit of a warm start.
+        ahead = secant.ahead(_STRIDE, _STRIDE + jnp.maximum(excess, 0))
+        trial = jnp.where(refused, last.lam * jnp.exp(-_STRIDE), lam * jnp.exp(ahead - secant.place))
         if not objective.kinked:
-            trial = jnp.where((low == 0) & within & (lam < faint) & (state.unpenalized < 0), 0, trial)
-        trial = jnp.where(refused, last.lam * jnp.exp(-_DESCENT), trial)
+            untried = jnp.isinf(secant.low) & (state.unpenalized < 0) & ~zero
+            trial = jnp.where(untried & within & (lam < negligible), 0, trial)
 
         status = worst(
             point.status,
             flag(pinched & (jnp.abs(excess) > 25 * tol), Status.NOT_CONVERGED),
             flag(slack & (state.unpenalized == Status.SEPARABLE), Status.SEPARABLE),
         )
-        found, excess = jax.tree.map(
-            lambda new, old: jnp.where(state.going & ~refused, new, old),
-            (Found(point._replace(status=status), lam, slack), excess),
-            (last, state.excess),
-        )
+        found = choose(state.going & ~refused, Found(point._replace(status=status), lam, slack), last)
         unpenalized = jnp.where(zero, point.status, state.unpenalized)
-        return _State(found, excess, trial, low, high, unpenalized, state.going & ~done, state.turns + 1)
+        return _State(found, secant, trial, unpenalized, state.going & ~done, state.turns + 1)
 
-    one, scale = jnp.ones_like(radius), objective.typical_curvature(start) * frame.top
     trial = jnp.where(radius == 0, vanishing(scale), jnp.where(jnp.isposinf(radius), 0, scale / 100))
-    found = Found(start, scale * one, jnp.zeros_like(wanted))
-    state = _State(
-        found, jnp.inf * one, trial, 0 * one, jnp.inf * one, start.status - 1, wanted, jnp.zeros((), int)
-    )
+    found = Found(start, scale * jnp.ones_like(radius), jnp.zeros_like(wanted))
+    state = _State(found, Secant.start(radius), trial, start.status - 1, wanted, jnp.zeros((), int))
     end = lax.while_loop(lambda state: anywhere(state.going) & (state.turns < _TRIALS), step, state)
     unfinished = jnp.where(end.going, jnp.maximum(end.unpenalized, Status.NOT_CONVERGED.value), 0)
-    return end.found._replace(
-        point=end.found.point._replace(status=worst(end.found.point.status, unfinished))
-    )
+    point = end.found.point
+    return end.found._replace(point=point._replace(status=worst(point.status, unfinished)))

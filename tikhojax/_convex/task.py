@@ -130,10 +130,10 @@ class Direct(Task[Plain]):
     """Solved in the model's own coefficients, as bounds and operators require."""
 
     def coordinates(self, coef: Array) -> Vector:
-        return jnp.concatenate([coef, self.frame.space.removed(coef)], -1)
+        return jnp.concatenate([coef, self.frame.design.removed(coef)], -1)
 
     def solution(self, point: PrimalDual, lam: Number) -> tuple[Solution, Array]:
-        objective, space = self.objective(lam), self.frame.space
+        objective, design = self.objective(lam), self.frame.design
         x, rows = point.x, None
         if self.problem.model.penalty is None:  # At λ = ∞, exactly zero rather than nearly.
             x = jnp.where(jnp.isposinf(lam) & (self.frame.omega > 0), 0, x)
@@ -146,7 +146,9 @@ class Direct(Task[Plain]):
         x = implicit(_direct_tangent, (objective, point), frozen(Unknowns(x, rows, point.bound_slope))).x
         w, b = self.frame.split(x)
         square = inner(w, w) if self.problem.model.penalty is None else self.problem.model.penalty._value(w)
-        return Solution(w, space.free.line(b - space.removed(w))[0], safe_sqrt(square)), point.status.ravel()
+        return Solution(
+            w, design.free.line(b - design.removed(w))[0], safe_sqrt(square)
+        ), point.status.ravel()
 
 
 def _direct_tangent(params: tuple[Objective, PrimalDual], dparams: Any, z: Unknowns) -> Unknowns:
@@ -161,10 +163,8 @@ def _direct_tangent(params: tuple[Objective, PrimalDual], dparams: Any, z: Unkno
             forces, rows = jnp.where(linearized.rows, z.rows, forces), jnp.where(linearized.rows, f, z.rows)
         if objective.bounds is not None and point.bound_slope is not None and z.bounds is not None:
             bound = jnp.where(point.bound_slope < 0, objective.bounds[0], objective.bounds[1])
-            first, bounds = (
-                first + (point.bound_slope != 0) * z.bounds,
-                jnp.where(point.bound_slope != 0, z.x - bound, z.bounds),
-            )
+            first = first + (point.bound_slope != 0) * z.bounds
+            bounds = jnp.where(point.bound_slope != 0, z.x - bound, z.bounds)
         return Unknowns(first + frame.adjoint(forces), rows, bounds)
 
     # As one array, since JAX cannot transpose a solve if part of its right-hand side is constant.
@@ -214,9 +214,7 @@ class ThroughRidge(Task[Modal]):
             resolved = frame.gram > eps(h) * frame.top * frame.omega
             v += frame.apply(resolved * safe_divide(gradient / h, frame.gram)) * (point.status == Status.OK)
         ridge_lam = 2 * jnp.where(lam >= 0, lam, 1) / h
-        if (
-            self.problem.data.sample_weight is not None
-        ):  # The derivative in a weight of zero needs that row's v.
+        if self.problem.data.sample_weight is not None:  # The derivative in a weight of 0 needs that row's v.
             f = still.values(still.ridge(v, frozen(ridge_lam))[0])
             slope = objective.slope(objective.shifted(f), 0.0, h / eps(h) if objective.kinked else None)
             v = jnp.where(p > 0, v, f - slope / h)
@@ -234,18 +232,18 @@ def _ridge_tangent(
     task, _, h, lam, point = frozen(params)
     linearized, frame = Linearized.at(task.objective(lam), point), task.frame
     p, curvature = frame.weights, linearized.smooth.curvature
-    pinned = jnp.array(False) if linearized.rows is None else linearized.rows
+    active = jnp.array(False) if linearized.rows is None else linearized.rows
 
     def conditions(params: tuple, v: Values) -> Values:
-        """The slope that v implies, less the loss's; or for a pinned row, its distance from the kink."""
+        """The slope that v implies, less the loss's; or for an active row, its distance from the kink."""
         task, objective = params[0], params[0].objective(lam)
         f = task.values(task.ridge(v, params[1])[0])
         shifted = with_value(objective.shifted(f), point.f)
-        return jnp.where(pinned, shifted, h * (f - v) - _slope(objective, shifted, point))
+        return jnp.where(active, shifted, h * (f - v) - _slope(objective, shifted, point))
 
     def inverse(first: Values, second: Values) -> tuple[Values, Values | float]:
         z = linearized.solve(
-            Unknowns(frame.adjoint(first), None if linearized.rows is None else pinned * second, None)
+            Unknowns(frame.adjoint(first), None if linearized.rows is None else active * second, None)
         )
         return frame.apply(z.x), 0.0 if z.rows is None else z.rows
 
@@ -253,15 +251,15 @@ def _ridge_tangent(
     weighted = task.problem.data.sample_weight is not None
 
     def solve(jacobian: Callable[[Values], Values], r: Values) -> Values:
-        df, force = inverse(-p * r * ~pinned, r)
-        dv = df - jnp.where(pinned, safe_divide(force, p), curvature.times(df) + r) / h
+        df, force = inverse(-p * r * ~active, r)
+        dv = df - jnp.where(active, safe_divide(force, p), curvature.times(df) + r) / h
         return jnp.where(p > 0, dv, dv + (jacobian(dv) - r) / h) if weighted else dv
 
     def solve_transposed(transposed: Callable[[Values], Values], z: Values) -> Values:
         idle = jnp.where(p > 0, 0, -z / h)
         z = jnp.where(p > 0, z - transposed(idle), 0) if weighted else z
         df, force = inverse(z - curvature.times(z) / h, -safe_divide(z / h, p))
-        return idle + jnp.where(pinned, force, -p * df - z / h)
+        return idle + jnp.where(active, force, -p * df - z / h)
 
     change = directional(lambda params: conditions(params, v), params, dparams)
     jacobian = standard_promotion()(lambda dv: jax.jvp(functools.partial(conditions, params), (v,), (dv,))[1])

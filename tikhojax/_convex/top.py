@@ -19,32 +19,32 @@ def top_with_slope(value: Float[Array, ""], quotient: Float[Array, ""]) -> Float
     return frozen(value) + first_order(what, quotient)
 
 
-def top(space: Design, free: Free) -> Float[Array, ""]:
+def top(design: Design, free: Free) -> Float[Array, ""]:
     """The greatest mean of |f|² over the f = Aw + Nb with ⟨w, w⟩ + |b|² = 1, where N is `free`."""
 
     def quotient(f: Array) -> Array:
-        r = space.weights * f
-        w, b = space.adjoint(r), free.adjoint(r)
-        return safe_divide(space.inner(w, w) + inner(b, b), inner(f, r))
+        r = design.weights * f
+        w, b = design.adjoint(r), free.adjoint(r)
+        return safe_divide(design.inner(w, w) + inner(b, b), inner(f, r))
 
-    value, f = _top_function(*frozen((space, free)))
+    value, f = _top_function(*frozen((design, free)))
     return top_with_slope(value, quotient(safe_divide(f, jnp.max(jnp.abs(f)))))
 
 
-def _top_function(space: Design, free: Free) -> tuple[Float[Array, ""], Inexact[Array, " n"]]:
+def _top_function(design: Design, free: Free) -> tuple[Float[Array, ""], Inexact[Array, " n"]]:
     """The eigenvalue, and its eigenfunction's values at the rows."""
-    p, root, m = space.weights, jnp.sqrt(space.weights), space.size
-    if space.entries is not None and m <= min(DENSE, len(p)):
-        cross = space.adjoint(p * free.basis)
-        G = jnp.block([[space.gram(), cross.T], [jnp.conj(cross), free.fit(free.basis)]])
+    p, root, m = design.weights, jnp.sqrt(design.weights), design.size
+    if design.entries is not None and m <= min(DENSE, len(p)):
+        cross = design.adjoint(p * free.basis)
+        G = jnp.block([[design.gram(), cross.T], [jnp.conj(cross), free.fit(free.basis)]])
         mu, V = eigh(G)
-        return mu[0], space.apply(V[:m, 0]) + free.apply(V[m:, 0])
+        return mu[0], design.apply(V[:m, 0]) + free.apply(V[m:, 0])
 
     def extend(v: Array) -> Array:
-        return space.apply(space.adjoint(root * v)) + free.apply(free.adjoint(root * v))
+        return design.apply(design.adjoint(root * v)) + free.apply(free.adjoint(root * v))
 
-    if space.held and len(p) <= DENSE // 2:
-        mu, V = eigh(root[:, None] * (space.row_gram() + matmul(free.basis.T, free.basis)) * root)
+    if design.held and len(p) <= DENSE // 2:
+        mu, V = eigh(root[:, None] * (design.row_gram() + matmul(free.basis.T, free.basis)) * root)
         return mu[0], extend(V[:, 0])
     probe = np.random.default_rng(0).standard_normal(len(p)).astype(jax.eval_shape(extend, root).dtype)
     value, v = top_eigenpair(lambda v: root * extend(v), jnp.asarray(probe))

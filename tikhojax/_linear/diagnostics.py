@@ -125,25 +125,11 @@ class Modes(eqx.Module):
         log_volume = (n - self.free) * jnp.log(objective) - shrinkage
         leverage = jnp.where(self.weights > 0, 1 - slack - weight * diagonal, 0)
         shares = jnp.where(self.orthonormal, factor.mu, 1) * gains
-        own, whole_y = (
-            times(abs2(self.vectors), shares),
-            self.rest + self.orthonormal * times(self.vectors, counted * c),
-        )
+        own = times(abs2(self.vectors), shares)
+        whole_y = self.rest + self.orthonormal * times(self.vectors, counted * c)
         prediction = unweight * safe_divide(times(self.vectors, shares * c) - own * whole_y, 1 - own)
-        return View(
-            residual,
-            inflation * reduced,
-            dof,
-            leverage,
-            vector,
-            squared_norm,
-            left_out,
-            log_volume,
-            None,
-            misfit,
-            gcv,
-            prediction,
-        )
+        view = View(residual, inflation * reduced, dof, leverage, vector, squared_norm, left_out, log_volume)
+        return view._replace(misfit=misfit, gcv=gcv, loo_prediction=prediction)
 
 
 def off_zero(factor: Any, lam: Array, interpolates: Bool[Array, ""] | None) -> Array:

@@ -19,18 +19,7 @@ from .._model.design import Design
 from .._model.fit import Solution
 from .._model.model import Model
 from .._numerics import linalg
-from .._numerics.linalg import (
-    abs2,
-    adjoint,
-    adjoint_times,
-    inner,
-    inverse,
-    log_det,
-    matmul,
-    safe_divide,
-    safe_sqrt,
-    times,
-)
+from .._numerics.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, safe_sqrt, times
 from ..filters import Filter, Tikhonov
 from . import matrix_function
 from .diagnostics import Modes, View, off_zero
@@ -175,7 +164,7 @@ class Dual(System):
         return jnp.concatenate([safe_divide(alpha, self.weights), -adjoint_times(self.KN, alpha)], -1)
 
     def minimum_norm_tangent(
-        self, change: Self, factor: Any, Y: Array, lam: Array, x: Array, v: Array, singular: Array
+        self, change: System, factor: Any, Y: Array, lam: Array, x: Array, v: Array, singular: Array
     ) -> Array:
         still, modes, lam0 = frozen(self), factor.by_modes, frozen(lam)
         pulled = still.inverse(modes, lam0, still.metric(jnp.where(singular, x, 0)))
@@ -214,40 +203,28 @@ class Dual(System):
 
     def modes(self, factor: Spectral, Y: Array) -> Modes:
         U, null = factor.basis, factor.kind == NULL
-        c, slack = (
-            adjoint_times(U, self._reduced(self.centre(Y)[0])),
-            times(abs2(U), null.astype(factor.mu.dtype)),
-        )
-        return Modes(
-            factor,
-            self.weights,
-            U,
-            c,
-            times(U, null * c),
-            slack,
-            jnp.array(True),
-            self.free_count(),
-            self.count,
-        )
+        c = adjoint_times(U, self._reduced(self.centre(Y)[0]))
+        slack = times(abs2(U), null.astype(factor.mu.dtype))
+        rest, free = times(U, null * c), self.free_count()
+        return Modes(factor, self.weights, U, c, rest, slack, jnp.array(True), free, self.count)
 
     def views(self, factor: Any, Y: Array) -> Callable[[Filter], View]:
         (Y, level), K = self.centre(Y), self.matrix()
         squared_norm = lambda alpha: inner(alpha, times(K, alpha))  # noqa: E731
-        interpolates = factor.count(NULL) > 0 if isinstance(factor, Spectral) else None
 
         def by_inverse(lam: Array) -> View:
             (n, k), (q, lams) = self.N.shape, self.scalings(lam)
             B = jnp.block([[linalg.add_diagonal(K * q, lams), self.N], [adjoint(self.N) * q, -self.omega]])
             known = frozen(self).inverse(factor, frozen(lam)[None], jnp.eye(n + k, dtype=B.dtype)).T
-            T = inverse(B, known)
+            T = linalg.inverse(B, known)
             (u, beta), diagonal = self.split(times(T, self._source(Y))), jnp.diagonal(T)[:n].real
             trace = jnp.sum(self.live * diagonal)
-            volume = (self.count - self.free_count()) * jnp.log(inner(q * u, Y)) + log_det(B, known)
+            volume = (self.count - self.free_count()) * jnp.log(inner(q * u, Y)) + linalg.log_det(B, known)
             read = lams * u, u * self.count / trace, self.count - lam * trace, 1 - lams * diagonal, q * u
             view = View(
                 *read, squared_norm, solution=self.solution(q * u, beta, level), left_out=u / diagonal
             )
-            return view._replace(log_volume=volume - log_det(*self._block_gram))
+            return view._replace(log_volume=volume - linalg.log_det(*self._block_gram))
 
         def by_filter(filter: Filter) -> View:
             centred, basis, dM = self._rotated(factor, K)
@@ -259,38 +236,29 @@ class Dual(System):
                     factor, filter, self._rise, *frozen((centred, basis)), left, c
                 )
             unexplained, dof = Y - times(K, alpha), self.free_count() + penalized
-            block = matmul(self.N, inverse(*self._block_gram))
+            block = matmul(self.N, linalg.inverse(*self._block_gram))
             leverage = self.weights * inner(self.N, block) + inner(basis, matmul(centred, matmul(basis, H)))
-            residual, solution = (
-                self._remove(unexplained),
-                self.solution(alpha, self._regress(unexplained), level),
-            )
-            return View(
-                residual,
-                residual / (1 - dof / self.count),
-                dof,
-                leverage,
-                alpha,
-                squared_norm,
-                solution=solution,
-            )
+            residual = self._remove(unexplained)
+            solution = self.solution(alpha, self._regress(unexplained), level)
+            inflated = residual / (1 - dof / self.count)
+            return View(residual, inflated, dof, leverage, alpha, squared_norm, solution=solution)
 
-        return lambda filter: (
-            by_inverse(off_zero(factor, filter.lam, interpolates))
-            if isinstance(filter, Tikhonov)
-            else by_filter(filter)
-        )
+        def view(filter: Filter) -> View:
+            if isinstance(filter, Tikhonov):
+                return by_inverse(off_zero(factor, filter.lam, factor.singular(jnp.zeros_like(factor.top))))
+            return by_filter(filter)
+
+        return view
 
     @property
     def _block_gram(self) -> tuple[Inexact[Array, "k k"], Inexact[Array, "k k"]]:
         """NᴴPN, and the value of its pseudo-inverse."""
-        return matmul(adjoint(self.N) * self.weights, self.N), jnp.diag(jnp.any(self.N != 0, 0)).astype(
-            self.N.dtype
-        )
+        present = jnp.diag(jnp.any(self.N != 0, 0)).astype(self.N.dtype)
+        return matmul(adjoint(self.N) * self.weights, self.N), present
 
     def _regress(self, v: Inexact[Array, "*b n"]) -> Inexact[Array, "*b k"]:
         """The least-squares coefficients of v on the unpenalized block."""
-        return times(inverse(*self._block_gram), adjoint_times(self.N, self.weights * v))
+        return times(linalg.inverse(*self._block_gram), adjoint_times(self.N, self.weights * v))
 
     def _remove(self, v: Inexact[Array, "*b n"]) -> Inexact[Array, "*b n"]:
         return v - times(self.N, self._regress(v))

@@ -3,7 +3,7 @@
 import abc
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -13,6 +13,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._base.arrays import eps
 from .._base.derivatives import frozen
+from .._base.record import Record
 from .._base.status import RETRY, Status, flag, worst
 from .._numerics import linalg
 from .._numerics.linalg import adjoint_times, safe_divide, times
@@ -30,13 +31,10 @@ NOISE = 4  # A computed eigenvalue is uncertain by this many times eps·μmax.
 INVERTED = 256
 
 
-class Factor(eqx.Module):
+class Factor(Record):
     """(G + λΩ)⁺, for the Hermitian G of a `System`. Nothing here has a derivative."""
 
     trusted: Bool[Array, ""]  # Whether it keeps the accuracy promise. If not, the plan has a fallback.
-
-    def replace(self, **changes: Any) -> Self:
-        return dataclasses.replace(self, **changes)
 
     @property
     @abc.abstractmethod
@@ -151,11 +149,8 @@ class Cholesky(Direct):
 
     @property
     def W(self) -> Array:
-        return (
-            self.basis
-            if len(self.basis) <= INVERTED
-            else self.synthesize(jnp.eye(len(self.basis), dtype=self.basis.dtype)).T
-        )
+        m = len(self.basis)
+        return self.basis if m <= INVERTED else self.synthesize(jnp.eye(m, dtype=self.basis.dtype)).T
 
     def analyse(self, v: Array) -> Array:
         return _triangular(self.basis, v, adjoint=False)
@@ -171,12 +166,8 @@ class Cholesky(Direct):
 
     def joined(self) -> "Joined":
         m, zero = len(self.basis), jnp.zeros_like(self.scale)
-        modes = (
-            jnp.full(m, self.scale),
-            jnp.full(m, ACTIVE, jnp.int8),
-            jnp.where(self.resolved, zero, jnp.inf),
-            zero,
-        )
+        floor = jnp.where(self.resolved, zero, jnp.inf)
+        modes = jnp.full(m, self.scale), jnp.full(m, ACTIVE, jnp.int8), floor, zero
         return Joined(self.trusted, self.basis, *modes, triangular=jnp.array(True), moments=self.moments)
 
 

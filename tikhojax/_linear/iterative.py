@@ -6,7 +6,7 @@ Inside it, A has its rows weighted, A and L are scaled to a norm of about 1, and
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -27,6 +27,7 @@ from .._numerics.operator import probe
 from ..penalties import Penalty
 from .factor import Factor
 from .primal import Primal
+from .system import System
 
 MAX_STEPS = 20_000
 _ROUNDS = 50
@@ -41,7 +42,7 @@ class MatrixFree(Primal):
         return self.solution(self.differentiable(factor, Y, lam, w), level), status
 
     def minimum_norm_tangent(
-        self, change: Self, factor: Factor, Y: Array, lam: Array, x: Array, v: Array, singular: Array
+        self, change: System, factor: Factor, Y: Array, lam: Array, x: Array, v: Array, singular: Array
     ) -> Array:
         """With no penalty, the projector onto the null space is I − G⁺G. With one, see `undefined`."""
         if self.penalty is not None:
@@ -88,14 +89,8 @@ def krylov_route(system: MatrixFree, stop: Stop) -> "Krylov":
     stiffness = jnp.ones_like(norm) if penalty is None else top_eigenvalue(penalty._times, z)
 
     small, symmetric = krylov.whole_basis(n, d), None
-    if (
-        penalty is None
-        and not len(free)
-        and free.uniform
-        and n == d
-        and not small
-        and not jnp.iscomplexobj(z)
-    ):
+    plain = penalty is None and not len(free) and free.uniform and not jnp.iscomplexobj(z)
+    if plain and n == d and not small:
         image = X.apply(z)
         symmetric = normalized(image - X.adjoint(z))[1] <= 16 * eps(p) * normalized(image)[1]
     # A penalty gives no bound on the error, and a small problem costs little.
@@ -197,10 +192,8 @@ class Krylov(Factor):
         return w.reshape(*lam.shape, -1), status.reshape(lam.shape)
 
     def _slopes(self, Y: Inexact[Array, "t n"], lam: Float[Array, "l t"]) -> Inexact[Array, "l t d"]:
-        lam, finer = (
-            jnp.maximum(lam, self.top * eps(lam) ** 2),
-            self.replace(tol=self.tol / 64),
-        )  # A root is taken.
+        finer = self.replace(tol=self.tol / 64)
+        lam = jnp.maximum(lam, self.top * eps(lam) ** 2)  # Its root is taken.
         return jax.jvp(lambda lam: finer._solutions(Y, lam)[0], (lam,), (jnp.ones_like(lam),))[1]
 
     def _checked_lsqr(
@@ -254,12 +247,8 @@ class Krylov(Factor):
         used = jnp.where(low, e**0.5, jnp.where(high, e**-0.5, lam))
         products, c = self._stacked(used, w), jnp.zeros_like(self._penalize(w))
         data = jnp.concatenate([b, c])
-        carried = jnp.concatenate(
-            [
-                jnp.full(len(b), jnp.where(low, 1 - lam / used, 0)),
-                jnp.full(len(c), jnp.where(high, 1 - used / lam, 0)),
-            ]
-        )
+        shares = jnp.where(low, 1 - lam / used, 0), jnp.where(high, 1 - used / lam, 0)
+        carried = jnp.concatenate([jnp.full(len(b), shares[0]), jnp.full(len(c), shares[1])])
 
         def again(carry: tuple) -> tuple:
             k, goal, old, _, first, _ = carry

@@ -135,7 +135,8 @@ def need_of(filter: Filter, model: Model, method: Method, name: str) -> Need:
         return "ridge"
     if method == "cholesky":
         raise ValueError(
-            f"`method='cholesky'` cannot be combined with `{name}` {type(filter).__name__}: it solves ridge only."
+            f"`method='cholesky'` cannot be combined with `{name}` {type(filter).__name__}: it solves "
+            "ridge only."
         )
     return "products" if filter._depends_on_y and model.penalty is None else "spectrum"
 
@@ -158,11 +159,9 @@ def _by_products(data: Data, model: Model, method: Method, need: Need) -> Plan:
         raise refusal(f"`method={method!r}`")
     if need == "spectrum":
         raise refusal("this call")
-    return (
-        Plan(OperatorDesign)
-        if need == "products"
-        else Plan(OperatorDesign, MatrixFree, iterative=krylov_route)
-    )
+    if need == "products":
+        return Plan(OperatorDesign)
+    return Plan(OperatorDesign, MatrixFree, iterative=krylov_route)
 
 
 def factorize(plan: Plan, system: System, sums: Any, filter: Filter, rows: bool) -> Factor:

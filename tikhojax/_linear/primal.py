@@ -15,19 +15,8 @@ from .._model.data import Data
 from .._model.design import Design
 from .._model.fit import Solution
 from .._model.model import Model
-from .._numerics import blocks
-from .._numerics.linalg import (
-    abs2,
-    adjoint,
-    adjoint_times,
-    diagonal,
-    inner,
-    inverse,
-    log_det,
-    matmul,
-    safe_sqrt,
-    times,
-)
+from .._numerics import blocks, linalg
+from .._numerics.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_sqrt, times
 from ..filters import Filter, Tikhonov
 from . import matrix_function
 from .diagnostics import Modes, View, off_zero
@@ -64,7 +53,7 @@ class Primal(System):
         return factor.solve(lam, v)
 
     def minimum_norm_tangent(
-        self, change: Self, factor: Any, Y: Array, lam: Array, x: Array, v: Array, singular: Array
+        self, change: System, factor: Any, Y: Array, lam: Array, x: Array, v: Array, singular: Array
     ) -> Array:
         modes, lam0, x = factor.by_modes, frozen(lam), jnp.where(singular, x, 0)
         pulled = modes.solve(lam0, frozen(self).metric(x))
@@ -104,7 +93,7 @@ class Primal(System):
     def downdated(
         self, whole: Sums, Y: Array, rows: Int[Array, " f"], weights: Float[Array, " f"], share: Array
     ) -> Sums:
-        """The sums of this system, from those of the `whole` less some rows. `share` of the weight is left."""
+        """This system's sums, from those of the `whole` less some rows. `share` of the weight is left."""
         mean, gone = self.design.centre, whole.Y[:, rows]
         G, moments = blocks.gram(self.design.X[rows], whole.mean, weights, gone)
         shift, drop = mean - whole.mean, -times(gone, weights) * self.intercept / share
@@ -112,7 +101,7 @@ class Primal(System):
         moments = (whole.moments - moments) / share - jnp.conj(shift) * drop[:, None]
 
         kept = inner(whole.Y, share * self.weights * whole.Y)
-        shrunk = jnp.any(_DOWNDATE * share * diagonal(G).real < diagonal(whole.G).real)
+        shrunk = jnp.any(_DOWNDATE * share * linalg.diagonal(G).real < linalg.diagonal(whole.G).real)
         cancels = shrunk | jnp.any(
             _DOWNDATE**2 * (kept - share * abs2(drop)) < kept + inner(gone, weights * gone)
         )
@@ -168,11 +157,13 @@ class Primal(System):
                 return read(H, free + penalized)
             lam = off_zero(factor, filter.lam, interpolates)
             M, resolvent = G + lam * Omega, jnp.diag(factor.resolvent(frozen(lam)[None])).astype(G.dtype)
-            H = inverse(M, resolvent)
+            H = linalg.inverse(M, resolvent)
             found = read(H, self.intercept + jnp.sum(H * G.T).real)
             objective = inner(found.residual, p * found.residual) + lam * self.squared_norm(found.vector)
             volume = (
-                (n - free) * jnp.log(objective) + log_det(M, resolvent) - self._log_prior(factor, G, Omega)
+                (n - free) * jnp.log(objective)
+                + linalg.log_det(M, resolvent)
+                - self._log_prior(factor, G, Omega)
             )
             return found._replace(left_out=found.residual / (1 - found.leverage), log_volume=volume)
 
@@ -183,7 +174,9 @@ class Primal(System):
         if self.penalty is None or not isinstance(factor, Spectral):
             return 0.0
         penalized, free = (factor.kind == ACTIVE) | (factor.kind == NULL), factor.kind == FREE
-        return sum(log_det(M, jnp.diag(mask).astype(M.dtype)) for M, mask in [(Omega, penalized), (G, free)])
+        return sum(
+            linalg.log_det(M, jnp.diag(mask).astype(M.dtype)) for M, mask in [(Omega, penalized), (G, free)]
+        )
 
 
 def _live_gram(A: Design) -> Inexact[Array, "d d"]:

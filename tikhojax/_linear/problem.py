@@ -1,6 +1,5 @@
 """What a solver is handed: the data, the model, and the plan for them."""
 
-import dataclasses
 from typing import Any, Self
 
 import equinox as eqx
@@ -11,6 +10,7 @@ from jaxtyping import Array, Float, Inexact, Int
 from .._base import arrays, limit
 from .._base.derivatives import frozen
 from .._base.public import rung
+from .._base.record import Record
 from .._base.status import RETRY, flag, worst
 from .._base.stop import Stop
 from .._model.data import Data
@@ -21,7 +21,7 @@ from ..filters import Filter
 from .plan import Method, Need, Plan, factorize, make_plan
 
 
-class Problem(eqx.Module):
+class Problem(Record):
     """Everything about a fit but the loss and the amount of regularization.
 
     It is made outside `jit`. Inside, call `cleaned` first: the other methods assume it.
@@ -41,9 +41,6 @@ class Problem(eqx.Module):
             data, model, make_plan(data, model, method, need, max(gigabytes, limit.current.get()), rung.get())
         )
 
-    def replace(self, **changes: Any) -> Self:
-        return dataclasses.replace(self, **changes)
-
     @property
     def dtype(self) -> np.dtype:
         """The real dtype of the computation."""
@@ -57,12 +54,9 @@ class Problem(eqx.Module):
 
     def on(self, data: Data) -> Self:
         """The same model on other, cleaned, data."""
-        self = self.replace(data=data, factor=None, system=None)
-        return (
-            self
-            if self.plan.system is None
-            else self.replace(system=self.plan.system.of(self.design(), data, self.model))
-        )
+        plan, model = self.plan, self.model
+        system = None if plan.system is None else plan.system.of(plan.design.of(data, model), data, model)
+        return self.replace(data=data, factor=None, system=system)
 
     def fitting(self, Y: Inexact[Array, "*t n"]) -> Self:
         """This problem for other targets, which are measured from the prior mean."""

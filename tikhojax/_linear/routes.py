@@ -13,8 +13,8 @@ from jaxtyping import Array, Bool, Float, Inexact
 
 from .._base.arrays import eps
 from .._numerics import blocks, linalg
-from .._numerics.graded import Graded, column_sizes, complete, graded_svd
 from .._numerics.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, times
+from .._numerics.roots import Graded, column_sizes, complete, graded_svd
 from ..filters import Filter, Tikhonov
 from . import dual
 from .dual import Dual

@@ -118,7 +118,7 @@ class System(eqx.Module):
 
     @abc.abstractmethod
     def minimum_norm_tangent(
-        self, change: Self, factor: Factor, Y: Array, lam: Array, x: Array, v: Array, singular: Array
+        self, change: "System", factor: Factor, Y: Array, lam: Array, x: Array, v: Array, singular: Array
     ) -> Array:
         """`solve(v)`, and where `singular` the terms that come of the null space turning as B changes.
 

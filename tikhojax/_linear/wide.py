@@ -12,8 +12,8 @@ from .._base.status import Status, flag, worst
 from .._model.data import Data
 from .._model.fit import Solution
 from .._model.model import MOST_FREE, Model
-from .._numerics.graded import column_sizes, graded_svd
 from .._numerics.linalg import adjoint, inner, matmul, safe_divide, safe_sqrt, times
+from .._numerics.roots import column_sizes, graded_svd
 from .dual import Dual, Sums
 from .factor import Right, Spectral
 from .system import System
@@ -41,20 +41,10 @@ class Wide(Dual):
             frame = (
                 graded_svd(B, column_sizes(B, frozen(design.centre[picks]) * free)).whitener * free[:, None]
             )
-            N, omega = (
-                jnp.hstack([N, matmul(A[:, picks], frame)]),
-                matmul(adjoint(frame) * diagonal[picks], frame),
-            )
-        return cls(
-            design,
-            penalty,
-            data.count,
-            N,
-            jnp.pad(omega, (k, 0)),
-            data.sample_weight is not None,
-            picks,
-            frame,
-        )
+            N = jnp.hstack([N, matmul(A[:, picks], frame)])
+            omega = matmul(adjoint(frame) * diagonal[picks], frame)
+        padded = data.sample_weight is not None
+        return cls(design, penalty, data.count, N, jnp.pad(omega, (k, 0)), padded, picks, frame)
 
     @property
     def _diagonal(self) -> Float[Array, " d"]:

@@ -1,6 +1,6 @@
 """From the arguments of a call to `Data` and a `Model`: shapes, types and combinations."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,6 +13,18 @@ from ..kernels import Kernel, Precomputed
 from ..penalties import Penalty
 from .data import Data
 from .model import MOST_FREE, Model
+
+
+class Options(NamedTuple):
+    """The keywords that the solvers share, as a caller gave them."""
+
+    intercept: Any = False
+    sample_weight: Any = None
+    kernel: Kernel | None = None
+    features: FeatureMap | None = None
+    penalty: Penalty | None = None
+    prior_mean: Any = None
+    method: Any = "auto"
 
 
 def as_inputs(X: Any, name: str, dtype: np.dtype) -> Inexact[Array, "n d"]:
@@ -65,17 +77,9 @@ def with_prior_mean(model: Model, prior_mean: Any, outputs: tuple[int, ...], dty
     return model.replace(prior_mean=prior_mean.T)
 
 
-def prepare(
-    X: Any,
-    y: Any = None,
-    *,
-    intercept: bool = False,
-    sample_weight: Any = None,
-    kernel: Kernel | None = None,
-    features: FeatureMap | None = None,
-    penalty: Penalty | None = None,
-) -> tuple[Data, Model]:
+def prepare(X: Any, y: Any, options: Options) -> tuple[Data, Model]:
     """The data, still without targets, and the model. `y` only has a say in the precision."""
+    intercept, sample_weight, kernel, features, penalty, _, _ = options
     X = as_matrix(X) if y is None else as_matrix(X, y=y)
     for name, value in {"kernel": kernel, "features": features}.items():
         if value is not None and isinstance(X, Operator):

@@ -1,6 +1,5 @@
 """The rows of a problem: inputs, targets, weights and an offset."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -12,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._base.arrays import all_finite, ordinary
 from .._base.derivatives import frozen
+from .._base.record import Record
 from .._base.status import Status, flag, worst
 from .._numerics import blocks
 from .._numerics.linalg import adjoint
@@ -28,7 +28,7 @@ class Summarized(eqx.Module):
     columns: int = eqx.field(static=True)
 
 
-class Data(eqx.Module):
+class Data(Record):
     """Everything that has one entry for each row. Folds are made by `take` and `mask` alone."""
 
     X: Any  # An array of shape (n, d), or an `Operator`.
@@ -40,9 +40,6 @@ class Data(eqx.Module):
 
     def __len__(self) -> int:
         return len(self.X)
-
-    def replace(self, **changes: Any) -> Self:
-        return dataclasses.replace(self, **changes)
 
     @property
     def dtype(self) -> np.dtype:
@@ -71,6 +68,11 @@ class Data(eqx.Module):
         return jnp.asarray(len(self)) if self.sample_weight is None else jnp.sum(self.weights > 0)
 
     @property
+    def targets(self) -> tuple[int, ...]:
+        """The shape of a row of y."""
+        return () if self.y is None else self.y.shape[1:]
+
+    @property
     def one_target(self) -> bool:
         return self.y is not None and self.y.ndim == 1
 
@@ -90,8 +92,8 @@ class Data(eqx.Module):
         """Raise if the rows only stand in for the data."""
         if self.summarized is not None:
             raise ValueError(
-                f"{what} cannot be combined with a Summary as `X`: it needs the rows, and a Summary keeps only "
-                "their mean and covariance. That serves the squared loss, with GCV, Evidence or Holdout."
+                f"{what} cannot be combined with a Summary as `X`: it needs the rows, and a Summary keeps "
+                "only their mean and covariance. That serves the squared loss, with GCV, Evidence or Holdout."
             )
 
     def take(self, rows: Int[Array, " k"], columns: Int[Array, " m"] | None = None) -> Self:

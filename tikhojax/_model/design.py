@@ -15,6 +15,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._base.derivatives import frozen, known
+from .._base.record import Record
 from .._base.status import Status, flag, worst
 from .._numerics import blocks, linalg
 from .._numerics.linalg import adjoint_times, matmul, safe_divide, safe_sqrt, times
@@ -85,14 +86,12 @@ class Free(eqx.Module):
 
     def at(self, X: Inexact[Array, "a d"]) -> Inexact[Array, "a k"]:
         """The values at new rows."""
-        return (
-            self.lines[:, 0] + X[:, :1] * self.lines[:, 1]
-            if len(self) == 2
-            else jnp.ones_like(X[:, : len(self)])
-        )
+        if len(self) == 2:
+            return self.lines[:, 0] + X[:, :1] * self.lines[:, 1]
+        return jnp.ones_like(X[:, : len(self)])
 
 
-class Design(eqx.Module):
+class Design(Record):
     """Functions f = Aw with norm² ⟨w, w⟩, beside the `free` ones, on rows whose weights p sum to 1."""
 
     free: Free
@@ -264,7 +263,7 @@ class Dense(Design):
         if self.mean is not None or not len(self.free):
             return self
         mean = self.free.mean(self.X)
-        return dataclasses.replace(self, mean=mean, A=self.X - mean)
+        return self.replace(mean=mean, A=self.X - mean)
 
     def removed(self, w: Array) -> Array:
         if self.mean is None:
@@ -297,7 +296,7 @@ class Implicit(Design):
         return self.free.balance(r) if self.projected else r
 
     def centred(self) -> Self:
-        return dataclasses.replace(self, projected=True)
+        return self.replace(projected=True)
 
     def removed(self, w: Array) -> Array:
         if not (self.projected and len(self.free)):

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float, Inexact, Int
 from .._base import arrays
 from .._base.derivatives import frozen
 from .._base.jit import compiled
+from .._base.record import Record
 from .._base.status import Status, describe, first, flag, is_bad, poison, report
 from .._numerics import blocks
 from .._numerics.linalg import times
@@ -236,7 +237,7 @@ def _predict_std(fit: Fit, X: Inexact[Array, "k d"], noise: Array | None) -> Flo
     return poison(std.mT if fit.norm.ndim > len(fit.shape) else std[..., 0, :], is_bad(fit.status))
 
 
-class Solution(eqx.Module):
+class Solution(Record):
     """A solver's answer in its own layout: path axes, then targets, then coefficients."""
 
     coef: Inexact[Array, "*path t m"]  # Measured from the prior mean.
@@ -245,9 +246,6 @@ class Solution(eqx.Module):
     slope: Inexact[Array, "*path t"] | None = None
     # The objective there, from which a posterior estimates the noise. For a `Dual` system, over λ.
     minimum: Float[Array, "*path t"] | None = None
-
-    def replace(self, **changes: Any) -> "Solution":
-        return dataclasses.replace(self, **changes)
 
 
 def assemble(

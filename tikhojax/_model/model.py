@@ -1,6 +1,5 @@
 """The functions that a fit chooses among, and how their size is measured."""
 
-import dataclasses
 from typing import Any, Self
 
 import equinox as eqx
@@ -9,6 +8,7 @@ from jaxtyping import Array, Bool, Inexact, Int
 
 from .._base.arrays import all_finite, ordinary
 from .._base.derivatives import frozen
+from .._base.record import Record
 from .._base.status import Status, first, flag, worst
 from .._numerics import blocks
 from .._numerics.linalg import times
@@ -21,7 +21,7 @@ from .data import Data
 MOST_FREE = 32  # Shapes are static, so wide X keeps this much room for features whose penalty is zero.
 
 
-class Model(eqx.Module):
+class Model(Record):
     """f(x) = features(x)·w, or Σ αᵢ k(x, xᵢ), with or without an intercept."""
 
     kernel: Kernel | None
@@ -31,9 +31,6 @@ class Model(eqx.Module):
     intercept: bool = eqx.field(static=True)
     width: int = eqx.field(static=True)  # The number of features, or of a kernel's inputs.
     many_free: bool = eqx.field(static=True, default=False)  # Over `MOST_FREE`, as far as is known.
-
-    def replace(self, **changes: Any) -> Self:
-        return dataclasses.replace(self, **changes)
 
     def size(self, data: Data) -> int:
         """The number of coefficients."""

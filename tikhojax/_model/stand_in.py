@@ -12,33 +12,32 @@ from .._base.jit import compiled
 from .._base.status import Status, is_bad
 from .._numerics import linalg
 from .._numerics.linalg import abs2, adjoint, matmul, safe_divide
-from .checks import prepare
+from .checks import Options, prepare
 from .data import Data, Summarized
 from .model import Model
 from .summary import Summary
 
 
-def stand_in(summary: Summary, y: Any, **options: Any) -> tuple[Data, Model]:
+def stand_in(summary: Summary, y: Any, options: Options) -> tuple[Data, Model]:
     """The data and the model of a call that was given a summary."""
     if y is not None:
         raise ValueError("With a Summary as `X`, `y` must be None: the summary holds the targets.")
     for name in ("sample_weight", "features"):
-        if options.pop(name, None) is not None:
+        if getattr(options, name) is not None:
             raise ValueError(f"`{name}` cannot be combined with a Summary as `X`: give it to `summarize`.")
-    if options.pop("kernel", None) is not None:
+    if options.kernel is not None:
         raise ValueError(
             "`kernel` cannot be combined with a Summary as `X`. Give `summarize` "
             "features=tj.features.Nystrom(kernel, centers) instead."
         )
     if summary._penalty is not None:
-        if options.get("penalty") is not None:
+        if options.penalty is not None:
             raise ValueError("`penalty` was given to `summarize` already, and cannot be given again.")
-        options["penalty"] = summary._penalty
-    if summary._intercept:
-        options["intercept"] = True
+        options = options._replace(penalty=summary._penalty)
 
     X, y, weights, verdict = _rows(summary._single())
-    data, model = prepare(X, y, sample_weight=weights, **options)
+    options = options._replace(intercept=summary._intercept or options.intercept, sample_weight=weights)
+    data, model = prepare(X, y, options)
     summarized = Summarized(frozen(summary.count), verdict, summary._features, summary._columns)
     return data.replace(y=y, summarized=summarized), model
 

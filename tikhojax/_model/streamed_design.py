@@ -3,7 +3,6 @@
 B is cheap to compute and T is small, so sums are taken of B and mixed afterwards.
 """
 
-import dataclasses
 from collections.abc import Callable
 from typing import Self, TypeVar
 
@@ -67,7 +66,7 @@ class Streamed(Design):
         return self.total(matmul) if len(self.free) else jnp.zeros_like(self.shift)
 
     def with_drift(self, value: Inexact[Array, " m"]) -> Self:
-        return dataclasses.replace(self, known_drift=known(lambda design: design.drift, self, value))
+        return self.replace(known_drift=known(lambda design: design.drift, self, value))
 
     @property
     def centre(self) -> Inexact[Array, " m"]:
@@ -115,7 +114,7 @@ class Streamed(Design):
         return rows - self.centre
 
     def rotated(self, W: Array) -> Self:
-        return dataclasses.replace(self, W=W)
+        return self.replace(W=W)
 
     def row_forms(self, H: Array) -> Array:
         return self.each(lambda A: inner(A, matmul(A, H)))

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -21,7 +22,7 @@ from .._numerics.operator import Operator, refusal
 from .._numerics.roots import accurate_root
 from ..features import FeatureMap
 from ..penalties import Penalty
-from .checks import prepare, with_targets
+from .checks import Options, prepare, with_targets
 from .data import Data
 from .design import range_status
 from .model import Model
@@ -143,10 +144,8 @@ def _covariance(d: int, size: int, args: tuple) -> Inexact[Array, "k k"]:
 def _summarize(data: Data, given: Model) -> Summary:
     data, given = arrays.cast((data, given), data.dtype)
     assert data.y is not None
-    s, targets = (
-        jnp.ones(len(data), data.dtype) if data.sample_weight is None else data.sample_weight,
-        data.y.shape[1:],
-    )
+    s = jnp.ones(len(data), data.dtype) if data.sample_weight is None else data.sample_weight
+    targets = data.y.shape[1:]
     empty = jnp.all(s == 0)  # A batch that is all padding is no fault, so it is summarized as zeros.
     if data.sample_weight is not None:
         data = Data(jnp.where(empty, 0, data.X), jnp.where(empty, 0, data.y), jnp.where(empty, 1, s))
@@ -215,13 +214,12 @@ def summarize(
 
 
 def _batch(X: Any, y: Any, sample_weight: Any = None, **options: Any) -> Summary:
-    data, model = prepare(X, y, sample_weight=sample_weight, **options)
+    data, model = prepare(X, y, Options(sample_weight=sample_weight, **options))
     if isinstance(data.X, Operator):
         raise refusal("`summarize`")
     data = with_targets(data, y)
-    limit.check(
-        model.width + np.size(data.y) // len(data), data.X.dtype, limit.current.get(), "Use fewer features."
-    )
+    side = model.width + math.prod(data.targets)
+    limit.check(side, data.X.dtype, limit.current.get(), "Use fewer features.")
     return _summarize(data, model)
 
 

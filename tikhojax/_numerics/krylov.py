@@ -268,10 +268,8 @@ class _Elimination(Stepper):
         """The iterate, F, the steps taken, the least squared residual so far, and ‖M‖."""
         basis, own = state
         reducible, irreducible, excess = own.objective
-        x, objective = (
-            own.smoothed if self.minimal else own.x,
-            reducible + irreducible + self.minimal * excess,
-        )
+        x = own.smoothed if self.minimal else own.x
+        objective = reducible + irreducible + self.minimal * excess
         return x, objective, own.taken, own.residual**2 * own.share, self.process.norm(basis)[0]
 
 

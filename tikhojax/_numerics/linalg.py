@@ -68,15 +68,18 @@ def magnitude(x: Inexact[Array, "..."]) -> Float[Array, ""]:
     return jnp.max(size) + jnp.sum(0 * size)
 
 
-def reduce_together(*parts: tuple[Callable[[Array, Array], Array], Any, Array]) -> tuple[Array, ...]:
-    """For each (operation, identity, array), the reduction along the last axis. Frozen.
+def reduce_together(
+    *parts: tuple[Callable[[Array, Array], Array], Any, Array], axes: int = 1
+) -> tuple[Array, ...]:
+    """For each (operation, identity, array), the reduction along the last `axes`. Frozen.
 
-    They take one kernel in all, where each by itself would take two or three to compile.
+    XLA compiles this as one kernel, where each reduction alone takes up to three. Terms are added in turn,
+    so a long sum is good for a scale or a test, but not where its terms cancel.
     """
     arrays = lax.stop_gradient(tuple(jnp.broadcast_arrays(*(part[2] for part in parts))))
     identities = tuple(np.array(part[1], x.dtype) for part, x in zip(parts, arrays, strict=True))
     combine = lambda a, b: tuple(part[0](x, y) for part, x, y in zip(parts, a, b, strict=True))  # noqa: E731
-    return lax.reduce(arrays, identities, combine, (arrays[0].ndim - 1,))
+    return lax.reduce(arrays, identities, combine, range(arrays[0].ndim)[-axes:])
 
 
 def normalized(v: Inexact[Array, "*b m"]) -> tuple[Inexact[Array, "*b m"], Float[Array, "*b"]]:

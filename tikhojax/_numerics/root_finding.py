@@ -1,5 +1,6 @@
-"""The minimum of a convex function along a line, from its derivative alone, for a batch of lines."""
+"""Roots of monotone functions, for a batch of them in step: along a line, in log λ, and to the last bit."""
 
+import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -8,6 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from .._base.arrays import eps
 from .._base.batching import anywhere
 
 Number = Float[Array, "*s"]
@@ -54,3 +56,57 @@ def line_search(
     ends = jnp.array([[zero, -decrement], [zero + jnp.inf, decrement]])
     start = _Bracket(zero + 1, ends, wanted, jnp.zeros((), jnp.int32))
     return lax.while_loop(lambda state: anywhere(state.going), step, start).length
+
+
+class Secant(NamedTuple):
+    """The safeguarded secant method, for a gap that falls at a slope between −1 and 0.
+
+    The log of a fit's norm does so in log λ, and so does minus the log of its residual.
+    """
+
+    place: Number  # The last one tried.
+    gap: Number
+    slope: Number
+    slow: Mask  # Whether the gap has failed to halve.
+    low: Number  # The root lies between these two.
+    high: Number
+
+    @staticmethod
+    def start(like: Number) -> "Secant":
+        zero = jnp.zeros_like(like)
+        return Secant(zero, zero + jnp.inf, zero - 1, zero > 0, zero - jnp.inf, zero + jnp.inf)
+
+    def seen(self, place: Number, gap: Number) -> "Secant":
+        slope, rises = (gap - self.gap) / (place - self.place), gap > 0
+        slope = jnp.where(jnp.isfinite(slope), jnp.clip(slope, -1, -eps(gap)), -1)
+        bracket = jnp.where(rises, place, self.low), jnp.where(rises, self.high, place)
+        return Secant(place, gap, slope, ~(jnp.abs(gap) < jnp.abs(self.gap) / 2), *bracket)
+
+    @property
+    def distance(self) -> Number:
+        """From the last place to the root, as the secant has it."""
+        return -self.gap / self.slope
+
+    def ahead(self, down: Number | float, up: Number | float) -> Number:
+        """The place to try next, at most so far from the last. Where the secant fails, it bisects."""
+        secant = self.place + jnp.clip(self.distance, -down, up)
+        fails = self.slow | (secant <= self.low) | (secant >= self.high)
+        return jnp.where(fails & (self.high - self.low < jnp.inf), (self.low + self.high) / 2, secant)
+
+
+def least_where(holds: Callable[[Array], Array], like: Float[Array, "*s"]) -> Float[Array, "*s"]:
+    """The least number from 0 to ∞ at which a monotone condition holds, to the last bit.
+
+    Positive floats are in the order of their bit patterns, so halving those needs no bracket.
+    """
+    bits = jnp.finfo(like.dtype).bits
+    as_float = functools.partial(lax.bitcast_convert_type, new_dtype=like.dtype)
+
+    def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        middle = ends[0] + (ends[1] - ends[0]) // 2
+        below = holds(as_float(middle))
+        return jnp.where(below, ends[0], middle), jnp.where(below, middle, ends[1])
+
+    top = lax.bitcast_convert_type(jnp.full_like(like, jnp.inf), jnp.dtype(f"int{bits}"))
+    found = as_float(lax.fori_loop(0, bits - 1, halve, (jnp.zeros_like(top), top))[1])
+    return jnp.where(holds(jnp.zeros_like(like)), 0, found)

@@ -1,16 +1,21 @@
-"""Square roots of positive semidefinite matrices."""
+"""Square roots of positive semidefinite matrices, and their SVD, whatever the units of the columns."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact
 
 from .._base.arrays import all_finite, eps
+from .._base.batching import anywhere
 from .._base.derivatives import frozen, implicit, linear_solve, with_value
 from . import blocks, linalg
-from .linalg import adjoint, adjoint_times, matmul, safe_divide
+from .linalg import abs2, adjoint, adjoint_times, matmul, safe_divide
 
 _CUT = 8  # An eigenvalue under this many times eps·max is rounding error.
+_RANK_CUT = 10  # Times eps, with no factor n: that keeps NIST's Filip whole and drops a repeated column.
+_DOUBT = 100  # A rank is in doubt if a singular value that was kept lies within this factor of the cut.
 
 
 def inverse_root(K: Inexact[Array, "m m"]) -> tuple[Inexact[Array, "m m"], Inexact[Array, "m m"]]:
@@ -73,3 +78,64 @@ def accurate_root(
     root = jnp.sqrt(jnp.where(s <= _CUT * eps(s) * s[0], 0, s))
     R = matmul(root[:, None] * adjoint(U) * lengths, adjoint(V)) * sizes
     return R, safe_divide(adjoint_times(U, unit * moments), root)
+
+
+class Graded(NamedTuple):
+    """B = U diag(σ) Vᴴ. Beyond the rank, σ and the columns of U are zero."""
+
+    U: Inexact[Array, "n m"]
+    sigma: Float[Array, " m"]
+    V: Inexact[Array, "d m"]
+    angle: Float[Array, ""]  # By which the range is uncertain.
+    doubtful: Bool[Array, ""]
+
+    @property
+    def kept(self) -> Bool[Array, " m"]:
+        return self.sigma > 0
+
+    @property
+    def whitener(self) -> Inexact[Array, "d m"]:
+        """The matrix that B maps onto U."""
+        return self.V * safe_divide(1, self.sigma)
+
+
+def column_sizes(B: Inexact[Array, "n d"], mean: Inexact[Array, " d"] | float) -> Float[Array, " d"]:
+    """What each column's rounding errors are proportional to. Centring does not remove them."""
+    return jnp.sqrt(jnp.sum(abs2(B), 0) + jnp.abs(mean / 4) ** 2)
+
+
+def graded_svd(B: Inexact[Array, "n d"], sizes: Float[Array, " d"]) -> Graded:
+    """Decide the rank with every column at unit size, then factor what is left in the original units."""
+    n, d = B.shape
+    unit = B * safe_divide(1, sizes)
+    rotation, s, _ = linalg.svd(adjoint(linalg.qr(adjoint(unit))[1]) if d > n else unit)
+    cut = _RANK_CUT * eps(s) * jnp.maximum(s[0], max(1, (d / n) ** 0.5))
+    kept = s > cut
+    largest, least = linalg.reduce_together(
+        (lax.max, 0, sizes), (lax.min, jnp.inf, jnp.where(sizes > 0, sizes, jnp.inf))
+    )
+    smallest, steep = s[jnp.argmin(jnp.where(kept, s, jnp.inf))], largest * eps(s) ** 0.25 > least
+    smallest = jnp.where(kept[0], smallest, jnp.inf)
+
+    # The dropped rows are exactly zero, and stay so. With the large columns first, the reflections
+    # inside the SVD do not swamp the small ones.
+    order = jnp.argsort(-sizes)
+    reduced = matmul(adjoint(rotation * kept), B[:, order])
+    U, sigma, Vh = lax.cond(
+        anywhere(steep), lambda: linalg.svd(reduced, graded=True), lambda: linalg.svd(reduced)
+    )
+    kept &= sigma > 0
+    U, V = matmul(rotation, U * kept), adjoint(Vh)[jnp.argsort(order)]
+    return Graded(U, jnp.where(kept, sigma, 0), V, cut / smallest, smallest < _DOUBT * cut)
+
+
+def complete(
+    vectors: Inexact[Array, "m m"], kept: Bool[Array, " m"], absent: Inexact[Array, "m m"]
+) -> tuple[Inexact[Array, "m m"], Bool[Array, " m"]]:
+    """Fill the columns after the kept ones to an orthonormal basis: first the absent modes, then the null.
+
+    `absent` is the projector onto the absent modes. Returns the basis and which of its columns are absent.
+    """
+    vectors = vectors * kept
+    level, others = linalg.eigh(2 * matmul(vectors, adjoint(vectors)) + absent)
+    return jnp.where(kept, vectors, others), ~kept & (level > 0.5)

@@ -24,8 +24,7 @@ from .._numerics import linalg
 from .._numerics.linalg import inverse, matmul
 from ..losses import Loss
 from ..penalties import Penalty
-from .fitting import predictions
-from .scorer import Scorer, Sums
+from .scorer import Scorer, Sums, predictions
 
 # (each row's Hessian, λ) ↦ each row's response, and the condition number of the system that gave it.
 Response = Callable[[Blocks, Float[Array, ""]], tuple[Blocks, Float[Array, ""]]]

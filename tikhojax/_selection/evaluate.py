@@ -11,6 +11,7 @@ from .._base.jit import compiled
 from .._base.public import public, with_status
 from .._base.status import Status, poison
 from .._linear.plan import Method
+from .._model.checks import Options
 from ..criteria import Criterion
 from ..features import FeatureMap
 from ..kernels import Kernel
@@ -60,20 +61,8 @@ def evaluate(
     """
     if grid is None:
         raise TypeError("`grid` must be λ or a filter, got None. `select` can search without a grid.")
-    options: Any = dict(
-        kernel=kernel, features=features, penalty=penalty, prior_mean=prior_mean, loss=loss, method=method
-    )
-    scorer, candidates = make_scorer(
-        X,
-        y,
-        grid,
-        criterion,
-        per_target,
-        batch_size,
-        intercept=intercept,
-        sample_weight=sample_weight,
-        **options,
-    )
+    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, method)
+    scorer, candidates = make_scorer(X, y, grid, criterion, per_target, batch_size, options, loss)
     return with_status(*_evaluate(scorer, candidates, bool(per_target)))
 
 

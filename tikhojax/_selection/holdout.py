@@ -22,9 +22,8 @@ from .._numerics.operator import Operator
 from .._solvers.ridge import solve_ridge
 from ..filters import Filter, Tikhonov
 from . import fractions
-from .fitting import fit_path, predictions
 from .in_sample import Scored
-from .scorer import Scorer, Sums, over_grid
+from .scorer import Scorer, Sums, fit_path, over_grid, predictions
 
 
 class Split(eqx.Module):
@@ -71,13 +70,8 @@ def _by_fits(scorer: Scorer, split: Split, by_row: bool) -> Scored:
             f = Predictor.of(train.data, train.model).values(test.X, solution)
             f = f if test.offset is None else f + test.offset
         else:
-            fit = fit_path(
-                train,
-                split.filter._with(parameter if paired else parameter[:, 0]),
-                scorer.loss,
-                paired,
-                scorer.limit,
-            )
+            filter = split.filter._with(parameter if paired else parameter[:, 0])
+            fit = fit_path(train, filter, scorer.loss, paired, scorer.limit)
             f, status = predictions(fit, test.X), fit.status
         sums = scorer.summed(f, test.Y, split.weights, split.anchor, by_row)
         return sums, jnp.broadcast_to(status[:, None], parameter.shape)

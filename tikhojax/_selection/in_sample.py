@@ -1,4 +1,4 @@
-"""Scores that read the fit to all rows: from one spectrum, a factor or a fit for each entry, or Krylov runs."""
+"""Scores that read the fit to all rows: by one spectrum, a factor or fit for each entry, or Krylov runs."""
 
 from collections.abc import Callable
 from typing import Any
@@ -16,8 +16,7 @@ from .._linear.problem import Problem
 from .._numerics.linalg import inner, safe_divide
 from ..criteria import GCV, _Probe
 from ..filters import Filter
-from .fitting import predictions
-from .scorer import Scorer, over_grid
+from .scorer import Scorer, over_grid, predictions
 
 # (scorer, probe, some targets' rows of `Targets`) ↦ arrays whose first axis is those targets.
 Read = Callable[[Scorer, _Probe, Any], Any]

@@ -218,11 +218,8 @@ def _deleted_residuals(
         gains = factor.resolvent(lam)
         if not system.dual:
             shares = jnp.where(modes.orthonormal & (factor.kind != FREE), factor.mu * gains, gains)
-            M = (
-                identity
-                - system.intercept * root[:, :, None] * root[:, None]
-                - matmul(U * shares, adjoint(U))
-            )
+            constant = system.intercept * root[:, :, None] * root[:, None]
+            M = identity - constant - matmul(U * shares, adjoint(U))
             e = (jnp.sqrt(modes.weights) * modes.view(_tikhonov(lam)).residual)[:, rows]
             noise = 1 + factor.floor / (NOISE * eps(lam)) * jnp.max(gains)
         else:  # The modes are complete, so I − H is a sum with no cancellation, and a factor λ may go.

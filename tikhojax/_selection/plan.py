@@ -10,14 +10,15 @@ from jaxtyping import Array, Float
 
 from .._base import arrays
 from .._base.jit import parts
-from .._base.loop import round_up
 from .._linear.plan import Need, need_of
 from .._linear.problem import Problem
+from .._model.checks import Options
 from .._model.design import Dense
 from .._model.model import Model
 from .._model.streamed_design import Streamed
 from .._numerics.operator import is_operator, refusal
 from .._solvers.gather import gather
+from .._solvers.spectral import step_limit
 from .._solvers.spectrum import as_filter
 from ..criteria import GCV, LOO, ApproximateLOO, Criterion, Holdout, KFold, LCurve
 from ..filters import Filter, Tikhonov, _tikhonov
@@ -37,14 +38,16 @@ _OR_DELETION = {
 
 
 def make_scorer(
-    X: Any, y: Any, grid: Any, criterion: Any, per_target: Any, batch_size: Any, *, loss: Any, **options: Any
+    X: Any, y: Any, grid: Any, criterion: Any, per_target: Any, batch_size: Any, options: Options, loss: Any
 ) -> tuple[Scorer, Float[Array, "candidates groups"] | None]:
     """Check the arguments, and choose the way to score them. `grid` is None for a search."""
-    penalty, method, candidates = options["penalty"], options["method"], None
+    penalty, method, candidates = options.penalty, options.method, None
     if isinstance(penalty, Groups) and penalty.p.ndim == 2 and len(penalty.p):
         with jax.ensure_compile_time_eval():  # The route must suit the candidate with the most free features.
-            candidates, options["penalty"] = penalty.p, Groups(penalty.ids, jnp.min(penalty.p, 0))
-    given = grid if isinstance(grid, Filter) else _tikhonov(np.zeros(()))
+            loosest = Groups(penalty.ids, jnp.min(penalty.p, 0))
+        candidates, options = penalty.p, options._replace(penalty=loosest)
+    zero: Any = np.zeros(())
+    given = grid if isinstance(grid, Filter) else _tikhonov(zero)
 
     def need(model: Model) -> Need:
         if loss._quadratic:
@@ -54,18 +57,20 @@ def make_scorer(
             return found
         if not isinstance(given, Tikhonov):
             raise ValueError(
-                f"`grid` {type(grid).__name__} cannot be combined with `loss` {type(loss).__name__}: a filter "
-                "is for the squared loss. To stop early, score a path from `gradient_descent` on held-out rows."
+                f"`grid` {type(grid).__name__} cannot be combined with `loss` {type(loss).__name__}: a "
+                "filter is for the squared loss. To stop early, score a path from `gradient_descent` on "
+                "held-out rows."
             )
         return "modes"
 
-    problem = gather(X, y, need, loss=loss, **options)
+    problem = gather(X, y, need, options, loss)
     filter, data = as_filter(0.0 if grid is None else grid, problem.dtype), problem.data
     if filter._parameter.size == 0:
         raise ValueError(f"`grid` must have at least one entry, got shape {filter._parameter.shape}.")
     if arrays.as_flag(per_target, "per_target") and (data.one_target or loss._coupled):
         raise ValueError(
-            f"With `per_target`, `y` must have shape (n, t), of separate targets; got {np.shape(data.y)}."
+            f"With `per_target`, `y` must have shape (n, t), of separate targets; "
+            f"got {(len(data), *data.targets)}."
         )
     if batch_size is not None:
         batch_size = arrays.as_static_count(batch_size, "batch_size", least=1)
@@ -76,17 +81,9 @@ def make_scorer(
     if filter._parameter.size > 1 and problem.plan.spectral:  # Then every score is to come by one route.
         problem = problem.replace(plan=problem.plan._replace(single=None))
     scoring = _scoring(problem, filter, criterion, loss)
-    counted = filter._depends_on_y and not arrays.is_traced(steps := jax.tree.leaves(filter)[0])
-    limit = round_up(np.asarray(steps) + 1) if counted else None  # The L-curve looks one step on.
-    scorer = Scorer(
-        problem,
-        loss,
-        criterion,
-        filter,
-        scoring if loss._quadratic else scoring._replace(points=48),
-        batch_size,
-        limit,
-    )
+    scoring = scoring if loss._quadratic else scoring._replace(points=48)
+    limit = step_limit(filter, more=1)  # The L-curve looks one step on.
+    scorer = Scorer(problem, loss, criterion, filter, scoring, batch_size, limit)
     if criterion._holds_out:
         scorer.metric._check(loss, jnp.asarray(data.y))
     return scorer, candidates
@@ -112,11 +109,8 @@ def _scoring(problem: Problem, filter: Filter, criterion: Criterion, loss: Loss)
     if criterion._holds_out:
         problem.data.require_rows(name)
     if isinstance(criterion, KFold):
-        return Scoring(
-            _folding(problem, spectral and isinstance(filter, Tikhonov), criterion),
-            96,
-            check=kfold.folds_status,
-        )
+        folding = _folding(problem, spectral and isinstance(filter, Tikhonov), criterion)
+        return Scoring(folding, 96, check=kfold.folds_status)
     if _is_matrix_free(problem):
         if not criterion._by_products:
             raise refusal(name)

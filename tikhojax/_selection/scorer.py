@@ -12,16 +12,20 @@ from jaxtyping import Array, Float, Inexact, Int
 from .._base import arrays
 from .._base.batching import in_batches, in_chunks
 from .._base.derivatives import frozen
+from .._base.record import Record
 from .._base.status import Status, first, flag, worst
 from .._linear.problem import Problem
-from .._model.fit import Fit
+from .._model.fit import Fit, Predictor
 from .._numerics.linalg import safe_divide, safe_sqrt
-from ..filters import Filter
+from .._solvers.spectral import spectral_fit
+from .._solvers.tikhonov import tikhonov_fit
+from ..filters import Filter, Tikhonov
 from ..losses import Loss
 from ..metrics import _MeanLoss, _Metric
-from .fitting import fit_path
 
 Sums = tuple[Inexact[Array, "l t *units"], ...]  # The weight, and then each of the metric's terms.
+
+_TARGETS = 256  # So many targets, each with a filter of its own, are solved at once.
 
 
 class Scoring(NamedTuple):
@@ -37,7 +41,7 @@ class Scoring(NamedTuple):
     check: Callable[[Any], Int[Array, ""]] | None = None  # The status of the criterion's own data.
 
 
-class Scorer(eqx.Module):
+class Scorer(Record):
     problem: Problem
     loss: Loss
     criterion: Any  # A `Criterion`, of the kind that `scoring` serves.
@@ -45,9 +49,6 @@ class Scorer(eqx.Module):
     scoring: Scoring = eqx.field(static=True)
     batch_size: int | None = eqx.field(static=True)
     limit: int | None = eqx.field(static=True)  # A bound on a Krylov filter's steps.
-
-    def replace(self, **changes: Any) -> Self:
-        return dataclasses.replace(self, **changes)
 
     def cleaned(self) -> tuple[Self, Array]:
         """This scorer, cleaned and with a scalar in its filter, and the grid that was there."""
@@ -155,6 +156,33 @@ class Scorer(eqx.Module):
         pull = pull if per_target else jnp.mean(pull, 0, keepdims=True)
         share = units[0][0, 0] / totals[0][0, 0]
         return safe_sqrt(jnp.sum(safe_divide(pull**2, share), -1) / jnp.maximum(jnp.sum(share > 0) - 1, 1))
+
+
+def fit_path(problem: Problem, filter: Filter, loss: Loss, per_target: bool, limit: int | None) -> Fit:
+    """The fits along a filter's path. With `per_target`, its last axis pairs with the targets."""
+    if isinstance(filter, Tikhonov):
+        return tikhonov_fit(problem, filter.lam, loss, per_target)
+    if not per_target:
+        return spectral_fit(problem, filter, limit)
+
+    if problem.plan.spectral:
+        problem = problem.factored(filter, rows=True)  # That factor serves any y.
+    Y, prior_mean = problem.data.response, problem.model.prior_mean
+
+    def one(target: tuple[Array, Array]) -> Fit:
+        fit = spectral_fit(problem.fitting(target[0]), filter._with(target[1]), limit)
+        return dataclasses.replace(fit, _model=None)
+
+    each = in_batches(one, (Y, jnp.moveaxis(filter._parameter, -1, 0)), _TARGETS)
+    each = jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), each)
+    coef = each.coef if prior_mean is None else each.coef + jnp.atleast_2d(prior_mean).T
+    predictor = Predictor.of(problem.data, problem.model)
+    return dataclasses.replace(each, coef=coef, status=jnp.max(each.status, -1), _model=predictor)
+
+
+def predictions(fit: Fit, X: Array) -> Inexact[Array, "*path t k"]:
+    """f at the rows of X, in the solvers' layout."""
+    return fit.predict(X).reshape(*fit.shape, len(X), -1).mT
 
 
 def over_grid(

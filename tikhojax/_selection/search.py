@@ -39,9 +39,7 @@ def search_grid(scorer: Scorer) -> tuple[Scorer, Float[Array, " l"]]:
 
     if isinstance(scorer.criterion, QuasiOptimality):  # It falls to 0 on both sides of the spectrum.
         low, high = jnp.maximum(bottom, floor), top
-    elif (
-        scorer.loss._quadratic
-    ):  # With little noise the best λ lies far below μmin, and its bias still shows.
+    elif scorer.loss._quadratic:  # With little noise the best λ lies far below μmin.
         low, high = jnp.maximum(bottom * eps(top) ** 0.75, floor), top * _ABOVE
     else:
         low, high = _unit(scorer) * jnp.maximum(bottom / _ABOVE, floor), _unit(scorer) * top * _ABOVE
@@ -85,10 +83,8 @@ def _by_decades(scorer: Scorer) -> Float[Array, " l"]:
     if squared and not penalized and whole_basis(*problem.data.X.shape):  # No λ costs more than another.
         ends, count = most, 96
     else:
-        zero, best = (
-            jnp.zeros((), int),
-            jnp.full(1 if scorer.loss._coupled else len(problem.data.Y), jnp.inf, unit.dtype),
-        )
+        zero = jnp.zeros((), int)
+        best = jnp.full(1 if scorer.loss._coupled else len(problem.data.Y), jnp.inf, unit.dtype)
         start = zero, jnp.array([0, _SURE]), best, zero
         ends = lax.while_loop(lambda carry: carry[3] < 1 + penalized, step, start)[1]
         count = 48 if squared and not penalized else 24

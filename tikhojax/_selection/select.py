@@ -1,7 +1,7 @@
 """Choosing the parameter."""
 
 import dataclasses
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, get_args
 
 import equinox as eqx
 import jax
@@ -14,17 +14,18 @@ from .._base.jit import compiled
 from .._base.public import public, with_status
 from .._base.status import RETRY, Status, describe, flag, is_bad, poison, worst
 from .._linear.plan import Method
+from .._model.checks import Options
 from .._model.fit import Fit, Predictor
 from ..criteria import Criterion
 from ..features import FeatureMap
 from ..kernels import Kernel
 from ..losses import Loss, Squared
 from ..penalties import Penalty
-from . import rules
+from .curve import Curve, minima
 from .evaluate import with_candidate
 from .plan import make_scorer
 from .scorer import Scorer
-from .search import polish, search_grid
+from .search import search_grid
 
 Rule = Literal["min", "one_se", "smoothest"]
 
@@ -54,15 +55,8 @@ class Selection(eqx.Module):
     group_weights: Float[Array, "..."] | None = None
 
     def __repr__(self) -> str:
-        return describe(
-            self,
-            parameter=self.parameter,
-            score=self.score,
-            at_edge=self.at_edge,
-            n_minima=self.n_minima,
-            grid=self.grid,
-            fit=self.fit,
-        )
+        shown = "parameter", "score", "at_edge", "n_minima", "grid", "fit"
+        return describe(self, **{name: getattr(self, name) for name in shown})
 
 
 @public
@@ -108,20 +102,8 @@ def select(
         raise ValueError(
             "`grid=None` cannot be combined with `method='cholesky'`: the search reads the spectrum."
         )
-    options: Any = dict(
-        kernel=kernel, features=features, penalty=penalty, prior_mean=prior_mean, loss=loss, method=method
-    )
-    scorer, candidates = make_scorer(
-        X,
-        y,
-        grid,
-        criterion,
-        per_target,
-        batch_size,
-        intercept=intercept,
-        sample_weight=sample_weight,
-        **options,
-    )
+    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, method)
+    scorer, candidates = make_scorer(X, y, grid, criterion, per_target, batch_size, options, loss)
     return with_status(*_select(scorer, candidates, grid is None, rule, bool(per_target)))
 
 
@@ -169,14 +151,6 @@ def _select(
     return dataclasses.replace(best, fit=fit), status
 
 
-class _Choice(NamedTuple):
-    """For each target, or for all together."""
-
-    parameter: Array
-    statistic: Float[Array, " t"]
-    at_edge: Bool[Array, " t"]
-
-
 def _choose(scorer: Scorer, search: bool, rule: Rule, per_target: bool) -> tuple[Selection, Array]:
     scorer, grid = scorer.cleaned()
     scorer, grid = search_grid(scorer) if search else (scorer.prepared(grid.reshape(-1, 1)), grid)
@@ -185,11 +159,11 @@ def _choose(scorer: Scorer, search: bool, rule: Rule, per_target: bool) -> tuple
 
     filter = scorer.filter._with(frozen(grid).ravel())
     order = jnp.arange(grid.size) if search else jnp.lexsort((filter._strength(), filter._is_valid()))
-    curve = _Curve(
+    curve = Curve(
         scorer, grid.ravel()[order], *frozen((statistics[order], scores[order])), search, per_target
     )
-    minima = jax.vmap(rules.minima, 1)(curve.scores)
-    place = minima.smoothest if rule == "smoothest" else minima.least
+    found = jax.vmap(minima, 1)(curve.scores)
+    place = found.smoothest if rule == "smoothest" else found.least
     choice = curve.minimum(place)
     if rule == "one_se":
         choice = curve.within(choice, place, scorer.standard_error(choice.parameter[None], per_target))
@@ -211,63 +185,9 @@ def _choose(scorer: Scorer, search: bool, rule: Rule, per_target: bool) -> tuple
         fit, coef=parts[0], intercept=parts[1], norm=parts[2], status=worst(fit.status, reason)
     )
 
-    results = choice.parameter, score, choice.at_edge | scorer.criterion._is_doubtful(score), minima.number
+    results = choice.parameter, score, choice.at_edge | scorer.criterion._is_doubtful(score), found.number
     parameter, score, at_edge, count = results if per_target else (x[0] for x in results)
     scores = scores.reshape(grid.shape + scores.shape[1:] * per_target)
     selection = Selection(fit, parameter, score, grid, scores, at_edge, count)
     # A search passes over what it cannot score, but not over a route that was not trusted.
     return selection, worst(fit.status, jnp.max(flag(status == RETRY, RETRY) if search else status))
-
-
-class _Curve(NamedTuple):
-    """The scores of a grid, from the least regularized entry to the most."""
-
-    scorer: Scorer
-    grid: Array
-    statistics: Float[Array, "l t"]
-    scores: Float[Array, "l t"]
-    search: bool
-    per_target: bool
-
-    def take(self, values: Array, place: Int[Array, " t"]) -> Array:
-        return jnp.take_along_axis(values, place[None], 0)[0]
-
-    def minimum(self, place: Int[Array, " t"]) -> _Choice:
-        """The minimum at this place, polished if this is a search."""
-        at_edge, level = jax.vmap(rules.at_edge, (1, 0))(self.scores, place), self.scorer.criterion._level
-        choice = _Choice(self.grid[place], self.take(self.statistics, place), at_edge)
-        if level is None:
-            return self._polished(choice, self.grid[jnp.maximum(place - 1, 0)], place, None)
-        return self._polished(choice, choice.parameter, place, jnp.full(1, level, self.scores.dtype))
-
-    def within(self, least: _Choice, place: Int[Array, " t"], margin: Float[Array, " t"]) -> _Choice:
-        """The most regularized parameter whose score is within `margin` of the least."""
-        level = least.statistic + margin
-        near = jnp.maximum(
-            jax.vmap(rules.last, 1)((self.scores <= level) | (jnp.arange(len(self.grid))[:, None] == place)),
-            place,
-        )
-        open_ended = ~jnp.isfinite(
-            self.take(jnp.pad(self.scores, ((0, 1), (0, 0)), constant_values=jnp.nan), near + 1)
-        )
-        choice = _Choice(self.grid[near], self.take(self.statistics, near), open_ended)
-        choice = self._polished(
-            choice, jnp.where(near == place, least.parameter, choice.parameter), near, level
-        )
-        return choice._replace(at_edge=open_ended | least.at_edge)
-
-    def _polished(self, choice: _Choice, low: Array, place: Array, level: Array | None) -> _Choice:
-        if not self.search or self.scorer.stepwise:
-            return choice
-        # At an edge the stretch shrinks to a point, where the score is known to exist.
-        high = self.grid[jnp.minimum(place + 1, len(self.grid) - 1)]
-        low, high = (jnp.where(choice.at_edge, choice.parameter, end) for end in (low, high))
-        parameter, statistic = polish(
-            lambda lam: self.scorer.scores(lam, self.per_target)[0], low, high, level
-        )
-        found = ~choice.at_edge & jnp.isfinite(statistic)
-        return _Choice(
-            jnp.where(found, parameter, choice.parameter),
-            jnp.where(found, statistic, choice.statistic),
-            choice.at_edge,
-        )

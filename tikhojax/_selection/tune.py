@@ -15,7 +15,7 @@ from .._base.closure import Closure
 from .._base.derivatives import no_derivative
 from .._base.jit import compiled
 from .._base.status import Status, describe, flag, is_bad, poison, report, worst
-from .optimize import optimize
+from .._numerics.optimize import optimize
 
 
 class Tuned(eqx.Module):
@@ -101,15 +101,8 @@ def tune(
         return arrays.as_scalar(value, "objective(params)", arrays.precision(value=value))
 
     tol = None if tol is None else arrays.as_scalar(tol, "tol")
-    tuned = _tune(
-        Closure(scalar, start),
-        start,
-        tol,
-        logged,
-        optimizer,
-        max_steps,
-        _Bar(max_steps) if progress else None,
-    )
+    bar = _Bar(max_steps) if progress else None
+    tuned = _tune(Closure(scalar, start), start, tol, logged, optimizer, max_steps, bar)
     report(tuned.status, "tune", _ADVICE)
     return dataclasses.replace(tuned, params=eqx.combine(tuned.params, fixed))
 
@@ -147,15 +140,8 @@ def _tune(
         )
 
     origin = each(jnp.log, start)
-    run = optimize(
-        lambda x: objective(each(jnp.exp, x)),
-        origin,
-        structure.unflatten(logged),
-        optimizer,
-        max_steps,
-        tol,
-        show,
-    )
+    in_logs = lambda x: objective(each(jnp.exp, x))  # noqa: E731
+    run = optimize(in_logs, origin, structure.unflatten(logged), optimizer, max_steps, tol, show)
     trouble = jnp.where(
         run.walled, flag(~run.converged, Status.UNRESOLVED), flag(~run.converged, Status.NOT_CONVERGED)
     )

@@ -16,6 +16,7 @@ from .._base.stop import Stop
 from .._convex.search import search, vanishing
 from .._convex.task import Task, by_target
 from .._linear.problem import Problem
+from .._model.checks import Options
 from .._model.fit import Fit, Solution
 from .._numerics.linalg import inner, safe_sqrt
 from ..features import FeatureMap
@@ -61,15 +62,13 @@ def ivanov(
     [[0.6 0.8]
      [3.  4. ]] [2. 0.]
     """
-    options: Any = dict(kernel=kernel, features=features, penalty=penalty, prior_mean=prior_mean, loss=loss)
+    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean)
     need = "search" if getattr(loss, "_quadratic", False) else "modes"
-    problem = gather(X, y, need, intercept=intercept, sample_weight=sample_weight, **options)
+    problem = gather(X, y, need, options, loss)
     radius, stop = arrays.as_real(radius, "radius", problem.dtype), Stop.of(tol, max_steps, problem.dtype)
-    return (
-        _ridge_within(problem, radius, "radius")
-        if loss._quadratic
-        else _any_loss(problem.replace(stop=stop), radius, loss)
-    )
+    if loss._quadratic:
+        return _ridge_within(problem, radius, "radius")
+    return _any_loss(problem.replace(stop=stop), radius, loss)
 
 
 @public
@@ -99,8 +98,8 @@ def morozov(
     >>> print(fit.coef.round(3), round(float(fit.lam), 3))
     [1.5] 0.333
     """
-    options: Any = dict(kernel=kernel, features=features, penalty=penalty, prior_mean=prior_mean)
-    problem = gather(X, y, "search", intercept=intercept, sample_weight=sample_weight, **options)
+    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean)
+    problem = gather(X, y, "search", options)
     return _ridge_within(problem, arrays.as_real(noise, "noise", problem.dtype), "noise")
 
 

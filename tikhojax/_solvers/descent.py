@@ -15,15 +15,16 @@ from .._base.derivatives import frozen, with_value
 from .._base.loop import Stepper, Steps, choose, iterate
 from .._base.public import public
 from .._base.status import Status, flag, worst
+from .._convex.quadratic import EigenRisk, GramRisk
 from .._convex.risk import Point, Pointwise, Risk, zeros_like
 from .._convex.top import DENSE
+from .._model.checks import Options
 from .._model.fit import Fit
 from .._numerics.linalg import safe_divide, safe_sqrt
 from ..features import FeatureMap
 from ..kernels import Kernel
 from ..losses import Loss, Squared
 from .iteration import Iteration, Trail, each, fit_iterates
-from .quadratic import EigenRisk, GramRisk
 
 Projection = Callable[[Array, Array], Array]
 
@@ -156,12 +157,12 @@ class _GradientDescent(Iteration):
         )
 
         # With the squared loss, one factorization makes every step cheap. It pays if the steps are many.
-        space, n = risk.space, len(risk.space.weights)
-        if not (risk.loss._quadratic and space.held):
+        design, n = risk.design, len(risk.design.weights)
+        if not (risk.loss._quadratic and design.held):
             return descend(risk)
-        if not space.dual and space.size <= min(n, max(DENSE, 8 * steps.limit), _WIDEST):
+        if not design.dual and design.size <= min(n, max(DENSE, 8 * steps.limit), _WIDEST):
             return descend(GramRisk.of(risk, rotate=self.projection is None))
-        if self.from_zero and self.projection is None and n <= min(space.size, 4 * steps.limit, _WIDEST):
+        if self.from_zero and self.projection is None and n <= min(design.size, 4 * steps.limit, _WIDEST):
             return with_value(descend(risk), descend(EigenRisk.of(frozen(risk))))
         return descend(risk)
 
@@ -239,7 +240,7 @@ def gradient_descent(
 ) -> Fit:
     """w ← w − σ∇F(w), with F(w) = (1/n) Σ ℓ(f(xᵢ), yᵢ) + λ‖w‖². Returns iterate number `steps`.
 
-    With a kernel the gradient is taken in the kernel's space: α ← α − σ(ℓ′/n + 2λα).
+    With a kernel the gradient is taken in the kernel's design: α ← α − σ(ℓ′/n + 2λα).
 
     Args:
         lam: λ, or an array of them. Each has one trajectory.
@@ -256,17 +257,9 @@ def gradient_descent(
      [1.  0.5]
      [1.  2. ]]
     """
-    return fit_iterates(
-        _GradientDescent(loss, step_size, momentum, None, init),
-        *(X, y, lam, steps),
-        loss=loss,
-        init=init,
-        intercept=intercept,
-        sample_weight=sample_weight,
-        kernel=kernel,
-        features=features,
-        prior_mean=prior_mean,
-    )
+    options = Options(intercept, sample_weight, kernel, features, prior_mean=prior_mean)
+    method = _GradientDescent(loss, step_size, momentum, None, init)
+    return fit_iterates(method, X, y, lam, steps, options, loss, init)
 
 
 @public
@@ -306,15 +299,6 @@ def projected_gradient_descent(
         raise TypeError(f"`projection` must be a function of (w, radius), got {type(projection).__name__}.")
     if projection is not None and kernel is not None:
         raise ValueError("`kernel` and `projection` cannot be combined: `projection` is for linear models.")
-    return fit_iterates(
-        _GradientDescent(loss, step_size, momentum, projection, init),
-        *(X, y, lam, steps),
-        radius=arrays.numbers(radius, "radius"),
-        loss=loss,
-        init=init,
-        intercept=intercept,
-        sample_weight=sample_weight,
-        kernel=kernel,
-        features=features,
-        prior_mean=prior_mean,
-    )
+    options = Options(intercept, sample_weight, kernel, features, prior_mean=prior_mean)
+    method = _GradientDescent(loss, step_size, momentum, projection, init)
+    return fit_iterates(method, X, y, lam, steps, options, loss, init, arrays.numbers(radius, "radius"))

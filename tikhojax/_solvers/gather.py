@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from .._base import arrays
-from .._linear.plan import Method, Need
+from .._linear.plan import Need
 from .._linear.problem import Problem
-from .._model.checks import prepare, with_prior_mean, with_targets
+from .._model.checks import Options, prepare, with_prior_mean, with_targets
 from .._model.model import Model
 from .._model.stand_in import stand_in
 from .._model.summary import Summary
@@ -15,39 +15,32 @@ from .spectrum import Spectrum
 
 
 def gather(
-    X: Any,
-    y: Any,
-    need: Need | Callable[[Model], Need],
-    *,
-    loss: Loss = Squared(),
-    method: Method = "auto",
-    prior_mean: Any = None,
-    **options: Any,
+    X: Any, y: Any, need: Need | Callable[[Model], Need], options: Options, loss: Loss = Squared()
 ) -> Problem:
     """Check the arguments, and plan for what the solver needs, which may depend on the model."""
     arrays.require(loss, Loss, "loss", "tj.losses.Logistic()")
     factor, gigabytes = None, 0.0
     if isinstance(X, Summary):
-        data, model = stand_in(X, y, **options)
+        data, model = stand_in(X, y, options)
     elif isinstance(X, Spectrum):
         if X.status.ndim:
             raise ValueError(
                 f"This Spectrum holds {X.status.shape} problems. Pass it through jax.vmap again."
             )
-        for name, value in (options | {"method": None if method == "auto" else method}).items():
-            if value is not None and value is not False:
+        for name, value in options._replace(prior_mean=None)._asdict().items():
+            if value is not None and value is not False and (name != "method" or value != "auto"):
                 raise ValueError(
                     f"`{name}` cannot be combined with a Spectrum as `X`: give it to `decompose`."
                 )
         data, model, factor, gigabytes = with_targets(X._data, y), X._model, X._factor, X._gigabytes
     else:
-        data, model = prepare(X, y, **options)
+        data, model = prepare(X, y, options)
         data = with_targets(data, y)
     assert data.y is not None
-    outputs = data.y.shape[1:] if loss._outputs is None else (loss._outputs,)
-    model = with_prior_mean(model, prior_mean, outputs, data.dtype)
+    outputs = data.targets if loss._outputs is None else (loss._outputs,)
+    model = with_prior_mean(model, options.prior_mean, outputs, data.dtype)
     loss._check(data.y, data.X, model.prior_mean, model.penalty)
     if not loss._quadratic:
         data.require_rows(f"`loss` {type(loss).__name__}")
-    problem = Problem.of(data, model, method, need(model) if callable(need) else need, gigabytes)
+    problem = Problem.of(data, model, options.method, need(model) if callable(need) else need, gigabytes)
     return problem.replace(factor=factor) if problem.plan.spectral else problem

@@ -22,10 +22,11 @@ from .._base.loop import Steps
 from .._base.status import Status, flag, worst
 from .._convex.risk import Point, Pointwise, Risk
 from .._linear.problem import Problem
+from .._model.checks import Options
 from .._model.design import Design, out_of_range, range_status
 from .._model.fit import Fit, Solution
 from .._numerics.linalg import safe_sqrt
-from ..losses import Loss
+from ..losses import Loss, Squared
 from .gather import gather
 
 _ENTRIES = 2**16  # The predictions of this many rows are held at once, for each λ.
@@ -67,7 +68,7 @@ class Iteration(eqx.Module):
     def check_size(self, problem: Problem, steps: Steps, shape: tuple[int, int]) -> None:
         """Raise if the memory needed for (targets, classes) is out of reach."""
 
-    def width(self, space: Design, classes: int) -> int | None:
+    def width(self, design: Design, classes: int) -> int | None:
         """How many λ may run side by side, if memory limits that."""
         return None
 
@@ -78,14 +79,13 @@ def fit_iterates(
     y: Any,
     lam: Any,
     steps: Steps,
-    *,
-    loss: Loss,
-    init: Any,
+    options: Options,
+    loss: Loss = Squared(),
+    init: Any = None,
     radius: Any = None,
-    **options: Any,
 ) -> Fit:
     """Check the arguments and run."""
-    problem = gather(X, y, "products", loss=loss, **options)
+    problem = gather(X, y, "products", options, loss)
     if problem.model.penalty is not None:
         raise ValueError("The iterations take no `penalty`, and this `X` was made with one. Use `tikhonov`.")
     dtype = problem.dtype
@@ -114,11 +114,11 @@ def run_iteration(
     steps: Steps,
 ) -> Fit:
     """`fit_iterates`, on a cleaned problem."""
-    data, space = problem.data, problem.design()
+    data, design = problem.data, problem.design()
     labels = data.Y
     Y = loss._encode(labels)
     one_target = data.one_target and not loss._coupled
-    origin = _origin(problem, space, Y, init, one_target)
+    origin = _origin(problem, design, Y, init, one_target)
     offset = None if data.offset is None else jnp.broadcast_to(data.offset, Y.shape)
     Y = Y.astype(origin.dtype)
     classes = len(Y) if loss._coupled else 1
@@ -126,7 +126,7 @@ def run_iteration(
     flat = Steps(steps.counts.ravel(), steps.limit)
 
     def one(lam: Array, radius: Array | None, Y: Array, offset: Array | None, w: Array) -> tuple:
-        risk = Pointwise.of(space, loss, Y, offset)
+        risk = Pointwise.of(design, loss, Y, offset)
         start = Point(w, jnp.zeros((classes, len(risk.free)), w.dtype))
         # λ = ∞ runs as a number that dwarfs all else, and what is then left of w is dropped.
         infinite = lam == jnp.inf
@@ -147,7 +147,7 @@ def run_iteration(
     grid = radii + lam.shape
     knobs = (lam, None if radius is None else arrays.pad_axes(radius, len(grid)))
     knobs = jax.tree.map(lambda x: jnp.broadcast_to(x, grid).ravel(), knobs)
-    results = in_batches(each_target, knobs, method.width(space, classes) or math.prod(grid))
+    results = in_batches(each_target, knobs, method.width(design, classes) or math.prod(grid))
 
     def to_path(x: Array) -> Array:
         """From (grid, steps, ...) to the path's axes. The first argument's lead, then come the steps."""
@@ -166,11 +166,11 @@ def run_iteration(
         flag(to_path(invalid), Status.BAD_PARAMETER),
         method.status(),
         loss._status(labels, data.weights > 0),
-        problem.model.status(data, range_status(space.magnitude())),
+        problem.model.status(data, range_status(design.magnitude())),
         flag(~arrays.all_finite(origin), Status.BAD_DATA),
         flag(jnp.any(out_of_range(size)), Status.OUT_OF_RANGE),
     )
-    intercept, slope = space.free.line(b)
+    intercept, slope = design.free.line(b)
     if loss._coupled:
         intercept = intercept - jnp.mean(intercept, -1, keepdims=True)
     if one_target or loss._coupled:
@@ -183,15 +183,15 @@ def run_iteration(
     )
 
 
-def _origin(problem: Problem, space: Design, Y: Array, init: Array | None, one_target: bool) -> Array:
+def _origin(problem: Problem, design: Design, Y: Array, init: Array | None, one_target: bool) -> Array:
     """Where each target's w starts, measured from the prior mean."""
-    shape = (len(Y), space.size)
+    shape = (len(Y), design.size)
     given = [x for x in (Y, init, problem.model.prior_mean) if x is not None]
-    dtype = jnp.result_type(*given, jax.eval_shape(space.adjoint, Y))
+    dtype = jnp.result_type(*given, jax.eval_shape(design.adjoint, Y))
     if init is None:
         return jnp.zeros(shape, dtype)
     if init.shape not in [shape[1:]] + ([] if one_target else [shape[::-1]]):
         wanted = shape[1:] if one_target else f"{shape[1:]} or {shape[::-1]}"
         raise ValueError(f"`init` must have shape {wanted}, as one fit's `coef` has; got {init.shape}.")
-    w = space.admit(init.T) if problem.model.prior_mean is None else init.T - problem.model.prior_mean
+    w = design.admit(init.T) if problem.model.prior_mean is None else init.T - problem.model.prior_mean
     return jnp.broadcast_to(w, shape).astype(dtype)

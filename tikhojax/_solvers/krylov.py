@@ -15,6 +15,7 @@ from .._base.status import worst
 from .._convex.risk import Point, Pointwise
 from .._linear.factor import ACTIVE
 from .._linear.problem import Problem
+from .._model.checks import Options
 from .._model.fit import Fit
 from .._numerics.krylov import GolubKahan, Lanczos, krylov, krylov_gains
 from ..features import FeatureMap
@@ -29,7 +30,7 @@ class KrylovIteration(Iteration):
     reorthogonalize: bool = eqx.field(static=True)
 
     def run(self, risk: Pointwise, start: Point, steps: Steps, lam: Array, radius: Array | None) -> Trail:
-        A, y = risk.space, risk.Y[0]
+        A, y = risk.design, risk.Y[0]
         process = Lanczos(A, y, A.free) if A.dual else GolubKahan(A, y, A.held)
         w, objective, status = krylov(process, lam, steps, self.minimal, self.reorthogonalize)
         trail = Trail.of(risk, Point(w[:, None], jnp.zeros((len(w), *start.b.shape), w.dtype)), status)
@@ -66,13 +67,8 @@ def krylov_fit(problem: Problem, filter: _Krylov, limit: int | None) -> Fit:
     problem = problem.factored(_tikhonov(zero), rows=True)
     system, factor = no_derivative(what, problem.system), problem.factor
     active = factor.kind == ACTIVE
-    gains, status = krylov_gains(
-        filter.steps,
-        filter._minimal,
-        active * factor.mu,
-        active * system.modes(factor, Y).picard,
-        kernel=False,
-    )
+    mu, sizes = active * factor.mu, active * system.modes(factor, Y).picard
+    gains, status = krylov_gains(filter.steps, filter._minimal, mu, sizes, kernel=False)
     status = worst(status, problem.status())
     return problem.fit(
         system.filtered(factor, Y, factor.by_kind(gains)), jnp.zeros_like(status, zero.dtype), status
@@ -112,17 +108,9 @@ def conjugate_gradient(
      [1.    2.   ]
      [1.    2.   ]]
     """
-    return fit_iterates(
-        KrylovIteration(False, as_flag(reorthogonalize, "reorthogonalize")),
-        *(X, y, lam, steps),
-        loss=Squared(),
-        init=None,
-        intercept=intercept,
-        sample_weight=sample_weight,
-        kernel=kernel,
-        features=features,
-        prior_mean=prior_mean,
-    )
+    options = Options(intercept, sample_weight, kernel, features, prior_mean=prior_mean)
+    method = KrylovIteration(False, as_flag(reorthogonalize, "reorthogonalize"))
+    return fit_iterates(method, X, y, lam, steps, options)
 
 
 @public
@@ -150,14 +138,6 @@ def minimal_residual(
     [[1.046 0.523]
      [1.    2.   ]]
     """
-    return fit_iterates(
-        KrylovIteration(True, as_flag(reorthogonalize, "reorthogonalize")),
-        *(X, y, lam, steps),
-        loss=Squared(),
-        init=None,
-        intercept=intercept,
-        sample_weight=sample_weight,
-        kernel=kernel,
-        features=features,
-        prior_mean=prior_mean,
-    )
+    options = Options(intercept, sample_weight, kernel, features, prior_mean=prior_mean)
+    method = KrylovIteration(True, as_flag(reorthogonalize, "reorthogonalize"))
+    return fit_iterates(method, X, y, lam, steps, options)

@@ -16,6 +16,7 @@ from .._base.status import Status, flag
 from .._convex.newton_step import model_minimum, row_gram_if_smaller
 from .._convex.risk import Point, Pointwise, zeros_like
 from .._linear.problem import Problem
+from .._model.checks import Options
 from .._model.design import Design
 from .._model.fit import Fit
 from .._numerics.linalg import inner, safe_divide
@@ -110,20 +111,22 @@ class _NewtonsMethod(Iteration):
         centred, origin = risk.centred(start)
         f = risk.predict(zeros_like(start))
         steepest = _greatest(risk, jnp.abs(risk.loss._slope(f, risk.Y)))
-        K = row_gram_if_smaller(centred.space)
+        K = row_gram_if_smaller(centred.design)
         stepper = _Newton(centred, K, origin, lam, jnp.abs(risk.at(f)), steepest)
         x, status = iterate(stepper, steps)
         trail = Trail.of(centred, x, status)
-        return trail._replace(x=Point(x.w, x.b - risk.shift(centred.space, x.w))) if len(risk.free) else trail
+        return (
+            trail._replace(x=Point(x.w, x.b - risk.shift(centred.design, x.w))) if len(risk.free) else trail
+        )
 
     def check_size(self, problem: Problem, steps: Steps, shape: tuple[int, int]) -> None:
         if problem.plan.design.held:
             side = min(len(problem.data), problem.model.size(problem.data))
             problem.plan.check_size(shape[1] * side, problem.data.X.dtype)
 
-    def width(self, space: Design, classes: int) -> int | None:
-        side = classes * min(space.size, len(space.weights))
-        return max(_ENTRIES // side**2, 1) if space.held else None
+    def width(self, design: Design, classes: int) -> int | None:
+        side = classes * min(design.size, len(design.weights))
+        return max(_ENTRIES // side**2, 1) if design.held else None
 
 
 @public
@@ -153,14 +156,5 @@ def newton(
     [0.    1.    1.099]
     """
     require_smooth(loss)
-    return fit_iterates(
-        _NewtonsMethod(),
-        *(X, y, lam, steps),
-        loss=loss,
-        init=init,
-        intercept=intercept,
-        sample_weight=sample_weight,
-        kernel=kernel,
-        features=features,
-        prior_mean=prior_mean,
-    )
+    options = Options(intercept, sample_weight, kernel, features, prior_mean=prior_mean)
+    return fit_iterates(_NewtonsMethod(), X, y, lam, steps, options, loss, init)

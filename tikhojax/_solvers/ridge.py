@@ -13,14 +13,15 @@ from .._base.public import public
 from .._base.status import worst
 from .._base.stop import Stop
 from .._linear.plan import Method
-from .._linear.posterior import posterior
 from .._linear.problem import Problem
+from .._model.checks import Options
 from .._model.fit import Fit, Solution
 from ..features import FeatureMap
 from ..filters import _tikhonov
 from ..kernels import Kernel
 from ..penalties import Penalty
 from .gather import gather
+from .posterior import posterior
 
 
 @public
@@ -67,10 +68,8 @@ def ridge(
     [[0.5  0.5 ]
      [0.25 0.25]]
     """
-    options: Any = dict(
-        kernel=kernel, features=features, penalty=penalty, prior_mean=prior_mean, method=method
-    )
-    problem = gather(X, y, "ridge", intercept=intercept, sample_weight=sample_weight, **options)
+    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, method)
+    problem = gather(X, y, "ridge", options)
     y = problem.data.y
     lam = arrays.as_real(lam, "lam", problem.dtype)
     if arrays.as_flag(per_target, "per_target") and y.ndim == 2 and lam.shape[-1:] != y.shape[1:]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
-from .._base.arrays import eps
+from .._base.arrays import eps, pad_axes
 from .._base.batching import anywhere
 from .._base.derivatives import directional, frozen, implicit, with_value
 from .._base.status import Status, flag, poison, worst
@@ -18,6 +18,7 @@ from .._linear.factor import ACTIVE
 from .._linear.problem import Problem
 from .._model.fit import Solution
 from .._numerics.linalg import abs2, inner, safe_divide, safe_sqrt
+from .._numerics.root_finding import Secant, least_where
 
 Kind = Literal["radius", "noise"]
 
@@ -70,42 +71,22 @@ class Secular(NamedTuple):
         """The least λ at which the norm is within `radius`."""
         moments = self.sizes * jnp.sqrt(self.mu)
         moments = jnp.where(moments > 0, moments / radius[..., None], 0)
-        return _first(
+        return least_where(
             lambda lam: ~(jnp.sum(safe_divide(moments, self.mu + lam[..., None]) ** 2, -1) > 1), radius
         )
 
     def for_noise(self, noise: Float[Array, "*path t"]) -> Float[Array, "*path t"]:
         """The greatest λ at which the residual is within `noise`, or 0 if there is none."""
-        sizes, room = (
-            safe_divide(self.sizes, noise[..., None]),
-            1 - jnp.sign(self.rest) * safe_divide(self.rest, noise) ** 2,
-        )
+        sizes = safe_divide(self.sizes, noise[..., None])
+        room = 1 - jnp.sign(self.rest) * safe_divide(self.rest, noise) ** 2
 
         def beyond(lam: Array) -> Array:
             return jnp.sum((sizes / (1 + self.mu / lam[..., None])) ** 2, -1) > room
 
         slack = self.rest * jnp.abs(self.rest) + inner(self.sizes, self.sizes) <= noise**2
         return jnp.where(
-            slack, jnp.inf, jnp.where(jnp.maximum(self.rest, 0) < noise, _first(beyond, noise), 0)
+            slack, jnp.inf, jnp.where(jnp.maximum(self.rest, 0) < noise, least_where(beyond, noise), 0)
         )
-
-
-def _first(holds: Callable[[Array], Array], like: Float[Array, "*s"]) -> Float[Array, "*s"]:
-    """The least number from 0 to ∞ at which a monotone condition holds, to the last bit.
-
-    Positive floats are in the order of their bit patterns, so halving those needs no bracket.
-    """
-    bits = jnp.finfo(like.dtype).bits
-    as_float = functools.partial(lax.bitcast_convert_type, new_dtype=like.dtype)
-
-    def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
-        middle = ends[0] + (ends[1] - ends[0]) // 2
-        below = holds(as_float(middle))
-        return jnp.where(below, ends[0], middle), jnp.where(below, middle, ends[1])
-
-    top = lax.bitcast_convert_type(jnp.full_like(like, jnp.inf), jnp.dtype(f"int{bits}"))
-    found = as_float(lax.fori_loop(0, bits - 1, halve, (jnp.zeros_like(top), top))[1])
-    return jnp.where(holds(jnp.zeros_like(like)), 0, found)
 
 
 def matched(
@@ -145,14 +126,10 @@ _DECADE = math.log(10)
 
 
 class _Search(NamedTuple):
-    """For each bound and target. A place is log(λ/unit), and its gap is positive if λ is too small."""
+    """For each bound and target. A place is log(λ/top), and its gap is positive if λ is too small."""
 
     next: Float[Array, "*s"]
-    place: Float[Array, "*s"]
-    gap: Float[Array, "*s"]
-    slope: Float[Array, "*s"]
-    low: Float[Array, "*s"]
-    high: Float[Array, "*s"]
+    secant: Secant
     w: Inexact[Array, "*s d"]
     status: Int[Array, "*s"]
     active: Bool[Array, "*s"]
@@ -171,36 +148,26 @@ def secant_root(problem: Problem, bound: Array, kind: Kind) -> tuple[Array, Arra
         k, old = carry
         place = jnp.where(old.active, old.next, 0)
         solution, status = problem.system.ridge(factor, Y, factor.top * jnp.exp(place))
-        w = solution.coef
         ratio = jnp.log(size_of(problem, solution, kind) / bound)
         gap = jnp.where(jnp.isnan(ratio), -jnp.inf, ratio) * (1 if kind == "radius" else -1)
-        low, high = jnp.where(gap > 0, place, old.low), jnp.where(gap > 0, old.high, place)
-
-        stride, slope = jnp.abs(place - old.place), (gap - old.gap) / (place - old.place)
-        secant = place - gap / jnp.where(k == 0, -1, slope)
+        secant = old.secant.seen(place, gap)
         # Below the spectrum the curve flattens tenfold a decade, and runs get no dearer.
-        hurry = (k > 0) & (~(jnp.abs(5 * slope) > jnp.abs(old.slope)) | (place > 0))
-        reach = jnp.where(hurry, jnp.maximum(2 * stride, _DECADE), _DECADE)
-        least = jnp.where(jnp.isinf(low), place - reach, low)
-        most = jnp.where(jnp.isinf(high), place + reach, high)
-        fallback = jnp.where(jnp.isinf(low), least, jnp.where(jnp.isinf(high), most, (low + high) / 2))
-        ahead = jnp.clip(jnp.where((secant > least) & (secant < most), secant, fallback), lowest, highest)
+        hurry = (k > 0) & ((5 * secant.slope > old.secant.slope) | (secant.slope >= -e) | (place > 0))
+        reach = jnp.maximum(2 * jnp.abs(place - old.secant.place) * (hurry | jnp.isinf(gap)), _DECADE)
+        ahead = jnp.clip(secant.ahead(reach, reach), lowest, highest)
 
-        found = (jnp.abs(gap) <= 4 * e) | ((k > 0) & (jnp.abs(ahead - place) <= close))
-        stuck = (status != Status.OK) & jnp.isinf(low)
-        new = _Search(ahead, place, gap, slope, low, high, w, status, ~(found | stuck))
-        pairs = zip(new, old, strict=True)
-        return k + 1, _Search(
-            *(jnp.where(old.active[..., None] if a is w else old.active, a, b) for a, b in pairs)
+        near = jnp.minimum(jnp.abs(ahead - place), jnp.abs(secant.distance)) <= close
+        stuck = (status != Status.OK) & jnp.isinf(secant.low)
+        new = _Search(
+            ahead, secant, solution.coef, status, ~((jnp.abs(gap) <= 4 * e) | (k > 0) & near | stuck)
         )
+        return k + 1, jax.tree.map(lambda a, b: jnp.where(pad_axes(old.active, a.ndim), a, b), new, old)
 
     zero, w = jnp.zeros_like(bound), jnp.zeros((*bound.shape, problem.model.width), Y.dtype)
-    start = _Search(
-        zero, zero, zero, zero, zero - jnp.inf, zero + jnp.inf, w, flag(zero > 0, Status.OK), bound >= 0
-    )
+    start = _Search(zero, Secant.start(zero), w, flag(zero > 0, Status.OK), bound >= 0)
     unfinished = lambda carry: (carry[0] < _RUNS) & anywhere(carry[1].active)  # noqa: E731
     _, end = lax.while_loop(unfinished, step, (jnp.int32(0), start))
 
-    lam = jnp.where(end.place <= lowest, 0, factor.top * jnp.exp(end.place))
-    lam = jnp.where(end.place >= highest, jnp.inf, lam)
+    place = end.secant.place
+    lam = jnp.where(place <= lowest, 0, jnp.where(place >= highest, jnp.inf, factor.top * jnp.exp(place)))
     return lam, end.w, worst(end.status, flag(end.active, Status.NOT_CONVERGED))

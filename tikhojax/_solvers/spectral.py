@@ -4,6 +4,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array
 
 from .._base import arrays
@@ -17,6 +18,7 @@ from .._linear.factor import Spectral
 from .._linear.plan import Method, need_of
 from .._linear.problem import Problem
 from .._linear.system import System
+from .._model.checks import Options
 from .._model.fit import Fit, Solution
 from ..features import FeatureMap
 from ..filters import Filter, Tikhonov, _Krylov
@@ -53,13 +55,17 @@ def spectral(
      [1. 3.]]
     """
     arrays.require(filter, Filter, "filter", "tj.filters.Tikhonov(0.1)")
-    options: Any = dict(
-        kernel=kernel, features=features, penalty=penalty, prior_mean=prior_mean, method=method
-    )
+    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, method)
     need = lambda model: need_of(filter, model, method, "filter")  # noqa: E731
-    problem = gather(X, y, need, intercept=intercept, sample_weight=sample_weight, **options)
-    counted = filter._depends_on_y and not any(map(arrays.is_traced, jax.tree.leaves(filter)))
-    return _spectral(problem, filter, round_up(jax.tree.leaves(filter)[0]) if counted else None)
+    problem = gather(X, y, need, options)
+    return _spectral(problem, filter, step_limit(filter))
+
+
+def step_limit(filter: Filter, more: int = 0) -> int | None:
+    """A bound on a Krylov filter's counts and so many `more` steps, if the counts are known."""
+    if not isinstance(filter, _Krylov) or arrays.is_traced(filter.steps):
+        return None
+    return round_up(np.asarray(filter.steps) + more)
 
 
 @compiled("limit")
@@ -80,10 +86,8 @@ def spectral_fit(problem: Problem, filter: Filter, limit: int | None) -> Fit:
     solution = frozen(system).filtered(factor, frozen(Y), gains[:, None])
     solution = attach(solution, _by_views, (system, factor, Y, rest), grid.ravel())
     solution = jax.tree.map(lambda x: x.reshape(grid.shape + x.shape[1:]), solution)
-    status, lam = (
-        worst(factor.status(filter), problem.status()),
-        getattr(filter, "lam", jnp.zeros((), problem.dtype)),
-    )
+    status = worst(factor.status(filter), problem.status())
+    lam = getattr(filter, "lam", jnp.zeros((), problem.dtype))
     return problem.fit(solution, jnp.broadcast_to(lam, status.shape), status)
 
 

@@ -18,7 +18,7 @@ from .._linear.factor import ACTIVE, FREE, Spectral, over_path
 from .._linear.plan import Method
 from .._linear.problem import Problem
 from .._linear.system import System
-from .._model.checks import as_targets, prepare
+from .._model.checks import Options, as_targets, prepare
 from .._model.data import Data
 from .._model.model import Model
 from .._model.summary import Summary
@@ -125,11 +125,8 @@ def _fixed_in_X(what: str, value: Array, spectrum: Spectrum) -> Array:
 
 @compiled("name")
 def _read(spectrum: Spectrum, filter: Filter, name: str) -> tuple[Array, Array]:
-    system, factor, filter = (
-        spectrum._problem().system,
-        spectrum._factor,
-        arrays.cast(filter, spectrum._data.dtype),
-    )
+    system, factor = spectrum._problem().system, spectrum._factor
+    filter = arrays.cast(filter, spectrum._data.dtype)
     Y, grid = jnp.zeros((1, len(spectrum._data)), spectrum._data.X.dtype), filter._parameter
 
     def slowly(args: tuple[System, Spectral, Filter, Array], grid: Array) -> Array:
@@ -198,9 +195,7 @@ def decompose(
         raise ValueError(
             "`decompose` and `method='cholesky'` cannot be combined: a Cholesky factor has no spectrum."
         )
-    data, model = prepare(
-        X, intercept=intercept, sample_weight=sample_weight, kernel=kernel, features=features, penalty=penalty
-    )
+    data, model = prepare(X, None, Options(intercept, sample_weight, kernel, features, penalty))
     return _decompose(Problem.of(data, model, method, "spectrum"))
 
 

@@ -12,6 +12,7 @@ from .._base.loop import Stepper, Steps
 from .._base.public import public
 from .._convex.risk import Point, Pointwise, zeros_like
 from .._convex.top import top
+from .._model.checks import Options
 from .._model.fit import Fit
 from .._numerics.linalg import abs2, safe_divide
 from ..features import FeatureMap
@@ -63,9 +64,9 @@ class _SubgradientDescent(Iteration):
 def _polyak_step(risk: Pointwise, zero: Point) -> Float[Array, ""]:
     """R/G² at w = 0, where G² = μmax · mean ℓ′² bounds the squared subgradient, in the units of X."""
     f = risk.predict(zero)
-    value, slope = jnp.abs(risk.at(f)), jnp.sum(risk.space.weights * abs2(risk.loss._slope(f, risk.Y)))
+    value, slope = jnp.abs(risk.at(f)), jnp.sum(risk.design.weights * abs2(risk.loss._slope(f, risk.Y)))
     ratio = jnp.where((value > 0) & (slope > 0), safe_divide(value, slope), 1)
-    return safe_divide(ratio, top(risk.space, risk.free))
+    return safe_divide(ratio, top(risk.design, risk.free))
 
 
 @public
@@ -99,14 +100,6 @@ def subgradient_descent(
     >>> print(fit.coef.round())  # The median.
     [2.]
     """
-    return fit_iterates(
-        _SubgradientDescent(as_step_size(step_size)),
-        *(X, y, lam, steps),
-        loss=loss,
-        init=init,
-        intercept=intercept,
-        sample_weight=sample_weight,
-        kernel=kernel,
-        features=features,
-        prior_mean=prior_mean,
-    )
+    options = Options(intercept, sample_weight, kernel, features, prior_mean=prior_mean)
+    method = _SubgradientDescent(as_step_size(step_size))
+    return fit_iterates(method, X, y, lam, steps, options, loss, init)

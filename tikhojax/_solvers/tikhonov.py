@@ -16,6 +16,7 @@ from .._base.stop import Stop
 from .._convex.minimize import minimize
 from .._convex.task import Task, by_target, grouped
 from .._linear.problem import Problem
+from .._model.checks import Options
 from .._model.fit import Fit
 from ..features import FeatureMap
 from ..kernels import Kernel
@@ -74,14 +75,12 @@ def tikhonov(
         raise TypeError(f"`bounds` must be a pair (lower, upper), such as (0, None); got {bounds!r}.")
     bounded = bounds is not None and any(bound is not None for bound in bounds)
     need = "products" if bounded else "ridge" if getattr(loss, "_quadratic", False) else "modes"
-    options: Any = dict(kernel=kernel, features=features, penalty=penalty, prior_mean=prior_mean, loss=loss)
-    problem = gather(X, y, need, intercept=intercept, sample_weight=sample_weight, **options)
-    lam, outputs = arrays.as_real(lam, "lam", problem.dtype), np.shape(problem.data.y)[1:]
+    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean)
+    problem = gather(X, y, need, options, loss)
+    lam, outputs = arrays.as_real(lam, "lam", problem.dtype), problem.data.targets
     shape = problem.model.size(problem.data), *(outputs if loss._outputs is None else (loss._outputs,))
-    limits, init = (
-        _as_bounds(bounds, problem, shape) if bounded else None,
-        _as_init(init, problem, lam.shape, shape),
-    )
+    limits = _as_bounds(bounds, problem, shape) if bounded else None
+    init = _as_init(init, problem, lam.shape, shape)
     return _tikhonov(problem.replace(stop=Stop.of(tol, max_steps, problem.dtype)), lam, loss, limits, init)
 
 

@@ -40,10 +40,8 @@ class Ridge(_Linear, linear_model.Ridge):
         """Fit to X of shape (n, d) and y of shape (n,) or (n, t)."""
         X, y, weights = validated(self, X, y, sample_weight, multi_output=True, y_numeric=True)
         supported(self, solver=("auto", "lbfgs") if self.positive else ("auto", "cholesky", "svd"))
-        data, alphas = (
-            Data(X, y.reshape(len(y), -1), weights, self.fit_intercept),
-            as_grid(self.alpha, "alpha"),
-        )
+        data = Data(X, y.reshape(len(y), -1), weights, self.fit_intercept)
+        alphas = as_grid(self.alpha, "alpha")
         t = data.Y.shape[1]
         if len(alphas) not in (1, t):
             raise ValueError(

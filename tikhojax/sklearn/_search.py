@@ -10,6 +10,7 @@ from sklearn.metrics import get_scorer
 
 from .._base.jit import compiled
 from .._linear.problem import Problem
+from .._model.checks import Options
 from .._selection.select import select
 from .._solvers.gather import gather
 from .._solvers.ridge import ridge
@@ -92,7 +93,7 @@ def _left_out(problem: Problem, lam: Any) -> Array:
 
 def _left_out_scores(estimator: Any, data: Data, y: np.ndarray, alphas: np.ndarray, each: bool) -> np.ndarray:
     (X, Y, lam), options = data.arguments(alphas)
-    problem, (n, t) = gather(X, Y, "spectrum", **options), data.Y.shape
+    problem, (n, t) = gather(X, Y, "spectrum", Options(**options)), data.Y.shape
     residuals = np.asarray(_left_out(problem, lam.astype(problem.dtype)))[: len(alphas), :t, :n].T
     if estimator.scoring is None:
         results = residuals**2 * (1 if data.weights is None else data.weights[:, None, None])

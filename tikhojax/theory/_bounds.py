@@ -15,6 +15,7 @@ from .._base.jit import compiled
 from .._base.status import is_bad, poison, report, worst
 from .._convex.risk import Point, Pointwise
 from .._linear.problem import Problem
+from .._model.checks import Options
 from .._solvers.gather import gather
 from ..features import FeatureMap
 from ..kernels import Kernel
@@ -191,8 +192,7 @@ def gradient_lipschitz(
     >>> print(f"{tj.theory.gradient_lipschitz([[2.0, 0.0], [0.0, 1.0]], [1.0, 1.0], 0.5):.1f}")
     5.0
     """
-    options: Any = dict(intercept=intercept, sample_weight=sample_weight, kernel=kernel, features=features)
-    problem = gather(X, y, "products", loss=loss, **options)
+    problem = gather(X, y, "products", Options(intercept, sample_weight, kernel, features), loss)
     if problem.model.penalty is not None:
         raise ValueError("`gradient_lipschitz` takes no `penalty`, and this `X` was made with one.")
     L, status = _gradient_lipschitz(problem, loss, within(lam, "lam", "at least 0", problem.dtype))
@@ -203,10 +203,10 @@ def gradient_lipschitz(
 @compiled()
 def _gradient_lipschitz(problem: Problem, loss: Loss, lam: Array) -> tuple[Array, Array]:
     problem, loss = problem.cleaned(), arrays.cast(loss, problem.dtype)
-    space, Y = problem.design(), problem.data.Y
-    status = worst(problem.status(), loss._status(Y, space.weights > 0))
-    risk = Pointwise.of(space, loss, loss._encode(Y), None)
-    origin = Point(*(jnp.zeros((len(risk.Y), size), Y.dtype) for size in (space.size, len(risk.free))))
+    design, Y = problem.design(), problem.data.Y
+    status = worst(problem.status(), loss._status(Y, design.weights > 0))
+    risk = Pointwise.of(design, loss, loss._encode(Y), None)
+    origin = Point(*(jnp.zeros((len(risk.Y), size), Y.dtype) for size in (design.size, len(risk.free))))
     return poison(risk.smoothness(origin) + 2 * lam, is_bad(status)), status
 
 

@@ -14,7 +14,7 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int
 
 from .._base.arrays import all_finite, eps
-from .._numerics.linalg import inner, safe_divide
+from .linalg import inner, safe_divide
 
 _REACH = 3.0  # No logarithm moves further at once, since a score is flat far from its minimum.
 _TRIALS = 30
@@ -93,23 +93,12 @@ def optimize(
         if search:
             direction = jnp.where(inner(gradient, direction) < 0, direction, -safe_divide(gradient, first))
             length = jnp.minimum(1, reach(x, direction))
-        return _Line(
-            x,
-            value,
-            direction,
-            inner(gradient, direction),
-            memory,
-            length,
-            zero,
-            zero + jnp.inf,
-            jnp.zeros((), int),
-        )
+        slope, trials = inner(gradient, direction), jnp.zeros((), int)
+        return _Line(x, value, direction, slope, memory, length, zero, zero + jnp.inf, trials)
 
     def retry(line: _Line, too_long: Array) -> _Line:
-        short, long = (
-            jnp.where(too_long, line.short, line.length),
-            jnp.where(too_long, line.length, line.long),
-        )
+        short = jnp.where(too_long, line.short, line.length)
+        long = jnp.where(too_long, line.length, line.long)
         further = short + jnp.minimum(short, reach(line.x + short * line.direction, line.direction))
         length = jnp.where(long < jnp.inf, (short + long) / 2, further)
         return line._replace(length=length, short=short, long=long, trials=line.trials + 1)

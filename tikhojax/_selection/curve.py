@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -10,6 +11,8 @@ from jaxtyping import Array, Bool, Float, Int
 from .._base.arrays import eps
 from .._base.loop import choose
 from .._numerics.linalg import reduce_together
+from .scorer import Scorer
+from .search import polish
 
 _FLAT = 32  # Scores that differ by less than this many times eps are taken to be equal.
 
@@ -53,11 +56,8 @@ def minima(scores: Float[Array, " l"]) -> Minima:
     def read(place: Array, old: _Reading) -> _Reading:
         before, here = scores[jnp.maximum(place - 1, 0)], _Lowest(scores[place], place)
         falls, rises = _above(before, here.score), _above(here.score, before)
-        ends, falling, lower = (
-            rises & old.falling,
-            falls | old.falling & ~rises,
-            here.score <= old.least.score,
-        )
+        ends, falling = rises & old.falling, falls | old.falling & ~rises
+        lower = here.score <= old.least.score
         return _Reading(
             old.least.beside(here),
             choose(falls, here, old.basin.beside(here)),
@@ -83,3 +83,64 @@ def at_edge(scores: Float[Array, " l"], chosen: Int[Array, ""]) -> Bool[Array, "
     tests = ~jnp.isfinite(scores) & (jnp.abs(away) <= 1), higher & (away < 0), higher & (away > 0)
     unknown, before, after = reduce_together(*[(lax.bitwise_or, False, test) for test in tests])
     return unknown | ~before | ~after
+
+
+class Choice(NamedTuple):
+    """For each target, or for all together."""
+
+    parameter: Array
+    statistic: Float[Array, " t"]
+    at_edge: Bool[Array, " t"]
+
+
+class Curve(NamedTuple):
+    """The scores of a grid, from the least regularized entry to the most."""
+
+    scorer: Scorer
+    grid: Array
+    statistics: Float[Array, "l t"]
+    scores: Float[Array, "l t"]
+    search: bool
+    per_target: bool
+
+    def take(self, values: Array, place: Int[Array, " t"]) -> Array:
+        return jnp.take_along_axis(values, place[None], 0)[0]
+
+    def minimum(self, place: Int[Array, " t"]) -> Choice:
+        """The minimum at this place, polished if this is a search."""
+        edge, level = jax.vmap(at_edge, (1, 0))(self.scores, place), self.scorer.criterion._level
+        choice = Choice(self.grid[place], self.take(self.statistics, place), edge)
+        if level is None:
+            return self._polished(choice, self.grid[jnp.maximum(place - 1, 0)], place, None)
+        return self._polished(choice, choice.parameter, place, jnp.full(1, level, self.scores.dtype))
+
+    def within(self, least: Choice, place: Int[Array, " t"], margin: Float[Array, " t"]) -> Choice:
+        """The most regularized parameter whose score is within `margin` of the least."""
+        level = least.statistic + margin
+        near = jnp.maximum(
+            jax.vmap(last, 1)((self.scores <= level) | (jnp.arange(len(self.grid))[:, None] == place)), place
+        )
+        open_ended = ~jnp.isfinite(
+            self.take(jnp.pad(self.scores, ((0, 1), (0, 0)), constant_values=jnp.nan), near + 1)
+        )
+        choice = Choice(self.grid[near], self.take(self.statistics, near), open_ended)
+        choice = self._polished(
+            choice, jnp.where(near == place, least.parameter, choice.parameter), near, level
+        )
+        return choice._replace(at_edge=open_ended | least.at_edge)
+
+    def _polished(self, choice: Choice, low: Array, place: Array, level: Array | None) -> Choice:
+        if not self.search or self.scorer.stepwise:
+            return choice
+        # At an edge the stretch shrinks to a point, where the score is known to exist.
+        high = self.grid[jnp.minimum(place + 1, len(self.grid) - 1)]
+        low, high = (jnp.where(choice.at_edge, choice.parameter, end) for end in (low, high))
+        parameter, statistic = polish(
+            lambda lam: self.scorer.scores(lam, self.per_target)[0], low, high, level
+        )
+        found = ~choice.at_edge & jnp.isfinite(statistic)
+        return Choice(
+            jnp.where(found, parameter, choice.parameter),
+            jnp.where(found, statistic, choice.statistic),
+            choice.at_edge,
+        )

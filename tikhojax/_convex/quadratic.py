@@ -7,11 +7,11 @@ from jaxtyping import Array, Float, Inexact
 
 from .._base.arrays import eps
 from .._base.derivatives import frozen, with_value
-from .._convex.risk import Point, Pointwise, Risk
-from .._convex.top import top_with_slope
 from .._model.design import Dense, Design
 from .._numerics import linalg
 from .._numerics.linalg import abs2, adjoint_times, eigh, matmul, safe_divide, times
+from .risk import Point, Pointwise, Risk
+from .top import top_with_slope
 
 
 class GramRisk(Risk):
@@ -31,14 +31,14 @@ class GramRisk(Risk):
 
     @staticmethod
     def of(risk: Pointwise, *, rotate: bool) -> "GramRisk":
-        space = cast(Dense, risk.space)
-        G, moment = space.gram(), space.adjoint(space.weights * risk.Y)
+        design = cast(Dense, risk.design)
+        G, moment = design.gram(), design.adjoint(design.weights * risk.Y)
         mu, V = eigh(frozen(G))
         mu = jnp.maximum(mu, 0)
         largest = top_with_slope(mu[0], linalg.inner(V[:, 0], times(G, V[:, 0])))
         modes = safe_divide(adjoint_times(V, frozen(moment)), mu + eps(mu) ** 0.5 * mu[0])
         anchor = times(V, modes)
-        base = jnp.sum(space.weights * abs2(space.apply(anchor) - risk.Y))
+        base = jnp.sum(design.weights * abs2(design.apply(anchor) - risk.Y))
         if not rotate:
             return GramRisk(G, moment, largest, anchor, base, None, None)
         G = matmul(linalg.adjoint(V), matmul(G, V))
@@ -75,16 +75,16 @@ class EigenRisk(Risk):
     Only a descent from 0 stays among the functions that these coordinates describe.
     """
 
-    space: Design
+    design: Design
     mu: Float[Array, " n"]
     basis: Inexact[Array, "n n"]
     target: Inexact[Array, "1 n"]
 
     @staticmethod
     def of(risk: Pointwise) -> "EigenRisk":
-        root = jnp.sqrt(risk.space.weights)
-        mu, V = eigh(root[:, None] * risk.space.row_gram() * root)
-        return EigenRisk(risk.space, mu, V, adjoint_times(V, root * risk.Y))
+        root = jnp.sqrt(risk.design.weights)
+        mu, V = eigh(root[:, None] * risk.design.row_gram() * root)
+        return EigenRisk(risk.design, mu, V, adjoint_times(V, root * risk.Y))
 
     def __call__(self, x: Point) -> Array:
         return jnp.sum(abs2(self.mu * x.w - self.target))
@@ -102,4 +102,4 @@ class EigenRisk(Risk):
         return Point(jnp.zeros_like(self.target), x.b)
 
     def outward(self, x: Point) -> Point:
-        return Point(self.space.adjoint(jnp.sqrt(self.space.weights) * times(self.basis, x.w)), x.b)
+        return Point(self.design.adjoint(jnp.sqrt(self.design.weights) * times(self.basis, x.w)), x.b)

@@ -6,15 +6,15 @@ from jaxtyping import Array, Float, Inexact
 
 from .._base.arrays import eps
 from .._base.derivatives import frozen, known, linear_solve, with_value
+from .._linear.factor import NULL, Spectral
+from .._linear.plan import make_plan
+from .._linear.problem import Problem
 from .._model.data import Data
 from .._model.fit import Posterior, Predictor
 from .._model.model import Model
 from .._numerics.linalg import abs2, adjoint, inner, matmul, safe_sqrt, times
 from ..filters import _tikhonov
 from ..penalties import Penalty
-from .factor import NULL, Spectral
-from .plan import make_plan
-from .problem import Problem
 
 
 def posterior(problem: Problem, one_lam: bool) -> Posterior:
@@ -77,10 +77,8 @@ class FromData(Posterior):
         system, factor, rows = problem.system, problem.factor, predictor.design(X)
         if model.kernel is None:
             block, rows = system.at(rows), system.design.at(rows)
-            cross, own = (
-                matmul(rows * system.prior, adjoint(system.design.A)),
-                inner(rows, rows * system.prior),
-            )
+            cross = matmul(rows * system.prior, adjoint(system.design.A))
+            own = inner(rows, rows * system.prior)
         else:
             cross, own, block = rows, model.kernel._diagonal(X), system.design.free.at(X)
         lam, k = factor.finite(lam), jnp.conj(jnp.hstack([cross, block]))
