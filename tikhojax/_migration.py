@@ -115,6 +115,9 @@ def _factor(old: Any) -> Spectral:
         return factor.replace(streamed=StreamedPass(extra.centre, extra.stable, extra.rough, extra.weakest))
     if type(extra) is tuple:
         return factor.replace(right=Right(rows=extra[1], known=extra[0]))
+    if extra is not None:  # A slack that is all rounding is now stored as 0.
+        noise = jnp.minimum(old.blur**2, 10 * jnp.finfo(old.blur.dtype).eps)[..., None]
+        extra = extra._replace(slack=jnp.where(extra.slack > noise, extra.slack, 0))
     return factor.replace(left=extra)
 
 

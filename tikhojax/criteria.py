@@ -74,6 +74,7 @@ class _Probe(NamedTuple):
     weights: Float[Array, " n"]
     n: Float[Array, ""]
     top: Float[Array, ""]  # The largest eigenvalue.
+    unit: Float[Array, ""] | float = 1.0  # What y has been divided by.
 
     def at(self, parameter: Array | None = None) -> View:
         view = self.view(self.filter if parameter is None else self.filter._with(parameter))
@@ -97,6 +98,7 @@ class Criterion(eqx.Module):
 
     _reads_dof: ClassVar[bool] = True
     _reads_spectrum: ClassVar[bool] = False  # Whether a Cholesky factor will not do.
+    _reads_rank: ClassVar[bool] = False  # Whether it jumps with the rank of the penalty.
     _by_products: ClassVar[bool] = False  # Whether Krylov runs can give all that it reads.
     _holds_out: ClassVar[bool] = False  # Whether it scores rows by a model that has not seen them.
     _analytic: ClassVar[bool] = False  # Whether a polynomial in log λ follows it to the last digit.
@@ -121,6 +123,10 @@ class Criterion(eqx.Module):
                 "that fit is not linear in y and has no degrees of freedom. Use Discrepancy, KFold or Holdout"
             )
             raise self._refuse("grid", filter, advice)
+
+    def _degree(self, loss: Loss) -> int | None:
+        """The power of y's unit that restores a score of rescaled targets, or None if none does."""
+        return None
 
     def _is_valid(self) -> Bool[Array, ""]:
         return jnp.array(True)
@@ -147,6 +153,11 @@ class Criterion(eqx.Module):
 
 
 class _BuiltIn(Criterion):
+    _power: ClassVar[int] = 0
+
+    def _degree(self, loss: Loss) -> int | None:
+        return self._power
+
     def __call__(self, fit: Diagnostics, /) -> Array:
         raise TypeError(f"{type(self).__name__} is not called directly: pass it to `evaluate` or `select`.")
 
@@ -165,6 +176,9 @@ class _Validation(_BuiltIn):
 
     def _check(self, filter: Filter, loss: Loss) -> None:
         pass
+
+    def _degree(self, loss: Loss) -> int | None:
+        return (self.metric or loss)._degree if loss._quadratic else None
 
 
 class LOO(_Validation):
@@ -257,6 +271,7 @@ class GCV(_BuiltIn):
     key: Array | None
 
     _analytic = _by_products = True
+    _power = 2
 
     def __init__(self, probes: int | None = None, key: Any = None) -> None:
         self.probes = None if probes is None else arrays.as_static_count(probes, "probes", least=1)
@@ -273,7 +288,7 @@ class Evidence(_BuiltIn):
     part is integrated out under a flat prior (REML).
     """
 
-    _analytic = _reads_spectrum = True
+    _analytic = _reads_spectrum = _reads_rank = True
 
     def _check(self, filter: Filter, loss: Loss) -> None:
         super()._check(filter, loss)
@@ -284,7 +299,9 @@ class Evidence(_BuiltIn):
         view, n = probe.at(), probe.n
         assert view.log_volume is not None
         spare = n - jnp.round(probe.at(jnp.full_like(n, jnp.inf)).dof)
-        return (view.log_volume + spare * (1 + jnp.log(2 * jnp.pi * n / spare))) / (2 * n)
+        return (view.log_volume + spare * (1 + jnp.log(2 * jnp.pi * n / spare) + 2 * jnp.log(probe.unit))) / (
+            2 * n
+        )
 
 
 class _KnownNoise(_BuiltIn):
@@ -305,11 +322,12 @@ class UPRE(_KnownNoise):
     `noise` is the noise's root mean square.
     """
 
+    _power = 2
     __init__ = _KnownNoise.__init__
 
     def _statistic(self, probe: _Probe) -> Array:
         view = probe.at()
-        return view.misfit + self.noise**2 * (2 * view.dof / probe.n - 1)
+        return view.misfit + (self.noise / probe.unit) ** 2 * (2 * view.dof / probe.n - 1)
 
 
 class Discrepancy(_KnownNoise):
@@ -326,7 +344,7 @@ class Discrepancy(_KnownNoise):
         return super()._is_valid() & (self.noise > 0)
 
     def _statistic(self, probe: _Probe) -> Array:
-        return probe.at().misfit / self.noise**2
+        return probe.at().misfit / (self.noise / probe.unit) ** 2
 
     def _finish(self, statistic: Array) -> Array:
         q = safe_sqrt(statistic)
@@ -386,6 +404,7 @@ class QuasiOptimality(_Geometric):
     """
 
     _reads_spectrum = True
+    _power = 1
 
     def _statistic(self, probe: _Probe) -> Array:
         view, filter = probe.at(), probe.filter

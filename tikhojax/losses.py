@@ -74,6 +74,7 @@ class Loss(eqx.Module):
     _smooth: ClassVar[bool] = True  # Whether the first derivative is continuous.
     _analytic: ClassVar[bool] = False  # Whether it is known to be analytic in f.
     _quadratic: ClassVar[bool] = False  # Whether it is |f − y|².
+    _degree: ClassVar[int | None] = None  # If ℓ(cf, cy) = cᵏℓ(f, y), that k.
     _coupled: ClassVar[bool] = False  # Whether the t rows are the classes of one problem.
     _classifies: ClassVar[bool] = False
     _of_margin: ClassVar[bool] = False  # Whether it is a function of y·f, with y = ±1.
@@ -174,6 +175,7 @@ class Squared(_BuiltIn):
 
     _analytic = True
     _quadratic = True
+    _degree = 2
     _bound = 2.0
 
     def _check(self, y: Array, *data: Any) -> None:
@@ -235,6 +237,7 @@ class Huber(_Robust):
 class Absolute(_Robust):
     """|f − y|."""
 
+    _degree = 1
     _smooth = False
     _bound = float("inf")
 

@@ -28,6 +28,7 @@ class _Metric(eqx.Module):
     """A function of the weighted means of a few terms, so that rows can be scored in any order."""
 
     _analytic: ClassVar[bool] = True  # Whether a polynomial follows it to the last digit.
+    _degree: ClassVar[int | None] = 0  # As a loss's.
     _stepwise: ClassVar[bool] = False  # Whether it is piecewise constant.
     _scale_free: ClassVar[bool] = False  # Whether it reads an f that is tiny beside y.
     _squared: ClassVar[bool] = False  # Whether its first term is |y − f|², and no other reads f.
@@ -99,9 +100,13 @@ class ErrorRate(_Metric):
 
     The class is the largest logit for `Softmax`, the sign of f for the two-class losses, and for a
     regression on labels {0, 1} or {−1, 1} the label nearer to f. A tie counts as half an error.
+
+    Each column of y is scored by itself. On one-hot targets that is not the share of rows misclassified:
+    for that, use `ArgmaxErrorRate`.
     """
 
     _analytic = False
+    _degree = None
     _stepwise = True
     _scale_free = True
 

@@ -44,6 +44,10 @@ class Penalty(eqx.Module):
         """The dimension of L's null space, or 0 if that is not known until the program runs."""
         return 0
 
+    def _free_count(self, d: int, dtype: np.dtype) -> Int[Array, ""] | int:
+        """The dimension of L's null space."""
+        return self._known_free(d) or jnp.sum(self._whiten(d, dtype)[1])
+
     def _times(self, w: Inexact[Array, "*b d"]) -> Inexact[Array, "*b d"]:
         """Ωw for each vector w."""
 
@@ -58,16 +62,33 @@ class Penalty(eqx.Module):
         Lw = jnp.vectorize(self, signature="(d)->(k)")(w)
         return inner(Lw, Lw)
 
-    def _rank(self, sigma: Float[Array, " d"]) -> Int[Array, ""] | int:
-        """The rank of L, given its singular values."""
-        return jnp.sum(sigma > 10 * arrays.eps(sigma) * sigma[0])
+    def _rank(self, sigma: Float[Array, " d"]) -> tuple[Int[Array, ""] | int, Bool[Array, ""] | bool]:
+        """The rank of L, given its singular values, and whether that is in doubt.
+
+        If L is the root of a rounded Ω, its zeros come out near √eps. Those that a wide gap sets apart there
+        count as zeros. A narrow gap leaves the doubt.
+        """
+        e, count = arrays.eps(sigma), jnp.sum(sigma > 10 * arrays.eps(sigma) * sigma[0])
+        above = jnp.sum(sigma > 4 * e**0.5 * sigma[0])
+        gap = jnp.where(above < count, sigma[above - 1] / sigma[above], 0)
+        return jnp.where(gap > 16, above, count), (gap > 4) & (gap <= 16)
+
+    def _svd(self, d: int, dtype: np.dtype) -> tuple[Float[Array, " d"], Inexact[Array, "d d"]]:
+        """σ, and the vectors that L maps to orthogonal ones of those lengths, as columns. Frozen."""
+        L = frozen(jax.vmap(frozen(self), out_axes=1)(jnp.eye(d, dtype=dtype)))
+        lengths = jnp.max(jnp.abs(L), 0)  # So that the rank does not depend on units.
+        unit = 1 / jnp.where(lengths > 0, lengths, 1)
+        _, sigma, Vh = svd(jnp.pad(L * unit, ((0, max(d - len(L), 0)), (0, 0))))
+        return sigma, unit[:, None] * adjoint(Vh)
+
+    def _rank_in_doubt(self, d: int, dtype: np.dtype) -> Bool[Array, ""] | bool:
+        return self._rank(self._svd(d, dtype)[0])[1]
 
     def _whiten(self, d: int, dtype: np.dtype) -> tuple[Inexact[Array, "d d"], Bool[Array, " d"]]:
         """A frozen, invertible T and a mask `free`, such that TᴴΩT = diag(not free)."""
-        L = jax.vmap(frozen(self), out_axes=1)(jnp.eye(d, dtype=dtype))
-        _, sigma, Vh = svd(jnp.pad(frozen(L), ((0, max(d - len(L), 0)), (0, 0))))
-        free = jnp.arange(d) >= self._rank(sigma)
-        return adjoint(Vh) / jnp.where(free, 1, sigma), free
+        sigma, V = self._svd(d, dtype)
+        free = jnp.arange(d) >= self._rank(sigma)[0]
+        return V / jnp.where(free, 1, sigma), free
 
 
 class _Weighted(Penalty):
@@ -91,6 +112,9 @@ class _Weighted(Penalty):
         with jax.ensure_compile_time_eval():
             count = jnp.sum(self._diagonal() == 0)
         return 0 if arrays.is_traced(count) else int(count)
+
+    def _rank_in_doubt(self, d: int, dtype: np.dtype) -> bool:
+        return False
 
     def _is_valid(self) -> Bool[Array, ""]:
         return jnp.all((self._diagonal() >= 0) & (self._diagonal() < jnp.inf))
@@ -188,5 +212,5 @@ class Difference(Penalty):
     def _known_free(self, d: int) -> int:
         return math.prod(min(self.order, k) for k in self.shape or (d,))
 
-    def _rank(self, sigma: Float[Array, " d"]) -> int:
-        return len(sigma) - self._known_free(len(sigma))
+    def _rank(self, sigma: Float[Array, " d"]) -> tuple[int, bool]:
+        return len(sigma) - self._known_free(len(sigma)), False

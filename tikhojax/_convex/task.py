@@ -18,7 +18,9 @@ from .._base.batching import in_chunks
 from .._base.derivatives import directional, frozen, implicit, linear_solve, with_value
 from .._base.jit import standard_promotion
 from .._base.status import Status, flag, worst
+from .._linear.factor import finite
 from .._linear.problem import Problem
+from .._model.design import out_of_range
 from .._model.fit import Solution
 from .._numerics.linalg import inner, safe_divide, safe_sqrt
 from ..filters import _tikhonov
@@ -53,6 +55,7 @@ class Task(eqx.Module, Generic[F]):
         group = functools.partial(grouped, loss=loss, rows=len(Y))
         offset = None if data.offset is None else group(data.offset)
         status = loss._status(labels, data.weights > 0)
+        status = worst(status, flag(jnp.any(out_of_range(data.sizes)), Status.OUT_OF_RANGE))
         if loss._coupled and intercept:  # The intercept of a class that is absent falls for ever.
             status = worst(status, flag(jnp.any(jnp.sum(data.weights * Y, -1) == 0), Status.SEPARABLE))
         if problem.plan.spectral:
@@ -78,7 +81,7 @@ class Task(eqx.Module, Generic[F]):
 
     def objective(self, lam: Number) -> Objective:
         """The objective, with ∞ replaced by a λ that no result can tell from it."""
-        lam = jnp.where(jnp.isposinf(lam), self.frame.top / eps(lam) ** 2, jnp.where(lam >= 0, lam, 1))
+        lam = finite(jnp.where(lam >= 0, lam, 1), self.frame.top)
         return Objective(self.loss, self.Y, self.offset, self.frame, lam, self.bounds)
 
     @abc.abstractmethod
@@ -194,7 +197,7 @@ class ThroughRidge(Task[Modal]):
         each = jnp.broadcast_to(lam[..., 0], v.shape[:2]).ravel()
         solution, status = self.problem.system.ridge(self.problem.factor, v.reshape(len(each), -1), each)
         return jax.tree.map(
-            lambda x: x.reshape(v.shape[:2] + x.shape[1:]), (solution.replace(minimum=None), status)
+            lambda x: x.reshape(v.shape[:2] + x.shape[1:]), (solution.replace(rms=None), status)
         )
 
     def solution(self, point: PrimalDual, lam: Number) -> tuple[Solution, Array]:

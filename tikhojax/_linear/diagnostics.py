@@ -59,7 +59,7 @@ class Modes(eqx.Module):
     @property
     def interpolated(self) -> Bool[Array, " n"]:
         """The rows that the fit passes through at λ = 0, whatever y is."""
-        return self.orthonormal & (self.slack <= jnp.minimum(self.factor.angle**2, 10 * eps(self.slack)))
+        return self.orthonormal & (self.slack <= 0)
 
     @property
     def picard(self) -> Float[Array, "t m"]:
@@ -97,7 +97,7 @@ class Modes(eqx.Module):
             return View(residual, inflated, dof, leverage, vector, squared_norm, misfit=misfit, gcv=gcv)
 
         # 1 − φ = λg. Where `rest` and `slack` vanish the factor λ cancels, which gives the limit at λ = 0.
-        scale = frozen(filter.lam) + factor.top
+        scale = jnp.sqrt(frozen(filter.lam) + factor.top) * jnp.sqrt(frozen(filter.lam) + factor.bottom)
         lam, unit = filter.lam / scale, gains * scale
         part, diagonal = times(self.vectors, unit * c), times(abs2(self.vectors), unit)
         weight = jnp.where(self.orthonormal, lam, -1 / scale)

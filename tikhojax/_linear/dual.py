@@ -13,10 +13,12 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Inexact, Int
 
-from .._base.derivatives import directional, frozen
+from .._base.arrays import eps
+from .._base.batching import in_batches
+from .._base.derivatives import directional, frozen, known
 from .._model.data import Data
 from .._model.design import Design
-from .._model.fit import Solution
+from .._model.fit import Predictor, Solution
 from .._model.model import Model
 from .._numerics import linalg
 from .._numerics.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, safe_sqrt, times
@@ -43,6 +45,7 @@ class Dual(System):
     padded: bool = eqx.field(static=True)  # Whether there can be rows of weight zero.
 
     dual: ClassVar[bool] = True
+    refines: ClassVar[bool] = False
     null_matters: ClassVar[bool] = True
 
     @classmethod
@@ -109,22 +112,30 @@ class Dual(System):
         return self.weights * jnp.where(self.live, 1, safe_divide(1, lam)), jnp.where(self.live, lam, 1)
 
     def split(self, x: Array) -> tuple[Array, Array]:
-        """(u, β)."""
-        return x[..., : len(self.N)], x[..., len(self.N) :]
+        """(u, β), which are the last unknowns."""
+        n, end = len(self.N), x.shape[-1] - self.N.shape[1]
+        return x[..., end - n : end], x[..., end:]
 
-    def _source(self, Y: Array) -> Array:
-        return jnp.concatenate([Y, jnp.zeros((*Y.shape[:-1], self.N.shape[1]), Y.dtype)], -1)
+    def _packed(self, u: Array, beta: Array | None = None) -> Array:
+        """Unknowns or right-hand sides, with zeros for whatever is not given."""
+        return jnp.concatenate(
+            [u, jnp.zeros((*u.shape[:-1], self.N.shape[1]), u.dtype) if beta is None else beta], -1
+        )
 
     def matvec(self, lam: Array, x: Array) -> Array:
+        return self._equations(lam, self.kernel_times(self.scalings(lam)[0] * self.split(x)[0]), x)
+
+    def _equations(self, lam: Array, f: Array, x: Array) -> Array:
+        """Their left-hand sides, given f = Kα."""
         (u, beta), (q, lams) = self.split(x), self.scalings(lam)
-        first = self.kernel_times(q * u) + lams * u + times(self.N, beta)
+        first = f + lams * u + times(self.N, beta)
         return jnp.concatenate([first, adjoint_times(self.N, q * u) - times(self.omega, beta)], -1)
 
     def residual(self, Y: Array, lam: Array, x: Array) -> Array:
-        return self._source(Y) - self.matvec(lam, x)
+        return self._packed(Y) - self.matvec(lam, x)
 
     def metric(self, x: Array) -> Array:
-        return self._source(self.live * self.split(x)[0])
+        return self._packed(self.live * self.split(x)[0])
 
     @property
     def KN(self) -> Inexact[Array, "n k"]:
@@ -134,6 +145,10 @@ class Dual(System):
 
     def _reduced(self, a: Array, c: Array | None = None) -> Array:
         return self.project(self.root * (a if c is None else a - times(self.KN, c)))
+
+    def coordinates(self, factor: Direct, Y: Inexact[Array, "*b n"]) -> Inexact[Array, "*b n"]:
+        """Of the part of y that the block does not fit."""
+        return factor.analyse(self._reduced(Y))
 
     def _substituted(
         self, z: Array, lam: Array | float, a: Array, c: Array | None = None
@@ -161,14 +176,14 @@ class Dual(System):
     def _onto_null(self, factor: Spectral, v: Array) -> Array:
         """The coefficient of 1/λ in (B + λC)⁻¹v."""
         alpha = self.root * factor.onto_null(self._reduced(*self.split(v)))
-        return jnp.concatenate([safe_divide(alpha, self.weights), -adjoint_times(self.KN, alpha)], -1)
+        return self._packed(safe_divide(alpha, self.weights), -adjoint_times(self.KN, alpha))
 
     def minimum_norm_tangent(
         self, change: System, factor: Any, Y: Array, lam: Array, x: Array, v: Array, singular: Array
     ) -> Array:
         still, modes, lam0 = frozen(self), factor.by_modes, frozen(lam)
         pulled = still.inverse(modes, lam0, still.metric(jnp.where(singular, x, 0)))
-        unfitted = jnp.where(singular, still._onto_null(modes, still._source(Y)), 0)
+        unfitted = jnp.where(singular, still._onto_null(modes, still._packed(Y)), 0)
         both = jnp.stack(jnp.broadcast_arrays(pulled, unfitted))
         turn, leak = directional(lambda system: system.matvec(lam0, both), self, change)
         v += still.metric(still.inverse(modes, lam0, leak))
@@ -180,18 +195,41 @@ class Dual(System):
         x = still._unknowns(*still._substituted(z, at, fixed), fixed)
         u, beta = self.split(self.differentiable(factor, Y, lam, x))
         alpha = self.scalings(lam)[0] * u
-        return self.solution(alpha, beta, level).replace(minimum=inner(alpha, Y)), status
+        return self.solution(alpha, beta, level).replace(rms=safe_sqrt(inner(alpha, Y))), status
 
     # Filters and diagnostics.
 
     def filtered(self, factor: Spectral, Y: Array, gains: Array) -> Solution:
         Y, level = self.centre(Y)
-        z = factor.synthesize(gains * factor.analyse(self._reduced(Y)))
+        z = factor.synthesize(gains * self.coordinates(factor, Y))
         return self.solution(*self._substituted(z, 0.0, Y), level)
 
     def at(self, rows: Inexact[Array, "a n"]) -> Inexact[Array, "a k"]:
         """The unpenalized functions at new rows of the design, which tell nothing of a spline's lines."""
         return jnp.ones((len(rows), self.N.shape[1]), rows.dtype)
+
+    def uncertainty(
+        self, factor: Any, lam: Float[Array, " l"], predictor: Predictor, X: Inexact[Array, "a d"]
+    ) -> tuple[Float[Array, "l a"], Float[Array, "l a"]]:
+        """At each new row, the squared error of interpolating the prior, and the noise that is passed on.
+
+        The posterior variance is the first over λ, plus the second, in units of the noise's.
+        """
+        assert predictor.kernel is not None
+        k, own = (
+            jnp.conj(jnp.hstack([predictor.design(X), self.design.free.at(X)])),
+            predictor.kernel._diagonal(X),
+        )
+        args = self, factor, lam, k, own
+        if len(lam) == 1:
+            return _by_solves(args)
+        still, _, lam, k, own = frozen(args)
+        (a, c), gains = still.split(k), factor.resolvent(lam[:, None])
+        c, squares = c * jnp.any(still.N != 0, 0), abs2(factor.analyse(still._reduced(a, c)))
+        block = inner(c, adjoint_times(still.N, still.weights * (2 * a - times(still.KN, c))))
+        explained = times(squares, gains * (1 + lam[:, None] * gains))
+        error = _beyond_rounding(own - block - explained, jnp.abs(own) + jnp.abs(block) + explained)
+        return known(_by_solves, args, (error, times(squares, gains**2) + inner(c, c)))
 
     def _left_at(self, factor: Spectral, rows: Array) -> Inexact[Array, "a n"]:
         return matmul((rows - matmul(self.at(rows), adjoint(self.KN))) * self.root, factor.basis)
@@ -199,12 +237,13 @@ class Dual(System):
     def forecast(self, factor: Spectral, Y: Array, rows: Array) -> tuple[Array, Array, Array]:
         Y, level = self.centre(Y)
         base = level[:, None] + times(self.at(rows), adjoint_times(self.N, self.weights * Y))
-        return self._left_at(factor, rows), factor.analyse(self._reduced(Y)), base
+        return self._left_at(factor, rows), self.coordinates(factor, Y), base
 
     def modes(self, factor: Spectral, Y: Array) -> Modes:
         U, null = factor.basis, factor.kind == NULL
         c = adjoint_times(U, self._reduced(self.centre(Y)[0]))
         slack = times(abs2(U), null.astype(factor.mu.dtype))
+        slack = jnp.where(slack > jnp.minimum(factor.angle**2, 10 * eps(slack)), slack, 0)
         rest, free = times(U, null * c), self.free_count()
         return Modes(factor, self.weights, U, c, rest, slack, jnp.array(True), free, self.count)
 
@@ -215,11 +254,11 @@ class Dual(System):
         def by_inverse(lam: Array) -> View:
             (n, k), (q, lams) = self.N.shape, self.scalings(lam)
             B = jnp.block([[linalg.add_diagonal(K * q, lams), self.N], [adjoint(self.N) * q, -self.omega]])
-            known = frozen(self).inverse(factor, frozen(lam)[None], jnp.eye(n + k, dtype=B.dtype)).T
-            T = linalg.inverse(B, known)
-            (u, beta), diagonal = self.split(times(T, self._source(Y))), jnp.diagonal(T)[:n].real
+            T = Dual.inverse(frozen(self), factor, frozen(lam)[None], jnp.eye(n + k, dtype=B.dtype)).T
+            T = linalg.inverse(B, T)
+            (u, beta), diagonal = self.split(times(T[:, :n], Y)), jnp.diagonal(T)[:n].real
             trace = jnp.sum(self.live * diagonal)
-            volume = (self.count - self.free_count()) * jnp.log(inner(q * u, Y)) + linalg.log_det(B, known)
+            volume = (self.count - self.free_count()) * jnp.log(inner(q * u, Y)) + linalg.log_det(B, T)
             read = lams * u, u * self.count / trace, self.count - lam * trace, 1 - lams * diagonal, q * u
             view = View(
                 *read, squared_norm, solution=self.solution(q * u, beta, level), left_out=u / diagonal
@@ -280,3 +319,28 @@ class Dual(System):
                 dM, safe_divide(matmul(self._rise, abs2(frozen(matmul(K, basis)))), factor.mu)
             )
         return matrix_function.eigenvalues(factor, dM)
+
+
+def for_each(function: Callable[[Array], Any], lam: Float[Array, " l"], entries: int) -> Any:
+    """`function` of each λ, in shape (1,), where each takes arrays of so many entries."""
+    return in_batches(function, lam[:, None], max(2**22 // entries, 1))
+
+
+def _by_solves(args: tuple[Dual, Factor, Array, Array, Array]) -> tuple[Array, Array]:
+    system, factor, lam, k, own = args
+
+    def one(lam: Array) -> tuple[Array, Array]:
+        u, beta = system.split(system.solve(factor, lam, k))
+        weights = jnp.hstack([system.scalings(lam)[0] * u, beta])
+        passed, size = (
+            inner(u, weights[:, : len(system.N)]),
+            jnp.abs(own) + inner(jnp.abs(k), jnp.abs(weights)),
+        )
+        return _beyond_rounding(own - inner(k, weights) - lam * passed, size), passed
+
+    return for_each(one, lam, k.size)
+
+
+def _beyond_rounding(error: Array, size: Array) -> Array:
+    """At a training point the error vanishes with λ, and what rounding leaves must not be divided by λ."""
+    return jnp.where(error > 4 * eps(error) * size, error, 0)

@@ -16,7 +16,7 @@ from .._base.derivatives import frozen
 from .._base.record import Record
 from .._base.status import RETRY, Status, flag, worst
 from .._numerics import linalg
-from .._numerics.linalg import adjoint_times, safe_divide, times
+from .._numerics.linalg import adjoint_times, matmul, safe_divide, times
 from ..filters import Filter, Tikhonov
 
 # What a mode is. Shapes are static, so modes are marked and never dropped.
@@ -29,6 +29,12 @@ NOISE = 4  # A computed eigenvalue is uncertain by this many times eps·μmax.
 # A Cholesky factor of up to this side is inverted. Solves are then products, which batch well, and which
 # compile faster.
 INVERTED = 256
+
+
+def finite(lam: Float[Array, "*s"], top: Float[Array, ""]) -> Float[Array, "*s"]:
+    """λ, with ∞ replaced by a number that no result can tell from it, if `top` is the scale of λ."""
+    huge = jnp.minimum(jnp.where(top > 0, top, 1) / eps(lam) ** 2, jnp.finfo(lam.dtype).max / 64)
+    return jnp.where(jnp.isposinf(lam), huge, lam)
 
 
 class Factor(Record):
@@ -52,8 +58,7 @@ class Factor(Record):
         return self.solve(lam, v), flag(False, Status.OK)
 
     def finite(self, lam: Float[Array, "*s"]) -> Float[Array, "*s"]:
-        """λ, with ∞ replaced by a number that no result can tell from it."""
-        return jnp.where(jnp.isposinf(lam), self.top / eps(lam) ** 2, lam)
+        return finite(lam, self.top)
 
     def status(self, filter: Filter, *, null_matters: bool = False) -> Int[Array, "*path"]:
         """The status along a filter's path. A kernel's α has a part in the null modes; w has none."""
@@ -78,13 +83,18 @@ class Factor(Record):
         """Where λ is as good as 0 beside a null space, so that `solve` is a pseudo-inverse. None if never."""
         return None
 
-    def undefined(self, lam: Float[Array, "*s"], turning: bool) -> Bool[Array, "*s"] | None:
-        """Where this factor can give no derivative. `turning` says whether the penalty's null space moves."""
+    def undefined(self, lam: Float[Array, "*s"], moving: bool, turning: bool) -> Bool[Array, "*s"] | None:
+        """Where there is no derivative, if the matrix is `moving`, or the penalty's null space `turning`."""
         return None
 
-    def slope(self, Y: Inexact[Array, "t n"], lam: Float[Array, "*path #t 1"]) -> Array | None:
-        """The solution's derivative in λ, if that costs less than a solve for each λ."""
+    def rough(self, lam: Float[Array, "*s"], in_data: bool, in_lam: bool) -> Bool[Array, "*#s"] | None:
+        """Where a derivative in the data, in λ or in both needs iterative refinement. None if never."""
         return None
+
+
+def _too_rough(error: Array, in_lam: bool) -> Array:
+    """Along a weak mode, a derivative in λ has the square of the solution's amplification."""
+    return error > eps(error) ** (0.75 if in_lam else 0.5)
 
 
 class StreamedPass(NamedTuple):
@@ -112,6 +122,13 @@ class Direct(Factor):
         """Wz."""
         return times(self.basis, z)
 
+    def denoised(self, v: Inexact[Array, "*b m"], size: Array | None = None) -> Inexact[Array, "*b m"]:
+        """Wᴴv, with 0 in a null mode where that is within the rounding of entries of this `size`, or v's.
+
+        A null mode has the gain 1/λ, and most vectors that are solved for lie exactly in the range.
+        """
+        return self.analyse(v)
+
     @property
     def W(self) -> Inexact[Array, "m m"]:
         return self.basis
@@ -122,6 +139,19 @@ class Direct(Factor):
 
     def solve(self, lam: Array, v: Array) -> Array:
         return self.synthesize(self.resolvent(lam) * self.analyse(v))
+
+    def rate(self, lam: Array, z: Inexact[Array, "*b m"], metric: Callable[[Array], Array]) -> Array:
+        """dz/dλ, for the coordinates z of a solution. `metric` applies Ω."""
+        return -self.analyse(metric(self.synthesize(z)))
+
+    def rise(self, least: Array, lam: Array) -> Float[Array, "*b m"] | float:
+        """By how much the gains at `least` exceed those at λ, with no cancellation."""
+        return 0.0
+
+    @property
+    def in_range(self) -> Bool[Array, " m"] | bool:
+        """Which modes are not null."""
+        return True
 
     def count(self, kind: int) -> Int[Array, ""] | int:
         """How many modes are known to be of this kind."""
@@ -136,12 +166,12 @@ class Cholesky(Direct):
     """G + λΩ = LLᴴ for one λ. `basis` is W = L⁻ᴴ up to a side of `INVERTED`, and L beyond."""
 
     scale: Float[Array, ""]  # The largest entry of G.
-    resolved: Bool[Array, ""]  # Whether its condition number leaves a digit.
+    error: Float[Array, ""]  # That of a solve, as the condition number has it.
 
     @staticmethod
     def of(M: Inexact[Array, "m m"], scale: Float[Array, ""]) -> "Cholesky":
         basis = linalg.inverse_cholesky(M) if len(M) <= INVERTED else linalg.cholesky(M)
-        return Cholesky(jnp.array(True), basis, jnp.where(scale > 0, scale, 1), jnp.array(True))
+        return Cholesky(jnp.array(True), basis, jnp.where(scale > 0, scale, 1), jnp.zeros_like(scale))
 
     @property
     def top(self) -> Array:
@@ -162,12 +192,14 @@ class Cholesky(Direct):
         return jnp.ones((*lam.shape[:-1], len(self.basis)), lam.dtype)
 
     def _unresolved(self, filter: Filter, null_matters: bool) -> Array:
-        return ~self.resolved
+        return ~(self.error < 1)
+
+    def rough(self, lam: Array, in_data: bool, in_lam: bool) -> Array:
+        return _too_rough(self.error, in_lam)
 
     def joined(self) -> "Joined":
-        m, zero = len(self.basis), jnp.zeros_like(self.scale)
-        floor = jnp.where(self.resolved, zero, jnp.inf)
-        modes = jnp.full(m, self.scale), jnp.full(m, ACTIVE, jnp.int8), floor, zero
+        m, floor = len(self.basis), jnp.where(self.error < 1, 0 * self.scale, jnp.inf)
+        modes = jnp.full(m, self.scale), jnp.full(m, ACTIVE, jnp.int8), floor, self.error
         return Joined(self.trusted, self.basis, *modes, triangular=jnp.array(True), moments=self.moments)
 
 
@@ -204,13 +236,20 @@ class Spectral(Direct):
     right: Right | None = eqx.field(default=None, kw_only=True)
 
     @staticmethod
-    def of(M: Inexact[Array, "m m"], cancelled: Array, absent: Array | int, *, cut: bool) -> "Spectral":
+    def of(
+        M: Inexact[Array, "m m"],
+        cancelled: Array,
+        absent: Array | int,
+        *,
+        cut: bool,
+        excess: Array | float = 1.0,
+    ) -> "Spectral":
         """The eigendecomposition of M, whose `absent` lowest modes have been pushed out of the way.
 
-        `cancelled` is the size of whatever was subtracted from M: its rounding errors remain. With `cut`,
-        eigenvalues at the level of rounding are taken for exact zeros if a wide gap sets them apart.
-        Without such a gap they are left as computed, sign and all: clipping them at 0 would make the
-        smallest λ look excellent to every criterion.
+        `cancelled` is the size of whatever was subtracted from M: its rounding errors remain. M's own are
+        `excess` times the usual. With `cut`, eigenvalues at the level of rounding are taken for exact zeros
+        if a wide gap sets them apart. Without such a gap they are left as computed, sign and all: clipping
+        them at 0 would make the smallest λ look excellent to every criterion.
         """
         mu, basis = linalg.eigh(M)
         kind = jnp.full(len(mu), ACTIVE, jnp.int8)
@@ -218,7 +257,7 @@ class Spectral(Direct):
             present = jnp.arange(len(mu)) < len(mu) - absent
             mu, kind = jnp.where(present, mu, 0), jnp.where(present, kind, ABSENT)
         top = mu[0] + cancelled
-        clear, floor = mu > eps(mu) ** 0.5 * top, NOISE * eps(mu) * top
+        clear, floor = mu > eps(mu) ** 0.5 * top, NOISE * eps(mu) * excess * top
         least, gap = linalg.reduce_together(
             (lax.min, jnp.inf, jnp.where(clear, mu, jnp.inf)),
             (lax.bitwise_and, True, clear | (jnp.abs(mu) <= 4 * floor)),
@@ -238,6 +277,10 @@ class Spectral(Direct):
 
     def count(self, kind: int) -> Int[Array, ""]:
         return self._census[kind]
+
+    @property
+    def in_range(self) -> Array:
+        return self.kind != NULL
 
     @property
     def lowest(self) -> Float[Array, ""]:
@@ -267,8 +310,22 @@ class Spectral(Direct):
         """The coefficient of 1/λ in (G + λΩ)⁻¹v."""
         return times(self.basis, (self.kind == NULL) * adjoint_times(self.basis, v))
 
+    def denoised(self, v: Array, size: Array | None = None) -> Array:
+        z, noise = self.analyse(v), matmul(jnp.abs(v) if size is None else size, jnp.abs(self.basis))
+        lost = (self.kind == NULL) & (jnp.abs(z) <= jnp.minimum(self.angle, eps(z) ** 0.5) * noise)
+        return jnp.where(lost, 0, z)
+
     def singular(self, lam: Array) -> Array:
         return (lam == 0) & (self.count(NULL) > 0)
+
+    def undefined(self, lam: Array, moving: bool, turning: bool) -> Array | None:
+        """A change of the matrix is magnified by the square of its condition number, which leaves no digit."""
+        return self.doubtful & (lam < self.lowest) if moving else None
+
+    @property
+    def doubtful(self) -> Bool[Array, ""]:
+        """Whether an SVD has kept a singular value of hardly two digits. Other routes have a `floor`."""
+        return (self.floor == 0) & (self.angle > 0.01)
 
     def by_kind(self, gains: Float[Array, "*b m"]) -> Float[Array, "*b m"]:
         """A filter's gains, with free modes passed whole and absent ones dropped."""
@@ -277,6 +334,18 @@ class Spectral(Direct):
 
     def resolvent(self, lam: Array) -> Array:
         return self.by_kind(safe_divide(1, self.mu + lam))
+
+    def rate(self, lam: Array, z: Array, metric: Callable[[Array], Array]) -> Array:
+        return -self.resolvent(lam) * (self.kind != FREE) * z
+
+    def rise(self, least: Array, lam: Array) -> Array:
+        return (self.kind == ACTIVE) * self.resolvent(least) * ((lam - least) * self.resolvent(lam))
+
+    def rough(self, lam: Array, in_data: bool, in_lam: bool) -> Array:
+        error = NOISE * eps(lam) * self.top / (jnp.where(self.count(NULL) > 0, 0, self.lowest) + lam)
+        # An SVD gives the derivative in λ as it is. The condition of its free modes is not known.
+        after_svd = in_data & (_too_rough(error, False) | (self.count(FREE) > 0))
+        return jnp.where(self.floor > 0, _too_rough(error, in_lam), after_svd)
 
     def gains(self, filter: Filter) -> Float[Array, " m"]:
         """g(μ), for a filter with a scalar in its first field."""
@@ -323,7 +392,7 @@ class Spectral(Direct):
 class Joined(Spectral):
     """A `Cholesky` factor or a `Spectral` one, as the running program has chosen. It serves one λ.
 
-    They share their storage. With a Cholesky factor, each μ is its `scale`.
+    They share their storage. With a Cholesky factor, each μ is its `scale` and `angle` is its `error`.
     """
 
     triangular: Bool[Array, ""] = eqx.field(kw_only=True)
@@ -342,6 +411,12 @@ class Joined(Spectral):
 
     def resolvent(self, lam: Array) -> Array:
         return jnp.where(self.triangular, 1, super().resolvent(lam))
+
+    def rate(self, lam: Array, z: Array, metric: Callable[[Array], Array]) -> Array:
+        return jnp.where(self.triangular, Direct.rate(self, lam, z, metric), super().rate(lam, z, metric))
+
+    def rough(self, lam: Array, in_data: bool, in_lam: bool) -> Array:
+        return jnp.where(self.triangular, _too_rough(self.angle, in_lam), super().rough(lam, in_data, in_lam))
 
     @property
     def by_modes(self) -> Spectral:

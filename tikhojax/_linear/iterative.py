@@ -41,6 +41,12 @@ class MatrixFree(Primal):
         w, status = factor.least_squares(*frozen((Y, lam)))
         return self.solution(self.differentiable(factor, Y, lam, w), level), status
 
+    def inverse(self, factor: Factor, lam: Array, v: Array, *, adjoint: bool = False) -> Array:
+        return factor.solve(lam, v)
+
+    def known_slope(self, factor: Any, Y: Array, lam: Array) -> Array | None:
+        return factor.slope(Y, lam)
+
     def minimum_norm_tangent(
         self, change: System, factor: Factor, Y: Array, lam: Array, x: Array, v: Array, singular: Array
     ) -> Array:
@@ -124,7 +130,7 @@ class Krylov(Factor):
     def capped(self, lam: Array) -> Array:
         return lam if self.penalty is None else jnp.minimum(lam, self.top / eps(lam))
 
-    def undefined(self, lam: Array, turning: bool) -> Array | None:
+    def undefined(self, lam: Array, moving: bool, turning: bool) -> Array | None:
         """At λ = 0 a penalty may pick one of many fits, and at λ = ∞ its null space may turn."""
         return None if self.penalty is None else self.singular(lam) | turning & (self.capped(lam) < lam)
 
@@ -134,7 +140,7 @@ class Krylov(Factor):
         """The solution for each λ and target, and its status."""
         return self._along(_solve_path, Y, lam)
 
-    def slope(self, Y: Array, lam: Array) -> Array | None:
+    def slope(self, Y: Inexact[Array, "t n"], lam: Float[Array, "*path t 1"]) -> Array | None:
         """With no penalty the Krylov vectors do not depend on λ, so one more run serves the whole path."""
         return self._along(_slope_path, Y, lam) if self.penalty is None else None
 

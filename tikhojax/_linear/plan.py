@@ -15,6 +15,7 @@ from .._model.data import Data
 from .._model.design import Dense, Design, OperatorDesign
 from .._model.kernel_design import KernelDesign, Tiled
 from .._model.model import Model
+from .._model.spline import SplineDesign
 from .._model.streamed_design import Streamed
 from .._numerics.operator import Operator, refusal
 from ..features import Nystrom
@@ -25,6 +26,7 @@ from .factor import Factor
 from .iterative import MatrixFree, krylov_route
 from .primal import Primal
 from .routes import Route
+from .spline import Spline
 from .system import System
 from .tiled import tiled_route
 from .wide import Wide
@@ -95,7 +97,10 @@ def make_plan(data: Data, model: Model, method: Method, need: Need, gigabytes: f
         limit.check_held(n, d, dtype, gigabytes)
 
     penalty = model.penalty
-    if model.kernel is not None:
+    if model.is_spline and need != "products" and n > 1:
+        plan, side = Plan(SplineDesign, Spline, routes.wide_cholesky, routes.wide_eigh, routes.wide_svd), n
+        forced = routes.dual_eigh
+    elif model.kernel is not None:
         plan, side = Plan(KernelDesign, Dual, routes.kernel_cholesky, routes.dual_eigh, routes.dual_eigh), n
         forced = routes.dual_eigh
     elif d > n and not model.many_free and (penalty is None or penalty._separable):

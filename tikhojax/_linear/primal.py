@@ -20,7 +20,7 @@ from .._numerics.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe
 from ..filters import Filter, Tikhonov
 from . import matrix_function
 from .diagnostics import Modes, View, off_zero
-from .factor import ACTIVE, FREE, NULL, Direct, Factor, Spectral
+from .factor import ACTIVE, FREE, NOISE, NULL, Direct, Spectral
 from .system import System
 
 _DOWNDATE = 8  # Rows are subtracted from a Gram matrix only if no diagonal entry falls by more than this.
@@ -31,6 +31,12 @@ class Sums(NamedTuple):
     moments: Inexact[Array, "t d"]  # AᴴPy.
     mean: Inexact[Array, " d"]  # What centring took from the rows.
     Y: Inexact[Array, "t n"]  # Centred.
+    error: Float[Array, ""] | float = 0.0  # The relative error of the sums, if it has been measured.
+
+    @property
+    def excess(self) -> Float[Array, ""]:
+        """By what factor that error exceeds the `NOISE` of a factorization. At least 1."""
+        return jnp.maximum(self.error / (NOISE * eps(self.G)), 1)
 
 
 class Primal(System):
@@ -49,20 +55,28 @@ class Primal(System):
     def residual(self, Y: Array, lam: Array, x: Array) -> Array:
         return -self.design.gradient(Y, x) - lam * self.metric(x)
 
-    def inverse(self, factor: Factor, lam: Array, v: Array, *, adjoint: bool = False) -> Array:
-        return factor.solve(lam, v)
+    def inverse(self, factor: Any, lam: Array, v: Array, *, adjoint: bool = False) -> Array:
+        return factor.synthesize(factor.resolvent(lam) * factor.denoised(v))
 
     def minimum_norm_tangent(
         self, change: System, factor: Any, Y: Array, lam: Array, x: Array, v: Array, singular: Array
     ) -> Array:
         modes, lam0, x = factor.by_modes, frozen(lam), jnp.where(singular, x, 0)
         pulled = modes.solve(lam0, frozen(self).metric(x))
-        turn = directional(lambda system: system.matvec(lam0, pulled) - system.metric(x), self, change)
+        # Of the change in AᴴPA·pulled, only that of Aᴴ leaves the range. The rest would add rounding errors.
+        force = frozen(self.weights * self.design.apply(pulled))
+        turn = directional(lambda system: system.design.adjoint(force) - system.metric(x), self, change)
         return self.solve(factor, lam, v) + modes.onto_null(turn)
 
-    def solution(self, w: Array, level: Array, minimum: Array | None = None) -> Solution:
+    def solution(self, w: Array, level: Array, rms: Array | None = None) -> Solution:
         intercept = level - jnp.sum(self.design.removed(w), -1)
-        return Solution(w, intercept, safe_sqrt(self.squared_norm(w)), minimum=minimum)
+        return Solution(
+            w,
+            intercept,
+            safe_sqrt(self.squared_norm(w)),
+            rms=rms,
+            level=jnp.broadcast_to(level, intercept.shape),
+        )
 
     def moments(self, factor: Any, Y: Inexact[Array, "t n"]) -> Inexact[Array, "t d"]:
         """WᴴAᴴPy, for centred targets."""
@@ -73,7 +87,10 @@ class Primal(System):
 
     def refined(self, factor: Direct, lam: Array, x: Array, residual: Callable[[], Array]) -> Array:
         """What the factor gave as a solution, to full accuracy. Frozen."""
-        return x
+        if self.penalty is None or self.penalty._separable:
+            return x
+        # Its standard form has cost the condition number of L. A null mode has no part in a solution.
+        return x + factor.synthesize(factor.resolvent(lam) * factor.in_range * factor.analyse(residual()))
 
     def _ridge(self, factor: Any, Y: Array, level: Array, lam: Array) -> tuple[Solution, Array]:
         still, fixed, at = frozen((self, Y, lam))
@@ -83,30 +100,48 @@ class Primal(System):
         w = self.differentiable(
             factor, Y, lam, still.refined(factor, at, w, lambda: still.residual(fixed, at, w))
         )
-        explained = known(_explained, (self, Y, w), inner(moments, z))
-        return self.solution(w, level, inner(Y, self.weights * Y) - explained), flag(False, Status.OK)
+        minimum = known(_objective, (self, Y, lam, w), still._minimum(factor, fixed, at, moments))
+        return self.solution(w, level, safe_sqrt(minimum)), flag(False, Status.OK)
+
+    def _minimum(self, factor: Direct, Y: Array, lam: Array, moments: Array) -> Float[Array, "*path t"]:
+        """The least objective. Where ‖y‖² less what is explained would cancel, it builds on one residual."""
+        least = jnp.min(jnp.where(lam >= 0, lam, jnp.inf), initial=jnp.inf)[None]
+        lowest = _objective((self, Y, least, factor.synthesize(factor.resolvent(least) * moments)))
+        if lam.size == 1:
+            return jnp.broadcast_to(lowest, (*lam.shape[:-2], len(Y)))
+        total = inner(Y, self.weights * Y)
+        left = total - inner(moments, factor.resolvent(lam) * moments)
+        return jnp.where(64 * left > total, left, lowest + inner(moments, factor.rise(least, lam) * moments))
+
+    def known_slope(self, factor: Any, Y: Array, lam: Array) -> Array | None:
+        """In the modes. A solve would magnify the solution's rounding errors along the null ones by 1/λ."""
+        return factor.synthesize(
+            factor.rate(lam, factor.resolvent(lam) * self.moments(factor, Y), self.metric)
+        )
 
     def sums(self, Y: Array) -> Sums:
         Y, mean = self.centre(Y)[0], self.design.centre
-        return Sums(*blocks.gram(self.design.X, mean, self.weights, Y), mean, Y)
+        gram = blocks.gram(self.design.X, mean, self.weights, Y)
+        return Sums(gram.G, gram.moments, mean, Y, gram.error)
 
     def downdated(
         self, whole: Sums, Y: Array, rows: Int[Array, " f"], weights: Float[Array, " f"], share: Array
     ) -> Sums:
         """This system's sums, from those of the `whole` less some rows. `share` of the weight is left."""
         mean, gone = self.design.centre, whole.Y[:, rows]
-        G, moments = blocks.gram(self.design.X[rows], whole.mean, weights, gone)
+        G, moments, _ = blocks.gram(self.design.X[rows], whole.mean, weights, gone)
         shift, drop = mean - whole.mean, -times(gone, weights) * self.intercept / share
         G = (whole.G - G) / share - jnp.conj(shift)[:, None] * shift
         moments = (whole.moments - moments) / share - jnp.conj(shift) * drop[:, None]
 
         kept = inner(whole.Y, share * self.weights * whole.Y)
-        shrunk = jnp.any(_DOWNDATE * share * linalg.diagonal(G).real < linalg.diagonal(whole.G).real)
-        cancels = shrunk | jnp.any(
-            _DOWNDATE**2 * (kept - share * abs2(drop)) < kept + inner(gone, weights * gone)
-        )
+        before, after = (linalg.diagonal(M).real for M in (whole.G, G))
+        shrinkage = jnp.max(jnp.where(before > 0, before / jnp.maximum(share * after, 0), 1))
+        faded = _DOWNDATE**2 * (kept - share * abs2(drop)) < kept + inner(gone, weights * gone)
+        cancels = (shrinkage > _DOWNDATE) | jnp.any(faded)
         G, moments = lax.cond(anywhere(cancels), lambda: self.sums(Y)[:2], lambda: (G, moments))
-        return Sums(G, moments, mean, self.centre(Y)[0])
+        error = jnp.maximum(whole.error, NOISE * eps(G)) * shrinkage
+        return Sums(G, moments, mean, self.centre(Y)[0], jnp.where(cancels, whole.error, error))
 
     def filtered(self, factor: Spectral, Y: Array, gains: Array) -> Solution:
         Y, level = self.centre(Y)
@@ -119,12 +154,15 @@ class Primal(System):
     def modes(self, factor: Spectral, Y: Array) -> Modes:
         assert factor.left is not None
         U, slack, orthonormal = factor.left
-        b = jnp.sqrt(self.weights) * self.centre(Y)[0]
+        root = jnp.sqrt(self.weights)
+        b = root * self.centre(Y)[0]
         # Projected twice, since U from a Gram matrix is only nearly orthonormal.
         c = adjoint_times(U, b)
         rest = b - times(U, orthonormal * c)
         correction = orthonormal * adjoint_times(U, rest)
-        rest -= times(U, correction)
+        rest -= times(U, correction) + orthonormal * root * self.design.free.apply(
+            self.design.free.adjoint(root * rest)
+        )
         free = self.free_count(factor)
         return Modes(factor, self.weights, U, c + correction, rest, slack, orthonormal, free, self.count)
 
@@ -174,15 +212,19 @@ class Primal(System):
         if self.penalty is None or not isinstance(factor, Spectral):
             return 0.0
         penalized, free = (factor.kind == ACTIVE) | (factor.kind == NULL), factor.kind == FREE
-        return sum(
-            linalg.log_det(M, jnp.diag(mask).astype(M.dtype)) for M, mask in [(Omega, penalized), (G, free)]
+        inverse = linalg.inverse(
+            Omega * (penalized[:, None] & penalized), jnp.diag(penalized).astype(G.dtype)
         )
+        null = (jnp.eye(len(G)).astype(G.dtype) - matmul(inverse, Omega)) * free  # It turns as Ω changes.
+        pairs = (Omega, penalized), (matmul(adjoint(null), matmul(G, null)), free)
+        return sum(linalg.log_det(M, jnp.diag(mask).astype(M.dtype)) for M, mask in pairs)
 
 
 def _live_gram(A: Design) -> Inexact[Array, "d d"]:
     return A.gram() if A.entries is None else matmul(adjoint(A.entries) * A.weights, A.entries)
 
 
-def _explained(args: tuple[Primal, Array, Array]) -> Array:
-    system, Y, w = args
-    return -inner(system.design.gradient(Y, None), w)
+def _objective(args: tuple[Primal, Array, Array, Array]) -> Array:
+    system, Y, lam, w = args
+    residual = system.design.free.remove(Y - system.design.apply(w))
+    return inner(residual, system.weights * residual) + lam[..., 0] * system.squared_norm(w)

@@ -1,8 +1,10 @@
 """What a solver is handed: the data, the model, and the plan for them."""
 
-from typing import Any, Self
+import dataclasses
+from typing import Any, Literal, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Inexact, Int
@@ -11,12 +13,13 @@ from .._base import arrays, limit
 from .._base.derivatives import frozen
 from .._base.public import rung
 from .._base.record import Record
-from .._base.status import RETRY, flag, worst
+from .._base.status import RETRY, Status, first, flag, worst
 from .._base.stop import Stop
 from .._model.data import Data
 from .._model.design import Design
 from .._model.fit import Fit, Solution, assemble
 from .._model.model import Model
+from .._numerics.linalg import power_of_two
 from ..filters import Filter
 from .plan import Method, Need, Plan, factorize, make_plan
 
@@ -46,9 +49,22 @@ class Problem(Record):
         """The real dtype of the computation."""
         return self.data.dtype
 
-    def cleaned(self) -> Self:
-        """This problem at the data's precision, with no junk in rows of weight zero, and with its system."""
+    def cleaned(self, rescale: Literal["each", "all"] | None = None) -> Self:
+        """This problem at the data's precision, with no junk in rows of weight zero, and with its system.
+
+        A result that is proportional to y may have each target, or all together, divided by a power of 2
+        near its size. That changes no digit, and keeps every square in range. See `in_units`.
+        """
         data, model, factor = arrays.cast((self.data, self.model, self.factor), self.dtype)
+        if rescale is not None:
+            unit = power_of_two(data.sizes if rescale == "each" else jnp.max(data.sizes, keepdims=True))
+            prior_mean = jax.tree.map(
+                lambda w: w / (unit[0] if data.one_target else unit[:, None]), model.prior_mean
+            )
+            data, model = (
+                data.replace(y=jnp.asarray(data.y) / unit, unit=unit),
+                model.replace(prior_mean=prior_mean),
+            )
         model = model.ready()
         return self.replace(model=model).on(model.clean(data))._with(factor)
 
@@ -100,3 +116,15 @@ class Problem(Record):
     ) -> Fit:
         """The Fit of a solution. See `assemble`."""
         return assemble(self.data, self.model, solution, jnp.asarray(lam), status, **more)
+
+    def in_units(self, fit: Fit) -> Fit:
+        """A fit to rescaled targets, as the fit to the caller's."""
+        if (unit := self.data.unit) is None:
+            return fit
+        names = "coef", "intercept", "norm", "slope", "_rms", "_spline"
+        parts = {name: getattr(fit, name) for name in names}
+        parts = jax.tree.map(lambda x: x * (unit[0] if len(unit) == 1 else unit), parts)
+        overflows = jnp.any(jnp.isinf(parts["norm"]), range(len(fit.shape), fit.norm.ndim))
+        return dataclasses.replace(
+            fit, status=first(fit.status, flag(overflows, Status.OUT_OF_RANGE)), **parts
+        )

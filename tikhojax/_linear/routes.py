@@ -5,7 +5,7 @@ and any targets. A fast route says whether it is `trusted`, and leaves the rest 
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -14,27 +14,30 @@ from jaxtyping import Array, Bool, Float, Inexact
 from .._base.arrays import eps
 from .._numerics import blocks, linalg
 from .._numerics.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, times
-from .._numerics.roots import Graded, column_sizes, complete, graded_svd
+from .._numerics.roots import Graded, column_sizes, complete, graded_svd, rank_cut, turned
 from ..filters import Filter, Tikhonov
 from . import dual
 from .dual import Dual
-from .factor import ABSENT, ACTIVE, FREE, NOISE, NULL, Cholesky, Factor, Left, Right, Spectral, over_path
+from .factor import ABSENT, ACTIVE, FREE, NOISE, NULL, Cholesky, Left, Right, Spectral, finite, over_path
 from .primal import Primal, Sums
 from .wide import Wide
 
-Route = Callable[[Any, Any, Any, bool], Factor]
-Whitening = tuple[Inexact[Array, "d d"], Bool[Array, " d"]] | None  # See `Penalty._whiten`.
+Route = Callable[[Any, Any, Any, bool], Any]
 
 _BENIGN = 100  # Below this condition number, Cholesky is about as accurate as any solver.
+
+
+class Whitening(NamedTuple):
+    """See `Penalty._whiten`."""
+
+    T: Inexact[Array, "d d"]
+    free: Bool[Array, " d"]
+    diagonal: bool
 
 
 def gram_limit(like: Array) -> float:
     """The largest condition number at which a Gram matrix still gives half the digits."""
     return eps(like) ** -0.5
-
-
-def _finite(filter: Tikhonov) -> Float[Array, ""]:
-    return jnp.minimum(filter.lam, float(jnp.finfo(filter.lam.dtype).max) ** 0.5)
 
 
 def _cholesky(M: Array, scale: Array, size: Array, cancelled: Array | float = 0.0) -> tuple[Cholesky, Array]:
@@ -46,7 +49,7 @@ def _cholesky(M: Array, scale: Array, size: Array, cancelled: Array | float = 0.
         start=linalg.probes(len(M), M.dtype),
     )
     condition = (largest + cancelled) * inverse / shrink
-    return factor.replace(resolved=NOISE * eps(size) * condition < 1), condition
+    return factor.replace(error=NOISE * eps(size) * condition), condition
 
 
 def _condition(factor: Spectral, filter: Filter) -> Float[Array, ""]:
@@ -58,37 +61,46 @@ def _condition(factor: Spectral, filter: Filter) -> Float[Array, ""]:
 
 
 def primal_cholesky(system: Primal, sums: Sums, filter: Tikhonov, rows: bool) -> Cholesky:
-    G, lam = sums.G, _finite(filter)
+    G = sums.G
+    (scale,) = linalg.reduce_together((lax.max, 0, linalg.diagonal(G).real))
+    lam = finite(filter.lam, scale)
     if system.penalty is None:
         M = linalg.add_diagonal(G, lam)
     else:
         M = G + lam * system.penalty._times(jnp.eye(len(G), dtype=G.dtype)).T
     # Cholesky does not mind the columns' units, so its error follows the condition at unit diagonal.
     size = jnp.sqrt(linalg.diagonal(M).real + eps(lam) * abs2(sums.mean))
-    scale, least = linalg.reduce_together((lax.max, 0, linalg.diagonal(G).real), (lax.min, jnp.inf, size))
     factor, condition = _cholesky(M, scale, size)
     moments = factor.analyse(sums.moments)
 
     # That bounds the error of size·w. Some of it may fall on the coefficient of a small column.
     squares = abs2(factor.synthesize(moments))
-    scaled, plain = linalg.reduce_together((lax.add, 0, squares * (size / least) ** 2), (lax.add, 0, squares))
-    spill = jnp.sqrt(safe_divide(scaled, plain))
+    scaled, plain, least = linalg.reduce_together(
+        (lax.add, 0, squares * size**2), (lax.add, 0, squares), (lax.min, jnp.inf, size)
+    )
+    spill = jnp.sqrt(safe_divide(scaled, plain)) / least
+    condition *= sums.excess
     trusted = (condition <= _BENIGN) | (condition * jnp.max(spill, initial=1) < gram_limit(lam))
     return factor.replace(moments=moments, trusted=trusted)
 
 
-def whitening(system: Primal, sums: Sums) -> Whitening:
-    return None if system.penalty is None else system.penalty._whiten(len(sums.G), sums.G.dtype)
+def whitening(system: Primal, sums: Sums) -> Whitening | None:
+    penalty = system.penalty
+    return (
+        None
+        if penalty is None
+        else Whitening(*penalty._whiten(len(sums.G), sums.G.dtype), penalty._separable)
+    )
 
 
-def diagonalized(sums: Sums, whiten: Whitening, *, cut: bool) -> Spectral:
+def diagonalized(sums: Sums, whiten: Whitening | None, *, cut: bool) -> Spectral:
     """The Gram matrix's eigenvectors, in the penalty's standard form. Free modes are not provided for."""
     G, mean = sums.G, sums.mean
     if whiten is not None:
-        G, mean = matmul(adjoint(whiten[0]), matmul(G, whiten[0])), matmul(mean, whiten[0])
-    factor = Spectral.of(G, eps(G) * inner(mean, mean), 0, cut=cut)
+        G, mean = matmul(adjoint(whiten.T), matmul(G, whiten.T)), matmul(mean, whiten.T)
+    factor = Spectral.of(G, eps(G) * inner(mean, mean), 0, cut=cut, excess=sums.excess)
     if whiten is not None:
-        factor = factor.replace(basis=matmul(whiten[0], factor.basis), trusted=~jnp.any(whiten[1]))
+        factor = factor.replace(basis=matmul(whiten.T, factor.basis), trusted=~jnp.any(whiten.free))
     return factor.replace(moments=factor.analyse(sums.moments))
 
 
@@ -121,7 +133,7 @@ def primal_eigh(system: Primal, sums: Sums, filter: Filter, rows: bool, forced: 
     total = inner(sums.Y, p * sums.Y)
     cancels = ~orthonormal & jnp.any(least_misfit(factor, filter, total) < 10 * eps(p) * condition * total)
     trusted = factor.trusted if forced else factor.trusted & ~(condition > limit * room) & ~cancels
-    return factor.replace(moments=None, left=left, angle=jnp.zeros_like(top), trusted=trusted)
+    return factor.replace(moments=None, left=left, trusted=trusted)
 
 
 def primal_eigh_forced(system: Primal, sums: Sums, filter: Filter, rows: bool) -> Spectral:
@@ -129,22 +141,37 @@ def primal_eigh_forced(system: Primal, sums: Sums, filter: Filter, rows: bool) -
 
 
 def primal_svd(system: Primal, sums: Sums, filter: Filter, rows: bool) -> Spectral:
-    """Householder's QR, and then an SVD of the triangle."""
-    X, Y, root, k = system.design.X, sums.Y, jnp.sqrt(system.weights), int(system.intercept)
-    n, d = X.shape
+    """Householder's QR of the `turned` columns, and then an SVD of the triangle."""
+    A, Y, root, k = system.design.X - sums.mean, sums.Y, jnp.sqrt(system.weights), int(system.intercept)
+    (n, d), (turn, back) = A.shape, turned(sums.G)
     # The constant goes first, so that every other column of Q is orthogonal to it to the last digit.
     # A few targets go last, which gives Qᴴy with no need to form Q.
-    along = not rows and len(Y) <= d and Y.dtype == X.dtype
-    Q, R = blocks.qr(root[:, None] * jnp.hstack([jnp.ones((n, k), X.dtype), X - sums.mean] + [Y.T] * along))
+    along = not rows and len(Y) <= d and Y.dtype == A.dtype
+    Q, R = blocks.qr(root[:, None] * jnp.hstack([jnp.ones((n, k), A.dtype), matmul(A, turn)] + [Y.T] * along))
     R, projected = R[: d + k, : d + k], R[: d + k, d + k :].T
     m = len(R)
-    factor, U = from_root(jnp.pad(R[k:, k:], ((0, d + k - m), (0, 0))), sums.mean, whitening(system, sums))
+    R = matmul(jnp.pad(R[k:, k:], ((0, d + k - m), (0, 0))), back)
+    factor, U = from_root(R, sums.mean, whitening(system, sums))
+    factor = _with_underflow(factor, (A != 0) & system.live[:, None], sums.G)
     U = jnp.pad(U[: m - k], ((k, 0), (0, 0)))
     if not rows:
         projected = projected if along else adjoint_times(Q, root * Y)
         return factor.replace(moments=factor.lengths * adjoint_times(U, projected))
     vectors = matmul(Q, U)
-    return factor.replace(left=Left(vectors, _slack(vectors, k * root), jnp.array(True)))
+    # Errors of the size that the rank ignores would move a row off the range by this times its entries.
+    drift = rank_cut(R) * column_sizes(R, sums.mean)[:, None] * factor.basis * safe_divide(1, factor.lengths)
+    left = Left(vectors, _slack(vectors, k * root, drift), jnp.array(True))
+    return factor.replace(left=left)
+
+
+def _with_underflow(factor: Spectral, entries: Bool[Array, "n d"], G: Inexact[Array, "d d"]) -> Spectral:
+    """The factor, unresolved at the smallest λ if the squares of a column that has `entries` vanish."""
+    least = float(jnp.finfo(G.dtype).tiny) / eps(G)
+    (lost,) = linalg.reduce_together(
+        (lax.bitwise_or, False, entries & (linalg.diagonal(G).real < least)), axes=2
+    )
+    kind = jnp.where(lost & (factor.kind == NULL), ACTIVE, factor.kind)
+    return factor.replace(kind=kind, floor=jnp.maximum(factor.floor, lost * least))
 
 
 def _from_svd(svd: Graded, basis: Inexact[Array, "m m"], kind: Array) -> Spectral:
@@ -161,18 +188,19 @@ def _kinds(kept: Bool[Array, " m"], absent: Bool[Array, " m"] | bool = False) ->
 
 
 def from_root(
-    R: Inexact[Array, "d d"], mean: Inexact[Array, " d"], whiten: Whitening
+    R: Inexact[Array, "d d"], mean: Inexact[Array, " d"], whiten: Whitening | None
 ) -> tuple[Spectral, Array]:
     """The factor of G = RᴴR, and R's left singular vectors."""
     sizes = column_sizes(R, mean)
     if whiten is not None:
-        return _with_penalty(R, sizes, *whiten)
+        return _with_penalty(R, sizes, whiten)
     svd = graded_svd(R, sizes)
     return _from_svd(svd, svd.V, _kinds(svd.kept)), svd.U
 
 
-def _with_penalty(R: Array, sizes: Array, T: Array, free: Array) -> tuple[Spectral, Inexact[Array, "d d"]]:
+def _with_penalty(R: Array, sizes: Array, whiten: Whitening) -> tuple[Spectral, Inexact[Array, "d d"]]:
     """Factor R in the penalty's standard form, with its null space fitted first and projected out."""
+    T, free = whiten.T if whiten.diagonal else _graded(whiten, R, sizes), whiten.free
     R, sizes = matmul(R, T), jnp.sqrt(matmul(sizes**2, abs2(T)))
     block = graded_svd(R * free, sizes * free)
     rest = R * ~free
@@ -190,21 +218,45 @@ def _with_penalty(R: Array, sizes: Array, T: Array, free: Array) -> tuple[Spectr
     return _from_svd(svd, matmul(T, V), kind), U
 
 
-def _slack(U: Inexact[Array, "n d"], constant: Float[Array, " n"]) -> Float[Array, " n"]:
-    """1 − leverage at λ = 0, with relative accuracy even for a row of leverage near 1."""
+def _graded(whiten: Whitening, R: Inexact[Array, "d d"], sizes: Float[Array, " d"]) -> Inexact[Array, "d d"]:
+    """Another T for the same penalty, with which RT puts no large column's rounding errors on a small one.
+
+    Any rotation of the penalized columns of T will do, and any multiple of the free ones may be added. So
+    the free ones take up the largest columns of R, and each of the others reaches one column less.
+    """
+    T, free, _ = whiten
+    order, count = jnp.argsort(-sizes), jnp.sum(free)
+
+    def trapezoid(T: Array, order: Array) -> Array:
+        return adjoint(linalg.qr(adjoint(T[order]))[1])[jnp.argsort(order)]
+
+    N, T = trapezoid((T * free)[:, ::-1], order)[:, ::-1], T * ~free
+    block = graded_svd(matmul(R, N), jnp.sqrt(matmul(sizes**2, abs2(N))))
+    fit = matmul(matmul(N, block.whitener), matmul(adjoint(block.U), R))
+    T = lax.fori_loop(0, 2, lambda _, T: T - matmul(fit, T), T)
+    return trapezoid(T, jnp.roll(order, -count)) * ~free + N
+
+
+def _slack(
+    U: Inexact[Array, "n d"], constant: Float[Array, " n"], drift: Inexact[Array, "d d"]
+) -> Float[Array, " n"]:
+    """1 − leverage at λ = 0, with relative accuracy even near 0, and exactly 0 where it is all rounding."""
     leverage = constant**2 + jnp.sum(abs2(U), 1)
     # A projector has h(1 − h) = Σⱼ≠ᵢ |Hᵢⱼ|², and that sum has no cancellation.
     highest, index = blocks.largest(leverage, min(len(U), U.shape[1] + 2))
     H = matmul(U, adjoint(U[index])) + constant[:, None] * constant[index]
     others = jnp.sum(jnp.where(jnp.arange(len(U))[:, None] == index, 0, abs2(H)), 0)
-    return (1 - leverage).at[index].set(jnp.where(highest > 0.5, safe_divide(others, highest), 1 - highest))
+    noise = jnp.minimum(jnp.sum(abs2(times(drift, jnp.conj(U[index]))), 1) + rank_cut(U) ** 2, rank_cut(U))
+    near_one = jnp.where(others > noise, others / highest, 0)
+    return (1 - leverage).at[index].set(jnp.where(highest > 0.5, near_one, 1 - highest))
 
 
 # Kernels and wide problems.
 
 
 def _dual_cholesky(system: Dual, sums: dual.Sums, filter: Tikhonov, limit: float) -> Cholesky:
-    scale, lam = jnp.max(linalg.diagonal(sums.M).real) + sums.cancelled, _finite(filter)
+    scale = jnp.max(linalg.diagonal(sums.M).real) + sums.cancelled
+    lam = finite(filter.lam, scale)
     M = system.shifted(sums.M, scale, lam)
     factor, condition = _cholesky(M, scale, jnp.sqrt(scale + lam), sums.cancelled / (scale + lam))
     return factor.replace(trusted=condition < limit)
@@ -236,10 +288,11 @@ def wide_eigh(system: Wide, sums: dual.Sums, filter: Filter, rows: bool) -> Spec
 
 
 def wide_svd(system: Wide, sums: dual.Sums, filter: Filter, rows: bool) -> Spectral:
-    Q, scale = system.Q, jnp.sqrt(jnp.asarray(system.prior, system.weights.dtype))
+    scale = jnp.sqrt(jnp.asarray(system.prior, system.weights.dtype))
     B = system.root[:, None] * system.design.A * scale
     sizes = column_sizes(B, system.design.centre * scale)
-    svd = graded_svd(B - linalg.outer_sum(Q, matmul(adjoint(B), Q)), sizes)
+    svd = graded_svd(system.project(B.T).T, sizes)
+    svd = svd._replace(U=system.project(svd.U.T).T)  # A row of high leverage would magnify what is left.
     absent = system.shifted(jnp.zeros((len(B),) * 2, B.dtype), jnp.ones((), scale.dtype))
     basis, absent = complete(svd.U, svd.kept, absent)
     right = Right((svd.V * svd.sigma).T * scale, jnp.array(True))

@@ -7,7 +7,7 @@ are factored stably.
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -62,13 +62,18 @@ class DampedSums(NamedTuple):
 
 
 class StreamedPrimal(Primal):
+    refines: ClassVar[bool] = False  # Its `inverse` does.
+
+    def known_slope(self, factor: Any, Y: Array, lam: Array) -> None:
+        return None
+
     def informed(self, factor: Any) -> Self:
         return dataclasses.replace(self, design=self.design.with_drift(factor.streamed.drift))
 
     def _summed(self, columns: Callable[[Array], Array], Y: Array) -> tuple[Array, Array, Array]:
         """The Gram matrix, the moments and the mean of `columns(X)`, centred if there is an intercept."""
         design, ones = self.design, jnp.full((1, Y.shape[1]), self.intercept, Y.dtype)
-        G, moments = blocks.gram_of(
+        G, moments, _ = blocks.gram_of(
             columns, self.weights, jnp.vstack([Y, ones]), design.X, size=design.block_size
         )
         mean = jnp.conj(moments[-1] if jnp.iscomplexobj(G) else moments[-1].real)

@@ -8,18 +8,23 @@ from typing import Any, ClassVar, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
+from .._base.batching import anywhere
 from .._base.derivatives import directional, frozen, implicit, known, linear_solve, moves
 from .._base.status import worst
 from .._model.data import Data
 from .._model.design import Design
 from .._model.fit import Solution
 from .._model.model import Model
+from .._numerics.blocks import mean_in_parts
 from ..filters import Filter, _tikhonov
 from ..penalties import Penalty
 from .diagnostics import Modes, View
 from .factor import FREE, Direct, Factor, Spectral
+
+_STEPS = 3
 
 
 class System(eqx.Module):
@@ -34,6 +39,7 @@ class System(eqx.Module):
     count: Array  # The number of rows that have weight.
 
     dual: ClassVar[bool] = False  # Whether the unknowns are the residuals.
+    refines: ClassVar[bool] = True  # Whether `residual` is more accurate than the factored matrix.
     null_matters: ClassVar[bool] = False  # Whether the coefficients have a part in the null modes.
 
     @classmethod
@@ -60,8 +66,15 @@ class System(eqx.Module):
 
     def centre(self, Y: Inexact[Array, "t n"]) -> tuple[Inexact[Array, "t n"], Inexact[Array, " t"]]:
         """Y less the constant that the intercept takes up, and that constant."""
-        level = self.design.free.mean(Y.T) if self.intercept else jnp.zeros(len(Y), Y.dtype)
-        return Y - level[:, None], level
+        level, drift = self.level(Y)
+        return Y - level - drift, level[:, 0]
+
+    def level(self, Y: Inexact[Array, "t n"]) -> tuple[Inexact[Array, "t 1"], Inexact[Array, "t 1"]]:
+        """That constant, in two parts."""
+        if not self.intercept:
+            return jnp.zeros_like(Y[:, :1]), jnp.zeros_like(Y[:, :1])
+        level, drift = mean_in_parts(Y.T, self.weights, self.design.free.uniform)
+        return level[:, None], drift[:, None]
 
     def squared_norm(self, coef: Inexact[Array, "*b m"]) -> Float[Array, "*b"]:
         """‖f‖²."""
@@ -77,8 +90,10 @@ class System(eqx.Module):
 
     def fitted(self, solution: Solution) -> Inexact[Array, "*b n"]:
         """f at the rows, less the offset."""
-        f = self.design.apply(solution.coef) + solution.intercept[..., None]
-        return f + self.design.free.apply(self.design.removed(solution.coef))
+        level = solution.level
+        if level is None:
+            level = solution.intercept + jnp.sum(self.design.removed(solution.coef), -1)
+        return self.design.apply(solution.coef) + level[..., None]
 
     # The equations.
 
@@ -98,12 +113,18 @@ class System(eqx.Module):
     def inverse(self, factor: Factor, lam: Array, v: Array, *, adjoint: bool = False) -> Array:
         """(B + λC)⁺v, or the same for the adjoint. Call it on a frozen system."""
 
-    def solve(self, factor: Factor, lam: Array, v: Array) -> Array:
-        """(B + λC)⁺v, differentiable in everything to any order."""
-        inverse = functools.partial(frozen(self).inverse, factor, frozen(lam))
-        return linear_solve(
-            functools.partial(self.matvec, lam), v, inverse, functools.partial(inverse, adjoint=True)
-        )
+    def solve(self, factor: Factor, lam: Array, v: Array, steps: Array | int | None = None) -> Array:
+        """(B + λC)⁺v, differentiable in everything to any order. A Hermitian system may take more `steps`."""
+        still, at = frozen((self, lam))
+        inverse = functools.partial(still.inverse, factor, at)
+        backward = functools.partial(inverse, adjoint=True)
+        if steps is not None:
+            inverse = backward = functools.partial(still.iterated, inverse, at, steps)
+        return linear_solve(functools.partial(self.matvec, lam), v, inverse, backward)
+
+    def iterated(self, inverse: Callable[[Array], Array], lam: Array, steps: Array | int, v: Array) -> Array:
+        """So many steps of iterative refinement from 0, by a rough inverse. Call it on a frozen system."""
+        return lax.fori_loop(0, steps, lambda _, x: x + inverse(v - self.matvec(lam, x)), jnp.zeros_like(v))
 
     def differentiable(self, factor: Factor, Y: Array, lam: Array, x: Array) -> Array:
         """`x`, differentiated as the solution of the equations."""
@@ -111,10 +132,14 @@ class System(eqx.Module):
 
     def slope(self, factor: Factor, Y: Array, lam: Array, x: Array) -> Array:
         """dx/dλ at the solution x."""
-        value = factor.slope(*frozen((Y, lam)))
+        value = frozen(self).known_slope(factor, *frozen((Y, lam)))
         return (
             _slope((self, factor, lam, x)) if value is None else known(_slope, (self, factor, lam, x), value)
         )
+
+    def known_slope(self, factor: Factor, Y: Array, lam: Array) -> Array | None:
+        """Its value, if there is a better way to it than a solve. Call it on a frozen system."""
+        return None
 
     @abc.abstractmethod
     def minimum_norm_tangent(
@@ -196,19 +221,38 @@ def _slope(args: tuple[System, Factor, Array, Array]) -> Array:
 
 def _tangent(params: tuple[System, Factor, Array, Array], dparams: tuple, x: Array) -> Array:
     (system, factor, Y, lam), (change, _, dY, dlam) = params, dparams
+    effective, singular = _effective(factor, lam)
     if not moves((change, dY)):
         dx = system.slope(factor, Y, lam, x) * dlam
     else:
         v = directional(lambda p: p[0].residual(p[2], factor.capped(p[3]), x), params, dparams)
-        effective, singular = _effective(factor, lam)
         if singular is None or not moves(change):
             dx = system.solve(factor, effective, v)
         else:
             dx = system.minimum_norm_tangent(change, factor, Y, effective, x, v, singular)
+    rough = factor.rough(frozen(effective), moves((change, dY)), dlam is not None)
+    if system.refines and rough is not None:
+        refined = functools.partial(_refined, (system, Y, effective, x), (change, dY, dlam), factor)
+        dx = lax.cond(anywhere(rough), refined, lambda dx: dx, dx)
     turning = system.penalty is not None and moves(change.penalty) and not system.penalty._separable
-    undefined = factor.undefined(frozen(lam), turning)
+    undefined = factor.undefined(frozen(lam), moves(change.design), turning)
     one = jnp.ones_like(lam) if undefined is None else jnp.where(undefined, jnp.nan, jnp.ones_like(lam))
     return dx * implicit(_first_order_only, (system, factor, frozen(lam)), one)
+
+
+def _refined(
+    primals: tuple[System, Array, Array, Array], tangents: tuple, factor: Factor, dx: Array
+) -> Array:
+    """A step of iterative refinement, as in Björck's corrected seminormal equations. It adds zero in theory.
+
+    The rounding error of x is refined away too, since the derivative of the residual would magnify it.
+    """
+    system, Y, lam, x = primals
+    v = directional(lambda p: p[0].residual(*p[1:]), primals, (*tangents, dx))
+    if moves(matrix := (tangents[0], tangents[2])):
+        error = system.solve(factor, lam, system.residual(Y, lam, x), _STEPS)
+        v -= directional(lambda p: p[0].matvec(p[1], error), (system, lam), matrix)
+    return dx + system.solve(factor, lam, v, _STEPS)
 
 
 def _first_order_only(params: tuple[System, Factor, Array], dparams: tuple, one: Array) -> Array:

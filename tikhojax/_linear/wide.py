@@ -1,5 +1,10 @@
-"""A linear model with more features than rows: the dual equations with K = AΩ⁻¹Aᴴ, A the centred design."""
+"""A linear model with more features than rows: the dual equations with K = AΩ⁻¹Aᴴ, A the centred design.
 
+w = Ω⁻¹Aᴴα is an unknown too, and comes first. That product cancels where rows repeat or where columns
+differ widely in size, so neither w nor its derivative may be found by it from α.
+"""
+
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import jax.numpy as jnp
@@ -7,14 +12,15 @@ from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
 
 from .._base.arrays import eps
-from .._base.derivatives import frozen, with_value
+from .._base.batching import anywhere
+from .._base.derivatives import frozen
 from .._base.status import Status, flag, worst
 from .._model.data import Data
-from .._model.fit import Solution
+from .._model.fit import Predictor, Solution
 from .._model.model import MOST_FREE, Model
-from .._numerics.linalg import adjoint, inner, matmul, safe_divide, safe_sqrt, times
+from .._numerics.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, safe_sqrt, times
 from .._numerics.roots import column_sizes, graded_svd
-from .dual import Dual, Sums
+from .dual import Dual, Sums, for_each
 from .factor import Right, Spectral
 from .system import System
 
@@ -52,8 +58,8 @@ class Wide(Dual):
         return self.penalty._times(jnp.ones(self.design.size, self.weights.dtype))
 
     @property
-    def prior(self) -> Float[Array, " d"] | float:
-        """Ω⁻¹ on the penalized features, and 0 on the free."""
+    def prior(self) -> Any:
+        """Ω⁻¹ on the penalized features, and 0 on the free. With no penalty, the number 1."""
         return 1.0 if self.penalty is None else safe_divide(1, self._diagonal)
 
     def matrix(self) -> Array:
@@ -76,33 +82,118 @@ class Wide(Dual):
     def conformed(self, factor: Any) -> Any:
         return factor.replace(right=factor.right or Right(jnp.zeros_like(self.design.A), jnp.array(False)))
 
-    def _with_block(self, w: Array, beta: Array, level: Array) -> Solution:
+    def _finished(self, w: Array, alpha: Array, beta: Array, level: Array) -> Solution:
         k = len(self.design.free)
         if self.penalty is not None:
             w = w.at[..., self.picks].add(times(self.frame, beta[..., k:]))
-        intercept = level + jnp.sum(beta[..., :k] - self.design.removed(w), -1)
-        return Solution(w, intercept, safe_sqrt(self.squared_norm(w)))
+        level += jnp.sum(beta[..., :k], -1)
+        return Solution(
+            w, level - jnp.sum(self.design.removed(w), -1), safe_sqrt(self.squared_norm(w)), level=level
+        )
 
     def solution(self, alpha: Array, beta: Array, level: Array) -> Solution:
-        return self._with_block(self._coef(alpha), beta, level)
+        return self._finished(self._coef(alpha), alpha, beta, level)
 
     fitted = System.fitted
 
-    def _from_modes(self, factor: Any, Y: Array, level: Array, gains: Array) -> Solution:
-        """Aᴴα cancels when columns differ widely in size. The right singular vectors do not."""
-        z, right = gains * factor.analyse(self._reduced(Y)), getattr(factor, "right", None)
-        by_alpha = lambda: self._coef(self.root * factor.synthesize(z))  # noqa: E731
-        w = by_alpha() if right is None else lax.cond(right.known, lambda: matmul(z, right.rows), by_alpha)
-        regress = adjoint(self.N) * self.weights
-        return self._with_block(w, times(regress, Y) - times(matmul(regress, self.design.A), w), level)
+    # The equations.
+
+    def _packed(self, u: Array, beta: Array | None = None) -> Array:
+        return jnp.pad(super()._packed(u, beta), [(0, 0)] * (u.ndim - 1) + [(self.design.size, 0)])
+
+    def matvec(self, lam: Array, x: Array) -> Array:
+        w, alpha = x[..., : self.design.size], self.scalings(lam)[0] * self.split(x)[0]
+        return jnp.concatenate([w - self._coef(alpha), self._equations(lam, self.design.apply(w), x)], -1)
+
+    def _joined(self, a: Array, w: Array, alpha: Array, beta: Array) -> Array:
+        u = alpha * safe_divide(1, self.weights)
+        if self.padded:
+            u = jnp.where(self.live, u, a - self.design.apply(w) - times(self.N, beta))
+        return jnp.concatenate([w, u, beta], -1)
+
+    def _of_modes(
+        self, factor: Any, a: Array, z: Array, w: Array | float = 0.0
+    ) -> tuple[Array, Array, Array]:
+        """(w, α, β) for targets a, given the coordinates z of α and the part of w that is not Ω⁻¹Aᴴα."""
+        alpha, regress = self.root * factor.synthesize(z), adjoint(self.N) * self.weights
+        w += _by_svd(factor, lambda rows: matmul(z, rows), lambda: self._coef(alpha))
+        return w, alpha, times(regress, a) - times(matmul(regress, self.design.A), w)
+
+    def _eliminated(
+        self, factor: Any, lam: Array, e: Array, a: Array, c: Array
+    ) -> tuple[Array, Array, Array]:
+        """(w, α, β), for the right-hand sides of the three equations."""
+        held = self.weights * times(self.N, c)
+        w = e + self._coef(held) if self.N.size else e
+        by_rows = lambda: self.coordinates(factor, self.design.apply(w))  # noqa: E731
+        seen = _by_svd(factor, lambda rows: times(jnp.conj(rows), safe_divide(w, self.prior)), by_rows)
+        w, alpha, beta = self._of_modes(
+            factor, a, factor.resolvent(lam) * (self.coordinates(factor, a) - seen), w
+        )
+        return w, alpha + held, beta - lam * c
+
+    def inverse(self, factor: Any, lam: Array, v: Array, *, adjoint: bool = False) -> Array:
+        e, (a, c) = v[..., : self.design.size], self.split(v)
+        if not adjoint:
+            return self._refined(factor, lam, v)
+        # These are the same equations, in −Ω⁻¹w and α.
+        idle = jnp.where(self.live, 0, a)
+        if self.padded:
+            e, c = e - self.design.adjoint(idle), c - adjoint_times(self.N, idle)
+        x = self._refined(
+            factor, lam, jnp.concatenate([-self.prior * e, safe_divide(a, self.weights), c], -1)
+        )
+        w, (u, beta) = -safe_divide(x[..., : self.design.size], self.prior), self.split(x)
+        if self.penalty is not None:
+            w = jnp.where(self.prior > 0, w, e - self.design.adjoint(self.weights * u))
+        return jnp.concatenate([w, self.weights * u + idle, beta], -1)
+
+    def _refined(self, factor: Any, lam: Array, v: Array) -> Array:
+        """The solution. After an SVD it is refined, which gives a large column's entry its digits."""
+
+        def solve(v: Array) -> Array:
+            a, c = self.split(v)
+            return self._joined(a, *self._eliminated(factor, lam, v[..., : self.design.size], a, c))
+
+        if (right := getattr(factor, "right", None)) is None:
+            return solve(v)
+        return self.iterated(solve, lam, 1 + 3 * anywhere(right.known), v)
+
+    def known_slope(self, factor: Any, Y: Array, lam: Array) -> Array:
+        z = factor.rate(lam, factor.top * factor.resolvent(lam) * self.coordinates(factor, Y), lambda v: v)
+        return self._joined(0 * Y, *self._of_modes(factor, 0 * Y, z)) / factor.top  # Which keeps z in range.
 
     def _ridge(self, factor: Any, Y: Array, level: Array, lam: Array) -> tuple[Solution, Array]:
-        solution, status = super()._ridge(factor, Y, level, lam)
-        value = frozen(self)._from_modes(factor, *frozen((Y, level, factor.resolvent(lam))))
-        return with_value(solution, value.replace(minimum=solution.minimum)), status
+        still, fixed, at = frozen((self, Y, lam))
+        z = factor.resolvent(at) * still.coordinates(factor, fixed)
+        x = self.differentiable(factor, Y, lam, still._joined(fixed, *still._of_modes(factor, fixed, z)))
+        alpha, beta = self.scalings(lam)[0] * self.split(x)[0], self.split(x)[1]
+        solution = self._finished(x[..., : self.design.size], alpha, beta, level)
+        return solution.replace(rms=safe_sqrt(inner(alpha, Y))), flag(False, Status.OK)
 
     def filtered(self, factor: Spectral, Y: Array, gains: Array) -> Solution:
-        return self._from_modes(factor, *self.centre(Y), gains)
+        Y, level = self.centre(Y)
+        return self._finished(*self._of_modes(factor, Y, gains * self.coordinates(factor, Y)), level)
+
+    # New rows.
+
+    def uncertainty(self, factor: Any, lam: Array, predictor: Predictor, X: Array) -> tuple[Array, Array]:
+        rows = predictor.design(X)
+        return self._by_solves(factor, lam, self.design.at(rows), self.at(rows))
+
+    def _by_solves(self, factor: Any, lam: Array, rows: Array, block: Array) -> tuple[Array, Array]:
+        """As sums of squares, which do not cancel."""
+        v = jnp.conj(jnp.hstack([-self.prior * rows, jnp.zeros((len(rows), len(self.N)), rows.dtype), block]))
+        unit = safe_divide(1, frozen(matmul(self.weights, abs2(self.design.A)) + abs2(rows)) * self.prior**2)
+
+        def one(lam: Array) -> tuple[Array, Array]:
+            x = self.solve(factor, lam, v)
+            w, (u, beta) = x[:, : self.design.size], self.split(x)
+            error = inner(w, safe_divide(w, self.prior)) + inner(beta, times(self.omega, beta))
+            lost = jnp.max(abs2(w) * unit, -1) < 64 * eps(lam) * jnp.where(lam == 0, 1, eps(lam))
+            return jnp.where(lost, 0, error), inner(u, self.scalings(lam)[0] * u)
+
+        return for_each(one, lam, v.size)
 
     def at(self, rows: Inexact[Array, "a d"]) -> Inexact[Array, "a k"]:
         ones = jnp.ones((len(rows), len(self.design.free)), rows.dtype)
@@ -119,3 +210,9 @@ class Wide(Dual):
 
     def eigenvectors(self, factor: Spectral) -> Array:
         return self._right(factor).T * safe_divide(1, safe_sqrt(factor.mu))
+
+
+def _by_svd(factor: Any, known: Callable[[Array], Array], otherwise: Callable[[], Array]) -> Array:
+    """`known` of the rows σₖvₖᵀ, if the factor has them."""
+    right = getattr(factor, "right", None)
+    return otherwise() if right is None else lax.cond(right.known, lambda: known(right.rows), otherwise)

@@ -7,6 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._base.arrays import all_finite, ordinary
@@ -14,7 +15,7 @@ from .._base.derivatives import frozen
 from .._base.record import Record
 from .._base.status import Status, flag, worst
 from .._numerics import blocks
-from .._numerics.linalg import adjoint
+from .._numerics.linalg import adjoint, reduce_together
 from .._numerics.operator import Operator
 from ..features import FeatureMap
 
@@ -36,6 +37,7 @@ class Data(Record):
     sample_weight: Float[Array, " n"] | None
     offset: Inexact[Array, "#t n"] | None = None  # Added to f inside the loss.
     summarized: Summarized | None = None
+    unit: Float[Array, " #t"] | None = None  # What y has been divided by. See `Problem.cleaned`.
     pairwise: bool = eqx.field(static=True, default=False)  # Whether X's columns are its rows too.
 
     def __len__(self) -> int:
@@ -87,6 +89,12 @@ class Data(Record):
     def response(self) -> Inexact[Array, "t n"]:
         """Y less the offset: what is left for f to fit under the squared loss."""
         return self.Y if self.offset is None else self.Y - self.offset
+
+    @property
+    def sizes(self) -> Float[Array, " t"]:
+        """The largest magnitude of each target, among the rows that have weight. Frozen."""
+        Y = self.Y if self.sample_weight is None else jnp.where(self.sample_weight > 0, self.Y, 0)
+        return reduce_together((lax.max, 0, jnp.abs(Y)))[0]
 
     def require_rows(self, what: str) -> None:
         """Raise if the rows only stand in for the data."""

@@ -203,6 +203,7 @@ class Dense(Design):
     X: Inexact[Array, "n m"]
     mean: Inexact[Array, " m"] | None
     A: Inexact[Array, "n m"]
+    drift: Inexact[Array, " m"] | float = 0.0  # What rounding took from the mean.
 
     held: ClassVar[bool] = True
 
@@ -232,9 +233,10 @@ class Dense(Design):
 
     def gradient(self, Y: Array | None, w: Array | None) -> Array:
         if w is None or w.size <= self.size**2:
-            return super().gradient(Y, w)
+            residual = (0 if w is None else self.apply(w)) - (0 if Y is None else Y)
+            return blocks.adjoint_times_in_runs(self.A, self.weights * residual)
         # With more vectors than columns, AᴴPA is the cheaper.
-        return times(_gram((self.A, self.weights)), w) + (0 if Y is None else super().gradient(Y, None))
+        return times(_gram((self.A, self.weights)), w) + (0 if Y is None else self.gradient(Y, None))
 
     def gram(self, D: Array | None = None) -> Array:
         D = self.weights if D is None else D
@@ -245,7 +247,7 @@ class Dense(Design):
         return matmul(self.A, linalg.adjoint(self.A))
 
     def at(self, rows: Array) -> Array:
-        return rows - self.centre
+        return rows - self.centre - self.drift
 
     def rotated(self, W: Array) -> "Dense":
         A = matmul(self.A, W)
@@ -262,8 +264,8 @@ class Dense(Design):
     def centred(self) -> Self:
         if self.mean is not None or not len(self.free):
             return self
-        mean = self.free.mean(self.X)
-        return self.replace(mean=mean, A=self.X - mean)
+        mean, drift = blocks.mean_in_parts(self.X, self.weights, self.free.uniform)
+        return self.replace(mean=mean, A=self.X - mean - drift, drift=drift)
 
     def removed(self, w: Array) -> Array:
         if self.mean is None:

@@ -22,6 +22,7 @@ from .._numerics.linalg import times
 from .._numerics.operator import Operator, as_operator, is_operator, refusal
 from ..features import FeatureMap
 from ..kernels import Kernel, Precomputed
+from . import spline
 from .checks import as_inputs
 from .data import Data
 from .model import Model, linear_values
@@ -33,15 +34,11 @@ class Posterior(eqx.Module):
     """What `predict_std` needs, for the solvers that offer it."""
 
     @abc.abstractmethod
-    def std(
-        self,
-        predictor: "Predictor",
-        X: Inexact[Array, "k d"],
-        lam: Array,
-        minimum: Array,
-        noise: Array | None,
-    ) -> Float[Array, "*#path #t k"]:
-        """The standard deviation of f at the rows of X."""
+    def std(self, predictor: "Predictor", lam: Float[Array, " l"]) -> Callable[[Array], tuple[Array, Array]]:
+        """The function from k rows to f's standard deviations there, in shape (l, k), two ways.
+
+        The first is for a noise of 1. The second is for the noise that a `Solution.rms` of 1 suggests.
+        """
 
 
 class Predictor(eqx.Module):
@@ -53,6 +50,7 @@ class Predictor(eqx.Module):
     posterior: Posterior | None
     mapped: Array  # A scalar, so that its axes are the ones that `vmap` has put on every leaf.
     columns: int = eqx.field(static=True)
+    knots: Float[Array, " n"] | None = None  # A spline's.
 
     @staticmethod
     def of(data: Data, model: Model, posterior: Posterior | None = None) -> "Predictor":
@@ -61,7 +59,8 @@ class Predictor(eqx.Module):
         if data.summarized is not None:
             features, columns = data.summarized.features, data.summarized.columns
         features = None if features is None else features._ready()
-        return Predictor(model.kernel, features, inputs, posterior, jnp.zeros((), bool), columns)
+        knots = spline.knots(data) if model.is_spline else None
+        return Predictor(model.kernel, features, inputs, posterior, jnp.zeros((), bool), columns, knots)
 
     def design(self, X: Inexact[Array, "k d"]) -> Inexact[Array, "k m"]:
         """The matrix that multiplies `coef`."""
@@ -74,6 +73,9 @@ class Predictor(eqx.Module):
     def values(self, X: Any, solution: "Solution") -> Inexact[Array, "*path t k"]:
         """f at the rows of X, which are taken a block at a time."""
         coef = solution.coef
+        if (knots := self.knots) is not None and (w := solution.spline) is not None:
+            basis = lambda X: jnp.hstack([spline.features(knots, X), jnp.ones_like(X), X - knots[0]])  # noqa: E731
+            return blocks.each_row(lambda X: times(basis(X), w), X, w.shape[-1])
         if self.kernel is None:
             f = linear_values(self.features, X, coef)
         else:
@@ -108,8 +110,9 @@ class Fit(eqx.Module):
     status: Int[Array, "*path"]
     objective: Float[Array, "..."] | None
     slope: Inexact[Array, "..."] | None
-    _misfit: Float[Array, "..."] | None
+    _rms: Float[Array, "..."] | None
     _model: Predictor
+    _spline: Inexact[Array, "..."] | None = None  # See `Solution.spline`.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -217,24 +220,20 @@ def _on_each_model(function: Callable[..., Array], fit: Fit, *args: Any) -> Arra
 
 def _predict(fit: Fit, X: Inexact[Array, "k d"]) -> Inexact[Array, "..."]:
     axis = len(fit.shape)
-    solution = Solution(jnp.moveaxis(fit.coef, axis, -1), fit.intercept, fit.norm, fit.slope)
+    coef, pieces = jax.tree.map(lambda x: jnp.moveaxis(x, axis, -1), (fit.coef, fit._spline))
+    solution = Solution(coef, fit.intercept, fit.norm, fit.slope, spline=pieces)
     return jnp.moveaxis(fit._model.values(X, solution), -1, axis)
 
 
 def _predict_std(fit: Fit, X: Inexact[Array, "k d"], noise: Array | None) -> Float[Array, "..."]:
-    posterior = fit._model.posterior
-    assert fit._misfit is not None and posterior is not None
-    lam, minimum = (x.reshape(*fit.shape, -1, 1) for x in (fit.lam, fit._misfit))
-    noise = None if noise is None else poison(noise, noise < 0).reshape(-1, 1)
-
-    def some(X: Array) -> Array:
-        std = posterior.std(fit._model, X, lam, minimum, noise)
-        return jnp.moveaxis(jnp.broadcast_to(std, (*minimum.shape[:-1], len(X))), -1, 0)
-
-    # The posterior of a kernel or of a wide X factors anew for each block, so its blocks are large.
-    side = fit.coef.shape[len(fit.shape)]
-    std = jnp.moveaxis(blocks.each(some, X, size=max(4 * side, _BLOCK // side)), 0, -1)
-    return poison(std.mT if fit.norm.ndim > len(fit.shape) else std[..., 0, :], is_bad(fit.status))
+    assert fit._rms is not None and fit._model.posterior is not None
+    std = fit._model.posterior.std(fit._model, fit.lam.ravel())
+    size = max(_BLOCK // fit.coef.shape[len(fit.shape)], 1)
+    unit = blocks.each(lambda X: std(X)[noise is None].T, X, size=size).T
+    unit = unit.reshape(*fit.shape, math.prod(fit.lam.shape[len(fit.shape) :]), len(X)).mT
+    level = fit._rms.reshape(*fit.shape, 1, -1) if noise is None else poison(noise, noise < 0)
+    out = jnp.broadcast_to(unit * level, (*unit.shape[:-1], math.prod(fit.norm.shape[len(fit.shape) :])))
+    return poison(out if fit.norm.ndim > len(fit.shape) else out[..., 0], is_bad(fit.status))
 
 
 class Solution(Record):
@@ -244,8 +243,11 @@ class Solution(Record):
     intercept: Inexact[Array, "*path t"]  # Likewise.
     norm: Float[Array, "*path t"]
     slope: Inexact[Array, "*path t"] | None = None
-    # The objective there, from which a posterior estimates the noise. For a `Dual` system, over λ.
-    minimum: Float[Array, "*path t"] | None = None
+    # The root of the objective, from which a posterior estimates the noise. For a `Dual` system, over √λ.
+    rms: Float[Array, "*path t"] | None = None
+    level: Inexact[Array, "*path t"] | None = None  # The intercept of the centred design, which cancels less.
+    # What a spline predicts with: the weights of its `features`, then its value and slope at the first knot.
+    spline: Inexact[Array, "*path t k"] | None = None
 
 
 def assemble(
@@ -268,9 +270,16 @@ def assemble(
     finite = jnp.sum(0 * frozen(coef + solution.intercept[..., None]), (-2, -1)) == 0
     status = first(status, flag(~finite, Status.OUT_OF_RANGE))
 
-    parts = coef.mT, solution.intercept, solution.norm, solution.slope, solution.minimum
+    parts = (
+        coef.mT,
+        solution.intercept,
+        solution.norm,
+        solution.slope,
+        solution.rms,
+        jax.tree.map(lambda x: x.mT, solution.spline),
+    )
     if data.one_target and not coupled:
         parts = jax.tree.map(lambda x: x[..., 0], parts)
-    (coef, intercept, norm, slope, minimum), objective = poison((parts, objective), is_bad(status))
+    (coef, intercept, norm, slope, rms, pieces), objective = poison((parts, objective), is_bad(status))
     lam, predictor = arrays.cast(lam, data.dtype), Predictor.of(data, model, posterior)
-    return Fit(coef, intercept, lam, norm, status, objective, slope, minimum, predictor)
+    return Fit(coef, intercept, lam, norm, status, objective, slope, rms, predictor, pieces)

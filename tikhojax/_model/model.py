@@ -14,7 +14,7 @@ from .._numerics import blocks
 from .._numerics.linalg import times
 from .._numerics.operator import Operator
 from ..features import FeatureMap
-from ..kernels import Kernel
+from ..kernels import CubicSpline, Kernel
 from ..penalties import Penalty
 from .data import Data
 
@@ -31,6 +31,10 @@ class Model(Record):
     intercept: bool = eqx.field(static=True)
     width: int = eqx.field(static=True)  # The number of features, or of a kernel's inputs.
     many_free: bool = eqx.field(static=True, default=False)  # Over `MOST_FREE`, as far as is known.
+
+    @property
+    def is_spline(self) -> bool:
+        return type(self.kernel) is CubicSpline
 
     def size(self, data: Data) -> int:
         """The number of coefficients."""

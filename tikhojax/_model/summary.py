@@ -145,7 +145,6 @@ def _summarize(data: Data, given: Model) -> Summary:
     data, given = arrays.cast((data, given), data.dtype)
     assert data.y is not None
     s = jnp.ones(len(data), data.dtype) if data.sample_weight is None else data.sample_weight
-    targets = data.y.shape[1:]
     empty = jnp.all(s == 0)  # A batch that is all padding is no fault, so it is summarized as zeros.
     if data.sample_weight is not None:
         data = Data(jnp.where(empty, 0, data.X), jnp.where(empty, 0, data.y), jnp.where(empty, 1, s))
@@ -153,8 +152,7 @@ def _summarize(data: Data, given: Model) -> Summary:
     data = model.clean(data)
     X, Y, p, features = data.X, data.Y.T, data.weights, model.features
     size, d = blocks.rows_for(model.width + Y.shape[1]), model.width
-    unit = frozen(2 ** jnp.floor(jnp.log2(jnp.max(jnp.abs(Y), 0))))  # So that y's squares stay in range.
-    unit = jnp.concatenate([jnp.ones(d, p.dtype), jnp.where(unit > 0, unit, 1)])
+    unit = jnp.concatenate([jnp.ones(d, p.dtype), linalg.power_of_two(data.sizes)])  # For y's squares.
 
     origin = _row(frozen(features), blocks.heaviest(X, p), blocks.heaviest(Y, p))
     offset = blocks.total(lambda p, X, Y: matmul(p[None], _row(features, X, Y) - origin), p, X, Y, size=size)
@@ -172,7 +170,7 @@ def _summarize(data: Data, given: Model) -> Summary:
     origin, offset = _mixed(features, d, origin)[0], _mixed(features, d, offset)[0]
     moments = frozen(origin), offset + (origin - frozen(origin)), root
     origin, offset, root = (jnp.where(empty, 0, x) for x in moments)
-    count, statics = jnp.sum(s > 0).astype(float), (X.shape[1], targets, model.intercept)
+    count, statics = jnp.sum(s > 0).astype(float), (X.shape[1], data.targets, model.intercept)
     return Summary(count, status, jnp.sum(s), origin, offset, root, given.features, given.penalty, *statics)
 
 

@@ -8,7 +8,7 @@ Only `each`, `total`, `heaviest` and `weighted_mean` are meant to be differentia
 import itertools
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -17,7 +17,7 @@ from jaxtyping import Array, Float, Inexact
 
 from .._base.jit import parts
 from . import linalg
-from .linalg import abs2, adjoint, adjoint_times, matmul
+from .linalg import abs2, adjoint, adjoint_times, matmul, safe_divide
 
 T = TypeVar("T")
 
@@ -26,6 +26,8 @@ _HELD = 2**22  # The most entries of a block.
 _CACHED = 2**17  # A matrix of so few entries gains nothing from blocks, if its sums are short too.
 _RUN = 64  # Up to this many blocks are simply added in turn.
 _PANELS = 4  # Only the upper panels of the Gram matrix are computed: 10 blocks of 16.
+_QR_ROWS = 4096
+_CHECK = 0.7390851  # Any number with many digits. Terms times this round differently.
 _NARROW = 128  # Below this many columns, panels cost more than they save.
 
 
@@ -114,23 +116,39 @@ def _by_platform(X: Array, whole: Callable[[], Any], blocked: Callable[[], Any])
     return whole() if small else lax.platform_dependent(cpu=blocked, default=whole)
 
 
+class Gram(NamedTuple):
+    G: Inexact[Array, "d d"]
+    moments: Inexact[Array, "t d"]
+    checksum: Float[Array, " d"]  # G's diagonal, summed another way.
+
+    @property
+    def error(self) -> Float[Array, ""]:
+        """The relative error of the sums, as the checksum shows it. Repeated values make it many eps."""
+        gaps = safe_divide(jnp.abs(_CHECK * linalg.diagonal(self.G).real - self.checksum), self.checksum)
+        return linalg.reduce_together((lax.max, 0, gaps))[0]
+
+
+def _checksum(A: Inexact[Array, "b d"], weights: Float[Array, " b"]) -> Float[Array, " d"]:
+    return jnp.sum(_CHECK * weights[:, None] * abs2(A), 0)
+
+
 def gram_of(
     columns: Callable[..., Inexact[Array, "b d"]],
     weights: Float[Array, " n"],
     Y: Inexact[Array, "t n"],
     *rows: Array,
     size: int,
-) -> tuple[Inexact[Array, "d d"], Inexact[Array, "t d"]]:
+) -> Gram:
     """AᴴPA and AᴴPy for each y, with A = `columns(*rows)`, which is never held, and P = diag(weights)."""
     shape = jax.eval_shape(columns, *[x[:1] for x in rows])
     d, dtype = shape.shape[1], shape.dtype
     panels = _PANELS if d >= _NARROW else 1
     spans = list(itertools.pairwise([8 * round(i * d / panels / 8) for i in range(panels)] + [d]))
 
-    def part(weights: Array, Y: Array, *rows: Array) -> tuple[list[Array], Array]:
+    def part(weights: Array, Y: Array, *rows: Array) -> tuple:
         n, b = len(weights), min(size, len(weights))
 
-        def add(i: Array, sums: tuple[list[Array], Array]) -> tuple[list[Array], Array]:
+        def add(i: Array, sums: tuple) -> tuple:
             p, y, *block = _block(i, b, weights, Y, *rows)
             p = jnp.where(jnp.arange(b) >= (i + 1) * b - n, p, 0)
             A = columns(*block)
@@ -138,14 +156,15 @@ def gram_of(
                 strip + matmul(lax.optimization_barrier(adjoint(A[:, a:z]) * p), A[:, a:])
                 for strip, (a, z) in zip(sums[0], spans, strict=True)
             ]
-            return strips, sums[1] + adjoint_times(A, p * y.T)
+            return strips, sums[1] + adjoint_times(A, p * y.T), sums[2] + _checksum(A, p)
 
         moments = jnp.zeros((Y.shape[1], d), jnp.result_type(dtype, Y))
-        return _sum_of(add, -(-n // b), ([jnp.zeros((z - a, d - a), dtype) for a, z in spans], moments))
+        strips = [jnp.zeros((z - a, d - a), dtype) for a, z in spans]
+        return _sum_of(add, -(-n // b), (strips, moments, jnp.zeros(d, weights.dtype)))
 
-    strips, moments = _summed(_on_parts(part, weights, Y.T, *rows))
+    strips, *others = _summed(_on_parts(part, weights, Y.T, *rows))
     upper = jnp.concatenate([jnp.pad(strip, ((0, 0), (d - strip.shape[1], 0))) for strip in strips])
-    return jnp.where(jnp.tri(d, k=-1, dtype=bool), adjoint(upper), upper), moments
+    return Gram(jnp.where(jnp.tri(d, k=-1, dtype=bool), adjoint(upper), upper), *others)
 
 
 def gram(
@@ -153,14 +172,27 @@ def gram(
     mean: Inexact[Array, " d"],
     weights: Float[Array, " n"],
     Y: Inexact[Array, "t n"],
-) -> tuple[Inexact[Array, "d d"], Inexact[Array, "t d"]]:
+) -> Gram:
     """AᴴPA and AᴴPy for each y, with A = X − mean and P = diag(weights)."""
 
-    def whole() -> tuple[Array, Array]:
+    def whole() -> Gram:
         A = X - mean
-        return matmul(adjoint(A) * weights, A), adjoint_times(A, weights * Y)
+        return Gram(matmul(adjoint(A) * weights, A), adjoint_times(A, weights * Y), _checksum(A, weights))
 
     return _by_platform(X, whole, lambda: gram_of(lambda X: X - mean, weights, Y, X, size=_ROWS))
+
+
+def adjoint_times_in_runs(A: Inexact[Array, "n d"], r: Inexact[Array, "*b n"]) -> Inexact[Array, "*b d"]:
+    """Aᴴr. In float32 a long sum is taken in runs, since one of like terms drifts."""
+    if len(A) <= 4 * _ROWS or jnp.finfo(A.dtype).bits == 64:
+        return adjoint_times(A, r)
+
+    def part(A: Array, r: Array) -> Array:
+        return jnp.sum(
+            matmul(_stack(r, _ROWS // 2, "constant").mT, jnp.conj(_stack(A, _ROWS // 2, "constant"))), 0
+        )
+
+    return _summed(_on_parts(part, A, r.reshape(-1, len(A)).T)).reshape(*r.shape[:-1], A.shape[1])
 
 
 def rotate(
@@ -190,13 +222,22 @@ def rotate(
 
 
 def qr(A: Inexact[Array, "n d"]) -> tuple[Inexact[Array, "n m"], Inexact[Array, "m d"]]:
-    """The thin QR factorization. Each device factors its own rows, and only the triangles travel."""
-    count = parts(len(A), A)
-    if count == 1:
+    """The thin QR factorization, as a tree: blocks of rows are factored, and then their triangles.
+
+    So only triangles travel between devices, and in float32 no sum is long enough to drift.
+    """
+    (n, d), devices = A.shape, parts(len(A), A)
+    longest = max(_QR_ROWS, 16 * d) if jnp.finfo(A.dtype).bits < 64 else n
+    if devices == 1 and n <= longest:
         return linalg.qr(A)
-    local, triangles = lax.linalg.qr(A.reshape(count, -1, A.shape[1]), full_matrices=False)
-    Q, R = linalg.qr(_joined(triangles))
-    return _joined(matmul(local, Q.reshape(count, -1, len(R)))), R
+    blocks = _joined(_on_parts(lambda A: _stack(A, longest, "constant"), A))
+    # A loop over the blocks would fetch them from other devices.
+    local, triangles = (
+        jax.vmap(linalg.qr)(blocks) if devices == 1 else lax.linalg.qr(blocks, full_matrices=False)
+    )
+    Q, R = (qr if devices == 1 else linalg.qr)(_joined(triangles))
+    Q = matmul(local, Q.reshape(len(blocks), -1, len(R))).reshape(devices, -1, len(R))
+    return _joined(Q[:, : n // devices]), R
 
 
 def largest(values: Float[Array, " n"], k: int) -> tuple[Float[Array, " k"], Array]:
@@ -215,12 +256,20 @@ def heaviest(X: Inexact[Array, "n d"], weights: Float[Array, " n"]) -> Inexact[A
     return lax.stop_gradient(jnp.take(X, jnp.argmax(weights)[None], 0))
 
 
+def mean_in_parts(
+    X: Inexact[Array, "n d"], weights: Float[Array, " n"], uniform: bool = False
+) -> tuple[Inexact[Array, " d"], Inexact[Array, " d"]]:
+    """Σ pᵢxᵢ for weights that sum to 1, and what rounding it has lost, which can rival a timestamp's spread.
+
+    Together their error follows the spread and not the offset. A constant column gives its constant exactly.
+    """
+    origin = lax.stop_gradient(X[0]) if uniform else heaviest(X, weights)[0]
+    offset = jnp.sum(weights[:, None] * (X - origin), 0)
+    mean = origin + offset
+    return mean, lax.stop_gradient(offset - (mean - origin))
+
+
 def weighted_mean(
     X: Inexact[Array, "n d"], weights: Float[Array, " n"], uniform: bool = False
 ) -> Inexact[Array, " d"]:
-    """Σ pᵢxᵢ for weights that sum to 1, with an error that follows the spread and not the offset.
-
-    A constant column gives its constant exactly.
-    """
-    origin = lax.stop_gradient(X[0]) if uniform else heaviest(X, weights)[0]
-    return origin + jnp.sum(weights[:, None] * (X - origin), 0)
+    return mean_in_parts(X, weights, uniform)[0]

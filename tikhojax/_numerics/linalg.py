@@ -68,6 +68,14 @@ def magnitude(x: Inexact[Array, "..."]) -> Float[Array, ""]:
     return jnp.max(size) + jnp.sum(0 * size)
 
 
+def power_of_two(size: Float[Array, "*s"]) -> Float[Array, "*s"]:
+    """The greatest that does not exceed a size, or 1 for 0, ∞ and NaN. Frozen."""
+    info = jnp.finfo(size.dtype)
+    bits = lax.bitcast_convert_type(lax.stop_gradient(size), jnp.dtype(f"uint{info.bits}"))
+    power = lax.bitcast_convert_type(bits >> info.nmant << info.nmant, size.dtype)
+    return jnp.where((power > 0) & (power < jnp.inf), jnp.minimum(power, 2.0 ** (info.maxexp - 2)), 1)
+
+
 def reduce_together(
     *parts: tuple[Callable[[Array, Array], Array], Any, Array], axes: int = 1
 ) -> tuple[Array, ...]:

@@ -14,7 +14,6 @@ from . import blocks, linalg
 from .linalg import abs2, adjoint, adjoint_times, matmul, safe_divide
 
 _CUT = 8  # An eigenvalue under this many times eps·max is rounding error.
-_RANK_CUT = 10  # Times eps, with no factor n: that keeps NIST's Filip whole and drops a repeated column.
 _DOUBT = 100  # A rank is in doubt if a singular value that was kept lies within this factor of the cut.
 
 
@@ -53,6 +52,18 @@ def _root_tangent(params: tuple[Array, Array], dparams: tuple[Array, None], T: A
     return inside + turn + adjoint(turn)
 
 
+def turned(rough: Inexact[Array, "d d"]) -> tuple[Inexact[Array, "d d"], Inexact[Array, "d d"]]:
+    """A matrix that makes the columns of A nearly orthogonal, given their Gram matrix; and its inverse.
+
+    The error of a sum over the rows grows with their number where values repeat, as dummies do. After this
+    turn a dependence is a column of its own, and a tiny one, so that error cannot pass for a singular value.
+    """
+    sizes = jnp.sqrt(jnp.abs(linalg.diagonal(rough)))
+    unit = safe_divide(1, sizes)[:, None]
+    V = linalg.eigh(unit * rough * unit.T)[1]
+    return unit * V, adjoint(V) * sizes
+
+
 def accurate_root(
     columns: Callable[..., Inexact[Array, "b d"]],
     rough: Inexact[Array, "d d"],
@@ -63,20 +74,16 @@ def accurate_root(
 ) -> tuple[Inexact[Array, "d d"], Inexact[Array, "t d"]]:
     """R and Qᴴ√P y, where √P A = QR and A = `columns(*rows)`, as a stable QR would give them. Frozen.
 
-    `rough` is AᴴPA as computed. Turned by its eigenvectors, the columns of A are nearly orthogonal, so their
-    Gram matrix has a small error in every entry, however small the entry. R is square, but not triangular.
+    `rough` is AᴴPA as computed. R is square, but not triangular.
     """
-    sizes = jnp.sqrt(jnp.abs(jnp.diagonal(rough)))
-    unit = safe_divide(1, sizes)
-    V = linalg.eigh(unit[:, None] * rough * unit)[1]
-    turn = unit[:, None] * V
-    G, moments = blocks.gram_of(lambda *rows: matmul(columns(*rows), turn), weights, Y, *rows, size=size)
+    turn, back = turned(rough)
+    G, moments, _ = blocks.gram_of(lambda *rows: matmul(columns(*rows), turn), weights, Y, *rows, size=size)
 
     lengths = jnp.sqrt(jnp.diagonal(G).real)
     unit = safe_divide(1, lengths)
     s, U = linalg.eigh(unit[:, None] * G * unit)
     root = jnp.sqrt(jnp.where(s <= _CUT * eps(s) * s[0], 0, s))
-    R = matmul(root[:, None] * adjoint(U) * lengths, adjoint(V)) * sizes
+    R = matmul(root[:, None] * adjoint(U) * lengths, back)
     return R, safe_divide(adjoint_times(U, unit * moments), root)
 
 
@@ -99,34 +106,87 @@ class Graded(NamedTuple):
         return self.V * safe_divide(1, self.sigma)
 
 
+def rank_cut(like: Array) -> float:
+    """The singular value of columns of unit size that is all rounding. No number of rows raises it."""
+    return 10 * eps(like)
+
+
 def column_sizes(B: Inexact[Array, "n d"], mean: Inexact[Array, " d"] | float) -> Float[Array, " d"]:
-    """What each column's rounding errors are proportional to. Centring does not remove them."""
-    return jnp.sqrt(jnp.sum(abs2(B), 0) + jnp.abs(mean / 4) ** 2)
+    """What each column's rounding errors are proportional to. Centring does not remove them.
+
+    So a column that varies only in its last digits is noise, and so is the gap between °C and K. But what
+    is dropped as noise must be negligible too, beside its own column or beside the least of the others.
+    """
+    spread, offset = jnp.sqrt(jnp.sum(abs2(B), 0)), jnp.abs(mean / 4)
+    most = eps(spread) ** 0.5 / (4 * rank_cut(spread))
+    least = jnp.min(jnp.where(most * spread > offset, spread, jnp.inf))
+    size = jnp.minimum(jnp.hypot(spread, offset), most * jnp.maximum(spread, least))
+    return jnp.where(spread > 0, size, 0)
 
 
 def graded_svd(B: Inexact[Array, "n d"], sizes: Float[Array, " d"]) -> Graded:
     """Decide the rank with every column at unit size, then factor what is left in the original units."""
     n, d = B.shape
     unit = B * safe_divide(1, sizes)
-    rotation, s, _ = linalg.svd(adjoint(linalg.qr(adjoint(unit))[1]) if d > n else unit)
-    cut = _RANK_CUT * eps(s) * jnp.maximum(s[0], max(1, (d / n) ** 0.5))
+    rotation, s, Zh = linalg.svd(adjoint(linalg.qr(adjoint(unit))[1]) if d > n else unit)
+    cut = rank_cut(s) * jnp.maximum(s[0], max(1, (d / n) ** 0.5))
     kept = s > cut
     largest, least = linalg.reduce_together(
         (lax.max, 0, sizes), (lax.min, jnp.inf, jnp.where(sizes > 0, sizes, jnp.inf))
     )
-    smallest, steep = s[jnp.argmin(jnp.where(kept, s, jnp.inf))], largest * eps(s) ** 0.25 > least
-    smallest = jnp.where(kept[0], smallest, jnp.inf)
+    angle = jnp.where(kept[0], cut / s[jnp.argmin(jnp.where(kept, s, jnp.inf))], 0)
+    reduced = matmul(adjoint(rotation * kept), B)  # The dropped rows are exactly zero, and stay so.
 
-    # The dropped rows are exactly zero, and stay so. With the large columns first, the reflections
-    # inside the SVD do not swamp the small ones.
-    order = jnp.argsort(-sizes)
-    reduced = matmul(adjoint(rotation * kept), B[:, order])
-    U, sigma, Vh = lax.cond(
-        anywhere(steep), lambda: linalg.svd(reduced, graded=True), lambda: linalg.svd(reduced)
-    )
+    def steeply() -> tuple[Array, Array, Array]:
+        if d > n:
+            return _steep_svd(reduced)
+        null = Zh * (~kept & (_DOUBT * angle < 1))[:, None] * (sizes > 0)
+        Q, dropped = _deflation(matmul(adjoint(null), null), sizes, jnp.minimum(angle, eps(s) ** 0.5))
+        U, sigma, Vh = _steep_svd(matmul(reduced, Q) * ~dropped)
+        return U, sigma, matmul(Vh, adjoint(Q))
+
+    U, sigma, Vh = lax.cond(anywhere(largest * eps(s) ** 0.25 > least), steeply, lambda: linalg.svd(reduced))
     kept &= sigma > 0
-    U, V = matmul(rotation, U * kept), adjoint(Vh)[jnp.argsort(order)]
-    return Graded(U, jnp.where(kept, sigma, 0), V, cut / smallest, smallest < _DOUBT * cut)
+    return Graded(
+        matmul(rotation, U * kept), jnp.where(kept, sigma, 0), adjoint(Vh), angle, _DOUBT * angle > 1
+    )
+
+
+def _steep_svd(B: Inexact[Array, "m d"]) -> tuple[Array, Array, Array]:
+    """The SVD of a matrix whose columns differ hugely in size, right in each column's own units."""
+    order = jnp.argsort(-jnp.max(jnp.abs(B), 0))  # So that reflections do not swamp the small columns.
+    U, sigma, Vh = linalg.svd(B[:, order], graded=True)
+    # A weak mode has tiny entries in the large columns, and they come out right only to eps. Steps of
+    # Gram–Schmidt, which make its image orthogonal to those of the strong modes, give them their digits.
+    weights = safe_divide(sigma > 16 * sigma[:, None], sigma)
+
+    def step(_: int, Vh: Array) -> Array:
+        return Vh - matmul(weights * matmul(matmul(Vh, adjoint(B)), U), Vh)
+
+    return U, sigma, lax.fori_loop(0, 3, step, Vh[:, jnp.argsort(order)])
+
+
+def _deflation(
+    projector: Inexact[Array, "d d"], sizes: Float[Array, " d"], noise: Float[Array, ""]
+) -> tuple[Inexact[Array, "d d"], Bool[Array, " d"]]:
+    """A unitary matrix, and which of its columns span a null space. `projector` is that at unit sizes.
+
+    A dependence among large columns leaves rounding errors that can exceed a small column. So null vectors
+    are found one by one, by pivoted Cholesky, with an exact zero wherever an entry is within the `noise`.
+    A reflection then takes each out, and touches only the columns that are in that dependence.
+    """
+    place = jnp.arange(len(sizes))
+
+    def reflect(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        projector, Q, dropped = state
+        v = linalg.normalized(projector[:, jnp.argmax(linalg.diagonal(projector).real)])[0]
+        x = linalg.normalized(adjoint_times(Q, safe_divide(v * (jnp.abs(v) > noise), sizes)) * ~dropped)[0]
+        pivot = place == jnp.argmax(jnp.abs(x))
+        h = linalg.normalized(x + pivot * jnp.sign(x))[0]
+        return projector - jnp.outer(v, v.conj()), Q - 2 * jnp.outer(matmul(Q, h), h.conj()), dropped | pivot
+
+    start = projector, jnp.eye(len(sizes), dtype=projector.dtype), place < 0
+    return lax.while_loop(lambda state: jnp.trace(state[0]).real > 0.5, reflect, start)[1:]
 
 
 def complete(

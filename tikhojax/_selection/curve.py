@@ -114,9 +114,9 @@ class Curve(NamedTuple):
             return self._polished(choice, self.grid[jnp.maximum(place - 1, 0)], place, None)
         return self._polished(choice, choice.parameter, place, jnp.full(1, level, self.scores.dtype))
 
-    def within(self, least: Choice, place: Int[Array, " t"], margin: Float[Array, " t"]) -> Choice:
-        """The most regularized parameter whose score is within `margin` of the least."""
-        level = least.statistic + margin
+    def within(self, least: Choice, place: Int[Array, " t"], statistic: Array, margin: Array) -> Choice:
+        """The most regularized parameter whose score is within `margin` of the least, `statistic`."""
+        level = statistic + margin
         near = jnp.maximum(
             jax.vmap(last, 1)((self.scores <= level) | (jnp.arange(len(self.grid))[:, None] == place)), place
         )

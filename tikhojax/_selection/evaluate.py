@@ -4,12 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
+import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._base.batching import in_batches
 from .._base.jit import compiled
 from .._base.public import public, with_status
-from .._base.status import Status, poison
+from .._base.status import Status, first, flag, poison
 from .._linear.plan import Method
 from .._model.checks import Options
 from ..criteria import Criterion
@@ -72,7 +73,10 @@ def _evaluate(scorer: Scorer, candidates: Array | None, per_target: bool) -> tup
         scorer, grid = scorer.cleaned()
         parameter = grid.reshape(-1, 1)
         statistic, status = scorer.prepared(parameter).scores(parameter, per_target)
-        scores = poison(scorer.criterion._finish(statistic), status != Status.OK)
+        scores = scorer.in_units(rescaled := scorer.criterion._finish(statistic))
+        lost = ((scores == 0) != (rescaled == 0)) | (jnp.isinf(scores) != jnp.isinf(rescaled))
+        status = first(status, flag(lost, Status.OUT_OF_RANGE))
+        scores = poison(scores, status != Status.OK)
         shape = grid.shape + scores.shape[1:] * per_target
         return scores.reshape(shape), status.reshape(shape)
 

@@ -63,17 +63,25 @@ def score_split(scorer: Scorer, split: Split, by_row: bool) -> Scored:
 
 def _by_fits(scorer: Scorer, split: Split, by_row: bool) -> Scored:
     train, test, paired = split.train, split.test, split.filter._parameter.shape[1] > 1
+    predictor = Predictor.of(train.data, train.model)
+    plain = train.model.kernel is None and predictor.features is None and not isinstance(test.X, Operator)
+    centred = plain and train.model.intercept
 
     def chunk(parameter: Array) -> Scored:
+        r = None
         if has_spectrum(scorer) and isinstance(split.filter, Tikhonov):  # Without checking the data again.
             solution, status = solve_ridge(train, parameter)
-            f = Predictor.of(train.data, train.model).values(test.X, solution)
+            f = predictor.values(test.X, solution)
             f = f if test.offset is None else f + test.offset
+            if centred:  # So that no offset cancels.
+                level, drift = train.system.level(train.data.response)
+                r = (test.response - level - drift) - times(train.system.design.at(test.X), solution.coef)
+                f = test.Y - r
         else:
             filter = split.filter._with(parameter if paired else parameter[:, 0])
             fit = fit_path(train, filter, scorer.loss, paired, scorer.limit)
             f, status = predictions(fit, test.X), fit.status
-        sums = scorer.summed(f, test.Y, split.weights, split.anchor, by_row)
+        sums = scorer.summed(f, test.Y, split.weights, split.anchor, by_row, r)
         return sums, jnp.broadcast_to(status[:, None], parameter.shape)
 
     size = scorer.pairs(max(*train.data.X.shape, len(test))) // len(test.Y)
@@ -118,7 +126,7 @@ def _test_rows(scorer: Scorer) -> tuple[Data, Model]:
     if y.shape[1:] != data.y.shape[1:]:
         raise ValueError(f"Holdout's `y` must have shape {(len(y), *data.y.shape[1:])}, got {y.shape}.")
     model = model.replace(kernel=None, features=predictor.features)
-    return model.clean(Data(held.X, y, held.sample_weight)), model
+    return model.clean(Data(held.X, y / scorer.unit, held.sample_weight)), model
 
 
 def on_holdout(scorer: Scorer, parameter: Array, by_row: bool) -> Scored:

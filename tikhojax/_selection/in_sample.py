@@ -37,7 +37,9 @@ def _response(scorer: Scorer) -> tuple[Array, ...]:
 
 def _probe(scorer: Scorer, view: Callable[[Filter], View], parameter: Array, top: Array) -> _Probe:
     data = scorer.problem.data
-    return _Probe(view, scorer.filter._with(parameter), data.weights, data.count.astype(data.dtype), top)
+    return _Probe(
+        view, scorer.filter._with(parameter), data.weights, data.count.astype(data.dtype), top, scorer.unit
+    )
 
 
 def _over_views(
@@ -152,7 +154,9 @@ def by_products(scorer: Scorer, parameter: Array) -> Scored:
     view = View(
         unknown, unknown, n * (1 - room), unknown, unknown, unknown, misfit=misfit, gcv=misfit / room**2
     )
-    return scorer.criterion._statistic(_Probe(lambda _: view, scorer.filter, unknown, n, unknown)), status
+    return scorer.criterion._statistic(
+        _Probe(lambda _: view, scorer.filter, unknown, n, unknown, scorer.unit)
+    ), status
 
 
 def _misfit(problem: Problem, Y: Inexact[Array, "t n"], lam: Float[Array, "t l"]) -> tuple:

@@ -15,6 +15,7 @@ from .._base.derivatives import frozen
 from .._base.record import Record
 from .._base.status import Status, first, flag, worst
 from .._linear.problem import Problem
+from .._model.design import out_of_range
 from .._model.fit import Fit, Predictor
 from .._numerics.linalg import safe_divide, safe_sqrt
 from .._solvers.spectral import spectral_fit
@@ -54,9 +55,19 @@ class Scorer(Record):
         """This scorer, cleaned and with a scalar in its filter, and the grid that was there."""
         loss, criterion, filter = arrays.cast((self.loss, self.criterion, self.filter), self.problem.dtype)
         blank = filter._with(jnp.zeros((), filter._parameter.dtype))
-        return self.replace(
-            problem=self.problem.cleaned(), loss=loss, criterion=criterion, filter=blank
-        ), filter._parameter
+        problem = self.problem.cleaned(None if criterion._degree(loss) is None else "all")
+        return self.replace(problem=problem, loss=loss, criterion=criterion, filter=blank), filter._parameter
+
+    @property
+    def unit(self) -> Float[Array, ""] | float:
+        """What y has been divided by."""
+        return 1.0 if self.problem.data.unit is None else self.problem.data.unit[0]
+
+    def in_units(self, scores: Float[Array, "*s"]) -> Float[Array, "*s"]:
+        """Scores of the rescaled targets, as those of the caller's."""
+        for _ in range(self.criterion._degree(self.loss) or 0):  # The unit's own square may be out of range.
+            scores *= self.unit
+        return scores
 
     def factored(self, parameter: Array) -> Self:
         """This scorer, with a factor of the whole problem that is accurate for these parameters."""
@@ -84,6 +95,9 @@ class Scorer(Record):
         found = [self.loss._status(Y, live), flag(~self.criterion._is_valid(), Status.BAD_PARAMETER)]
         if self.criterion._holds_out:
             found.append(self.metric._status(self.loss, Y, live))
+        if self.criterion._reads_rank and (penalty := self.problem.model.penalty) is not None:
+            doubt = penalty._rank_in_doubt(self.problem.model.width, self.problem.data.X.dtype)
+            found.append(flag(doubt, Status.UNRESOLVED))
         if self.scoring.check is not None:
             found.append(self.scoring.check(self))
         return worst(self.problem.status(), *found)
@@ -96,6 +110,8 @@ class Scorer(Record):
         else:
             statistic, status = self.scoring.function(self, parameter)
         status = jnp.broadcast_to(worst(status, self.status()), statistic.shape)
+        if per_target or self.problem.data.unit is None:  # A target's own squares must be in range.
+            status = worst(status, flag(out_of_range(self.problem.data.sizes), Status.OUT_OF_RANGE))
         if not per_target:
             statistic, status = jnp.mean(statistic, 1, keepdims=True), jnp.max(status, 1, keepdims=True)
         return statistic, first(status, flag(~(statistic > -jnp.inf), Status.OUT_OF_RANGE))

@@ -112,9 +112,14 @@ def _select(
     scorer: Scorer, candidates: Array | None, search: bool, rule: Rule, per_target: bool
 ) -> tuple[Selection, Int[Array, ""]]:
     """The selection, and the gravest status met on the way."""
-    one = lambda scorer: _choose(scorer, search, rule, per_target)  # noqa: E731
     if candidates is None:
-        return one(scorer)
+        scorer, grid = scorer.cleaned()
+        found, status = _choose(scorer, grid, search, rule, per_target)
+        return _in_units(scorer, found), status
+
+    def one(scorer: Scorer) -> tuple[Selection, Array]:
+        scorer, grid = scorer.cleaned()
+        return _choose(scorer, grid, search, rule, per_target)
 
     def candidate(p: Array) -> tuple[Selection, Array]:
         found, status = with_candidate(one, scorer)(p)
@@ -146,13 +151,19 @@ def _select(
     blank, status = jax.tree.map(jnp.zeros_like, jax.eval_shape(candidate, candidates[0]))
     start = dataclasses.replace(blank, score=blank.score + jnp.nan), status
     (best, status), _ = lax.scan(jax.checkpoint(keep_better), start, candidates)
-    problem = scorer.cleaned()[0].problem
-    fit = dataclasses.replace(best.fit, _model=Predictor.of(problem.data, problem.model))
-    return dataclasses.replace(best, fit=fit), status
+    whole = scorer.cleaned()[0]
+    fit = dataclasses.replace(best.fit, _model=Predictor.of(whole.problem.data, whole.problem.model))
+    return _in_units(whole, dataclasses.replace(best, fit=fit)), status
 
 
-def _choose(scorer: Scorer, search: bool, rule: Rule, per_target: bool) -> tuple[Selection, Array]:
-    scorer, grid = scorer.cleaned()
+def _in_units(scorer: Scorer, found: Selection) -> Selection:
+    score, scores = scorer.in_units(found.score), scorer.in_units(found.scores)
+    return dataclasses.replace(found, fit=scorer.problem.in_units(found.fit), score=score, scores=scores)
+
+
+def _choose(
+    scorer: Scorer, grid: Array, search: bool, rule: Rule, per_target: bool
+) -> tuple[Selection, Array]:
     scorer, grid = search_grid(scorer) if search else (scorer.prepared(grid.reshape(-1, 1)), grid)
     statistics, status = scorer.scores(grid.reshape(-1, 1), per_target)
     scores = poison(scorer.criterion._finish(statistics), status != Status.OK)
@@ -165,11 +176,13 @@ def _choose(scorer: Scorer, search: bool, rule: Rule, per_target: bool) -> tuple
     found = jax.vmap(minima, 1)(curve.scores)
     place = found.smoothest if rule == "smoothest" else found.least
     choice = curve.minimum(place)
-    if rule == "one_se":
-        choice = curve.within(choice, place, scorer.standard_error(choice.parameter[None], per_target))
 
     def statistic(args: tuple[Scorer, Array]) -> Array:
         return args[0].scores(args[1][None], per_target)[0][0]
+
+    if rule == "one_se":  # At an edge nothing was polished, and the scores of the grid are frozen.
+        least = known(statistic, (scorer, choice.parameter), choice.statistic)
+        choice = curve.within(choice, place, least, scorer.standard_error(choice.parameter[None], per_target))
 
     args = scorer, choice.parameter
     exact = not search or scorer.analytic or scorer.stepwise
@@ -180,10 +193,10 @@ def _choose(scorer: Scorer, search: bool, rule: Rule, per_target: bool) -> tuple
     # With no score at all, the most regularized fit stands in, and its status says so.
     reason = jnp.max(jnp.where(failed, worst(jnp.min(status, 0), flag(True, Status.UNRESOLVED)), 0))
     fit = scorer.fit(choice.parameter if per_target else choice.parameter[0], per_target)
-    parts = poison((fit.coef, fit.intercept, fit.norm), is_bad(reason))
-    fit = dataclasses.replace(
-        fit, coef=parts[0], intercept=parts[1], norm=parts[2], status=worst(fit.status, reason)
-    )
+    parts = {
+        name: poison(getattr(fit, name), is_bad(reason)) for name in ("coef", "intercept", "norm", "_spline")
+    }
+    fit = dataclasses.replace(fit, status=worst(fit.status, reason), **parts)
 
     results = choice.parameter, score, choice.at_edge | scorer.criterion._is_doubtful(score), found.number
     parameter, score, at_edge, count = results if per_target else (x[0] for x in results)

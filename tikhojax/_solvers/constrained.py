@@ -105,13 +105,12 @@ def morozov(
 
 @compiled("kind")
 def _ridge_within(problem: Problem, bound: Float[Array, "*path"], kind: Kind) -> Fit:
-    problem = problem.cleaned().factored(_tikhonov(jnp.zeros((), problem.dtype)))  # λ is not known yet.
-    each = jnp.broadcast_to(bound[..., None], (*bound.shape, len(problem.data.Y)))
+    problem = problem.cleaned("each").factored(_tikhonov(jnp.zeros((), problem.dtype)))  # λ is not known yet.
+    each = bound[..., None] / jnp.asarray(problem.data.unit)
     solution, lam, status = (_by_spectrum if problem.plan.spectral else _by_products)(problem, each, kind)
     status = worst(status, problem.status(), flag(~(bound >= 0), Status.BAD_PARAMETER))
-    return problem.fit(
-        solution, poison(lam[..., 0] if problem.data.one_target else lam, is_bad(status)), status
-    )
+    lam = poison(lam[..., 0] if problem.data.one_target else lam, is_bad(status))
+    return problem.in_units(problem.fit(solution, lam, status))
 
 
 def _rounding(problem: Problem, grain: Array | float) -> Float[Array, " t"]:

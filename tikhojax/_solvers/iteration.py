@@ -16,7 +16,6 @@ from jaxtyping import Array, Float, Int
 
 from .._base import arrays
 from .._base.batching import in_batches
-from .._base.derivatives import frozen
 from .._base.jit import compiled
 from .._base.loop import Steps
 from .._base.status import Status, flag, worst
@@ -160,7 +159,6 @@ def run_iteration(
     path = trouble.shape[:-1]
     w, b = (x.reshape(*path, len(Y), x.shape[-1]) for x in (w, b))
     invalid = ~flat.valid | ~jnp.all(jnp.stack(jax.tree.leaves(knobs)) >= 0, 0)[:, None]
-    size = jnp.max(jnp.where(data.weights > 0, jnp.abs(frozen(Y)), 0), -1)
     status = worst(
         jnp.max(trouble, -1),
         flag(to_path(invalid), Status.BAD_PARAMETER),
@@ -168,7 +166,7 @@ def run_iteration(
         loss._status(labels, data.weights > 0),
         problem.model.status(data, range_status(design.magnitude())),
         flag(~arrays.all_finite(origin), Status.BAD_DATA),
-        flag(jnp.any(out_of_range(size)), Status.OUT_OF_RANGE),
+        flag(jnp.any(out_of_range(data.sizes)), Status.OUT_OF_RANGE),
     )
     intercept, slope = design.free.line(b)
     if loss._coupled:

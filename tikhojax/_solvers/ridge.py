@@ -84,7 +84,8 @@ def ridge(
 
 @compiled("per_target")
 def _ridge(problem: Problem, lam: Array, per_target: bool) -> Fit:
-    return ridge_fit(problem.cleaned(), lam, per_target)
+    problem = problem.cleaned("each")
+    return problem.in_units(ridge_fit(problem, lam, per_target))
 
 
 def ridge_fit(problem: Problem, lam: Float[Array, "..."], per_target: bool) -> Fit:

@@ -70,7 +70,8 @@ def step_limit(filter: Filter, more: int = 0) -> int | None:
 
 @compiled("limit")
 def _spectral(problem: Problem, filter: Filter, limit: int | None) -> Fit:
-    return spectral_fit(problem.cleaned(), arrays.cast(filter, problem.dtype), limit)
+    problem = problem.cleaned("each")
+    return problem.in_units(spectral_fit(problem, arrays.cast(filter, problem.dtype), limit))
 
 
 def spectral_fit(problem: Problem, filter: Filter, limit: int | None) -> Fit:

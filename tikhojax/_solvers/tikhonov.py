@@ -115,7 +115,8 @@ def _as_init(init: Any, problem: Problem, path: tuple[int, ...], shape: tuple[in
 
 @compiled()
 def _tikhonov(problem: Problem, lam: Array, loss: Loss, bounds: Bounds | None, init: Array | None) -> Fit:
-    return tikhonov_fit(problem.cleaned(), lam, arrays.cast(loss, problem.dtype), False, bounds, init)
+    problem = problem.cleaned("each" if loss._quadratic and bounds is None else None)
+    return problem.in_units(tikhonov_fit(problem, lam, arrays.cast(loss, problem.dtype), False, bounds, init))
 
 
 def tikhonov_fit(
