@@ -35,13 +35,13 @@ def invert(M):
 
 
 def rounded(values, size, *, eps, rng, alike):
-    """The values as a backward-stable solver sees them: each moved by about eps × size.
+    """The values as a backward-stable solver sees them: each moved by about 2 eps × size.
 
     With `alike`, equal values move alike, so that dummies and repeats keep their exact dependence. That
     asks more than backward stability does, under which a fit of least norm could be anything.
     """
     which = np.unique(values, return_inverse=True)[1] if alike else np.arange(values.size)
-    noise = eps * size * rng.standard_normal(values.size)[which].reshape(values.shape)
+    noise = 2 * eps * size * rng.standard_normal(values.size)[which].reshape(values.shape)
     return exact(values) + exact(noise)
 
 

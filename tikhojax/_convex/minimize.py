@@ -14,6 +14,7 @@ from jaxtyping import Array, Bool, Int
 
 from .._base.arrays import eps
 from .._base.batching import anywhere
+from .._base.loop import choose
 from .._base.status import Status, flag, worst
 from .._base.stop import Stop
 from .._numerics.linalg import matmul, safe_divide
@@ -60,16 +61,17 @@ def minimize(objective: Objective, start: PrimalDual, stop: Stop, wanted: Mask) 
     max_steps = (2000 if piecewise else 200) if stop.max_steps is None else stop.max_steps
 
     def iterate(state: _State) -> _State:
-        going, multipliers = state.going, state.multipliers
+        going, multipliers, spent = state.going, state.multipliers, state.steps >= max_steps
         slopes = multipliers.slopes(objective, state.x, state.f)
         step = _newton_step(objective, state, *slopes, tol)
         x, f, damping, excess, settled = _advance(objective, state, step, *slopes)
         change = step.change
+        # One more step is computed than are allowed, to judge the last. It is taken only if it is negligible.
+        x, f = choose(spent & ~settled, (state.x, state.f), (x, f))
         if piecewise:
             multipliers, moved, settled = multipliers.updated(objective, x, f, excess, settled, going, tol)
             change = jnp.where(moved, jnp.inf, change)
 
-        spent = state.steps + 1 >= max_steps
         status = worst(
             state.status,
             flag(state.probing & step.sizeable, Status.UNRESOLVED),
@@ -129,7 +131,7 @@ def _newton_step(
     rhs, wanted = jnp.where(state.probing, noise, -gradient), state.going | state.probing
     dx, solved = hessian.solve(rhs, forcing, wanted, stiff=objective.has_active_set)
     dx = jnp.where(wanted, dx, 0)
-    df = frame.apply(jnp.where(state.going, dx, 0))
+    df = frame.apply(dx)
 
     decrement, square, expected, penalty, above_rounding = reduce_together(
         sums=[-gradient * dx, frame.gram * dx**2, hessian.diagonal * dx**2, dx * frame.metric(dx)],
@@ -140,10 +142,14 @@ def _newton_step(
     least = jnp.fmin(state.least_curvature, jnp.where(state.going & (decrement > 0), decrement / expected, 1))
     slow, negligible = ~(change < state.change / 2), moved <= 4 * tiny * size
     scale = jnp.maximum(norm, size / jnp.sqrt(frame.top))
-    sizeable, stalled = (length > _resolution(size) * scale) & (scale > 0), slow & (above_rounding == 0)
+    # Where f is near 0, as at a huge λ, it is measured against the scale on which the loss bends.
+    reach = jnp.maximum(size, safe_divide(slope_size, level) if objective.ramp is None else jnp.inf)
+    sizeable = (length > _resolution(size) * scale) & (scale > 0) | (moved > _resolution(size) * reach)
+    stalled = slow & (above_rounding == 0)
     undamped = state.damping * square <= decrement / 2
     settled = stalled | solved & undamped & ((change <= tol) | negligible & slow)
     tests = negligible, sizeable, stalled, settled
+    df = jnp.where(state.going, df, 0)
     return _Step(dx, df, decrement, square, 2 * objective.lam * penalty, size, change, least, *tests)
 
 

@@ -319,7 +319,7 @@ class Spectral(Direct):
         return (lam == 0) & (self.count(NULL) > 0)
 
     def undefined(self, lam: Array, moving: bool, turning: bool) -> Array | None:
-        """A change of the matrix is magnified by the square of its condition number, which leaves no digit."""
+        """A change of the matrix is magnified by the square of its condition, which leaves no digit."""
         return self.doubtful & (lam < self.lowest) if moving else None
 
     @property
@@ -344,7 +344,7 @@ class Spectral(Direct):
     def rough(self, lam: Array, in_data: bool, in_lam: bool) -> Array:
         error = NOISE * eps(lam) * self.top / (jnp.where(self.count(NULL) > 0, 0, self.lowest) + lam)
         # An SVD gives the derivative in λ as it is. The condition of its free modes is not known.
-        after_svd = in_data & (_too_rough(error, False) | (self.count(FREE) > 0))
+        after_svd = in_data & _too_rough(error, False) | (self.count(FREE) > 0)
         return jnp.where(self.floor > 0, _too_rough(error, in_lam), after_svd)
 
     def gains(self, filter: Filter) -> Float[Array, " m"]:

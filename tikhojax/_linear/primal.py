@@ -111,7 +111,7 @@ class Primal(System):
             return jnp.broadcast_to(lowest, (*lam.shape[:-2], len(Y)))
         total = inner(Y, self.weights * Y)
         left = total - inner(moments, factor.resolvent(lam) * moments)
-        return jnp.where(64 * left > total, left, lowest + inner(moments, factor.rise(least, lam) * moments))
+        return jnp.where(4 * left > total, left, lowest + inner(moments, factor.rise(least, lam) * moments))
 
     def known_slope(self, factor: Any, Y: Array, lam: Array) -> Array | None:
         """In the modes. A solve would magnify the solution's rounding errors along the null ones by 1/λ."""
