@@ -73,6 +73,7 @@ def assert_drop_in(name, params, X, y, weights, tol=1e-9):
         ("Ridge", dict(alpha=0.0), "column"),
         ("Ridge", dict(alpha=np.array([0.1, 5, 70])), "three"),
         ("Ridge", dict(fit_intercept=False, solver="svd"), "three"),
+        ("Ridge", dict(solver="lsqr", tol=1e-14), "one"),
         ("RidgeCV", dict(alphas=ALPHAS), "one"),
         ("RidgeCV", dict(alphas=ALPHAS), "three"),
         ("RidgeCV", dict(alphas=ALPHAS, alpha_per_target=True), "three"),
@@ -105,10 +106,16 @@ def test_ridge_drops_in(name, params, target, weights):
         ),
         (dict(use_legacy_attributes=False, l1_ratios=(0,)), "three classes", None),
         (dict(use_legacy_attributes=False, fit_intercept=False), "two classes", None),
+        (dict(use_legacy_attributes=True, l1_ratios=(0, 0)), "three classes", None),
+        (dict(use_legacy_attributes=False, l1_ratios=(0, 0)), "two classes", None),
+        (dict(solver="saga", max_iter=10_000, random_state=0), "two classes", None),
+        (dict(solver="liblinear", intercept_scaling=3.0, refit=False), "two classes", WEIGHTS),
+        (dict(solver="liblinear"), "two classes", WEIGHTS),
+        (dict(solver="liblinear", fit_intercept=False), "two classes", None),
     ],
 )
 def test_logistic_regression_drops_in(params, target, weights):
-    params = dict(params, Cs=[0.01, 0.3, 10], cv=3, solver="newton-cg", tol=1e-12)
+    params = dict(Cs=[0.01, 0.3, 10], cv=3, solver="newton-cg", tol=1e-12) | params
     mine, theirs = assert_drop_in("LogisticRegressionCV", params, X, TARGETS[target], weights, 1e-6)
     assert mine.n_iter_.shape == theirs.n_iter_.shape
     assert_same(mine.predict_proba(X), theirs.predict_proba(X), 1e-6)
@@ -139,13 +146,13 @@ def test_a_linear_kernel_with_an_intercept_is_ridge():
     assert_same(mine.predict(X @ X.T), linear_model.RidgeCV(ALPHAS).fit(X, Y[:, 1], WEIGHTS).predict(X))
 
 
-@pytest.mark.parametrize("cv", [None, 2])
-def test_problems_too_large_to_pad(rng, cv):
-    assert_drop_in("RidgeCV", dict(alphas=ALPHAS, cv=cv), *regression(rng, 301, 5, noise=2), None)
+@pytest.mark.parametrize(("n", "cv"), [(513, 2), (2101, None), (2101, 2)])
+def test_larger_problems(rng, n, cv):
+    assert_drop_in("RidgeCV", dict(alphas=ALPHAS, cv=cv), *regression(rng, n, 5, noise=2), None)
 
 
 def test_a_large_sparse_matrix_stays_sparse(monkeypatch, rng):
-    X, y = regression(rng, 301, 5)
+    X, y = regression(rng, 2101, 5)
     monkeypatch.setattr(_data, "_MOST_DENSE", 0)
     monkeypatch.setattr(scipy.sparse.csr_array, "toarray", None)
     assert_same(
@@ -195,7 +202,8 @@ def test_float64_computed_in_float32_is_announced():
 @pytest.mark.parametrize(
     ("estimator", "message"),
     [
-        (ours.Ridge(solver="sag"), "does not support solver='sag'"),
+        (ours.Ridge(solver="sag", positive=True), "does not support positive=True"),
+        (ours.Ridge(solver="lbfgs"), "does not support positive=False"),
         (ours.Ridge(alpha=[1, 2]), "one for each of the 1 targets"),
         (ours.RidgeCV(alphas=[1, -1]), "`alphas` must be one or more numbers"),
         (ours.RidgeCV(cv=3, store_cv_results=True), "`cv` and store_cv_results=True"),
@@ -206,7 +214,7 @@ def test_float64_computed_in_float32_is_announced():
             else []
         ),
         (ours.LogisticRegressionCV(l1_ratios=[0, 0.5]), "does not support l1_ratios"),
-        (ours.LogisticRegressionCV(solver="liblinear"), "does not support solver"),
+        (ours.LogisticRegressionCV(dual=True), "only dual=False"),
         (ours.LogisticRegressionCV(Cs=[0.0]), "`Cs` must be positive"),
     ],
 )

@@ -1,28 +1,27 @@
 """From scikit-learn's conventions to the core's, and back.
 
 JAX compiles once for each shape, which takes far longer than solving a small problem. So every small problem
-is padded to one shape: with rows of weight zero, columns and targets of zeros, and repeats of the last λ.
+is padded to a common shape: with rows of weight 0, columns and targets of zeros, and repeats of the last λ.
 """
 
 import copy
 import dataclasses
-import inspect
 import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import numpy as np
 import scipy.sparse
-from sklearn.base import is_classifier
-from sklearn.model_selection import check_cv
-from sklearn.utils import check_array
+from sklearn.utils import check_array, get_tags
 from sklearn.utils.validation import validate_data
 
 from .._model.fit import Fit
 from ..kernels import Precomputed
+from ._status import report, unreported
 
 _ROWS, _COLUMNS, _WIDTH = 256, 32, 16  # The shape of a small problem. The last is for targets and for λ.
+_MORE_ROWS = 1024  # The next size, which a kernel matrix would pay too much for.
 _MOST_DENSE = 2**26  # A sparse X with more entries than this stays sparse.
 
 
@@ -37,9 +36,15 @@ def supported(estimator: Any, **choices: Sequence[Any]) -> None:
             )
 
 
-def validated(estimator: Any, X: Any, y: Any, sample_weight: Any, **checks: Any) -> tuple[Any, Any, Any]:
-    """X, y and the weights after scikit-learn's checks, which also record the features' names."""
+def validated(estimator: Any, X: Any, y: Any, sample_weight: Any, **checks: Any) -> tuple[Any, Any, Any, Any]:
+    """X, y and the weights after scikit-learn's checks, and the rows in which X or y is masked.
+
+    The checks also record the features' names. What lay under a mask is overwritten.
+    """
     estimator._validate_params()
+    masks = {name: np.ma.getmask(value) for name, value in (("X", X), ("y", y)) if np.ma.is_masked(value)}
+    X = X.filled(0) if "X" in masks else X
+    y = y.filled(y.compressed()[0]) if "y" in masks and y.count() else y  # So that no class is added.
     X, y = validate_data(estimator, X, y, accept_sparse="csr", dtype=[np.float64, np.float32], **checks)
     if jax.dtypes.canonicalize_dtype(X.dtype) != X.dtype:
         warnings.warn(
@@ -48,37 +53,39 @@ def validated(estimator: Any, X: Any, y: Any, sample_weight: Any, **checks: Any)
             "JAX_ENABLE_X64=1. To keep float32 and silence this, pass X.astype('float32').",
             stacklevel=3,
         )
-    if sample_weight is None:
-        return X, y, None
-    s = np.full(len(y), sample_weight) if np.isscalar(sample_weight) else sample_weight
+    weights = None if sample_weight is None else _as_weights(sample_weight, len(y))
+    live, masked = np.ones(len(y), bool) if weights is None else weights > 0, np.zeros(len(y), bool)
+    for name, mask in masks.items():
+        if name == "X" and get_tags(estimator).input_tags.pairwise:
+            mask = mask & live  # Such a row's column of a kernel matrix is not read either.
+        masked |= np.reshape(mask, (len(y), -1)).any(1)
+        if np.any(masked & live):
+            raise ValueError(
+                f"`{name}` has masked values. Drop those rows, or give them a `sample_weight` of 0."
+            )
+    return X, y, weights, np.flatnonzero(masked)
+
+
+def _as_weights(sample_weight: Any, n: int) -> np.ndarray:
+    if np.ma.is_masked(sample_weight):
+        raise ValueError("`sample_weight` has masked values. To leave those rows out, pass its `.filled(0)`.")
+    s = np.full(n, sample_weight) if np.isscalar(sample_weight) else sample_weight
     s = check_array(s, ensure_2d=False, input_name="sample_weight").astype(float)
-    if s.shape != (len(y),):
-        raise ValueError(f"`sample_weight` must have shape ({len(y)},), got {s.shape}.")
+    if s.shape != (n,):
+        raise ValueError(f"`sample_weight` must have shape ({n},), got {s.shape}.")
     if np.any(s < 0) or not np.any(s):
         raise ValueError("`sample_weight` must not be negative, and not every weight may be zero.")
-    return X, y, s
+    return s
 
 
 def as_grid(values: Any, name: str) -> np.ndarray:
     """One or more strengths of regularization."""
+    if np.asarray(values).dtype.kind in "SU":
+        raise TypeError(f"`{name}` must be numbers, not text; got {values!r}.")
     grid = np.atleast_1d(np.asarray(values, float))
     if grid.ndim != 1 or not grid.size or not np.all(grid >= 0):
         raise ValueError(f"`{name}` must be one or more numbers that are not negative, got {values!r}.")
     return grid
-
-
-def groups_of(params: dict[str, Any]) -> Any:
-    """The `groups` for a splitter, which is all that `fit` passes on."""
-    if unknown := sorted(params.keys() - {"groups"}):
-        raise TypeError(f"`fit` takes `sample_weight` and `groups`; it does not support {unknown}.")
-    return params.get("groups")
-
-
-def scored(scorer: Callable[..., Any], model: Any, X: Any, y: Any, weights: np.ndarray | None) -> float:
-    """A scorer's verdict, with the weights if it takes them."""
-    metric = getattr(scorer, "_score_func", scorer)
-    takes = {"sample_weight", "kwargs"} & inspect.signature(metric).parameters.keys()
-    return float(scorer(model, X, y, **({"sample_weight": weights} if takes and weights is not None else {})))
 
 
 class Path(NamedTuple):
@@ -96,8 +103,10 @@ class Data:
     Y: np.ndarray
     weights: np.ndarray | None
     intercept: bool
+    masked: np.ndarray  # Rows of weight zero that hold made-up values, and so are never scored.
     kernel: bool = False  # Whether X is a kernel matrix.
     least_rows: int = 0  # Pad to this many, so that all the folds have one shape.
+    grid_width: int = _WIDTH  # A small problem's λ are padded to a multiple of this.
 
     @property
     def total(self) -> float:
@@ -105,12 +114,17 @@ class Data:
         return len(self.Y) if self.weights is None else float(self.weights.sum())
 
     def dense(self) -> "Data":
-        """These data with no sparse X. A large, wide one gives way to its linear kernel's matrix."""
-        if not scipy.sparse.issparse(self.X):
-            return self
-        n, d = self.X.shape
+        """These data for leave-one-out, in float64 if it is on, unless X is a kernel matrix already.
+
+        A sparse X becomes dense. A large, wide one gives way to its linear kernel's matrix.
+        """
+        precise = jax.dtypes.canonicalize_dtype(float) == np.float64 and not self.kernel
+        X = self.X.astype(float, copy=False) if precise else self.X
+        if not scipy.sparse.issparse(X):
+            return dataclasses.replace(self, X=X)
+        n, d = X.shape
         wide = d > n and n * d > _MOST_DENSE
-        return dataclasses.replace(self, X=(self.X @ self.X.T if wide else self.X).toarray(), kernel=wide)
+        return dataclasses.replace(self, X=(X @ X.T if wide else X).toarray(), kernel=wide)
 
     def part(self, rows: np.ndarray, train: np.ndarray) -> "Data":
         """Some of the rows, for a model that is trained on the rows `train`."""
@@ -118,26 +132,17 @@ class Data:
         weights = None if self.weights is None else self.weights[rows]
         return dataclasses.replace(self, X=X, Y=self.Y[rows], weights=weights)
 
-    def folds(self, estimator: Any, y: np.ndarray, groups: Any) -> Iterator[tuple["Data", "Data", Any]]:
-        """The training set, the test set and the test set's y, for each of the estimator's splits."""
-        splitter: Any = check_cv(estimator.cv, y, classifier=is_classifier(estimator))
-        rows = np.arange(len(y))
-        splits = [(rows[train], rows[test]) for train, test in splitter.split(self.X, y, groups)]
-        if not splits:
-            raise ValueError("`cv` gave no splits. A generator can be used only once: make it a list.")
-        largest = max(len(train) for train, _ in splits)
-        for train, test in splits:
-            yield (
-                dataclasses.replace(self.part(train, train), least_rows=largest),
-                self.part(test, train),
-                y[test],
-            )
+    def unmasked(self, rows: np.ndarray) -> np.ndarray:
+        """Those of some rows of the whole set that can be scored."""
+        return rows[~np.isin(rows, self.masked)]
 
     def arguments(self, alphas: np.ndarray) -> tuple[tuple[Any, np.ndarray, np.ndarray], dict[str, Any]]:
         """X, y and λ, and the options, for a function of the core."""
         (n, d), data, lam = self.X.shape, self, alphas / self.total
-        small = n <= _ROWS and (self.kernel or d <= _COLUMNS) and self.Y.size <= n * _WIDTH
-        rows = max(self.least_rows, _ROWS if small else n)
+        rows, narrow = max(self.least_rows, n), self.Y.size <= n * _WIDTH
+        small = narrow and (rows <= _ROWS if self.kernel else rows <= _MORE_ROWS and d <= _COLUMNS)
+        if small:
+            rows = _ROWS if rows <= _ROWS else _MORE_ROWS
         if small or rows > n:
             index = np.minimum(np.arange(rows), n - 1)
             weights = np.pad(np.ones(n) if self.weights is None else self.weights, (0, rows - n))
@@ -148,7 +153,7 @@ class Data:
         if small:
             X = X if self.kernel else np.pad(X, [(0, 0), (0, _COLUMNS - d)])
             Y = Y if Y.ndim == 1 else np.pad(Y, [(0, 0), (0, _WIDTH - Y.shape[1])])
-            lam = np.pad(lam, (0, -len(lam) % _WIDTH), "edge")
+            lam = np.pad(lam, (0, -len(lam) % self.grid_width), "edge")
         options = {"intercept": bool(self.intercept), "sample_weight": data.weights}
         return (X, Y, lam), options | ({"kernel": Precomputed()} if self.kernel else {})
 
@@ -159,19 +164,28 @@ class Data:
         coef = np.array(fit.coef, self.X.dtype).reshape(lead, -1, intercept.shape[1])
         return Path(coef[:count, : self.X.shape[1], :t].swapaxes(1, 2), intercept[:count, :t])
 
-    def solve(self, solver: Callable[..., Fit], alphas: np.ndarray, **more: Any) -> Path:
-        """The models that `solver` fits at scikit-learn's `alphas`."""
+    def solve(
+        self, solver: Callable[..., Fit], alphas: np.ndarray, Cs: np.ndarray | None = None, **more: Any
+    ) -> Path:
+        """The models that `solver` fits at scikit-learn's `alphas`. Warnings name `Cs`, if they are given."""
         arguments, options = self.arguments(alphas)
-        return self.path(solver(*arguments, **options, **more), len(alphas))
+        with unreported():
+            fit = solver(*arguments, **options, **more)
+        status = np.asarray(fit.status)
+        grid = ("alpha", alphas) if Cs is None else ("C", Cs)
+        report(status[: len(alphas)] if status.ndim else status, solver.__name__, *grid)
+        return self.path(fit, len(alphas))
 
 
 class Estimator:
     """What the estimators add to scikit-learn's classes."""
 
-    def _stand_in(self, train: Data) -> Any:
-        """A copy to hold a fold's model, which is scored on plain arrays."""
-        model = copy.copy(self)
-        vars(model).pop("feature_names_in_", None)
+    def _stand_in(self, test: Any) -> Any:
+        """A copy to hold a fold's model, which is to be scored on `test`."""
+        model: Any = copy.copy(self)
+        model.scoring = None  # A scorer may call `score`, which must not call the scorer.
+        if not hasattr(test, "columns"):
+            vars(model).pop("feature_names_in_", None)
         return model
 
     def __sklearn_tags__(self) -> Any:

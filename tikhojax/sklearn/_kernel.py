@@ -60,21 +60,24 @@ class KernelRidgeCV(Estimator, kernel_ridge.KernelRidge):
         self.alpha_per_target = alpha_per_target
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> Self:
-        """Choose `alpha_` and fit. `params` may hold the `groups` for a splitter."""
-        X, y, weights = validated(self, X, y, sample_weight, multi_output=True, y_numeric=True)
+        """Choose `alpha_` and fit. `params` may hold the `groups` for a splitter, or metadata to route."""
+        given = X, y
+        X, y, weights, masked = validated(self, X, y, sample_weight, multi_output=True, y_numeric=True)
         K: Any = self._get_kernel(X)
         K, self.X_fit_ = K.toarray() if scipy.sparse.issparse(K) else K, X
-        search(self, Data(K, y.reshape(len(y), -1), weights, self.fit_intercept, kernel=True), y, params)
+        data = Data(K, y.reshape(len(y), -1), weights, self.fit_intercept, masked, kernel=True)
+        search(self, data, X, y, params, given)
         return self
 
     def predict(self, X: Any) -> np.ndarray:
         """The fitted function at the rows of X."""
         return super().predict(X) + self.intercept_
 
+    def get_metadata_routing(self) -> Any:
+        """How `fit` routes metadata to the scorer and the splitter: as `RidgeCV` does."""
+        router: Any = linear_model.RidgeCV(scoring=self.scoring, cv=self.cv).get_metadata_routing()
+        router.owner = type(self).__name__
+        return router.add_self_request(self)
+
     def _adopt(self, coef: np.ndarray, intercept: np.ndarray, y: np.ndarray) -> None:
         self.dual_coef_, self.intercept_ = (coef[0], intercept[0]) if y.ndim == 1 else (coef.T, intercept)
-
-    def _stand_in(self, train: Data) -> Any:
-        model = super()._stand_in(train)
-        model.kernel, model.X_fit_, model.n_features_in_ = "precomputed", train.X, len(train.X)
-        return model

@@ -1,8 +1,11 @@
 """The linear estimators with the squared loss."""
 
+import dataclasses
+import warnings
 from typing import Any, Self
 
 import numpy as np
+import scipy.sparse
 from sklearn import linear_model
 from sklearn.preprocessing import LabelBinarizer
 from sklearn.utils import column_or_1d
@@ -11,7 +14,7 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from .._solvers.ridge import ridge
 from .._solvers.tikhonov import tikhonov
-from ._data import Data, Estimator, Path, as_grid, supported, validated
+from ._data import Data, Estimator, Path, as_grid, validated
 from ._search import search
 
 
@@ -27,8 +30,9 @@ class _Linear(Estimator):
 class Ridge(_Linear, linear_model.Ridge):
     """Minimize Σ sᵢ(xᵢ·w + b − yᵢ)² + alpha ‖w‖², as scikit-learn's `Ridge` does.
 
-    `solver` may be "auto", "cholesky" or "svd", or "lbfgs" with `positive`. Every solve runs to convergence,
-    whatever `tol` is, and its steps are not counted: `n_iter_` is 1. `max_iter` applies with `positive`.
+    Every `solver` leads to the same minimum: "svd" forces that factorization, and the others mean "auto".
+    `positive` goes with "auto" or "lbfgs". Every solve runs to convergence, whatever `tol` is, and its steps
+    are not counted: `n_iter_` is 1. `max_iter` applies with `positive`.
 
     >>> import numpy as np
     >>> from tikhojax.sklearn import Ridge
@@ -38,9 +42,10 @@ class Ridge(_Linear, linear_model.Ridge):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit to X of shape (n, d) and y of shape (n,) or (n, t)."""
-        X, y, weights = validated(self, X, y, sample_weight, multi_output=True, y_numeric=True)
-        supported(self, solver=("auto", "lbfgs") if self.positive else ("auto", "cholesky", "svd"))
-        data = Data(X, y.reshape(len(y), -1), weights, self.fit_intercept)
+        X, y, weights, masked = validated(self, X, y, sample_weight, multi_output=True, y_numeric=True)
+        if self.solver != "auto" and self.positive != (self.solver == "lbfgs"):
+            raise ValueError(f"solver={self.solver!r} does not support positive={self.positive}. Use 'auto'.")
+        data = Data(X, y.reshape(len(y), -1), weights, self.fit_intercept, masked)
         alphas = as_grid(self.alpha, "alpha")
         t = data.Y.shape[1]
         if len(alphas) not in (1, t):
@@ -50,6 +55,7 @@ class Ridge(_Linear, linear_model.Ridge):
         if self.positive:
             limit = {} if self.max_iter is None else {"max_steps": self.max_iter}
             values, index = np.unique(np.broadcast_to(alphas, t), return_inverse=True)
+            data = dataclasses.replace(data, grid_width=1)  # Each λ costs a solve for every target.
             path = data.solve(tikhonov, values, bounds=(0, None), **limit)
             path = Path(*(x[index, np.arange(t)][None] for x in path))
         else:
@@ -67,9 +73,13 @@ class RidgeCV(_Linear, linear_model.RidgeCV):
     """
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> Self:
-        """Choose `alpha_` and fit. `params` may hold the `groups` for a splitter."""
-        X, y, weights = validated(self, X, y, sample_weight, multi_output=True, y_numeric=True)
-        search(self, Data(X, y.reshape(len(y), -1), weights, self.fit_intercept), y, params)
+        """Choose `alpha_` and fit. `params` may hold the `groups` for a splitter, or metadata to route."""
+        given = X, y
+        X, y, weights, masked = validated(self, X, y, sample_weight, multi_output=True, y_numeric=True)
+        if self.gcv_mode == "svd" and self.cv is None and scipy.sparse.issparse(X):
+            text = "The 'svd' mode is not supported for sparse X in scikit-learn. Leave `gcv_mode` unset."
+            warnings.warn(text, FutureWarning, stacklevel=2)
+        search(self, Data(X, y.reshape(len(y), -1), weights, self.fit_intercept, masked), X, y, params, given)
         return self
 
 
@@ -84,8 +94,8 @@ class RidgeClassifierCV(_Linear, linear_model.RidgeClassifierCV):
     """
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None, **params: Any) -> Self:
-        """Choose `alpha_` and fit. `params` may hold the `groups` for a splitter."""
-        X, y, weights = validated(self, X, y, sample_weight, multi_output=True)
+        """Choose `alpha_` and fit. `params` may hold the `groups` for a splitter, or metadata to route."""
+        X, y, weights, masked = validated(self, X, y, sample_weight, multi_output=True)
         check_classification_targets(y)
         self._label_binarizer = LabelBinarizer(neg_label=-1)
         Y = np.asarray(self._label_binarizer.fit_transform(y))
@@ -93,6 +103,8 @@ class RidgeClassifierCV(_Linear, linear_model.RidgeClassifierCV):
         if not self._label_binarizer.y_type_.startswith("multilabel"):
             y = column_or_1d(y, warn=True)
         if self.class_weight:
-            weights = compute_sample_weight(self.class_weight, y) * (1 if weights is None else weights)
-        search(self, Data(X, Y, weights, self.fit_intercept), y, params)
+            rows, balance = np.delete(np.arange(len(y)), masked), np.zeros(len(y))
+            balance[rows] = compute_sample_weight(self.class_weight, y[rows])
+            weights = balance * (1 if weights is None else weights)
+        search(self, Data(X, Y, weights, self.fit_intercept, masked), X, y, params)
         return self

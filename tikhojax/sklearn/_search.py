@@ -1,14 +1,17 @@
 """Choosing ridge's alpha as scikit-learn does: by leave-one-out, or over a splitter's folds."""
 
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier
 from sklearn.metrics import get_scorer
 
 from .._base.jit import compiled
+from .._base.status import Status, first, flag, worst
 from .._linear.problem import Problem
 from .._model.checks import Options
 from .._selection.select import select
@@ -16,7 +19,9 @@ from .._solvers.gather import gather
 from .._solvers.ridge import ridge
 from ..criteria import LOO
 from ..filters import _tikhonov
-from ._data import Data, Path, as_grid, groups_of, scored
+from ._data import Data, Path, as_grid
+from ._scoring import Scoring
+from ._status import report
 
 
 class _Known(BaseEstimator):
@@ -47,30 +52,40 @@ class _Choice(NamedTuple):
     model: Path
 
 
-def search(estimator: Any, data: Data, y: np.ndarray, params: dict[str, Any]) -> None:
-    """Give the estimator its best model, `alpha_`, `best_score_`, and `cv_results_` if it keeps them."""
-    alphas, groups = as_grid(estimator.alphas, "alphas"), groups_of(params)
+def search(estimator: Any, data: Data, X: Any, y: Any, params: dict[str, Any], given: tuple = ()) -> None:
+    """Give the estimator its best model, `alpha_`, `best_score_`, and `cv_results_` if it keeps them.
+
+    Where the X and y that were `given` to `fit` are data frames, the folds are scored on those.
+    """
+    alphas = as_grid(estimator.alphas, "alphas")
+    scorer = get_scorer(estimator.scoring or ("accuracy" if is_classifier(estimator) else "r2"))
+    scoring = Scoring.of(estimator, scorer, X, y, data.weights, params)
     for name in ("store_cv_results", "alpha_per_target"):
         if estimator.cv is not None and getattr(estimator, name, False):
             raise ValueError(f"`cv` and {name}=True are incompatible: it is for leave-one-out, cv=None.")
     each = bool(getattr(estimator, "alpha_per_target", False)) and data.Y.shape[1] > 1
 
     if estimator.cv is not None:
-        scores = [_fold_scores(estimator, *fold, alphas) for fold in data.folds(estimator, y, groups)]
+        frames = {k: v for k, v in zip("Xy", given, strict=False) if {"columns", "iloc"} & set(dir(v))}
+        scores = list(_fold_scores(estimator, data, scoring._replace(**frames), alphas))
         used, choice = data, _by_scores(data, alphas, np.mean(scores, 0))
     elif len(y) < 2:
         raise ValueError("Leave-one-out needs at least 2 samples, got 1 sample.")
     elif estimator.scoring is None and not estimator.store_cv_results:
         choice = _by_squared_error(used := data.dense(), alphas, each)
     else:
-        choice = _by_scores(used := data.dense(), alphas, _left_out_scores(estimator, used, y, alphas, each))
+        scores = _left_out_scores(estimator, used := data.dense(), scoring, alphas, each)
+        choice = _by_scores(used, alphas, scores, default=np.argmax(alphas))
     estimator.alpha_, estimator.best_score_ = alphas[choice.place], choice.score[()]
     coef, intercept = (x[0] for x in choice.model)
-    estimator._adopt(coef if used.kernel == data.kernel else coef @ data.X, intercept, y)
+    coef = coef if used.kernel == data.kernel else coef @ data.X
+    estimator._adopt(coef.astype(data.X.dtype), intercept.astype(data.X.dtype), y)
 
 
-def _by_scores(data: Data, alphas: np.ndarray, scores: np.ndarray) -> _Choice:
-    index = np.argmax(np.where(np.isnan(scores), -np.inf, scores), 0)
+def _by_scores(data: Data, alphas: np.ndarray, scores: np.ndarray, default: Any = 0) -> _Choice:
+    """The best alpha, or where none has a score, the one at the index `default`."""
+    missing = np.isnan(scores)
+    index = np.where(missing.all(0), default, np.argmax(np.where(missing, -np.inf, scores), 0))
     model = data.solve(ridge, np.atleast_1d(alphas[index]), per_target=scores.ndim == 2)
     return _Choice(index, np.take_along_axis(scores, index[None], 0)[0], model)
 
@@ -85,40 +100,58 @@ def _by_squared_error(data: Data, alphas: np.ndarray, each: bool) -> _Choice:
 
 
 @compiled()
-def _left_out(problem: Problem, lam: Any) -> Array:
+def _left_out(problem: Problem, lam: Any) -> tuple[Array, Array]:
+    """The leave-one-out residuals, and the status, at each λ."""
     problem = problem.cleaned().factored(_tikhonov(lam), rows=True)
     modes = problem.system.modes(problem.factor, problem.data.Y)
-    return jax.lax.map(lambda lam: modes.view(_tikhonov(lam)).left_out, lam)
+    residuals = jax.lax.map(lambda lam: modes.view(_tikhonov(lam)).left_out, lam)
+    status = worst(problem.status(), problem.factor.status(_tikhonov(lam)))
+    return residuals, first(status, flag(~jnp.isfinite(residuals).all((1, 2)), Status.OUT_OF_RANGE))
 
 
-def _left_out_scores(estimator: Any, data: Data, y: np.ndarray, alphas: np.ndarray, each: bool) -> np.ndarray:
+def _left_out_scores(estimator: Any, data: Data, scoring: Scoring, alphas: Any, each: bool) -> np.ndarray:
     (X, Y, lam), options = data.arguments(alphas)
     problem, (n, t) = gather(X, Y, "spectrum", Options(**options)), data.Y.shape
-    residuals = np.asarray(_left_out(problem, lam.astype(problem.dtype)))[: len(alphas), :t, :n].T
+    residuals, status = (np.asarray(x)[: len(alphas)] for x in _left_out(problem, lam.astype(problem.dtype)))
+    report(status, "leave-one-out", "alpha", alphas)
+    residuals = np.where(status == Status.OK, residuals[:, :t, :n].T, np.nan)
+    weights = np.ones(n) if data.weights is None else data.weights
     if estimator.scoring is None:
-        results = residuals**2 * (1 if data.weights is None else data.weights[:, None, None])
+        results = residuals**2 * weights[:, None, None]
         scores = -results.mean(0 if each else (0, 1)).T
     else:
-        results, scorer = data.Y[..., None] - residuals, get_scorer(estimator.scoring)
+        results = data.Y[..., None] - residuals
+        if not weights.all():  # The fit to all the rows is the one that leaves out a row of weight zero.
+            coef, intercept = data.solve(ridge, alphas)
+            results[weights == 0] = (coef @ data.X[weights == 0].T + intercept[..., None]).T
+        results[data.masked] = results[..., status != Status.OK] = np.nan
         known = _KnownMargins(estimator) if is_classifier(estimator) else _KnownValues()
-        pairs = (
-            [(results[:, j], y[:, j]) for j in range(t)]
-            if each
-            else [(results[:, 0] if t == 1 else results, y)]
-        )
-        scores = [
-            [scored(scorer, known, f[..., k], y, data.weights) for f, y in pairs] for k in range(len(alphas))
-        ]
-        scores = np.array(scores) if each else np.ravel(scores)
+        test = scoring._replace(X=results).part(data.unmasked(np.arange(n)))
+        scores = np.full((len(alphas), t if each else 1), np.nan)
+        for k in np.flatnonzero(status == Status.OK):
+            f = test.X[..., k]
+            pairs = zip(f.T, test.y.T, strict=True) if each else [(f[:, 0] if t == 1 else f, test.y)]
+            scores[k] = [test._replace(X=f, y=y).scored(known) for f, y in pairs]
+        scores = scores if each else scores[:, 0]
     if estimator.store_cv_results:
-        estimator.cv_results_ = results[:, 0] if y.ndim == 1 and not is_classifier(estimator) else results
+        flat = scoring.y.ndim == 1 and not is_classifier(estimator)
+        estimator.cv_results_ = (results[:, 0] if flat else results).astype(scoring.X.dtype, copy=False)
     return scores
 
 
-def _fold_scores(estimator: Any, train: Data, test: Data, y: np.ndarray, alphas: np.ndarray) -> list[float]:
-    scorer = get_scorer(estimator.scoring or ("accuracy" if is_classifier(estimator) else "r2"))
-    model, scores = estimator._stand_in(train), []
-    for coef, intercept in zip(*train.solve(ridge, alphas), strict=True):
-        model._adopt(coef, intercept, y)
-        scores.append(scored(scorer, model, test.X, y, test.weights))
-    return scores
+def _fold_scores(estimator: Any, data: Data, scoring: Scoring, alphas: np.ndarray) -> Iterator[list[float]]:
+    # A metric reads only predictions, so for one the kernel need not be evaluated again at each alpha.
+    metric = hasattr(scoring.scorer, "_score_func")
+    precomputed = data.kernel and (metric or estimator.kernel == "precomputed")
+    for train, train_rows, rows in scoring.folds(estimator, data):
+        test, scores = scoring.part(rows), []
+        test = test._replace(X=data.part(rows, train_rows).X) if precomputed else test
+        model = estimator._stand_in(test.X)
+        if precomputed:
+            model.kernel, model.X_fit_, model.n_features_in_ = "precomputed", train.X, len(train.X)
+        elif data.kernel:
+            model.X_fit_ = model.X_fit_[train_rows]
+        for model.alpha, coef, intercept in zip(alphas, *train.solve(ridge, alphas), strict=True):
+            model._adopt(coef, intercept, test.y)
+            scores.append(test.scored(model))
+        yield scores
