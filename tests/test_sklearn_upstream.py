@@ -79,8 +79,6 @@ def as_class(module):
 
 RIDGE, LOGISTIC = load("test_ridge"), load("test_logistic")
 TestRidge, TestLogistic = as_class(RIDGE), as_class(LOGISTIC)
-# Where every coefficient is at its bound of 0, the solver's answer is right but is flagged UNRESOLVED.
-pytest.mark.filterwarnings("ignore:tikhonov. UNRESOLVED")(RIDGE.test_ridge_positive_regression_test)
 ols_ridge_dataset = RIDGE.ols_ridge_dataset
 
 

@@ -19,9 +19,10 @@ from jaxtyping import Array, Inexact
 from . import storage
 from ._linear.factor import INVERTED, Joined, Right, Spectral, StreamedPass
 from ._model.data import Data
-from ._model.fit import Fit
-from ._model.model import MOST_FREE, Model
-from ._numerics.linalg import adjoint
+from ._model.fit import Fit, Predictor
+from ._model.model import Model
+from ._model.summary import Summary
+from ._numerics.linalg import adjoint, safe_sqrt
 from ._solvers.posterior import FromData, FromFactor
 from ._solvers.spectrum import Spectrum
 from .kernels import Precomputed
@@ -49,29 +50,35 @@ class _Converted(eqx.Module):
 class _Fit(_Converted):
     @staticmethod
     def convert(old: Any) -> Fit:
-        """A fit for one λ now holds a `Joined` factor, whichever route made it."""
-        fit, posterior, mapped = Fit(**vars(old)), old._model.posterior, old._model.mapped
-        if not isinstance(posterior, FromFactor) or isinstance(posterior.factor, Joined):
-            return fit
-        if math.prod(old.lam.shape[mapped.ndim :]) != 1:
-            return fit
-        factor = posterior.factor.joined().replace(triangular=jnp.zeros(mapped.shape, bool))
-        predictor = replace(old._model, posterior=replace(posterior, factor=factor))
-        return replace(fit, _model=predictor)
+        """A fit for one λ now holds a `Joined` factor, whichever route made it. Its objective is a root."""
+        predictor, root = Predictor(**vars(old._model)), jax.tree.map(safe_sqrt, old._misfit)
+        posterior, mapped = predictor.posterior, predictor.mapped
+        single = math.prod(old.lam.shape[mapped.ndim :]) == 1
+        if single and isinstance(posterior, FromFactor) and not isinstance(posterior.factor, Joined):
+            factor = posterior.factor.joined().replace(triangular=jnp.zeros(mapped.shape, bool))
+            predictor = replace(predictor, posterior=replace(posterior, factor=factor))
+        return Fit(**vars(old) | {"_model": predictor, "_misfit": root})
 
 
 class _Spectrum(_Converted):
     @staticmethod
     def convert(old: Any) -> Spectrum:
-        data, model = _data_and_model(old._problem)
-        return Spectrum(old.status, data, model, _factor(old._factors), old._problem.gigabytes)
+        return Spectrum(
+            old.status, _data_and_model(old._problem), _factor(old._factors), old._problem.gigabytes
+        )
+
+
+class _Summary(_Converted):
+    @staticmethod
+    def convert(old: Any) -> Summary:
+        return Summary(**vars(old))
 
 
 class _FromFactors(_Converted):
     @staticmethod
     def convert(old: Any) -> FromFactor:
-        spare = old.spare.astype(old.total.dtype)
-        return FromFactor(_factor(old.factors), old.mean, old.penalty, old.total, spare, old.intercept)
+        mean, spare = jnp.stack([old.mean, 0 * old.mean], -2), old.spare.astype(old.total.dtype)
+        return FromFactor(_factor(old.factors), mean, old.penalty, old.total, spare, old.intercept)
 
 
 class _FromData(_Converted):
@@ -91,12 +98,9 @@ class _Sums(NamedTuple):
 def _data_and_model(old: Any) -> tuple[Data, Model]:
     """From a `Problem`. Shapes are read from its first entry, if `vmap` has given it leading axes."""
     first = (0,) * (old.X.ndim - 2)
-    X, features, penalty = jax.tree.map(
-        lambda x: x[first] if first and eqx.is_array(x) else x, (old.X, old.features, old.penalty)
-    )
-    width, many_free = X.shape[1] if features is None else features._width(X), old.primal
-    if penalty is not None and not penalty._separable:  # `primal` was set for diagonal penalties only.
-        many_free = width > len(X) and penalty._known_free(width) > MOST_FREE
+    X, features = jax.tree.map(lambda x: x[first] if first and eqx.is_array(x) else x, (old.X, old.features))
+    width = X.shape[1] if features is None else features._width(X)
+    many_free = old.primal or (old.penalty is not None and not old.penalty._separable and width > len(X))
     data = Data(old.X, None, old.sample_weight, pairwise=isinstance(old.kernel, Precomputed))
     return data, Model(old.kernel, old.features, old.penalty, None, old.intercept, width, many_free)
 
@@ -137,7 +141,7 @@ _MODULES: dict[str, dict[str, Any]] = {
     "_base.status": {"Status": "Status"},
     "_core.expanded": {"Expanded": _Record},
     "_core.factors": {"Factors": _Record},
-    "_core.fit": {"Fit": _Fit, "Model": "Predictor"},
+    "_core.fit": {"Fit": _Fit, "Model": _Record},
     "_core.posterior": {
         "_FromData": _FromData,
         "_FromFactors": _FromFactors,
@@ -146,7 +150,7 @@ _MODULES: dict[str, dict[str, Any]] = {
     "_core.problem": {"Problem": _Record},
     "_core.spectrum": {"Spectrum": _Spectrum},
     "_core.streamed": {"_Sums": _Sums},
-    "_core.summary": {"Summary": "Summary"},
+    "_core.summary": {"Summary": _Summary},
     "_core.tall": {"Rows": "factor.Left"},
     "_selection.select": {"Selection": "Selection"},
     "_selection.tune": {"Tuned": "Tuned"},

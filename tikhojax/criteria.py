@@ -11,6 +11,7 @@ A criterion of your own is a subclass with one method, which reads the `Diagnost
 """
 
 import abc
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple
 
@@ -23,6 +24,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 from ._base import arrays
 from ._linear.diagnostics import View
 from ._model.checks import as_matrix, as_weights
+from ._model.labels import Names, names_of, require_aligned
 from ._numerics.linalg import inner, safe_divide, safe_sqrt
 from .filters import Cutoff, Filter, Tikhonov, _Stepped
 from .losses import Loss, Squared
@@ -241,7 +243,17 @@ class KFold(_Validation):
             )
         else:
             sizes = np.bincount(np.clip(np.ravel(np.asarray(known, int)), 0, self.k - 1), minlength=self.k)
-            self._sizes = int(sizes.min()), int(sizes.max())
+            self._sizes = _size_bounds(sizes)
+
+
+def _size_bounds(sizes: np.ndarray) -> tuple[int, int]:
+    """Bounds on the folds' sizes. They set shapes, so they are the same for any folds that are about even."""
+    mean = sizes.mean()
+    slack = math.ceil(mean / 8 + 4 * mean**0.5)
+    least, most = max(int(mean) - slack, 0), int(mean) + slack
+    if sizes.min() < least or sizes.max() > most:
+        least, most = 0, most * 8 ** math.ceil(math.log(max(sizes.max() / most, 2), 8))
+    return least, min(most, int(sizes.sum()))
 
 
 class Holdout(_Validation):
@@ -250,10 +262,12 @@ class Holdout(_Validation):
     X: Any
     y: Inexact[Array, "n *t"]
     sample_weight: Float[Array, " n"] | None
+    _names: Names = eqx.field(default=None, repr=False)
 
     def __init__(self, X: Any, y: Any, sample_weight: Any = None, *, metric: Any = None) -> None:
         super().__init__(metric)
-        self.X = as_matrix(X, y=y)
+        require_aligned(X, y=y, sample_weight=sample_weight)
+        self.X, self._names = as_matrix(X, y=y), names_of(X)
         self.y = arrays.as_inexact(y, "y", self.X.dtype)
         self.sample_weight = as_weights(sample_weight, len(self.X), self.X.dtype)
 

@@ -25,6 +25,7 @@ from ._base.jit import compiled
 from ._base.status import Status, flag
 from ._numerics.curvature_bound import greatest_curvature
 from ._numerics.linalg import abs2, inner, matmul, safe_divide
+from ._numerics.operator import probe
 
 __all__ = ["Absolute", "Hinge", "Huber", "Logistic", "Loss", "Softmax", "Squared", "SquaredHinge"]
 
@@ -92,6 +93,11 @@ class Loss(eqx.Module):
         """Raise unless this loss can be used with the targets y and the other data."""
         if any(jnp.iscomplexobj(x) for x in jax.tree.leaves((y, data))):
             raise TypeError(f"Complex data work only with the squared loss, got loss={type(self).__name__}.")
+        if not isinstance(self, _BuiltIn) and not arrays.holds_concretely(_acts_by_entry, self, y.shape):
+            raise ValueError(
+                f"`loss` must act entry by entry, but in {type(self).__name__} one prediction changes the loss of "
+                "another. The axes of f are not those of y. For classes, use tj.losses.Softmax."
+            )
 
     def _encode(self, Y: Inexact[Array, "t n"]) -> Inexact[Array, "t n"]:
         """The targets as the methods below want them. Wrong labels become harmless ones."""
@@ -142,6 +148,14 @@ class Loss(eqx.Module):
         """A bound on the curvature wherever the mean loss is no greater than at the predictions `start`."""
         self, start, Y, weights = frozen((self, start, Y, weights))
         return greatest_curvature(lambda f: self._value(f, Y), start, Y, weights)
+
+
+@compiled("shape")
+def _acts_by_entry(loss: Loss, shape: tuple[int, ...]) -> Bool[Array, ""]:
+    Y = jnp.ones(shape).reshape(shape[0], -1).T
+    f = 0.5 + probe(Y.size, Y.dtype).reshape(Y.shape) / 4
+    slopes = jax.jvp(lambda f: loss._value(f, Y), (f,), (jnp.zeros_like(f).at[0, 0].set(1),))[1]
+    return ~jnp.any(jnp.abs(slopes.ravel()[1:]) > 0)
 
 
 class _BuiltIn(Loss):

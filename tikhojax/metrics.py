@@ -21,7 +21,7 @@ from ._numerics.blocks import weighted_mean
 from ._numerics.linalg import abs2, safe_divide, safe_sqrt
 from .losses import Logistic, Loss
 
-__all__ = ["R2", "Correlation", "ErrorRate"]
+__all__ = ["R2", "ArgmaxErrorRate", "Correlation", "ErrorRate"]
 
 
 class _Metric(eqx.Module):
@@ -31,6 +31,7 @@ class _Metric(eqx.Module):
     _degree: ClassVar[int | None] = 0  # As a loss's.
     _stepwise: ClassVar[bool] = False  # Whether it is piecewise constant.
     _scale_free: ClassVar[bool] = False  # Whether it reads an f that is tiny beside y.
+    _joint: ClassVar[bool] = False  # Whether a row's terms read all of its targets.
     _squared: ClassVar[bool] = False  # Whether its first term is |y − f|², and no other reads f.
 
     def _check(self, loss: Loss, y: Inexact[Array, "n *t"]) -> None:
@@ -124,10 +125,34 @@ class ErrorRate(_Metric):
         if f.shape[-2] == len(Y):
             margin = jnp.where(Y > 0, 1, -1) * (f - anchor[:, 1:])
         else:
-            right = jnp.arange(f.shape[-2])[:, None] == Y
-            own = jnp.sum(jnp.where(right, f, 0), -2, keepdims=True)
-            margin = own - jnp.max(jnp.where(right, -jnp.inf, f), -2, keepdims=True)
+            margin = _lead(f, jnp.arange(f.shape[-2])[:, None] == Y)
         return ((1 - jnp.sign(margin)) / 2,)
+
+
+class ArgmaxErrorRate(_Metric):
+    """The share of rows whose largest prediction is not at their largest target, as one-hot targets have it.
+
+    It reads all targets together, so they share one score and one λ. A tie counts as half an error.
+    """
+
+    _analytic = False
+    _stepwise = _scale_free = _joint = True
+
+    def _check(self, loss: Loss, y: Array) -> None:
+        super()._check(loss, y)
+        Logistic()._check(y)
+        if y.ndim < 2 or y.shape[1] < 2:
+            raise ValueError(f"ArgmaxErrorRate needs a column of `y` for each class, got shape {y.shape}.")
+
+    def _terms(self, f: Array, r: Array, Y: Array, anchor: Array) -> tuple[Array, ...]:
+        margin = _lead(f, jnp.arange(len(Y))[:, None] == jnp.argmax(Y, 0))
+        return (jnp.broadcast_to((1 - jnp.sign(margin)) / 2, f.shape),)
+
+
+def _lead(f: Float[Array, "*b c n"], right: Bool[Array, "c n"]) -> Float[Array, "*b 1 n"]:
+    """By how much the right class is ahead of the best of the others."""
+    own = jnp.sum(jnp.where(right, f, 0), -2, keepdims=True)
+    return own - jnp.max(jnp.where(right, -jnp.inf, f), -2, keepdims=True)
 
 
 class R2(_Metric):

@@ -19,8 +19,9 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from ._base import arrays
 from ._base.derivatives import frozen
+from ._base.jit import compiled
 from ._numerics.linalg import adjoint, inner, svd, times
-from ._numerics.operator import Operator, as_operator, is_operator
+from ._numerics.operator import Operator, as_operator, is_operator, probe
 
 __all__ = ["Diagonal", "Difference", "Groups", "Matrix", "Penalty"]
 
@@ -36,6 +37,11 @@ class Penalty(eqx.Module):
 
     def _check(self, d: int) -> None:
         """Raise unless this penalty fits d coefficients."""
+        if not arrays.holds_concretely(_is_linear, self, d):
+            raise ValueError(
+                f"`penalty` must be linear in w, and {type(self).__name__} is not: it returns Lw, whose squared "
+                "norm is the penalty. To shrink toward a vector, use `prior_mean`."
+            )
 
     def _is_valid(self) -> Bool[Array, ""]:
         return arrays.all_finite(self)
@@ -61,6 +67,10 @@ class Penalty(eqx.Module):
         """wᴴΩw for each vector w."""
         Lw = jnp.vectorize(self, signature="(d)->(k)")(w)
         return inner(Lw, Lw)
+
+    def _smoother(self, v: Inexact[Array, " d"], lam: Float[Array, ""]) -> Inexact[Array, " d"] | None:
+        """About (I + λΩ)^(−½)v, by a Hermitian operator, if there is a cheap one."""
+        return None
 
     def _rank(self, sigma: Float[Array, " d"]) -> tuple[Int[Array, ""] | int, Bool[Array, ""] | bool]:
         """The rank of L, given its singular values, and whether that is in doubt.
@@ -89,6 +99,14 @@ class Penalty(eqx.Module):
         sigma, V = self._svd(d, dtype)
         free = jnp.arange(d) >= self._rank(sigma)[0]
         return V / jnp.where(free, 1, sigma), free
+
+
+@compiled("d")
+def _is_linear(penalty: Penalty, d: int) -> Bool[Array, ""]:
+    a, b = probe(2 * d, jnp.result_type(float)).reshape(2, d)
+    La, Lb, mixed = (penalty(w) for w in (a, b, 3 * a - 7 * b))
+    gap, size = (jnp.sum(jnp.abs(x)) for x in (mixed - 3 * La + 7 * Lb, mixed))
+    return (gap <= 0.01 * size) | ~arrays.all_finite(penalty)  # The status tells of bad parameters.
 
 
 class _Weighted(Penalty):
@@ -211,6 +229,15 @@ class Difference(Penalty):
 
     def _known_free(self, d: int) -> int:
         return math.prod(min(self.order, k) for k in self.shape or (d,))
+
+    def _smoother(self, v: Inexact[Array, " d"], lam: Float[Array, ""]) -> Inexact[Array, " d"]:
+        """Mirrored at its edges an image is periodic, and the FFT diagonalizes its differences."""
+        image = v.reshape(self.shape or -1)
+        mirrored = jnp.pad(image, [(0, k) for k in image.shape], mode="symmetric")
+        angles = np.ix_(*(np.pi * np.fft.fftfreq(k) for k in mirrored.shape))
+        mu = sum(jnp.asarray((2 * np.sin(angle)) ** (2 * self.order), lam.dtype) for angle in angles)
+        out = jnp.fft.ifftn(jnp.fft.fftn(mirrored) / jnp.sqrt(1 + lam * mu))[*map(slice, image.shape)].ravel()
+        return out if jnp.iscomplexobj(v) else out.real
 
     def _rank(self, sigma: Float[Array, " d"]) -> tuple[int, bool]:
         return len(sigma) - self._known_free(len(sigma)), False

@@ -36,7 +36,7 @@ _PUBLIC = {
     "MinimalResidual Nu Tikhonov Truncated",
     "kernels.": "CubicSpline Exponential Linear Matern Polynomial Precomputed RBF",
     "losses.": "Absolute Hinge Huber Logistic Softmax Squared SquaredHinge",
-    "metrics.": "Correlation ErrorRate R2",
+    "metrics.": "ArgmaxErrorRate Correlation ErrorRate R2",
     "penalties.": "Diagonal Difference Groups Matrix",
     "sklearn.": "KernelRidgeCV LogisticRegressionCV Ridge RidgeCV RidgeClassifierCV",
     "theory.": "Diagnosis ExcessRisk LossConstants OperationCounts SampleBound",

@@ -27,7 +27,8 @@ def numbers(value: Any, name: str) -> Any:
         array = np.asarray(value)
         # A table of mixed column types arrives as objects.
         if array.dtype == object and array.ndim > 0 and not any(isinstance(x, str) for x in array.flat):
-            array = array.astype(float)
+            missing = np.vectorize(lambda x: type(x).__name__ == "NAType", [bool])(array)  # pandas' NA.
+            array = np.where(missing, np.nan, array).astype(float)
     except jax.errors.TracerArrayConversionError:  # A list that holds tracers.
         return jnp.asarray(value)
     except (TypeError, ValueError) as error:
@@ -117,6 +118,14 @@ def require(value: Any, family: type, name: str, example: str) -> None:
     if not isinstance(value, family):
         given = f"the class {value.__name__} itself" if isinstance(value, type) else type(value).__name__
         raise TypeError(f"`{name}` must be a {family.__name__}, such as {example}; got {given}.")
+
+
+def holds_concretely(test: Callable[..., Bool[Array, ""]], option: Any, *static: Any) -> bool:
+    """`test(option, ...)`, run at once even under `jit`. Parameters that are traced get a made-up value."""
+    option = jax.tree.map(lambda x: np.full(x.shape, 0.7).astype(x.dtype) if is_traced(x) else x, option)
+    with jax.ensure_compile_time_eval():
+        holds = test(option, *static)
+    return is_traced(holds) or bool(holds)
 
 
 def cast(tree: T, dtype: Any) -> T:

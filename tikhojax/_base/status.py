@@ -55,8 +55,9 @@ _MESSAGES = {
         "has a penalty whose rank is in doubt: pass an L of independent rows."
     ),
     Status.NOT_CONVERGED: (
-        "The solver did not converge to its tolerance. Raise `max_steps`, loosen `tol`, regularize more, "
-        "put the columns of X on one scale, or use float64."
+        "The solver did not converge to its tolerance. Raise `max_steps`, loosen `tol`, put the columns of "
+        "X on one scale, or use float64. A λ far below the data's scale takes many steps, and with a `penalty` "
+        "on an operator so does one far above it."
     ),
     Status.SEPARABLE: (
         "The classes are separable, so with no penalty the loss has no minimum, or no single one. Use a "

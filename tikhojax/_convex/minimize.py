@@ -141,7 +141,9 @@ def _newton_step(
     change = jnp.fmax(jnp.where(moved > 0, moved / size, 0), length / norm)
     least = jnp.fmin(state.least_curvature, jnp.where(state.going & (decrement > 0), decrement / expected, 1))
     slow, negligible = ~(change < state.change / 2), moved <= 4 * tiny * size
-    scale = jnp.maximum(norm, size / jnp.sqrt(frame.top))
+    # Bounds can hold all of f at 0, and then the targets give the scale.
+    extent = size if objective.bounds is None else jnp.maximum(size, objective.rms(state.f))
+    scale = jnp.maximum(norm, extent / jnp.sqrt(frame.top))
     # Where f is near 0, as at a huge λ, it is measured against the scale on which the loss bends.
     reach = jnp.maximum(size, safe_divide(slope_size, level) if objective.ramp is None else jnp.inf)
     sizeable = (length > _resolution(size) * scale) & (scale > 0) | (moved > _resolution(size) * reach)

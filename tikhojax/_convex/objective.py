@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from .._base.arrays import eps
+from .._base.status import Status, flag, worst
 from .._numerics.linalg import safe_divide
 from ..losses import Curvature, Ramp
 from .frame import Frame
@@ -125,6 +126,18 @@ class Objective(MeanLoss):
         spread, size = reduce_together(sums=[p * jnp.abs(cold - total(p * cold)), p * jnp.abs(point.f)])
         distance = jnp.maximum(spread, jnp.where(size > 0, size, 1))
         return jnp.minimum(ramp.rate, jnp.max(ramp.most - ramp.least) / distance)
+
+    def kinks_status(self, point: PrimalDual, wanted: Mask) -> Int[Array, "e 1 1"]:
+        """The point's status, with UNRESOLVED where λ is so large that rounding picks the rows on a kink.
+
+        That takes more rows within rounding of a kink than the unpenalized part can put there.
+        """
+        if not self.kinked:
+            return point.status
+        grain = 128 * eps(self.lam) * self.rms(self.prediction(point.f))
+        lost = self.frame.top * self.rms(point.slope) < 2 * self.lam * grain
+        ties = total((self.weights > 0) & (jnp.abs(point.f) <= grain)) > jnp.sum(self.frame.omega == 0)
+        return worst(point.status, flag(wanted & lost & ties, Status.UNRESOLVED))
 
     def hessian(
         self, curvature: Curvature, level: Number, typical: Number, damping: Number, extra: Vector | None

@@ -31,6 +31,7 @@ from .system import System
 
 MAX_STEPS = 20_000
 _ROUNDS = 50
+_STIFF = 1000  # Beyond this λ, over `top`, a preconditioner saves more than it costs.
 
 
 class MatrixFree(Primal):
@@ -161,13 +162,24 @@ class Krylov(Factor):
     def _penalize(self, w: Array) -> Array:
         return w if self.penalty is None else self.penalty(w) / jnp.sqrt(self.stiffness)
 
+    def _precondition(self, lam: Float[Array, ""], z: Inexact[Array, " d"]) -> Inexact[Array, " d"]:
+        """Cz, for a Hermitian C that evens out a penalty which outweighs the data."""
+        smooth = lambda: self.penalty and self.penalty._smoother(z, lam / self.stiffness)  # noqa: E731
+        return z if jax.eval_shape(smooth) is None else lax.cond(anywhere(lam > _STIFF), smooth, lambda: z)
+
     def _stacked(self, lam: Array, like: Array) -> tuple[krylov.Product, krylov.Product]:
-        """The products with [A; √λ L] and with its adjoint."""
+        """The products with [A; √λ L]C and with its adjoint."""
         n, transpose = len(self.design.X), jax.vjp(self._penalize, jnp.zeros_like(like))[1]
-        return (
-            lambda w: jnp.concatenate([self._apply(w), jnp.sqrt(lam) * self._penalize(w)]),
-            lambda r: self._adjoint(r[:n]) + jnp.sqrt(lam) * jnp.conj(transpose(jnp.conj(r[n:]))[0]),
-        )
+
+        def apply(z: Array) -> Array:
+            w = self._precondition(lam, z)
+            return jnp.concatenate([self._apply(w), jnp.sqrt(lam) * self._penalize(w)])
+
+        def adjoint(r: Array) -> Array:
+            pulled = jnp.conj(transpose(jnp.conj(r[n:]))[0])
+            return self._precondition(lam, self._adjoint(r[:n]) + jnp.sqrt(lam) * pulled)
+
+        return apply, adjoint
 
     def _lsqr(self, products: tuple[Callable, Callable], b: Array, lam: Array, **changes: Any) -> krylov.Run:
         settings: Any = dict(noise=self.noise, tol=self.tol, steps=self.steps) | changes
@@ -273,7 +285,7 @@ class Krylov(Factor):
 
         start = jnp.int32(0), data, w, flag(False, Status.OK), jnp.zeros_like(lam), jnp.array(True)
         _, _, w, status, _, moving = lax.while_loop(unsettled, again, start)
-        return w, worst(status, flag(moving, Status.NOT_CONVERGED))
+        return self._precondition(used, w), worst(status, flag(moving, Status.NOT_CONVERGED))
 
     def singular(self, lam: Float[Array, "*s"]) -> Bool[Array, "*s"]:
         """Where A has a null space, and λ is too small to tell from 0 beside the rest of the spectrum."""
@@ -296,9 +308,11 @@ class Krylov(Factor):
         def by_least_squares() -> krylov.Run:
             """S⁺(Sᴴ)⁺v, with S = [A; √λ L]. It never squares S, and takes a null space in its stride."""
             products, zero = self._stacked(lam, v), jnp.zeros_like(shift)
-            half = self._lsqr((products[1], products[0]), v, zero, tol=0.0)
+            half = self._lsqr((products[1], products[0]), self._precondition(lam, v), zero, tol=0.0)
             run = self._lsqr(products, half.x[0], zero, tol=0.0)
-            return run._replace(converged=run.converged & half.converged)
+            return run._replace(
+                x=self._precondition(lam, run.x[0])[None], converged=run.converged & half.converged
+            )
 
         def by_conjugate_gradients() -> krylov.Run:
             return self._lanczos(lambda w: self._adjoint(self._apply(w)), v, shift, jnp.ones_like(shift))

@@ -20,6 +20,7 @@ from .._model.streamed_design import Streamed
 from .._numerics.operator import Operator, refusal
 from ..features import Nystrom
 from ..filters import Filter, Tikhonov
+from ..penalties import Difference
 from . import routes, streamed
 from .dual import Dual
 from .factor import Factor
@@ -29,7 +30,7 @@ from .routes import Route
 from .spline import Spline
 from .system import System
 from .tiled import tiled_route
-from .wide import Wide
+from .wide import Differenced, Wide
 
 Method = Literal["auto", "cholesky", "gram", "svd", "cg"]
 
@@ -105,6 +106,14 @@ def make_plan(data: Data, model: Model, method: Method, need: Need, gigabytes: f
         forced = routes.dual_eigh
     elif d > n and not model.many_free and (penalty is None or penalty._separable):
         plan, side = Plan(Dense, Wide, routes.wide_cholesky, routes.wide_eigh, routes.wide_svd), n
+        forced = routes.dual_eigh
+    elif (
+        d > max(_FEW, 2 * n)
+        and not model.many_free
+        and type(penalty) is Difference
+        and len(penalty.shape or [d]) == 1
+    ):
+        plan, side = Plan(Dense, Differenced, routes.wide_cholesky, routes.wide_eigh, routes.wide_svd), n
         forced = routes.dual_eigh
     elif streams:
         fast = streamed.streamed_cholesky, streamed.streamed_eigh

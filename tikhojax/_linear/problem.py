@@ -121,7 +121,7 @@ class Problem(Record):
         """A fit to rescaled targets, as the fit to the caller's."""
         if (unit := self.data.unit) is None:
             return fit
-        names = "coef", "intercept", "norm", "slope", "_rms", "_spline"
+        names = "coef", "intercept", "norm", "slope", "_misfit", "_spline"
         parts = {name: getattr(fit, name) for name in names}
         parts = jax.tree.map(lambda x: x * (unit[0] if len(unit) == 1 else unit), parts)
         overflows = jnp.any(jnp.isinf(parts["norm"]), range(len(fit.shape), fit.norm.ndim))

@@ -5,7 +5,6 @@ is estimated. If it breaks the accuracy promise, the solution is refined by one 
 are factored stably.
 """
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -68,7 +67,7 @@ class StreamedPrimal(Primal):
         return None
 
     def informed(self, factor: Any) -> Self:
-        return dataclasses.replace(self, design=self.design.with_drift(factor.streamed.drift))
+        return self.replace(design=self.design.with_drift(factor.streamed.drift))
 
     def _summed(self, columns: Callable[[Array], Array], Y: Array) -> tuple[Array, Array, Array]:
         """The Gram matrix, the moments and the mean of `columns(X)`, centred if there is an intercept."""

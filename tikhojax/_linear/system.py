@@ -5,7 +5,6 @@ import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
@@ -13,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._base.batching import anywhere
 from .._base.derivatives import directional, frozen, implicit, known, linear_solve, moves
+from .._base.record import Record
 from .._base.status import worst
 from .._model.data import Data
 from .._model.design import Design
@@ -27,7 +27,7 @@ from .factor import FREE, Direct, Factor, Spectral
 _STEPS = 3
 
 
-class System(eqx.Module):
+class System(Record):
     """(B + λC)x = v(y): in the coefficients (`Primal`), or in the residuals (`Dual`).
 
     Its arrays are live, that is, differentiable, and the equations are polynomials in them, so that a

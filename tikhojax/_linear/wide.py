@@ -5,21 +5,26 @@ differ widely in size, so neither w nor its derivative may be found by it from �
 """
 
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
+import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
 
+from .._base import arrays
 from .._base.arrays import eps
 from .._base.batching import anywhere
 from .._base.derivatives import frozen
 from .._base.status import Status, flag, worst
 from .._model.data import Data
+from .._model.design import Dense
 from .._model.fit import Predictor, Solution
 from .._model.model import MOST_FREE, Model
 from .._numerics.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, safe_sqrt, times
 from .._numerics.roots import column_sizes, graded_svd
+from ..penalties import Diagonal, Difference
 from .dual import Dual, Sums, for_each
 from .factor import Right, Spectral
 from .system import System
@@ -179,7 +184,7 @@ class Wide(Dual):
 
     def uncertainty(self, factor: Any, lam: Array, predictor: Predictor, X: Array) -> tuple[Array, Array]:
         rows = predictor.design(X)
-        return self._by_solves(factor, lam, self.design.at(rows), self.at(rows))
+        return self._by_solves(factor, lam, self.centred_rows(rows), self.at(rows))
 
     def _by_solves(self, factor: Any, lam: Array, rows: Array, block: Array) -> tuple[Array, Array]:
         """As sums of squares, which do not cancel."""
@@ -195,9 +200,12 @@ class Wide(Dual):
 
         return for_each(one, lam, v.size)
 
+    def centred_rows(self, rows: Inexact[Array, "a d"]) -> Inexact[Array, "a d"]:
+        return self.design.at(rows)
+
     def at(self, rows: Inexact[Array, "a d"]) -> Inexact[Array, "a k"]:
         ones = jnp.ones((len(rows), len(self.design.free)), rows.dtype)
-        return jnp.hstack([ones, matmul(self.design.at(rows)[:, self.picks], self.frame)])
+        return jnp.hstack([ones, matmul(self.centred_rows(rows)[:, self.picks], self.frame)])
 
     def _right(self, factor: Spectral) -> Inexact[Array, "n d"]:
         """The rows σₖvₖᵀ."""
@@ -206,7 +214,7 @@ class Wide(Dual):
 
     def _left_at(self, factor: Spectral, rows: Array) -> Array:
         block = matmul(adjoint(self.N) * self.weights, self.design.A)
-        return matmul(self.design.at(rows) - matmul(self.at(rows), block), self._right(factor).T)
+        return matmul(self.centred_rows(rows) - matmul(self.at(rows), block), self._right(factor).T)
 
     def eigenvectors(self, factor: Spectral) -> Array:
         return self._right(factor).T * safe_divide(1, safe_sqrt(factor.mu))
@@ -216,3 +224,41 @@ def _by_svd(factor: Any, known: Callable[[Array], Array], otherwise: Callable[[]
     """`known` of the rows σₖvₖᵀ, if the factor has them."""
     right = getattr(factor, "right", None)
     return otherwise() if right is None else lax.cond(right.known, lambda: known(right.rows), otherwise)
+
+
+class Differenced(Wide):
+    """With `Difference` along one axis, in Eldén's standard form: the unknowns are w's differences.
+
+    The first few are the free ones, from which running sums start.
+    """
+
+    outer: Any = eqx.field(kw_only=True)  # The design of w itself.
+    order: int = eqx.field(static=True, kw_only=True)
+
+    @classmethod
+    def of(cls, design: Any, data: Data, model: Model) -> Self:
+        outer, order = design.centred(), cast(Difference, model.penalty).order
+        A, diagonal = _running_sums(outer.A, order, adjoint=True), np.arange(design.size) >= order
+        model = model.replace(penalty=arrays.cast(Diagonal(diagonal), data.dtype))
+        inner = Wide.of(Dense(design.free, A, jnp.zeros_like(A[0]), A), data, model)
+        return cls(**vars(inner), outer=outer, order=order)
+
+    def _finished(self, w: Array, alpha: Array, beta: Array, level: Array) -> Solution:
+        found = super()._finished(w, alpha, beta, level)
+        w = _running_sums(found.coef, self.order)
+        return found.replace(coef=w, intercept=found.intercept - jnp.sum(self.outer.removed(w), -1))
+
+    def fitted(self, solution: Solution) -> Array:
+        return System.fitted(self.replace(design=self.outer), solution)
+
+    def centred_rows(self, rows: Array) -> Array:
+        return _running_sums(self.outer.at(rows), self.order, adjoint=True)
+
+    def eigenvectors(self, factor: Spectral) -> Array:
+        return _running_sums(super().eigenvectors(factor).T, self.order).T
+
+
+def _running_sums(v: Inexact[Array, "*b d"], order: int, adjoint: bool = False) -> Inexact[Array, "*b d"]:
+    for _ in range(order):
+        v = lax.cumsum(v, v.ndim - 1, reverse=adjoint)
+    return v

@@ -12,6 +12,7 @@ from ..features import FeatureMap
 from ..kernels import Kernel, Precomputed
 from ..penalties import Penalty
 from .data import Data
+from .labels import names_of, require_aligned
 from .model import MOST_FREE, Model
 
 
@@ -80,7 +81,8 @@ def with_prior_mean(model: Model, prior_mean: Any, outputs: tuple[int, ...], dty
 def prepare(X: Any, y: Any, options: Options) -> tuple[Data, Model]:
     """The data, still without targets, and the model. `y` only has a say in the precision."""
     intercept, sample_weight, kernel, features, penalty, _, _ = options
-    X = as_matrix(X) if y is None else as_matrix(X, y=y)
+    require_aligned(X, y=y, sample_weight=sample_weight)
+    names, X = names_of(X), as_matrix(X) if y is None else as_matrix(X, y=y)
     for name, value in {"kernel": kernel, "features": features}.items():
         if value is not None and isinstance(X, Operator):
             raise refusal(f"`{name}`")
@@ -106,4 +108,4 @@ def prepare(X: Any, y: Any, options: Options) -> tuple[Data, Model]:
         penalty._check(width)
     many_free = penalty is not None and width > len(X) and penalty._known_free(width) > MOST_FREE
     model = Model(kernel, features, penalty, None, intercept, width, many_free)
-    return Data(X, None, weights, pairwise=pairwise), model
+    return Data(X, None, weights, names=names, pairwise=pairwise), model

@@ -18,6 +18,7 @@ from .._numerics import blocks
 from .._numerics.linalg import adjoint, reduce_together
 from .._numerics.operator import Operator
 from ..features import FeatureMap
+from .labels import Names
 
 
 class Summarized(eqx.Module):
@@ -38,6 +39,7 @@ class Data(Record):
     offset: Inexact[Array, "#t n"] | None = None  # Added to f inside the loss.
     summarized: Summarized | None = None
     unit: Float[Array, " #t"] | None = None  # What y has been divided by. See `Problem.cleaned`.
+    names: Names = None  # Of X's columns.
     pairwise: bool = eqx.field(static=True, default=False)  # Whether X's columns are its rows too.
 
     def __len__(self) -> int:

@@ -25,6 +25,7 @@ from ..kernels import Kernel, Precomputed
 from . import spline
 from .checks import as_inputs
 from .data import Data
+from .labels import Names, names_of, require_same_order
 from .model import Model, linear_values
 
 _BLOCK = 2**22  # `predict_std` holds this many entries of a kernel or feature matrix at once.
@@ -51,6 +52,7 @@ class Predictor(eqx.Module):
     mapped: Array  # A scalar, so that its axes are the ones that `vmap` has put on every leaf.
     columns: int = eqx.field(static=True)
     knots: Float[Array, " n"] | None = None  # A spline's.
+    names: Names = None
 
     @staticmethod
     def of(data: Data, model: Model, posterior: Posterior | None = None) -> "Predictor":
@@ -60,7 +62,9 @@ class Predictor(eqx.Module):
             features, columns = data.summarized.features, data.summarized.columns
         features = None if features is None else features._ready()
         knots = spline.knots(data) if model.is_spline else None
-        return Predictor(model.kernel, features, inputs, posterior, jnp.zeros((), bool), columns, knots)
+        return Predictor(
+            model.kernel, features, inputs, posterior, jnp.zeros((), bool), columns, knots, data.names
+        )
 
     def design(self, X: Inexact[Array, "k d"]) -> Inexact[Array, "k m"]:
         """The matrix that multiplies `coef`."""
@@ -110,7 +114,7 @@ class Fit(eqx.Module):
     status: Int[Array, "*path"]
     objective: Float[Array, "..."] | None
     slope: Inexact[Array, "..."] | None
-    _rms: Float[Array, "..."] | None
+    _misfit: Float[Array, "..."] | None  # See `Solution.rms`.
     _model: Predictor
     _spline: Inexact[Array, "..."] | None = None  # See `Solution.spline`.
 
@@ -195,6 +199,7 @@ class Fit(eqx.Module):
         return self
 
     def _as_inputs(self, X: Any) -> Any:
+        require_same_order(self._model.names, names_of(X), "`X`")
         X = (as_operator if is_operator(X) else as_inputs)(X, "X", self.coef.dtype)
         model = self._model
         if isinstance(X, Operator) and not (model.features is None and model.kernel is None):
@@ -226,12 +231,12 @@ def _predict(fit: Fit, X: Inexact[Array, "k d"]) -> Inexact[Array, "..."]:
 
 
 def _predict_std(fit: Fit, X: Inexact[Array, "k d"], noise: Array | None) -> Float[Array, "..."]:
-    assert fit._rms is not None and fit._model.posterior is not None
+    assert fit._misfit is not None and fit._model.posterior is not None
     std = fit._model.posterior.std(fit._model, fit.lam.ravel())
     size = max(_BLOCK // fit.coef.shape[len(fit.shape)], 1)
     unit = blocks.each(lambda X: std(X)[noise is None].T, X, size=size).T
     unit = unit.reshape(*fit.shape, math.prod(fit.lam.shape[len(fit.shape) :]), len(X)).mT
-    level = fit._rms.reshape(*fit.shape, 1, -1) if noise is None else poison(noise, noise < 0)
+    level = fit._misfit.reshape(*fit.shape, 1, -1) if noise is None else poison(noise, noise < 0)
     out = jnp.broadcast_to(unit * level, (*unit.shape[:-1], math.prod(fit.norm.shape[len(fit.shape) :])))
     return poison(out if fit.norm.ndim > len(fit.shape) else out[..., 0], is_bad(fit.status))
 

@@ -30,7 +30,7 @@ class Model(Record):
     prior_mean: Inexact[Array, "*t m"] | None
     intercept: bool = eqx.field(static=True)
     width: int = eqx.field(static=True)  # The number of features, or of a kernel's inputs.
-    many_free: bool = eqx.field(static=True, default=False)  # Over `MOST_FREE`, as far as is known.
+    many_free: bool = eqx.field(static=True, default=False)  # If so, wide X is solved as if tall.
 
     @property
     def is_spline(self) -> bool:
@@ -53,6 +53,8 @@ class Model(Record):
 
     def _usable(self, X: Inexact[Array, "n d"]) -> Bool[Array, " n"]:
         usable = jnp.all(ordinary(X), 1)
+        if self.kernel is not None:
+            return usable & (jnp.abs(frozen(self.kernel)._diagonal(X)) < float(jnp.finfo(X.dtype).max) ** 0.4)
         if self.features is None:
             return usable
         columns = frozen(self.features)._columns

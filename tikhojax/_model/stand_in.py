@@ -39,7 +39,7 @@ def stand_in(summary: Summary, y: Any, options: Options) -> tuple[Data, Model]:
     options = options._replace(intercept=summary._intercept or options.intercept, sample_weight=weights)
     data, model = prepare(X, y, options)
     summarized = Summarized(frozen(summary.count), verdict, summary._features, summary._columns)
-    return data.replace(y=y, summarized=summarized), model
+    return data.replace(y=y, summarized=summarized, names=summary._names), model
 
 
 @compiled()

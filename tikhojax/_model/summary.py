@@ -25,6 +25,7 @@ from ..penalties import Penalty
 from .checks import Options, prepare, with_targets
 from .data import Data
 from .design import range_status
+from .labels import Names, require_same_order
 from .model import Model
 
 _BATCH = 2**23  # Host arrays go to the device in batches of about this many entries.
@@ -52,6 +53,7 @@ class Summary(eqx.Module):
     _columns: int = eqx.field(static=True)
     _targets: tuple[int, ...] = eqx.field(static=True)
     _intercept: bool = eqx.field(static=True)
+    _names: Names = None
 
     def merge(self, other: "Summary") -> "Summary":
         """The summary of both sets of rows. The order of merging changes nothing but rounding."""
@@ -62,6 +64,7 @@ class Summary(eqx.Module):
                     f"Summaries that differ in {name} cannot be merged: "
                     f"{describe(self)} and {describe(other)}."
                 )
+        require_same_order(self._names, other._names, "the other summary")
         merged, same = _merge(self, other)
         if not arrays.is_traced(same) and not same:
             raise ValueError(
@@ -147,7 +150,8 @@ def _summarize(data: Data, given: Model) -> Summary:
     s = jnp.ones(len(data), data.dtype) if data.sample_weight is None else data.sample_weight
     empty = jnp.all(s == 0)  # A batch that is all padding is no fault, so it is summarized as zeros.
     if data.sample_weight is not None:
-        data = Data(jnp.where(empty, 0, data.X), jnp.where(empty, 0, data.y), jnp.where(empty, 1, s))
+        X, y = (jnp.where(empty, 0, x) for x in (data.X, data.y))
+        data = data.replace(X=X, y=y, sample_weight=jnp.where(empty, 1, s))
     model = given.ready()
     data = model.clean(data)
     X, Y, p, features = data.X, data.Y.T, data.weights, model.features
@@ -170,7 +174,7 @@ def _summarize(data: Data, given: Model) -> Summary:
     origin, offset = _mixed(features, d, origin)[0], _mixed(features, d, offset)[0]
     moments = frozen(origin), offset + (origin - frozen(origin)), root
     origin, offset, root = (jnp.where(empty, 0, x) for x in moments)
-    count, statics = jnp.sum(s > 0).astype(float), (X.shape[1], data.targets, model.intercept)
+    count, statics = jnp.sum(s > 0).astype(float), (X.shape[1], data.targets, model.intercept, data.names)
     return Summary(count, status, jnp.sum(s), origin, offset, root, given.features, given.penalty, *statics)
 
 

@@ -101,7 +101,7 @@ def lsqr(
         bounded = close | (gradient <= half * floor * product)
         # Just beyond this point lies a null space, seen through rounding errors. But if the singular
         # values met so far are small enough to matter, it pays to go on.
-        rounding = ~(gradient > grain * norm * residual) | ~(residual > grain * norm * length)
+        rounding = ~(gradient > grain * norm * residual) | ~(residual > grain / 64 * norm * length)
         pays = (gradient * inverse > half / 64 * length) & (inverse * grain**2 * size < 1)
         stage = _stage(close, rounding & ~pays)
         return new, _pack(lam, stage, q, s, rhobar, phibar, damped, xx, xp, pp, size, inverse, bounded)

@@ -182,7 +182,14 @@ def as_operator(X: Any, name: str, dtype: np.dtype | None = None, **data: Any) -
         raise ValueError(f"`{name}` must have shape (n, d), got {X.shape}.")
     if _is_scipy(X):
         X = X.tocoo()
-        values, rows, columns = X.data, X.row, X.col
+        # The count of entries is a shape, so it is rounded up: to a power of 2, or if large of 2^¼.
+        steps = 1 if X.nnz < 2**16 else 4
+        count = math.ceil(2 ** (math.ceil(steps * math.log2(max(X.nnz, 2048))) / steps))
+        spare = 0, max(min(count, math.prod(X.shape)) - X.nnz, 0)
+        rows, columns = (
+            np.pad(x, spare, constant_values=k) for x, k in zip((X.row, X.col), X.shape, strict=True)
+        )
+        values = np.pad(X.data, spare)
     else:
         values, rows, columns = _coordinates(X)
     values = arrays.as_inexact(values, name, dtype or arrays.precision(**{name: values}, **data))

@@ -4,20 +4,25 @@ optax's own line search would compile a second copy of the objective and its gra
 time of a first call. So the loop tries a point on each pass, and then either steps on or tries again.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int
 
-from .._base.arrays import all_finite, eps
+from .._base.arrays import all_finite, cast, eps
+from .._base.loop import choose
 from .linalg import inner, safe_divide
 
 _REACH = 3.0  # No logarithm moves further at once, since a score is flat far from its minimum.
 _TRIALS = 30
+_FLAT = 1e-4  # A logarithm is on a plateau if it moves the objective by less than this share.
+_SHIFTS = _REACH * np.r_[1:11, -1:-11:-1]  # By which to look for the plateau's end.
 _SUFFICIENT, _FLATTER = 1e-4, 0.9  # Wolfe's conditions.
 
 
@@ -51,6 +56,8 @@ class _State(NamedTuple):
     first: Float[Array, ""]  # The size of the first gradient,
     last: Float[Array, ""]  # and of that at the best point.
     done: Bool[Array, ""]
+    flat: Bool[Array, " m"]  # Which parameters start on a plateau,
+    looks: Int[Array, ""]  # and how many points have been tried beyond it.
 
 
 def optimize(
@@ -70,10 +77,14 @@ def optimize(
 
     search = optimizer is None
     optimizer = optax.with_extra_args_support(optax.lbfgs(1.0, linesearch=None) if search else optimizer)
-    x0, unravel = ravel_pytree(start)
-    noise = max(eps(x0), eps(jax.eval_shape(objective, start)))
+    given, own = objective, ravel_pytree(start)[0]
+    noise = max(eps(own), eps(jax.eval_shape(given, start)))
+    # optax's line searches compute at JAX's default precision, whatever that of the parameters.
+    narrow = functools.partial(jax.tree.map, lambda like, x: x.astype(like.dtype), start)
+    objective = lambda x: given(narrow(x)).astype(float)  # noqa: E731
+    x0, unravel = ravel_pytree(start := cast(start, jnp.result_type(float)))
     tolerance = noise**0.5 if tol is None else tol.astype(x0.dtype)
-    value_and_grad = jax.value_and_grad(lambda x: objective(unravel(x)).astype(x0.dtype))
+    value_and_grad = jax.value_and_grad(lambda x: objective(unravel(x)))
     zero = jnp.zeros((), x0.dtype)
 
     logs = ravel_pytree(jax.tree.map(jnp.full_like, start, logged))[0] > 0
@@ -104,11 +115,29 @@ def optimize(
         return line._replace(length=length, short=short, long=long, trials=line.trials + 1)
 
     def attempt(state: _State) -> _State:
-        line, run, opening = state.line, state.run, state.run.steps < 0
-        x = line.x + line.length * line.direction
+        x = state.line.x + state.line.length * state.line.direction
         value, gradient = value_and_grad(x)
+        flat = jnp.where(state.looks == 0, logs & (jnp.abs(gradient) <= _FLAT * jnp.abs(value)), state.flat)
+        state = state._replace(flat=flat, looks=state.looks + 1)
+        looking = jnp.any(flat) & (state.looks <= len(_SHIFTS) + 1)
+        state = choose(looking, look(state, x, value, gradient), advance(state, x, value, gradient))
+        if show is not None:
+            jax.debug.callback(show, state.run.steps, state.run.least, state.done)
+        return state
+
+    def look(state: _State, x: Array, value: Array, gradient: Array) -> _State:
+        """No gradient leads off a plateau. So points far across it are tried, and the best is the start."""
+        run, first = state.run, state.looks == 1
+        better = first | all_finite((value, gradient)) & (value < run.least - 10 * _FLAT * jnp.abs(run.least))
+        best, least = choose(better, (x, value), (run.best, run.least))
+        beyond = x0 + state.flat * jnp.asarray(_SHIFTS, x.dtype)[state.looks - 1]
+        line = state.line._replace(x=jnp.where(state.looks > len(_SHIFTS), best, beyond))
+        return state._replace(line=line, run=run._replace(best=best, least=least))
+
+    def advance(state: _State, x: Array, value: Array, gradient: Array) -> _State:
+        line, run, opening = state.line, state.run, state.run.steps < 0
         finite, size = all_finite((value, gradient)), jnp.sqrt(inner(gradient, gradient))
-        first, better = jnp.where(opening, size, state.first), finite & (value < run.least)
+        first, better = jnp.where(opening, size, state.first), finite & (opening | (value < run.least))
 
         too_long, too_short, blur = ~finite, jnp.array(False), 8 * noise * jnp.abs(line.value)
         if search:
@@ -117,7 +146,7 @@ def optimize(
             too_short &= (line.trials + 1 < _TRIALS) | run.walled
         accepted = ~too_long & ~too_short
         moved = turn(line, x, value, gradient, first)
-        after = jax.tree.map(lambda a, b: jnp.where(accepted, a, b), moved, retry(line, too_long))
+        after = choose(accepted, moved, retry(line, too_long))
 
         settled = size <= (noise if search else tolerance) * first
         if search:
@@ -139,20 +168,19 @@ def optimize(
             ~accepted & (run.walled | ~finite),
         )
         done = converged | stuck | (steps >= max_steps)
-        if show is not None:
-            jax.debug.callback(show, steps, run.least, done)
-        return _State(after, run, first, jnp.where(better, size, state.last), done)
+        return _State(after, run, first, jnp.where(better, size, state.last), done, state.flat, state.looks)
 
     no, endless = jnp.array(False), zero + jnp.inf
     line = _Line(
         x0, zero, jnp.zeros_like(x0), zero, optimizer.init(start), zero, zero, endless, jnp.zeros((), int)
     )
     run = Run(x0, endless, jnp.full(max_steps + 1, endless), jnp.array(-1, int), no, no, no)
-    end = lax.while_loop(lambda state: ~state.done, attempt, _State(line, run, zero, endless, no))
+    end = lax.while_loop(
+        lambda state: ~state.done, attempt, _State(line, run, zero, endless, no, logs, line.trials)
+    )
 
     run = end.run
     history = jnp.where(run.history < jnp.inf, run.history, run.least)
     level = end.last <= max(noise**0.25, 1e-3) * end.first  # A fixed-step optimizer gets no closer.
-    return run._replace(
-        best=unravel(run.best), history=history, converged=run.converged | level & (not search)
-    )
+    run = cast(run._replace(history=history, converged=run.converged | level & (not search)), own.dtype)
+    return run._replace(best=narrow(unravel(end.run.best)))

@@ -12,6 +12,7 @@ from .._base.batching import anywhere, in_chunks
 from .._base.derivatives import frozen, known
 from .._base.status import Status, flag, worst
 from .._linear.problem import Problem
+from .._linear.wide import Differenced
 from .._model.checks import as_targets
 from .._model.data import Data
 from .._model.design import range_status
@@ -65,7 +66,7 @@ def _by_fits(scorer: Scorer, split: Split, by_row: bool) -> Scored:
     train, test, paired = split.train, split.test, split.filter._parameter.shape[1] > 1
     predictor = Predictor.of(train.data, train.model)
     plain = train.model.kernel is None and predictor.features is None and not isinstance(test.X, Operator)
-    centred = plain and train.model.intercept
+    centred = plain and train.model.intercept and train.plan.system is not Differenced
 
     def chunk(parameter: Array) -> Scored:
         r = None

@@ -14,6 +14,7 @@ from .._linear.plan import Need, need_of
 from .._linear.problem import Problem
 from .._model.checks import Options
 from .._model.design import Dense
+from .._model.labels import require_same_order
 from .._model.model import Model
 from .._model.streamed_design import Streamed
 from .._numerics.operator import is_operator, refusal
@@ -86,6 +87,8 @@ def make_scorer(
     scorer = Scorer(problem, loss, criterion, filter, scoring, batch_size, limit)
     if criterion._holds_out:
         scorer.metric._check(loss, jnp.asarray(data.y))
+        if per_target and scorer.metric._joint:
+            raise ValueError(f"`per_target` cannot be combined with `metric` {scorer.metric._name}.")
     return scorer, candidates
 
 
@@ -105,6 +108,7 @@ def _scoring(problem: Problem, filter: Filter, criterion: Criterion, loss: Loss)
     plan, name = problem.plan, f"`criterion` {type(criterion).__name__}"
     spectral = plan.spectral and loss._quadratic and not filter._depends_on_y
     if isinstance(criterion, Holdout):
+        require_same_order(problem.data.names, criterion._names, "Holdout's `X`")
         return Scoring(holdout.on_holdout, 96, spectral, check=holdout.holdout_status)
     if criterion._holds_out:
         problem.data.require_rows(name)

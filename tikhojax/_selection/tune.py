@@ -51,7 +51,8 @@ def tune(
 ) -> Tuned:
     """Minimize `objective(params)` by gradient, in one compiled loop that can be mapped over `init`.
 
-    A step that leads to NaN is shortened. The result has no derivative; that of `select` has.
+    A step that leads to NaN is shortened. If a positive parameter starts where it has no effect, the start
+    first moves to the best of 20 values across that plateau. The result has no derivative; `select`'s has.
 
     Args:
         objective: a differentiable scalar function, such as one that calls `evaluate`.

@@ -178,6 +178,7 @@ def _any_loss(problem: Problem, radius: Array, loss: Loss) -> Fit:
         radius, wanted = (x[:, None, None] for x in inputs)
         objective = frozen(task).objective(jnp.ones_like(radius))
         point, lam, slack = search(objective, frozen(radius), frozen(problem.stop), wanted)
+        point = point._replace(status=objective.replace(lam=lam).kinks_status(point, radius > 0))
         lam = matched(_task_gap, (task, point, radius), lam, ~slack)
         solution, status = task.solution(point, lam)
         lam = jnp.where(slack, 0, jnp.where(radius == 0, jnp.inf, lam))

@@ -32,7 +32,7 @@ def gather(
                 raise ValueError(
                     f"`{name}` cannot be combined with a Spectrum as `X`: give it to `decompose`."
                 )
-        data, model, factor, gigabytes = with_targets(X._data, y), X._model, X._factor, X._gigabytes
+        data, model, factor, gigabytes = with_targets(X._data, y), X._model, X._factors, X._gigabytes
     else:
         data, model = prepare(X, y, options)
         data = with_targets(data, y)

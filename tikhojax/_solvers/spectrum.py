@@ -34,14 +34,21 @@ class Spectrum(eqx.Module):
     """
 
     status: Int[Array, ""]
-    _data: Data
-    _model: Model
-    _factor: Spectral
-    _gigabytes: float = eqx.field(static=True)  # The dense limit under which it was made.
+    _problem: tuple[Data, Model]
+    _factors: Spectral
+    _gigabytes: float = eqx.field(static=True, default=0.0)  # The dense limit under which it was made.
 
-    def _problem(self, y: Array | None = None) -> Problem:
+    @property
+    def _data(self) -> Data:
+        return self._problem[0]
+
+    @property
+    def _model(self) -> Model:
+        return self._problem[1]
+
+    def _cleaned(self, y: Array | None = None) -> Problem:
         problem = Problem.of(self._data.replace(y=y), self._model, "auto", "spectrum", self._gigabytes)
-        return problem.replace(factor=self._factor).cleaned()
+        return problem.replace(factor=self._factors).cleaned()
 
     @property
     def _size(self) -> int:
@@ -63,7 +70,7 @@ class Spectrum(eqx.Module):
     @property
     def rank(self) -> Int[Array, "..."]:
         """How many eigenvalues can be told from zero. For a linear model, a column's units do not matter."""
-        factor = self._factor
+        factor = self._factors
         floor = factor.floor[..., None] if self._model.kernel is not None else 0
         return jnp.sum((factor.kind == ACTIVE) & (factor.mu > floor), -1)
 
@@ -108,12 +115,12 @@ class Spectrum(eqx.Module):
 
 @compiled()
 def _eigenvalues(spectrum: Spectrum) -> Array:
-    return spectrum._finish(spectrum._problem().system.eigenvalues(spectrum._factor)[: spectrum._size])
+    return spectrum._finish(spectrum._cleaned().system.eigenvalues(spectrum._factors)[: spectrum._size])
 
 
 @compiled()
 def _eigenvectors(spectrum: Spectrum) -> Array:
-    vectors = frozen(spectrum)._problem().system.eigenvectors(spectrum._factor)[:, : spectrum._size]
+    vectors = frozen(spectrum)._cleaned().system.eigenvectors(spectrum._factors)[:, : spectrum._size]
     return _fixed_in_X("derivatives of eigenvectors", vectors, spectrum)
 
 
@@ -125,7 +132,7 @@ def _fixed_in_X(what: str, value: Array, spectrum: Spectrum) -> Array:
 
 @compiled("name")
 def _read(spectrum: Spectrum, filter: Filter, name: str) -> tuple[Array, Array]:
-    system, factor = spectrum._problem().system, spectrum._factor
+    system, factor = spectrum._cleaned().system, spectrum._factors
     filter = arrays.cast(filter, spectrum._data.dtype)
     Y, grid = jnp.zeros((1, len(spectrum._data)), spectrum._data.X.dtype), filter._parameter
 
@@ -142,7 +149,7 @@ def _read(spectrum: Spectrum, filter: Filter, name: str) -> tuple[Array, Array]:
 
 @compiled()
 def _picard(spectrum: Spectrum, y: Array) -> Array:
-    problem, factor = frozen(spectrum)._problem(y), spectrum._factor
+    problem, factor = frozen(spectrum)._cleaned(y), spectrum._factors
     c = jnp.where(factor.kind < FREE, problem.system.modes(factor, problem.data.Y).picard, 0)
     c = c[:, : spectrum._size] * problem.data.count.astype(problem.dtype) ** 0.5
     return _fixed_in_X("derivatives of `picard` in X", c.T if y.ndim == 2 else c[0], spectrum)
@@ -203,4 +210,4 @@ def decompose(
 def _decompose(problem: Problem) -> Spectrum:
     problem = problem.cleaned().factored(_tikhonov(jnp.zeros((), problem.dtype)), rows=True)
     factor = problem.system.conformed(problem.factor)
-    return Spectrum(problem.status(), problem.data, problem.model, factor, problem.plan.gigabytes)
+    return Spectrum(problem.status(), (problem.data, problem.model), factor, problem.plan.gigabytes)

@@ -147,7 +147,8 @@ def tikhonov_fit(
         still = frozen(task)
         objective = still.objective(frozen(lam))
         x = None if init is None else still.coordinates(init)
-        return task.solution(minimize(objective, objective.start(x), frozen(stop), wanted), lam)
+        point = minimize(objective, objective.start(x), frozen(stop), wanted)
+        return task.solution(point._replace(status=objective.kinks_status(point, lam < jnp.inf)), lam)
 
     lams, wanted = (jnp.broadcast_to(x, (*path, targets)) for x in (lams, ~is_bad(status)[..., None]))
     solution, found = task.over_problems(solve, path, (lams, wanted, init))
