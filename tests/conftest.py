@@ -1,7 +1,6 @@
 """Tests run in float64 unless they ask for float32 data."""
 
 import gc
-import os
 
 import jax
 import numpy as np
@@ -9,13 +8,12 @@ import pytest
 
 jax.config.update("jax_enable_x64", True)
 
-# The problems are tiny, so nearly all the time goes to compiling. These settings cut that tenfold.
-jax.config.update("jax_disable_most_optimizations", True)
-if jax.__version_info__ < (0, 11):  # XLA aborts on a flag that it no longer knows.
-    flags = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
-    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flags}"
+# Numbers are tested as users get them, with XLA's default optimizations. These modules test interfaces and
+# transformations on tiny problems, where nearly all the time goes to compiling, so they do without.
+UNOPTIMIZED = ("examples", "inputs", "memory", "plot", "second_order", "sklearn", "transformations")
+UNOPTIMIZED += ("storage", "stored")
 
-# The rest goes to tracing, where collecting garbage and recording source locations are a good part.
+# Collecting garbage and recording source locations are a good part of the time that tracing takes.
 gc.set_threshold(50_000, 20, 100)
 jax.config.update("jax_traceback_in_locations_limit", 0)
 
@@ -33,7 +31,8 @@ def rng():
 
 
 @pytest.fixture(autouse=True, scope="module")
-def _release_compiled_programs():
-    """Thousands of live executables exhaust the memory maps of a process."""
+def _compiler(request):
+    name = request.path.stem.removeprefix("test_")
+    jax.config.update("jax_disable_most_optimizations", name.startswith(UNOPTIMIZED))
     yield
-    jax.clear_caches()
+    jax.clear_caches()  # Thousands of live executables exhaust the memory maps of a process.

@@ -25,21 +25,21 @@ pytestmark = pytest.mark.filterwarnings("ignore:Trying to unpickle estimator")
 # The fields of each stored class, in each format. Never edit a format: add one, and convert in `restore`.
 FIELDS = {
     1: {
-        "Fit": "coef intercept lam norm status objective slope _misfit _model",
+        "Fit": "coef intercept lam norm status objective slope _misfit _model _spline",
         "Selection": "fit parameter score grid scores at_edge n_minima group_weights",
-        "Spectrum": "status _data _model _factor _gigabytes",
+        "Spectrum": "status _problem _factors _gigabytes",
         "Status": "OK=0 UNRESOLVED=10 NOT_CONVERGED=20 SEPARABLE=30 INFEASIBLE=40 DIVERGED=50 "
         "OUT_OF_RANGE=90 BAD_PARAMETER=110 TOO_MANY_FREE=115 BAD_LABELS=120 BAD_DATA=130 "
         "BAD_WEIGHTS=140",
         "Summary": "count status _total _origin _offset _root _features _penalty _columns _targets "
-        "_intercept",
+        "_intercept _names",
         "Tuned": "params value history steps status",
         "criteria.ApproximateLOO": "metric",
         "criteria.Diagnostics": "misfit squared_norm dof n residual leverage weights",
         "criteria.Discrepancy": "noise",
         "criteria.Evidence": "",
         "criteria.GCV": "probes key",
-        "criteria.Holdout": "metric X y sample_weight",
+        "criteria.Holdout": "metric X y sample_weight _names",
         "criteria.KFold": "metric k ids key _sizes",
         "criteria.LCurve": "",
         "criteria.LOO": "metric",
@@ -76,6 +76,7 @@ FIELDS = {
         "losses.Softmax": "num_classes",
         "losses.Squared": "",
         "losses.SquaredHinge": "",
+        "metrics.ArgmaxErrorRate": "",
         "metrics.Correlation": "",
         "metrics.ErrorRate": "",
         "metrics.R2": "",
@@ -88,9 +89,9 @@ FIELDS = {
         "theory.LossConstants": "lipschitz range",
         "theory.OperationCounts": "closed_form iteration matrix_free",
         "theory.SampleBound": "value eta",
-        "Data": "X y sample_weight offset summarized pairwise",
+        "Data": "X y sample_weight offset summarized unit names pairwise",
         "Model": "kernel features penalty prior_mean intercept width many_free",
-        "Predictor": "kernel features inputs posterior mapped columns",
+        "Predictor": "kernel features inputs posterior mapped columns knots names",
         "datasets.Separable": "down along",
         "factor.Joined": "trusted basis moments streamed mu kind floor angle left right triangular",
         "factor.Left": "vectors slack orthonormal",

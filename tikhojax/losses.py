@@ -95,8 +95,8 @@ class Loss(eqx.Module):
             raise TypeError(f"Complex data work only with the squared loss, got loss={type(self).__name__}.")
         if not isinstance(self, _BuiltIn) and not arrays.holds_concretely(_acts_by_entry, self, y.shape):
             raise ValueError(
-                f"`loss` must act entry by entry, but in {type(self).__name__} one prediction changes the loss of "
-                "another. The axes of f are not those of y. For classes, use tj.losses.Softmax."
+                f"`loss` must act entry by entry, but in {type(self).__name__} one prediction changes the "
+                "loss of another. The axes of f are not those of y. For classes, use tj.losses.Softmax."
             )
 
     def _encode(self, Y: Inexact[Array, "t n"]) -> Inexact[Array, "t n"]:
@@ -131,7 +131,7 @@ class Loss(eqx.Module):
         self, Y: Inexact[Array, "t n"], weights: Float[Array, " n"], intercept: bool
     ) -> Float[Array, ""]:
         """A positive second derivative of the right size, which converts an eigenvalue into a λ."""
-        curvature = jnp.mean(jnp.sum(weights * self._curvature(jnp.zeros_like(Y), Y), -1))
+        curvature = jnp.mean(jnp.sum(weights * self._curvature(0 * Y, Y), -1))
         return jnp.where(curvature > 0, curvature, 1)
 
     def _ramp(self, Y: Float[Array, "t n"]) -> Ramp | None:

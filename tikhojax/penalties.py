@@ -39,8 +39,8 @@ class Penalty(eqx.Module):
         """Raise unless this penalty fits d coefficients."""
         if not arrays.holds_concretely(_is_linear, self, d):
             raise ValueError(
-                f"`penalty` must be linear in w, and {type(self).__name__} is not: it returns Lw, whose squared "
-                "norm is the penalty. To shrink toward a vector, use `prior_mean`."
+                f"`penalty` must be linear in w, and {type(self).__name__} is not: it returns Lw, whose "
+                "squared norm is the penalty. To shrink toward a vector, use `prior_mean`."
             )
 
     def _is_valid(self) -> Bool[Array, ""]:

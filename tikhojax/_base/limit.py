@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 _LONGEST = 32_000  # Beyond this side, LAPACK's workspace for an eigendecomposition overflows its integers.
+_WORKING = 5
 
 current = contextvars.ContextVar("dense_limit", default=2.2)
 
@@ -16,8 +17,9 @@ current = contextvars.ContextVar("dense_limit", default=2.2)
 def dense_limit(gigabytes: float) -> Iterator[None]:
     """Within this block, allow a kernel or Gram matrix of up to so many gigabytes.
 
-    The default is 2.2, a side of 16,583 in float64 and 23,452 in float32. A fit needs up to four times the
-    matrix. A larger job is refused before any work, with the route to take instead.
+    The default is 2.2, a side of 16,583 in float64 and 23,452 in float32. A job may work in five times the
+    limit, beside a few copies of its data. A larger one takes a leaner route, or is refused before any work
+    with the route to take instead.
 
     >>> import tikhojax as tj
     >>> with tj.dense_limit(8):
@@ -32,20 +34,42 @@ def dense_limit(gigabytes: float) -> Iterator[None]:
         current.reset(token)
 
 
-def check(side: int, dtype: np.dtype, limit: float, route: str, *, factored: bool = True) -> None:
-    """Raise if a square matrix is too large to hold, or to factor."""
-    size = side**2 * dtype.itemsize / 1e9
-    need = f"This needs a {side:,} × {side:,} matrix, {size:{'.3g' if size < 100 else ',.0f'}} GB"
+def fits(size: float, limit: float) -> bool:
+    """Whether a job may work in so many bytes."""
+    return size <= _WORKING * limit * 1e9
+
+
+def _gigabytes(size: float) -> str:
+    return f"{size / 1e9:{'.3g' if size < 1e11 else ',.0f'}} GB"
+
+
+def check(
+    side: int, dtype: np.dtype, limit: float, route: str, *, copies: int = _WORKING, factored: bool = True
+) -> None:
+    """Raise if a square matrix is too large to hold, or to factor in so many `copies` of it."""
+    size = side**2 * dtype.itemsize
+    need = f"This needs a {side:,} × {side:,} matrix, {_gigabytes(size)} of memory"
     if factored and side > _LONGEST:
+        refusal = f"no side beyond {_LONGEST:,} can be factored, whatever `tj.dense_limit` allows"
+        raise ValueError(f"{need}, and {refusal}. {route}")
+    need += f", and {_gigabytes(copies * size)} to work in"
+    check_working(max(copies, _WORKING) * size, limit, need, route)
+
+
+def check_working(size: float, limit: float, need: str, route: str) -> None:
+    """Raise unless a job of so many bytes `fits`."""
+    if not fits(size, limit):
         raise ValueError(
-            f"{need} of memory, and no side beyond {_LONGEST:,} can be factored, whatever `tj.dense_limit` "
-            f"allows. {route}"
+            f"{need}; the limit is {limit:g} GB for a matrix, and {_WORKING} times that in all. {route} "
+            f"To raise the limit, call it inside `with tj.dense_limit({math.ceil(size / _WORKING / 1e9)}):`."
         )
-    if size > limit:
-        raise ValueError(
-            f"{need} of memory, and a few times that to work in; the limit is {limit:g} GB. {route} "
-            f"To raise the limit, call it inside `with tj.dense_limit({math.ceil(size)}):`."
-        )
+
+
+def check_path(shape: tuple[int, ...], dtype: np.dtype, limit: float) -> None:
+    """Raise if the coefficients of a path, and a copy to work in, are too many to hold."""
+    size = math.prod(shape) * dtype.itemsize
+    need = f"This needs {' × '.join(map('{:,}'.format, shape))} coefficients, {_gigabytes(size)} of memory"
+    check_working(2 * size, limit, need, "Fit fewer λ or targets at once, or let `select` choose.")
 
 
 def check_held(rows: int, width: int, dtype: np.dtype, limit: float) -> None:

@@ -56,8 +56,8 @@ _MESSAGES = {
     ),
     Status.NOT_CONVERGED: (
         "The solver did not converge to its tolerance. Raise `max_steps`, loosen `tol`, put the columns of "
-        "X on one scale, or use float64. A λ far below the data's scale takes many steps, and with a `penalty` "
-        "on an operator so does one far above it."
+        "X on one scale, or use float64. A λ far below the data's scale takes many steps, and with a "
+        "`Matrix` penalty on an operator so does one far above it."
     ),
     Status.SEPARABLE: (
         "The classes are separable, so with no penalty the loss has no minimum, or no single one. Use a "

@@ -23,7 +23,7 @@ from .._model.model import Model
 from .._numerics import linalg
 from .._numerics.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, safe_sqrt, times
 from ..filters import Filter, Tikhonov
-from . import matrix_function
+from . import diagnostics
 from .diagnostics import Modes, View, off_zero
 from .factor import NULL, Direct, Factor, Spectral
 from .system import System
@@ -45,7 +45,6 @@ class Dual(System):
     padded: bool = eqx.field(static=True)  # Whether there can be rows of weight zero.
 
     dual: ClassVar[bool] = True
-    refines: ClassVar[bool] = False
     null_matters: ClassVar[bool] = True
 
     @classmethod
@@ -267,11 +266,11 @@ class Dual(System):
 
         def by_filter(filter: Filter) -> View:
             centred, basis, dM = self._rotated(factor, K)
-            H, penalized = matrix_function.response(factor, filter, dM)
+            H, penalized = diagnostics.response(factor, filter, dM)
             c = adjoint_times(basis, left := self._remove(Y))
             alpha = times(basis, times(H, c))
             if self.padded:
-                alpha += matrix_function.tangent_at_zero_weight(
+                alpha += diagnostics.tangent_at_zero_weight(
                     factor, filter, self._rise, *frozen((centred, basis)), left, c
                 )
             unexplained, dof = Y - times(K, alpha), self.free_count() + penalized
@@ -305,12 +304,12 @@ class Dual(System):
     @property
     def _rise(self) -> Float[Array, " n"]:
         """The change of the weights that are zero."""
-        return matrix_function.change(jnp.where(self.live, 0, self.weights))
+        return diagnostics.change(jnp.where(self.live, 0, self.weights))
 
     def _rotated(self, factor: Spectral, K: Array) -> tuple[Array, Array, Array]:
         """K without the unpenalized block, √P W, and the change of M in the basis W."""
         K, basis = self._remove(adjoint(self._remove(jnp.conj(K)))).T, self.root[:, None] * factor.basis
-        return K, basis, matrix_function.change(matmul(adjoint(basis), matmul(K, basis)))
+        return K, basis, diagnostics.change(matmul(adjoint(basis), matmul(K, basis)))
 
     def eigenvalues(self, factor: Spectral) -> Array:
         K, basis, dM = self._rotated(factor, self.matrix())
@@ -318,7 +317,7 @@ class Dual(System):
             dM = linalg.add_diagonal(
                 dM, safe_divide(matmul(self._rise, abs2(frozen(matmul(K, basis)))), factor.mu)
             )
-        return matrix_function.eigenvalues(factor, dM)
+        return diagnostics.eigenvalues(factor, dM)
 
 
 def for_each(function: Callable[[Array], Any], lam: Float[Array, " l"], entries: int) -> Any:

@@ -16,7 +16,7 @@ from .._base.derivatives import frozen
 from .._base.record import Record
 from .._base.status import RETRY, Status, flag, worst
 from .._numerics import linalg
-from .._numerics.linalg import adjoint_times, matmul, safe_divide, times
+from .._numerics.linalg import abs2, adjoint_times, matmul, safe_divide, times
 from ..filters import Filter, Tikhonov
 
 # What a mode is. Shapes are static, so modes are marked and never dropped.
@@ -148,6 +148,10 @@ class Direct(Factor):
         """By how much the gains at `least` exceed those at λ, with no cancellation."""
         return 0.0
 
+    def inverse_trace(self, lam: Float[Array, "*b 1"]) -> Float[Array, "*b 1"] | float:
+        """tr (G + λΩ)⁺, or 0 if that is small enough for a Cholesky factor to be trusted."""
+        return 0.0
+
     @property
     def in_range(self) -> Bool[Array, " m"] | bool:
         """Which modes are not null."""
@@ -277,6 +281,9 @@ class Spectral(Direct):
 
     def count(self, kind: int) -> Int[Array, ""]:
         return self._census[kind]
+
+    def inverse_trace(self, lam: Array) -> Array:
+        return times(jnp.sum(abs2(self.basis), 0, keepdims=True), self.in_range * self.resolvent(lam))
 
     @property
     def in_range(self) -> Array:
@@ -417,6 +424,9 @@ class Joined(Spectral):
 
     def rough(self, lam: Array, in_data: bool, in_lam: bool) -> Array:
         return jnp.where(self.triangular, _too_rough(self.angle, in_lam), super().rough(lam, in_data, in_lam))
+
+    def inverse_trace(self, lam: Array) -> Array:
+        return jnp.where(self.triangular, 0, super().inverse_trace(lam))
 
     @property
     def by_modes(self) -> Spectral:

@@ -1,7 +1,7 @@
 """The one place where a route is chosen, and where a job that has none is refused."""
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, get_args
+from typing import Any, Literal, NamedTuple, cast, get_args
 
 import jax
 import jax.numpy as jnp
@@ -21,16 +21,15 @@ from .._numerics.operator import Operator, refusal
 from ..features import Nystrom
 from ..filters import Filter, Tikhonov
 from ..penalties import Difference
-from . import routes, streamed
+from . import routes, streamed, svd
 from .dual import Dual
 from .factor import Factor
 from .iterative import MatrixFree, krylov_route
 from .primal import Primal
 from .routes import Route
-from .spline import Spline
 from .system import System
 from .tiled import tiled_route
-from .wide import Differenced, Wide
+from .wide import Differenced, Spline, Wide
 
 Method = Literal["auto", "cholesky", "gram", "svd", "cg"]
 
@@ -43,6 +42,9 @@ Method = Literal["auto", "cholesky", "gram", "svd", "cg"]
 Need = Literal["ridge", "search", "spectrum", "modes", "products"]
 
 _FEW = 2048  # Up to this many rows, features that approximate a kernel are simply computed.
+# How many copies of its square matrix a system's stable route works in, as XLA's memory analysis has it.
+_COPIES = {Dual: 5, Spline: 12, Wide: 11, Differenced: 11, Primal: 11, streamed.StreamedPrimal: 14}
+_FOR_STANDARD_FORM = 8  # More, with a penalty.
 
 _LINEAR_ROUTE = (
     "Use method='cg' in `ridge`, or pass X as a lineax operator or a sparse matrix: those need only products."
@@ -64,6 +66,7 @@ class Plan(NamedTuple):
     iterative: Callable[[Any, Stop], Factor] | None = None  # In place of all three.
     checked: bool = True  # Whether the fast routes must be trusted to be used.
     gigabytes: float = 0.0  # The dense limit.
+    copies: int = 5  # Of the factored matrix, that the routes work in.
 
     @property
     def spectral(self) -> bool:
@@ -78,7 +81,7 @@ class Plan(NamedTuple):
     def check_size(self, side: int, dtype: Any, *, factored: bool = True) -> None:
         """Raise if a dense square matrix of this side is out of reach."""
         advice = _KERNEL_ROUTE if self.design.dual else _LINEAR_ROUTE
-        limit.check(side, dtype, self.gigabytes, advice, factored=factored)
+        limit.check(side, dtype, self.gigabytes, advice, copies=self.copies, factored=factored)
 
 
 def make_plan(data: Data, model: Model, method: Method, need: Need, gigabytes: float, rung: Rung) -> Plan:
@@ -98,29 +101,25 @@ def make_plan(data: Data, model: Model, method: Method, need: Need, gigabytes: f
         limit.check_held(n, d, dtype, gigabytes)
 
     penalty = model.penalty
+    along_one_axis = type(penalty) is Difference and len(penalty.shape or [d]) == 1
     if model.is_spline and need != "products" and n > 1:
-        plan, side = Plan(SplineDesign, Spline, routes.wide_cholesky, routes.wide_eigh, routes.wide_svd), n
+        plan, side = Plan(SplineDesign, Spline, routes.wide_cholesky, routes.wide_eigh, svd.wide_svd), n
         forced = routes.dual_eigh
     elif model.kernel is not None:
         plan, side = Plan(KernelDesign, Dual, routes.kernel_cholesky, routes.dual_eigh, routes.dual_eigh), n
         forced = routes.dual_eigh
     elif d > n and not model.many_free and (penalty is None or penalty._separable):
-        plan, side = Plan(Dense, Wide, routes.wide_cholesky, routes.wide_eigh, routes.wide_svd), n
+        plan, side = Plan(Dense, Wide, routes.wide_cholesky, routes.wide_eigh, svd.wide_svd), n
         forced = routes.dual_eigh
-    elif (
-        d > max(_FEW, 2 * n)
-        and not model.many_free
-        and type(penalty) is Difference
-        and len(penalty.shape or [d]) == 1
-    ):
-        plan, side = Plan(Dense, Differenced, routes.wide_cholesky, routes.wide_eigh, routes.wide_svd), n
+    elif d > max(_FEW, 2 * n) and not model.many_free and along_one_axis:
+        plan, side = Plan(Dense, Differenced, routes.wide_cholesky, routes.wide_eigh, svd.wide_svd), n
         forced = routes.dual_eigh
     elif streams:
         fast = streamed.streamed_cholesky, streamed.streamed_eigh
         plan, side = Plan(Streamed, streamed.StreamedPrimal, *fast, streamed.streamed_svd), d
         forced = streamed.streamed_eigh_forced if penalty is None else streamed.streamed_eigh
     else:
-        plan, side = Plan(Dense, Primal, routes.primal_cholesky, routes.primal_eigh, routes.primal_svd), d
+        plan, side = Plan(Dense, Primal, routes.primal_cholesky, routes.primal_eigh, svd.primal_svd), d
         forced = routes.primal_eigh_forced
     plan = plan._replace(gigabytes=gigabytes)
 
@@ -129,16 +128,32 @@ def make_plan(data: Data, model: Model, method: Method, need: Need, gigabytes: f
             plan.check_size(n, dtype, factored=False)
         return Plan(plan.design, gigabytes=gigabytes)
     plan.check_size(side, dtype)
+    if streams and method != "cholesky":  # Beside a pass over the rows, a Cholesky factor would save nothing.
+        plan = plan._replace(single=None)
+    stable, system = plan.fallback, cast(Any, plan.system)
+    plan = _routes(plan, forced, model, method, need, rung)
+    if stable not in (plan.path, plan.fallback):
+        return plan
+    copies = _COPIES[system] + _FOR_STANDARD_FORM * (penalty is not None and not system.dual)
+    if plan.path is not stable and not limit.fits(copies * side**2 * dtype.itemsize, gigabytes):
+        return plan._replace(fallback=routes.flagging(plan.path))
+    (plan := plan._replace(copies=copies)).check_size(side, dtype)
+    return plan
+
+
+def _routes(plan: Plan, forced: Route, model: Model, method: Method, need: Need, rung: Rung) -> Plan:
+    """Of all of a system's routes, those that this call is to compile."""
+    penalty, tall = model.penalty, forced is not routes.dual_eigh
     if method == "cholesky" and need == "ridge":
         return plan._replace(path=None, fallback=None, checked=False)
     if method == "svd" or (rung == "stable" and (method == "auto" or penalty is not None)):
         return plan._replace(single=None, path=plan.fallback, fallback=None)
     if method != "auto":  # Only a penalty's free modes can make it fail.
-        fallback = plan.fallback if penalty is not None and plan.system is not Wide else None
+        fallback = plan.fallback if penalty is not None and tall else None
         plan = plan._replace(single=None, path=forced, fallback=fallback)
-    if streams or need != "ridge":  # Beside a pass over the rows, a Cholesky factor would save nothing.
+    if need != "ridge":
         plan = plan._replace(single=None)
-    if penalty is not None and not penalty._separable and penalty._known_free(d):
+    if penalty is not None and not penalty._separable and tall and penalty._known_free(model.width):
         plan = plan._replace(path=plan.fallback)  # Only the stable route provides for free modes.
     return plan._replace(fallback=None) if rung == "fast" else plan
 

@@ -17,8 +17,9 @@ from .._model.fit import Solution
 from .._model.model import Model
 from .._numerics import blocks, linalg
 from .._numerics.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_sqrt, times
+from .._numerics.operator import probe
 from ..filters import Filter, Tikhonov
-from . import matrix_function
+from . import diagnostics
 from .diagnostics import Modes, View, off_zero
 from .factor import ACTIVE, FREE, NOISE, NULL, Direct, Spectral
 from .system import System
@@ -85,12 +86,20 @@ class Primal(System):
         lengths = jnp.where(factor.left.orthonormal, factor.lengths, 1)
         return lengths * adjoint_times(factor.left.vectors, jnp.sqrt(self.weights) * Y)
 
+    def refinable(self, factor: Any, lam: Array) -> Array | bool:
+        if self.penalty is None or self.penalty._separable:
+            return True
+        # Ωw cancels where w is smooth, and a large λ magnifies what is left.
+        stiffness = jnp.max(jnp.abs(self.metric(probe(self.design.size, factor.basis.dtype))))
+        return lam * stiffness * factor.inverse_trace(lam) < eps(lam) ** -0.5 / 8
+
     def refined(self, factor: Direct, lam: Array, x: Array, residual: Callable[[], Array]) -> Array:
         """What the factor gave as a solution, to full accuracy. Frozen."""
         if self.penalty is None or self.penalty._separable:
             return x
         # Its standard form has cost the condition number of L. A null mode has no part in a solution.
-        return x + factor.synthesize(factor.resolvent(lam) * factor.in_range * factor.analyse(residual()))
+        step = factor.synthesize(factor.resolvent(lam) * factor.in_range * factor.analyse(residual()))
+        return jnp.where(self.refinable(factor, lam), x + step, x)
 
     def _ridge(self, factor: Any, Y: Array, level: Array, lam: Array) -> tuple[Solution, Array]:
         still, fixed, at = frozen((self, Y, lam))
@@ -172,10 +181,10 @@ class Primal(System):
         return A, _live_gram(A), matmul(adjoint(W), self.metric(W.T).T)
 
     def _changes(self, G: Array, Omega: Array) -> tuple[Array, Array | None]:
-        return matrix_function.change(G), None if self.penalty is None else matrix_function.change(Omega)
+        return diagnostics.change(G), None if self.penalty is None else diagnostics.change(Omega)
 
     def eigenvalues(self, factor: Spectral) -> Array:
-        return matrix_function.eigenvalues(factor, *self._changes(*self._rotated(factor)[1:]))
+        return diagnostics.eigenvalues(factor, *self._changes(*self._rotated(factor)[1:]))
 
     def views(self, factor: Any, Y: Array) -> Callable[[Filter], View]:
         (Y, level), p, n = self.centre(Y), self.weights, self.count
@@ -191,7 +200,7 @@ class Primal(System):
 
         def view(filter: Filter) -> View:
             if not isinstance(filter, Tikhonov):
-                H, penalized = matrix_function.response(factor, filter, *self._changes(G, Omega))
+                H, penalized = diagnostics.response(factor, filter, *self._changes(G, Omega))
                 return read(H, free + penalized)
             lam = off_zero(factor, filter.lam, interpolates)
             M, resolvent = G + lam * Omega, jnp.diag(factor.resolvent(frozen(lam)[None])).astype(G.dtype)

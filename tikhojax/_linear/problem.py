@@ -115,6 +115,7 @@ class Problem(Record):
         self, solution: Solution, lam: Float[Array, "..."], status: Int[Array, "*path"], **more: Any
     ) -> Fit:
         """The Fit of a solution. See `assemble`."""
+        limit.check_path(solution.coef.shape, solution.coef.dtype, self.plan.gigabytes)
         return assemble(self.data, self.model, solution, jnp.asarray(lam), status, **more)
 
     def in_units(self, fit: Fit) -> Fit:

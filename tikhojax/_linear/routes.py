@@ -1,38 +1,31 @@
-"""The ways to factor a dense system: by Cholesky, by the Gram matrix's eigenvectors, and by an SVD.
+"""The fast ways to factor a dense system: by Cholesky, and by the Gram matrix's eigenvectors.
 
 A route takes a frozen system, its sums, the filter to be served, and whether the factor must serve `modes`
 and any targets. A fast route says whether it is `trusted`, and leaves the rest to the plan.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Bool, Float, Inexact
+from jaxtyping import Array, Float
 
 from .._base.arrays import eps
 from .._numerics import blocks, linalg
-from .._numerics.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, times
-from .._numerics.roots import Graded, column_sizes, complete, graded_svd, rank_cut, turned
+from .._numerics.linalg import abs2, adjoint, inner, matmul, safe_divide, times
 from ..filters import Filter, Tikhonov
 from . import dual
 from .dual import Dual
-from .factor import ABSENT, ACTIVE, FREE, NOISE, NULL, Cholesky, Left, Right, Spectral, finite, over_path
+from .factor import NOISE, Cholesky, Left, Spectral, finite, over_path
 from .primal import Primal, Sums
+from .svd import Whitening, whitening
 from .wide import Wide
 
 Route = Callable[[Any, Any, Any, bool], Any]
 
 _BENIGN = 100  # Below this condition number, Cholesky is about as accurate as any solver.
-
-
-class Whitening(NamedTuple):
-    """See `Penalty._whiten`."""
-
-    T: Inexact[Array, "d d"]
-    free: Bool[Array, " d"]
-    diagonal: bool
 
 
 def gram_limit(like: Array) -> float:
@@ -55,6 +48,20 @@ def _cholesky(M: Array, scale: Array, size: Array, cancelled: Array | float = 0.
 def _condition(factor: Spectral, filter: Filter) -> Float[Array, ""]:
     """The most by which a filter's path magnifies the rounding errors of a Gram matrix."""
     return factor.floor / (NOISE * eps(factor.mu)) * jnp.max(factor.amplification(filter), initial=0)
+
+
+@functools.cache
+def flagging(route: Route) -> Route:
+    """The fallback of a job whose stable route would not fit: `route`, unresolved where it is not trusted."""
+
+    def flagged(system: Any, sums: Any, filter: Filter, rows: bool) -> Spectral:
+        factor = route(system, sums, filter, rows)
+        floor = factor.floor * gram_limit(factor.mu) / NOISE
+        explained = jnp.any(floor * factor.amplification(filter) > 1) & (system.penalty is None) & (not rows)
+        floor = jnp.where(factor.trusted, factor.floor, jnp.where(explained, floor, jnp.inf))
+        return factor.replace(trusted=jnp.array(True), floor=floor)
+
+    return flagged
 
 
 # Tall problems.
@@ -82,15 +89,6 @@ def primal_cholesky(system: Primal, sums: Sums, filter: Tikhonov, rows: bool) ->
     condition *= sums.excess
     trusted = (condition <= _BENIGN) | (condition * jnp.max(spill, initial=1) < gram_limit(lam))
     return factor.replace(moments=moments, trusted=trusted)
-
-
-def whitening(system: Primal, sums: Sums) -> Whitening | None:
-    penalty = system.penalty
-    return (
-        None
-        if penalty is None
-        else Whitening(*penalty._whiten(len(sums.G), sums.G.dtype), penalty._separable)
-    )
 
 
 def diagonalized(sums: Sums, whiten: Whitening | None, *, cut: bool) -> Spectral:
@@ -140,117 +138,6 @@ def primal_eigh_forced(system: Primal, sums: Sums, filter: Filter, rows: bool) -
     return primal_eigh(system, sums, filter, rows, forced=True)
 
 
-def primal_svd(system: Primal, sums: Sums, filter: Filter, rows: bool) -> Spectral:
-    """Householder's QR of the `turned` columns, and then an SVD of the triangle."""
-    A, Y, root, k = system.design.X - sums.mean, sums.Y, jnp.sqrt(system.weights), int(system.intercept)
-    (n, d), (turn, back) = A.shape, turned(sums.G)
-    # The constant goes first, so that every other column of Q is orthogonal to it to the last digit.
-    # A few targets go last, which gives Qᴴy with no need to form Q.
-    along = not rows and len(Y) <= d and Y.dtype == A.dtype
-    Q, R = blocks.qr(root[:, None] * jnp.hstack([jnp.ones((n, k), A.dtype), matmul(A, turn)] + [Y.T] * along))
-    R, projected = R[: d + k, : d + k], R[: d + k, d + k :].T
-    m = len(R)
-    R = matmul(jnp.pad(R[k:, k:], ((0, d + k - m), (0, 0))), back)
-    factor, U = from_root(R, sums.mean, whitening(system, sums))
-    factor = _with_underflow(factor, (A != 0) & system.live[:, None], sums.G)
-    U = jnp.pad(U[: m - k], ((k, 0), (0, 0)))
-    if not rows:
-        projected = projected if along else adjoint_times(Q, root * Y)
-        return factor.replace(moments=factor.lengths * adjoint_times(U, projected))
-    vectors = matmul(Q, U)
-    # Errors of the size that the rank ignores would move a row off the range by this times its entries.
-    drift = rank_cut(R) * column_sizes(R, sums.mean)[:, None] * factor.basis * safe_divide(1, factor.lengths)
-    left = Left(vectors, _slack(vectors, k * root, drift), jnp.array(True))
-    return factor.replace(left=left)
-
-
-def _with_underflow(factor: Spectral, entries: Bool[Array, "n d"], G: Inexact[Array, "d d"]) -> Spectral:
-    """The factor, unresolved at the smallest λ if the squares of a column that has `entries` vanish."""
-    least = float(jnp.finfo(G.dtype).tiny) / eps(G)
-    (lost,) = linalg.reduce_together(
-        (lax.bitwise_or, False, entries & (linalg.diagonal(G).real < least)), axes=2
-    )
-    kind = jnp.where(lost & (factor.kind == NULL), ACTIVE, factor.kind)
-    return factor.replace(kind=kind, floor=jnp.maximum(factor.floor, lost * least))
-
-
-def _from_svd(svd: Graded, basis: Inexact[Array, "m m"], kind: Array) -> Spectral:
-    mu = svd.sigma**2
-    lowest, singular = linalg.reduce_together(
-        (lax.min, jnp.inf, jnp.where(svd.kept, mu, jnp.inf)), (lax.bitwise_or, False, kind == NULL)
-    )
-    floor = jnp.where(svd.doubtful & singular, 2 * lowest, 0)
-    return Spectral(jnp.array(True), basis, mu, kind.astype(jnp.int8), floor, svd.angle)
-
-
-def _kinds(kept: Bool[Array, " m"], absent: Bool[Array, " m"] | bool = False) -> Array:
-    return jnp.where(kept, ACTIVE, jnp.where(absent, ABSENT, NULL))
-
-
-def from_root(
-    R: Inexact[Array, "d d"], mean: Inexact[Array, " d"], whiten: Whitening | None
-) -> tuple[Spectral, Array]:
-    """The factor of G = RᴴR, and R's left singular vectors."""
-    sizes = column_sizes(R, mean)
-    if whiten is not None:
-        return _with_penalty(R, sizes, whiten)
-    svd = graded_svd(R, sizes)
-    return _from_svd(svd, svd.V, _kinds(svd.kept)), svd.U
-
-
-def _with_penalty(R: Array, sizes: Array, whiten: Whitening) -> tuple[Spectral, Inexact[Array, "d d"]]:
-    """Factor R in the penalty's standard form, with its null space fitted first and projected out."""
-    T, free = whiten.T if whiten.diagonal else _graded(whiten, R, sizes), whiten.free
-    R, sizes = matmul(R, T), jnp.sqrt(matmul(sizes**2, abs2(T)))
-    block = graded_svd(R * free, sizes * free)
-    rest = R * ~free
-    for _ in range(2):
-        rest -= matmul(block.U, matmul(adjoint(block.U), rest))
-    svd = graded_svd(rest, sizes * ~free)
-    V, absent = complete(svd.V, svd.kept, jnp.diag(free).astype(R.dtype))
-    V *= ~absent & ~free[:, None]
-    V -= matmul(block.whitener, matmul(adjoint(block.U), matmul(R, V)))
-
-    # The free modes take the places of the absent ones, which follow the kept ones.
-    rank = jnp.sum(svd.kept)
-    kind = jnp.where(jnp.roll(block.kept, rank), FREE, _kinds(svd.kept, absent))
-    V, U = V + jnp.roll(block.whitener, rank, 1), svd.U + jnp.roll(block.U, rank, 1)
-    return _from_svd(svd, matmul(T, V), kind), U
-
-
-def _graded(whiten: Whitening, R: Inexact[Array, "d d"], sizes: Float[Array, " d"]) -> Inexact[Array, "d d"]:
-    """Another T for the same penalty, with which RT puts no large column's rounding errors on a small one.
-
-    Any rotation of the penalized columns of T will do, and any multiple of the free ones may be added. So
-    the free ones take up the largest columns of R, and each of the others reaches one column less.
-    """
-    T, free, _ = whiten
-    order, count = jnp.argsort(-sizes), jnp.sum(free)
-
-    def trapezoid(T: Array, order: Array) -> Array:
-        return adjoint(linalg.qr(adjoint(T[order]))[1])[jnp.argsort(order)]
-
-    N, T = trapezoid((T * free)[:, ::-1], order)[:, ::-1], T * ~free
-    block = graded_svd(matmul(R, N), jnp.sqrt(matmul(sizes**2, abs2(N))))
-    fit = matmul(matmul(N, block.whitener), matmul(adjoint(block.U), R))
-    T = lax.fori_loop(0, 2, lambda _, T: T - matmul(fit, T), T)
-    return trapezoid(T, jnp.roll(order, -count)) * ~free + N
-
-
-def _slack(
-    U: Inexact[Array, "n d"], constant: Float[Array, " n"], drift: Inexact[Array, "d d"]
-) -> Float[Array, " n"]:
-    """1 − leverage at λ = 0, with relative accuracy even near 0, and exactly 0 where it is all rounding."""
-    leverage = constant**2 + jnp.sum(abs2(U), 1)
-    # A projector has h(1 − h) = Σⱼ≠ᵢ |Hᵢⱼ|², and that sum has no cancellation.
-    highest, index = blocks.largest(leverage, min(len(U), U.shape[1] + 2))
-    H = matmul(U, adjoint(U[index])) + constant[:, None] * constant[index]
-    others = jnp.sum(jnp.where(jnp.arange(len(U))[:, None] == index, 0, abs2(H)), 0)
-    noise = jnp.minimum(jnp.sum(abs2(times(drift, jnp.conj(U[index]))), 1) + rank_cut(U) ** 2, rank_cut(U))
-    near_one = jnp.where(others > noise, others / highest, 0)
-    return (1 - leverage).at[index].set(jnp.where(highest > 0.5, near_one, 1 - highest))
-
-
 # Kernels and wide problems.
 
 
@@ -285,15 +172,3 @@ def dual_eigh(system: Dual, sums: dual.Sums, filter: Filter, rows: bool, cut: bo
 def wide_eigh(system: Wide, sums: dual.Sums, filter: Filter, rows: bool) -> Spectral:
     factor = dual_eigh(system, sums, filter, rows, cut=False)
     return factor.replace(trusted=~(_condition(factor, filter) > gram_limit(sums.M)))
-
-
-def wide_svd(system: Wide, sums: dual.Sums, filter: Filter, rows: bool) -> Spectral:
-    scale = jnp.sqrt(jnp.asarray(system.prior, system.weights.dtype))
-    B = system.root[:, None] * system.design.A * scale
-    sizes = column_sizes(B, system.design.centre * scale)
-    svd = graded_svd(system.project(B.T).T, sizes)
-    svd = svd._replace(U=system.project(svd.U.T).T)  # A row of high leverage would magnify what is left.
-    absent = system.shifted(jnp.zeros((len(B),) * 2, B.dtype), jnp.ones((), scale.dtype))
-    basis, absent = complete(svd.U, svd.kept, absent)
-    right = Right((svd.V * svd.sigma).T * scale, jnp.array(True))
-    return _from_svd(svd, basis, _kinds(svd.kept, absent)).replace(right=right)

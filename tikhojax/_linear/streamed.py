@@ -6,7 +6,7 @@ are factored stably.
 """
 
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -16,11 +16,11 @@ from jaxtyping import Array, Bool, Float, Inexact
 from .._base.arrays import all_finite, eps
 from .._base.batching import anywhere
 from .._model.streamed_design import SAMPLE, Streamed, sample
-from .._numerics import blocks
-from .._numerics.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, svd, times
+from .._numerics import blocks, linalg
+from .._numerics.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, times
 from .._numerics.roots import accurate_root
 from ..filters import Filter, Tikhonov
-from . import routes
+from . import routes, svd
 from .diagnostics import View
 from .factor import ACTIVE, FREE, NOISE, Direct, Spectral, StreamedPass, over_path
 from .primal import Primal, Sums
@@ -44,7 +44,7 @@ class _Damping(NamedTuple):
                 jnp.zeros((design.size, 0), design.shift.dtype), jnp.ones(0, design.weights.dtype)
             )
         B, p = sample(design.features, design.X, design.weights)
-        _, sigma, Vh = svd(jnp.sqrt(p)[:, None] * (B - design.shift))
+        _, sigma, Vh = linalg.svd(jnp.sqrt(p)[:, None] * (B - design.shift))
         return _Damping(adjoint(Vh[:count]), jnp.maximum(safe_divide(sigma[count], sigma[:count]), 0.01))
 
     def __call__(self, B: Inexact[Array, "*b d"], *, undo: bool = False) -> Inexact[Array, "*b d"]:
@@ -61,10 +61,11 @@ class DampedSums(NamedTuple):
 
 
 class StreamedPrimal(Primal):
-    refines: ClassVar[bool] = False  # Its `inverse` does.
-
     def known_slope(self, factor: Any, Y: Array, lam: Array) -> None:
         return None
+
+    def refinable(self, factor: Any, lam: Array) -> bool:
+        return False
 
     def informed(self, factor: Any) -> Self:
         return self.replace(design=self.design.with_drift(factor.streamed.drift))
@@ -144,7 +145,7 @@ def streamed_eigh_forced(system: StreamedPrimal, sums: DampedSums, filter: Filte
 
 
 def streamed_eigh(system: StreamedPrimal, sums: DampedSums, filter: Filter, rows: bool) -> Spectral:
-    factor, Y = routes.diagonalized(sums.mixed, routes.whitening(system, sums.mixed), cut=False), sums.mixed.Y
+    factor, Y = routes.diagonalized(sums.mixed, svd.whitening(system, sums.mixed), cut=False), sums.mixed.Y
     error, rate = _errors(system.weights, factor, filter, sums.T, sums.sizes, Y)
     tolerance = eps(error) ** (0.5 if len(system.weights) * len(sums.G) > _CHEAP else 0.8)
     refinable, accurate = isinstance(filter, Tikhonov) and len(Y) <= _MOST_REFINED, error < tolerance
@@ -162,7 +163,7 @@ def streamed_svd(system: StreamedPrimal, sums: DampedSums, filter: Filter, rows:
     rough = sums.damping(adjoint(sums.damping(sums.G, undo=True)), undo=True)
     columns = lambda X: design.block(X) - sums.drift  # noqa: E731
     R, c = accurate_root(columns, rough, system.weights, mixed.Y, design.X, size=design.block_size)
-    factor, U = routes.from_root(design.features._mix(R), mixed.mean, routes.whitening(system, mixed))
+    factor, U = svd.from_root(design.features._mix(R), mixed.mean, svd.whitening(system, mixed))
     moments = factor.lengths * adjoint_times(U, c) * jnp.where(all_finite(sums.G), 1, jnp.nan)
     factor = factor.replace(moments=moments.astype(mixed.moments.dtype))
     return _finished(factor, sums.drift, _least(factor, filter), rows, stable=True)

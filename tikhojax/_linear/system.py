@@ -39,7 +39,6 @@ class System(Record):
     count: Array  # The number of rows that have weight.
 
     dual: ClassVar[bool] = False  # Whether the unknowns are the residuals.
-    refines: ClassVar[bool] = True  # Whether `residual` is more accurate than the factored matrix.
     null_matters: ClassVar[bool] = False  # Whether the coefficients have a part in the null modes.
 
     @classmethod
@@ -121,6 +120,10 @@ class System(Record):
         if steps is not None:
             inverse = backward = functools.partial(still.iterated, inverse, at, steps)
         return linear_solve(functools.partial(self.matvec, lam), v, inverse, backward)
+
+    def refinable(self, factor: Factor, lam: Array) -> Array | bool:
+        """Where `residual` is more accurate than the factor, which `inverse` takes as it is. Frozen."""
+        return False
 
     def iterated(self, inverse: Callable[[Array], Array], lam: Array, steps: Array | int, v: Array) -> Array:
         """So many steps of iterative refinement from 0, by a rough inverse. Call it on a frozen system."""
@@ -231,9 +234,10 @@ def _tangent(params: tuple[System, Factor, Array, Array], dparams: tuple, x: Arr
         else:
             dx = system.minimum_norm_tangent(change, factor, Y, effective, x, v, singular)
     rough = factor.rough(frozen(effective), moves((change, dY)), dlam is not None)
-    if system.refines and rough is not None:
+    if rough is not None and (refinable := frozen(system).refinable(factor, frozen(effective))) is not False:
         refined = functools.partial(_refined, (system, Y, effective, x), (change, dY, dlam), factor)
-        dx = lax.cond(anywhere(rough), refined, lambda dx: dx, dx)
+        where = rough & refinable
+        dx = lax.cond(anywhere(where), lambda dx: jnp.where(where, refined(dx), dx), lambda dx: dx, dx)
     turning = system.penalty is not None and moves(change.penalty) and not system.penalty._separable
     undefined = factor.undefined(frozen(lam), moves(change.design), turning)
     one = jnp.ones_like(lam) if undefined is None else jnp.where(undefined, jnp.nan, jnp.ones_like(lam))

@@ -30,6 +30,15 @@ from .scorer import Scorer, Sums, predictions
 Response = Callable[[Blocks, Float[Array, ""]], tuple[Blocks, Float[Array, ""]]]
 
 
+COPIES = 9  # Of the Hessian, to invert it.
+
+
+def side(problem: Problem, loss: Loss) -> int:
+    """That of the Hessian, but for the free functions."""
+    system: Any = problem.plan.system
+    return ((loss._outputs or 2) - 1) * (len(problem.data) if system.dual else problem.model.width)
+
+
 def by_newton_step(scorer: Scorer, parameter: Array, by_row: bool) -> tuple[Sums, Array]:
     data, loss, anchor = scorer.problem.data, scorer.loss, scorer.anchor()
     labels, respond, paired = loss._encode(data.Y), _response(scorer.problem), parameter.shape[1] > 1

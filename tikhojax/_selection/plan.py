@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._base import arrays
+from .._base import arrays, limit
 from .._base.jit import parts
 from .._linear.plan import Need, need_of
 from .._linear.problem import Problem
@@ -83,8 +83,8 @@ def make_scorer(
         problem = problem.replace(plan=problem.plan._replace(single=None))
     scoring = _scoring(problem, filter, criterion, loss)
     scoring = scoring if loss._quadratic else scoring._replace(points=48)
-    limit = step_limit(filter, more=1)  # The L-curve looks one step on.
-    scorer = Scorer(problem, loss, criterion, filter, scoring, batch_size, limit)
+    steps = step_limit(filter, more=1)  # The L-curve looks one step on.
+    scorer = Scorer(problem, loss, criterion, filter, scoring, batch_size, steps)
     if criterion._holds_out:
         scorer.metric._check(loss, jnp.asarray(data.y))
         if per_target and scorer.metric._joint:
@@ -101,7 +101,10 @@ def _default(problem: Problem, filter: Filter, loss: Loss) -> Criterion:
         return GCV()
     if not isinstance(filter, Tikhonov) or not loss._smooth or _is_matrix_free(problem):
         return KFold(5)
-    return LOO() if loss._quadratic else ApproximateLOO()
+    if loss._quadratic:
+        return LOO()
+    size = approximate.COPIES * approximate.side(problem, loss) ** 2 * problem.dtype.itemsize
+    return ApproximateLOO() if limit.fits(size, problem.plan.gigabytes) else KFold(5)
 
 
 def _scoring(problem: Problem, filter: Filter, criterion: Criterion, loss: Loss) -> Scoring:
@@ -131,6 +134,8 @@ def _scoring(problem: Problem, filter: Filter, criterion: Criterion, loss: Loss)
     if filter._depends_on_y:
         return Scoring(in_sample.by_fits, 256)
     if not loss._quadratic:
+        side, advice = approximate.side(problem, loss), f"That is {name}'s Hessian. Use KFold."
+        limit.check(side, problem.dtype, plan.gigabytes, advice, copies=approximate.COPIES)
         return Scoring(approximate.by_newton_step, 48)
     if plan.each:
         if criterion._reads_spectrum:

@@ -1,0 +1,16 @@
+"""On data as people have it, each answer keeps the accuracy promise or is flagged, and few are flagged."""
+
+import numpy as np
+import pytest
+
+from .sweep.cases import FAMILIES
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", FAMILIES)
+def test_right_or_flagged(name, dtype):
+    outcomes = list(FAMILIES[name].outcomes(dtype, range(FAMILIES[name].tables)))
+    assert [(quantity, detail) for verdict, quantity, detail in outcomes if verdict == "wrong"] == []
+    # A quarter of the kernel's λ lie below what a float32 matrix resolves.
+    most = 0.005 if dtype is np.float64 else 0.25 if "RBF" in name else 0.15
+    assert sum(outcome.verdict == "flagged" for outcome in outcomes) <= most * len(outcomes)
