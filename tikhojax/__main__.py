@@ -11,37 +11,29 @@ import numpy as np
 import tikhojax as tj
 
 
-def timed(function: Callable[..., Any], *args: Any) -> tuple[Any, str]:
-    """The result of the jitted function, and how long it took to compile and to run."""
+def timed(function: Callable[..., Any], *args: Any, **options: Any) -> tuple[Any, str]:
+    """The result, and how long the first call took, which compiles, and the second."""
     start = time.perf_counter()
-    program = jax.jit(function).lower(*args).compile()
-    compiling = time.perf_counter() - start
-    jax.block_until_ready(program(*args))
-    start = time.perf_counter()
-    result = jax.block_until_ready(program(*args))
-    return result, f"compile {compiling:.1f} s, run {1000 * (time.perf_counter() - start):.2f} ms"
+    result = jax.block_until_ready(function(*args, **options))
+    between = time.perf_counter()
+    jax.block_until_ready(function(*args, **options))
+    return result, f"first call {between - start:.1f} s, then {1000 * (time.perf_counter() - between):.2f} ms"
 
 
-def show(title: str, kernel: tj.kernels.Kernel | None, train: tuple[Any, Any], test: tuple[Any, Any]) -> None:
-    lams = jnp.logspace(-4, 2, 200)
-
+def show(title: str, kernel: tj.kernels.Kernel | None, train: tuple[Any, Any], test: tuple[Any, Any]) -> Any:
     def r2(fit: tj.Fit) -> Any:
-        return 1 - jnp.mean((fit.predict(test[0]) - test[1]) ** 2, -1) / jnp.var(test[1])
+        return 1 - np.mean((np.asarray(fit.predict(test[0])) - test[1]) ** 2, -1) / np.var(test[1])
 
-    def choose(X: Any, y: Any) -> tuple[tj.Selection, Any]:
-        spectrum = tj.decompose(X, intercept=True, kernel=kernel)
-        best, slope = tj.select(spectrum, y), jax.grad(lambda lam: tj.evaluate(spectrum, y, lam))
-        return best, jax.vmap(slope)(best.parameter * jnp.array([0.1, 1, 10]))
-
-    path, seconds = timed(lambda X, y: tj.ridge(X, y, lams, intercept=True, kernel=kernel), *train)
-    print(f"\n{title}\n  path of {len(path.check())} lambdas, coef {path.coef.shape}: {seconds}")
-    for fit, score in zip(path[::66], r2(path)[::66], strict=True):
-        print(f"    lambda {fit.lam:8.2e}   norm {fit.norm:8.2f}   held-out R2 {score:6.3f}")
-    (best, slopes), seconds = timed(choose, *train)
+    path, seconds = timed(tj.ridge, *train, np.logspace(-4, 2, 200), intercept=True, kernel=kernel)
+    print(f"\n{title}\n  path of {len(path)} lambdas, coef {path.coef.shape}: {seconds}")
+    for lam, norm, score in np.column_stack([path.lam, path.norm, r2(path)])[::66]:
+        print(f"    lambda {lam:8.2e}   norm {norm:8.2f}   held-out R2 {score:6.3f}")
+    best, seconds = timed(tj.select, *train, intercept=True, kernel=kernel)
     print(f"  leave-one-out, with no grid: {seconds}")
-    print(f"    picks lambda {best.parameter:.3e}, with held-out R2 {r2(best.fit.check()):.3f}")
-    print(f"    score {best.score:.1f}, whose gradient in lambda is {slopes[1]:.2g}")
-    print(f"    at a tenth of that lambda it is {slopes[0]:.4g}, and at ten times {slopes[2]:.4g}")
+    print(
+        f"    picks lambda {best.parameter:.3e}, score {best.score:.1f}, with held-out R2 {r2(best.fit):.3f}"
+    )
+    return float(best.parameter)
 
 
 def main() -> None:
@@ -56,8 +48,18 @@ def main() -> None:
     X = (X - X[train].mean(0)) / X[train].std(0)
     print(f"device: {jax.devices()[0].device_kind}, {jnp.result_type(float)}")
     print(f"diabetes (Efron et al., 2004): {len(train)} rows to fit, {len(test)} held out")
-    for title, kernel in [("ridge", None), ("kernel ridge, RBF with length scale 5", tj.kernels.RBF(5.0))]:
-        show(title, kernel, (X[train], y[train]), (X[test], y[test]))
+    train, test, kernel = (X[train], y[train]), (X[test], y[test]), tj.kernels.RBF(5.0)
+    show("ridge", None, train, test)
+    lam = show("kernel ridge, RBF with length scale 5", kernel, train, test)
+
+    def scores(lams: Any, X: Any, y: Any) -> Any:
+        return jnp.sum(tj.evaluate(X, y, lams, intercept=True, kernel=kernel))
+
+    slopes, seconds = timed(jax.jit(jax.grad(scores)), lam * np.array([0.1, 1, 10]), *train)
+    print(f"  the score's gradient in lambda: {seconds}")
+    print(
+        "    {:.4g} at a tenth of that lambda, {:.2g} there, and {:.4g} at ten times".format(*slopes.tolist())
+    )
 
 
 if __name__ == "__main__":

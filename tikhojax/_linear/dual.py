@@ -16,6 +16,7 @@ from jaxtyping import Array, Float, Inexact, Int
 from .._base.arrays import eps
 from .._base.batching import in_batches
 from .._base.derivatives import directional, frozen, known
+from .._base.status import poison
 from .._model.data import Data
 from .._model.design import Design
 from .._model.fit import Predictor, Solution
@@ -57,6 +58,15 @@ class Dual(System):
     @property
     def block(self) -> Array:
         return self.N
+
+    @property
+    def excess(self) -> float:
+        """By what factor rounding counts for more than usual. Lines cancel most of a spline's kernel."""
+        return eps(self.N) ** -0.25 if len(self.design.free) == 2 else 1.0
+
+    def beyond_matrix(self, factor: Any, lam: Array) -> Array | bool:
+        """Where the factor resolves a λ that K itself does not."""
+        return False
 
     def matrix(self) -> Inexact[Array, "n n"]:
         """K."""
@@ -254,7 +264,7 @@ class Dual(System):
             (n, k), (q, lams) = self.N.shape, self.scalings(lam)
             B = jnp.block([[linalg.add_diagonal(K * q, lams), self.N], [adjoint(self.N) * q, -self.omega]])
             T = Dual.inverse(frozen(self), factor, frozen(lam)[None], jnp.eye(n + k, dtype=B.dtype)).T
-            T = linalg.inverse(B, T)
+            T = linalg.inverse(B, poison(T, jnp.asarray(self.beyond_matrix(factor, frozen(lam)))))
             (u, beta), diagonal = self.split(times(T[:, :n], Y)), jnp.diagonal(T)[:n].real
             trace = jnp.sum(self.live * diagonal)
             volume = (self.count - self.free_count()) * jnp.log(inner(q * u, Y)) + linalg.log_det(B, T)

@@ -151,7 +151,7 @@ def _dual_cholesky(system: Dual, sums: dual.Sums, filter: Tikhonov, limit: float
 
 def kernel_cholesky(system: Dual, sums: dual.Sums, filter: Tikhonov, rows: bool) -> Cholesky:
     """K is the data, so no route is more accurate. Only near rounding must the spectrum judge λ."""
-    return _dual_cholesky(system, sums, filter, 1 / (8 * NOISE * eps(sums.M)))
+    return _dual_cholesky(system, sums, filter, 1 / (8 * NOISE * eps(sums.M) * system.excess))
 
 
 def wide_cholesky(system: Wide, sums: dual.Sums, filter: Tikhonov, rows: bool) -> Cholesky:
@@ -166,7 +166,7 @@ def dual_eigh(system: Dual, sums: dual.Sums, filter: Filter, rows: bool, cut: bo
     size, cancelled = linalg.normalized(sums.M.ravel())[1], sums.cancelled
     below = -1.1 * jnp.where(size + cancelled > 0, size + cancelled / 8, 1)
     absent = jnp.sum(~system.live) + system.free_count()
-    return Spectral.of(system.shifted(sums.M, below), cancelled, absent, cut=cut)
+    return Spectral.of(system.shifted(sums.M, below), cancelled, absent, cut=cut, excess=system.excess)
 
 
 def wide_eigh(system: Wide, sums: dual.Sums, filter: Filter, rows: bool) -> Spectral:

@@ -70,29 +70,29 @@ class StreamedPrimal(Primal):
     def informed(self, factor: Any) -> Self:
         return self.replace(design=self.design.with_drift(factor.streamed.drift))
 
-    def _summed(self, columns: Callable[[Array], Array], Y: Array) -> tuple[Array, Array, Array]:
-        """The Gram matrix, the moments and the mean of `columns(X)`, centred if there is an intercept."""
+    def _summed(self, columns: Callable[[Array], Array], Y: Array) -> tuple[Array, ...]:
+        """The Gram matrix, the moments and the mean of `columns(X)`, centred if need be, and their error."""
         design, ones = self.design, jnp.full((1, Y.shape[1]), self.intercept, Y.dtype)
-        G, moments, _ = blocks.gram_of(
+        G, moments, _ = gram = blocks.gram_of(
             columns, self.weights, jnp.vstack([Y, ones]), design.X, size=design.block_size
         )
         mean = jnp.conj(moments[-1] if jnp.iscomplexobj(G) else moments[-1].real)
-        return G - jnp.conj(mean)[:, None] * mean, moments[:-1], mean
+        return G - jnp.conj(mean)[:, None] * mean, moments[:-1], mean, gram.error
 
     def sums(self, Y: Array) -> Any:
         design, Y, damping = self.design, self.centre(Y)[0], _Damping.of(self.design)
-        G, moments, drift = self._summed(lambda X: damping(design.block(X)), Y)
+        G, moments, drift, error = self._summed(lambda X: damping(design.block(X)), Y)
         sizes, drift = jnp.diagonal(G).real + abs2(drift), damping(drift, undo=True)
         T = design.features._mix(damping(jnp.eye(len(G), dtype=G.dtype), undo=True))
         mean = design.features._mix(design.shift + drift)
-        mixed = Sums(matmul(adjoint(T), matmul(G, T)), adjoint_times(T, moments), mean, Y)
+        mixed = Sums(matmul(adjoint(T), matmul(G, T)), adjoint_times(T, moments), mean, Y, error)
         return DampedSums(mixed, G, sizes, T, drift, damping)
 
     def plain_sums(self, Y: Inexact[Array, "t n"]) -> tuple[Sums, Inexact[Array, " d"]]:
         """The sums of the features themselves, for the routes that are forced, and the drift."""
         design, drift = self.design, self.design.drift
-        G, moments, _ = self._summed(lambda X: design.features._mix(design.block(X) - drift), Y)
-        return Sums(G, moments, design.features._mix(design.shift + drift), Y), drift
+        G, moments, _, error = self._summed(lambda X: design.features._mix(design.block(X) - drift), Y)
+        return Sums(G, moments, design.features._mix(design.shift + drift), Y, error), drift
 
     def refined(self, factor: Any, lam: Array, x: Array, residual: Callable[[], Array]) -> Array:
         return lax.cond(factor.streamed.refine, lambda: x + factor.solve(lam, residual()), lambda: x)
@@ -146,7 +146,7 @@ def streamed_eigh_forced(system: StreamedPrimal, sums: DampedSums, filter: Filte
 
 def streamed_eigh(system: StreamedPrimal, sums: DampedSums, filter: Filter, rows: bool) -> Spectral:
     factor, Y = routes.diagonalized(sums.mixed, svd.whitening(system, sums.mixed), cut=False), sums.mixed.Y
-    error, rate = _errors(system.weights, factor, filter, sums.T, sums.sizes, Y)
+    error, rate = _errors(system.weights, factor, filter, sums.T, sums.sizes * sums.mixed.excess, Y)
     tolerance = eps(error) ** (0.5 if len(system.weights) * len(sums.G) > _CHEAP else 0.8)
     refinable, accurate = isinstance(filter, Tikhonov) and len(Y) <= _MOST_REFINED, error < tolerance
     trusted = factor.trusted & (accurate | refinable & (rate < tolerance**0.5) & (error * rate < tolerance))

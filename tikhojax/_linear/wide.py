@@ -68,6 +68,15 @@ class Wide(Dual):
         """Ω⁻¹ on the penalized features, and 0 on the free. With no penalty, the number 1."""
         return 1.0 if self.penalty is None else safe_divide(1, self._diagonal)
 
+    @property
+    def excess(self) -> float:
+        return 1.0
+
+    def beyond_matrix(self, factor: Any, lam: Array) -> Array | bool:
+        return _by_svd(
+            factor, lambda _: 32 * eps(lam) * factor.top > factor.lowest + lam, lambda: jnp.array(False)
+        )
+
     def matrix(self) -> Array:
         return matmul(self.design.A * self.prior, adjoint(self.design.A))
 
