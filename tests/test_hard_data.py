@@ -143,6 +143,18 @@ def test_evidence_with_the_rounded_root_of_a_penalty(rng):
         chosen(doubtful)
 
 
+def test_a_weak_direction_of_a_penalty_is_not_free(rng):
+    (X, y), L = regression(rng, 30, 8), np.vstack([1000 * np.diff(np.eye(8), 1, 0), np.eye(8)])
+    fit = tj.ridge(F32(X), F32(y), [1, 10], penalty=tj.penalties.Matrix(F32(L)))
+    assert error(fit.coef[0], direct_ridge(X, y, 30, L=L)[0]) < PROMISE[F32]
+
+
+def test_targets_in_units_far_apart_share_a_score(rng):
+    X, Y = map(F32, regression(rng, 30, 4, (2,)))
+    score = lambda Y: tj.evaluate(X, Y, [0.01, 1], tj.criteria.LOO(tj.metrics.R2()))  # noqa: E731
+    assert error(score(Y * F32([1e9, 1e-9])), score(Y)) < 1e-5
+
+
 def test_differences_on_columns_in_other_units(rng):
     x = np.linspace(0, 10, 60)
     X, y, D = (
@@ -215,6 +227,24 @@ def test_the_slope_in_lambda_with_repeated_rows(rng):
     expected = -(sigma / (sigma**2 + 1e-4) ** 2 * (y @ U) / 12**0.5)[:11] @ Vt[:11]
     for mode in jax.jacfwd, jax.jacrev:
         assert error(jax.jit(mode(lambda lam: tj.ridge(X, y, lam).coef))(F32(1e-4)), expected) < PROMISE[F32]
+
+
+def test_a_spline_as_its_sites_move_and_gain_weight(rng):
+    """A multiple of the spline's kernel takes the kernel's route, which is accurate on these sites."""
+    x, y, s = np.r_[np.sort(rng.random(7)), 2.5][:, None], rng.standard_normal(8), np.r_[np.ones(7), 0]
+    new, move = np.r_[-0.1, x[:-2, 0] + 0.01, 1.5, 3][:, None], rng.standard_normal((8, 1))
+
+    def derivatives(kernel):
+        def predict(t):
+            return tj.ridge(x + t[0] * move, y, 1e-3, kernel=kernel, sample_weight=s + t[1]).predict(new)
+
+        first = lambda t: jax.jvp(predict, (t,), (jnp.array([1.0, 0]),))[1]  # noqa: E731
+        return jax.jacfwd(predict)(jnp.zeros(2)), jax.jvp(first, (jnp.zeros(2),), (jnp.array([1.0, 0]),))[1]
+
+    for ours, theirs in zip(
+        *(jax.jit(derivatives)(kernel) for kernel in (SPLINE, 1.0 * SPLINE)), strict=True
+    ):
+        assert error(ours, theirs) < 1e-8
 
 
 def test_evidence_to_second_order_as_a_null_space_turns(rng):

@@ -39,14 +39,15 @@ def test_memory_is_a_few_copies_of_the_data(function, shape):
 @pytest.mark.parametrize(
     ("function", "shape"),
     [
+        (select(GRID, method="svd"), lambda m: (m + 1, m)),
         (select(GRID), lambda m: (m + 1, m)),
-        (select(GRID), lambda m: (m, m + 1)),
+        (select(GRID, method="svd"), lambda m: (m, m + 1)),
         (select(GRID, penalty=DIFFERENCES), lambda m: (m + 1, m)),
         (select(GRID, kernel=RBF), lambda m: (m, 3)),
-        (select(GRID, kernel=tj.kernels.CubicSpline()), lambda m: (m, 1)),
+        (select(GRID, kernel=tj.kernels.CubicSpline(), method="svd"), lambda m: (m, 1)),
         (select(GRID, tj.criteria.ApproximateLOO(), loss=tj.losses.Softmax(11)), lambda m: (400, m // 10)),
     ],
-    ids=["tall", "wide", "penalty", "kernel", "spline", "approximate leave-one-out"],
+    ids=["tall", "tall and lean", "wide", "penalty", "kernel", "spline", "approximate leave-one-out"],
 )
 def test_the_largest_job_that_is_taken_fits_and_the_next_is_refused(function, shape):
     """The limit is lowered to 0.1 GB, so a job may work in 0.5."""
@@ -65,8 +66,10 @@ def test_a_job_too_large_for_its_stable_route_flags_what_needs_it(rng):
     X[:, 1] = X[:, 0]
     with tj.dense_limit(1e-4):
         assert jax.jit(tj.ridge)(X, y, np.array([1e-12, 0.1])).status.tolist() == [tj.Status.UNRESOLVED, 0]
-        with pytest.raises(ValueError, match="to work in"):
+        with pytest.warns(tj.TroubleWarning, match="UNRESOLVED at 1 of 2"):
             tj.ridge(X, y, [1e-12, 0.1])
+        with pytest.raises(ValueError, match="to work in"):
+            tj.ridge(X, y, 0.1, method="svd")
 
 
 def test_jobs_that_have_a_lean_route(capfd):

@@ -154,7 +154,9 @@ class Loss(eqx.Module):
 def _acts_by_entry(loss: Loss, shape: tuple[int, ...]) -> Bool[Array, ""]:
     Y = jnp.ones(shape).reshape(shape[0], -1).T
     f = 0.5 + probe(Y.size, Y.dtype).reshape(Y.shape) / 4
-    slopes = jax.jvp(lambda f: loss._value(f, Y), (f,), (jnp.zeros_like(f).at[0, 0].set(1),))[1]
+    slopes = jax.jvp(
+        lambda f: arrays.cast(loss, f.dtype)._value(f, Y), (f,), (jnp.zeros_like(f).at[0, 0].set(1),)
+    )[1]
     return ~jnp.any(jnp.abs(slopes.ravel()[1:]) > 0)
 
 

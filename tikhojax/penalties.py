@@ -72,39 +72,47 @@ class Penalty(eqx.Module):
         """About (I + λΩ)^(−½)v, by a Hermitian operator, if there is a cheap one."""
         return None
 
-    def _rank(self, sigma: Float[Array, " d"]) -> tuple[Int[Array, ""] | int, Bool[Array, ""] | bool]:
-        """The rank of L, given its singular values, and whether that is in doubt.
+    def _rank(self, sigma: Float[Array, " d"]) -> Int[Array, ""] | int:
+        """The rank of L, given its singular values."""
+        return jnp.sum(sigma > 10 * arrays.eps(sigma) * sigma[0])
 
-        If L is the root of a rounded Ω, its zeros come out near √eps. Those that a wide gap sets apart there
-        count as zeros. A narrow gap leaves the doubt.
-        """
-        e, count = arrays.eps(sigma), jnp.sum(sigma > 10 * arrays.eps(sigma) * sigma[0])
-        above = jnp.sum(sigma > 4 * e**0.5 * sigma[0])
-        gap = jnp.where(above < count, sigma[above - 1] / sigma[above], 0)
-        return jnp.where(gap > 16, above, count), (gap > 4) & (gap <= 16)
-
-    def _svd(self, d: int, dtype: np.dtype) -> tuple[Float[Array, " d"], Inexact[Array, "d d"]]:
-        """σ, and the vectors that L maps to orthogonal ones of those lengths, as columns. Frozen."""
+    def _svd(
+        self, d: int, dtype: np.dtype
+    ) -> tuple[Float[Array, " d"], Inexact[Array, "d d"], Float[Array, " d"]]:
+        """σ and V of L with each column at unit size, so that units decide no rank; and those sizes. Frozen."""
         L = frozen(jax.vmap(frozen(self), out_axes=1)(jnp.eye(d, dtype=dtype)))
-        lengths = jnp.max(jnp.abs(L), 0)  # So that the rank does not depend on units.
-        unit = 1 / jnp.where(lengths > 0, lengths, 1)
-        _, sigma, Vh = svd(jnp.pad(L * unit, ((0, max(d - len(L), 0)), (0, 0))))
-        return sigma, unit[:, None] * adjoint(Vh)
-
-    def _rank_in_doubt(self, d: int, dtype: np.dtype) -> Bool[Array, ""] | bool:
-        return self._rank(self._svd(d, dtype)[0])[1]
+        sizes = jnp.where(jnp.any(L != 0, 0), jnp.max(jnp.abs(L), 0, initial=0), 1)
+        _, sigma, Vh = svd(jnp.pad(L / sizes, ((0, max(d - len(L), 0)), (0, 0))))
+        return sigma, adjoint(Vh), sizes
 
     def _whiten(self, d: int, dtype: np.dtype) -> tuple[Inexact[Array, "d d"], Bool[Array, " d"]]:
         """A frozen, invertible T and a mask `free`, such that TᴴΩT = diag(not free)."""
-        sigma, V = self._svd(d, dtype)
-        free = jnp.arange(d) >= self._rank(sigma)[0]
-        return V / jnp.where(free, 1, sigma), free
+        sigma, V, sizes = self._svd(d, dtype)
+        free = jnp.arange(d) >= self._rank(sigma)
+        return V / sizes[:, None] / jnp.where(free, 1, sigma), free
+
+    # For a score that jumps with the rank. If L is the root of a rounded Ω, its zeros come out near √eps.
+
+    def _near_null(self, sigma: Float[Array, " d"], gap: float) -> Bool[Array, " d"]:
+        """The singular values that may be such zeros, and that a gap of this factor sets apart."""
+        above = jnp.sum(sigma > 4 * arrays.eps(sigma) ** 0.5 * sigma[0])
+        apart = (above < self._rank(sigma)) & (sigma[above - 1] > gap * sigma[above])
+        return apart & (jnp.arange(len(sigma)) >= above)
+
+    def _truncated(self) -> "Penalty":
+        """This penalty, with those zeros made exact if there is no doubt of them."""
+        return self
+
+    def _rank_in_doubt(self, d: int, dtype: np.dtype) -> Bool[Array, ""] | bool:
+        return (
+            not self._known_free(d) and not self._separable and self._near_null(self._svd(d, dtype)[0], 4)[-1]
+        )
 
 
 @compiled("d")
 def _is_linear(penalty: Penalty, d: int) -> Bool[Array, ""]:
     a, b = probe(2 * d, jnp.result_type(float)).reshape(2, d)
-    La, Lb, mixed = (penalty(w) for w in (a, b, 3 * a - 7 * b))
+    La, Lb, mixed = (arrays.cast(penalty, a.dtype)(w) for w in (a, b, 3 * a - 7 * b))
     gap, size = (jnp.sum(jnp.abs(x)) for x in (mixed - 3 * La + 7 * Lb, mixed))
     return (gap <= 0.01 * size) | ~arrays.all_finite(penalty)  # The status tells of bad parameters.
 
@@ -130,9 +138,6 @@ class _Weighted(Penalty):
         with jax.ensure_compile_time_eval():
             count = jnp.sum(self._diagonal() == 0)
         return 0 if arrays.is_traced(count) else int(count)
-
-    def _rank_in_doubt(self, d: int, dtype: np.dtype) -> bool:
-        return False
 
     def _is_valid(self) -> Bool[Array, ""]:
         return jnp.all((self._diagonal() >= 0) & (self._diagonal() < jnp.inf))
@@ -194,6 +199,15 @@ class Matrix(Penalty):
     def __call__(self, w: Inexact[Array, " d"], /) -> Inexact[Array, " k"]:
         return self.L.apply(w) if isinstance(self.L, Operator) else times(self.L, w)
 
+    def _truncated(self) -> Penalty:
+        if isinstance(self.L, Operator):
+            return self
+        sigma, V, sizes = self._svd(self.L.shape[1], self.L.dtype)
+        V *= self._near_null(sigma, 1000)
+        return eqx.tree_at(
+            lambda p: p.L, self, self.L - frozen(times(V.conj(), times(V.T, self.L / sizes)) * sizes)
+        )
+
     def _is_valid(self) -> Bool[Array, ""]:
         return arrays.all_finite(self.L.magnitude() if isinstance(self.L, Operator) else self.L)
 
@@ -239,5 +253,5 @@ class Difference(Penalty):
         out = jnp.fft.ifftn(jnp.fft.fftn(mirrored) / jnp.sqrt(1 + lam * mu))[*map(slice, image.shape)].ravel()
         return out if jnp.iscomplexobj(v) else out.real
 
-    def _rank(self, sigma: Float[Array, " d"]) -> tuple[int, bool]:
-        return len(sigma) - self._known_free(len(sigma)), False
+    def _rank(self, sigma: Float[Array, " d"]) -> int:
+        return len(sigma) - self._known_free(len(sigma))

@@ -277,6 +277,7 @@ class Dual(System):
         def by_filter(filter: Filter) -> View:
             centred, basis, dM = self._rotated(factor, K)
             H, penalized = diagnostics.response(factor, filter, dM)
+            H = poison(H, jnp.asarray(self.beyond_matrix(factor, 1 / factor.amplification(frozen(filter)))))
             c = adjoint_times(basis, left := self._remove(Y))
             alpha = times(basis, times(H, c))
             if self.padded:

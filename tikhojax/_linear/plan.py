@@ -1,7 +1,7 @@
 """The one place where a route is chosen, and where a job that has none is refused."""
 
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, cast, get_args
+from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,7 @@ from .._model.kernel_design import KernelDesign, Tiled
 from .._model.model import Model
 from .._model.spline import SplineDesign
 from .._model.streamed_design import Streamed
+from .._numerics.linalg import least_valid
 from .._numerics.operator import Operator, refusal
 from ..features import Nystrom
 from ..filters import Filter, Tikhonov
@@ -66,7 +67,6 @@ class Plan(NamedTuple):
     iterative: Callable[[Any, Stop], Factor] | None = None  # In place of all three.
     checked: bool = True  # Whether the fast routes must be trusted to be used.
     gigabytes: float = 0.0  # The dense limit.
-    copies: int = 5  # Of the factored matrix, that the routes work in.
 
     @property
     def spectral(self) -> bool:
@@ -78,10 +78,10 @@ class Plan(NamedTuple):
         """Whether each λ takes a Cholesky factor of its own."""
         return self.path is None and self.single is not None
 
-    def check_size(self, side: int, dtype: Any, *, factored: bool = True) -> None:
+    def check_size(self, side: int, dtype: Any, **how: Any) -> None:
         """Raise if a dense square matrix of this side is out of reach."""
         advice = _KERNEL_ROUTE if self.design.dual else _LINEAR_ROUTE
-        limit.check(side, dtype, self.gigabytes, advice, copies=self.copies, factored=factored)
+        limit.check(side, dtype, self.gigabytes, advice, **how)
 
 
 def make_plan(data: Data, model: Model, method: Method, need: Need, gigabytes: float, rung: Rung) -> Plan:
@@ -102,18 +102,16 @@ def make_plan(data: Data, model: Model, method: Method, need: Need, gigabytes: f
 
     penalty = model.penalty
     along_one_axis = type(penalty) is Difference and len(penalty.shape or [d]) == 1
-    if model.is_spline and need != "products" and n > 1:
-        plan, side = Plan(SplineDesign, Spline, routes.wide_cholesky, routes.wide_eigh, svd.wide_svd), n
-        forced = routes.dual_eigh
+    wide, forced, side = (routes.wide_cholesky, routes.wide_eigh, svd.wide_svd), routes.dual_eigh, n
+    spline = model.is_spline and n > 1 and limit.fits(_COPIES[Spline] * n * n * dtype.itemsize, gigabytes)
+    if spline and need != "products":
+        plan = Plan(SplineDesign, Spline, *wide)
     elif model.kernel is not None:
-        plan, side = Plan(KernelDesign, Dual, routes.kernel_cholesky, routes.dual_eigh, routes.dual_eigh), n
-        forced = routes.dual_eigh
+        plan = Plan(KernelDesign, Dual, routes.kernel_cholesky, routes.dual_eigh, routes.dual_eigh)
     elif d > n and not model.many_free and (penalty is None or penalty._separable):
-        plan, side = Plan(Dense, Wide, routes.wide_cholesky, routes.wide_eigh, svd.wide_svd), n
-        forced = routes.dual_eigh
+        plan = Plan(Dense, Wide, *wide)
     elif d > max(_FEW, 2 * n) and not model.many_free and along_one_axis:
-        plan, side = Plan(Dense, Differenced, routes.wide_cholesky, routes.wide_eigh, svd.wide_svd), n
-        forced = routes.dual_eigh
+        plan = Plan(Dense, Differenced, *wide)
     elif streams:
         fast = streamed.streamed_cholesky, streamed.streamed_eigh
         plan, side = Plan(Streamed, streamed.StreamedPrimal, *fast, streamed.streamed_svd), d
@@ -128,33 +126,26 @@ def make_plan(data: Data, model: Model, method: Method, need: Need, gigabytes: f
             plan.check_size(n, dtype, factored=False)
         return Plan(plan.design, gigabytes=gigabytes)
     plan.check_size(side, dtype)
-    if streams and method != "cholesky":  # Beside a pass over the rows, a Cholesky factor would save nothing.
-        plan = plan._replace(single=None)
-    stable, system = plan.fallback, cast(Any, plan.system)
-    plan = _routes(plan, forced, model, method, need, rung)
-    if stable not in (plan.path, plan.fallback):
-        return plan
+    system: Any = plan.system
     copies = _COPIES[system] + _FOR_STANDARD_FORM * (penalty is not None and not system.dual)
-    if plan.path is not stable and not limit.fits(copies * side**2 * dtype.itemsize, gigabytes):
-        return plan._replace(fallback=routes.flagging(plan.path))
-    (plan := plan._replace(copies=copies)).check_size(side, dtype)
-    return plan
-
-
-def _routes(plan: Plan, forced: Route, model: Model, method: Method, need: Need, rung: Rung) -> Plan:
-    """Of all of a system's routes, those that this call is to compile."""
-    penalty, tall = model.penalty, forced is not routes.dual_eigh
+    # Only the stable route provides for the free modes of a penalty that couples the columns.
+    free = not system.dual and penalty is not None and not penalty._separable and penalty._known_free(d)
     if method == "cholesky" and need == "ridge":
         return plan._replace(path=None, fallback=None, checked=False)
+    if free or method == "svd":
+        plan.check_size(side, dtype, copies=copies)
+    elif not limit.fits(copies * side**2 * dtype.itemsize, gigabytes):
+        plan = plan._replace(fallback=routes.flagging(plan.path))
+
     if method == "svd" or (rung == "stable" and (method == "auto" or penalty is not None)):
         return plan._replace(single=None, path=plan.fallback, fallback=None)
     if method != "auto":  # Only a penalty's free modes can make it fail.
-        fallback = plan.fallback if penalty is not None and tall else None
+        fallback = plan.fallback if penalty is not None and not system.dual else None
         plan = plan._replace(single=None, path=forced, fallback=fallback)
-    if need != "ridge":
+    if streams or need != "ridge":  # Beside a pass over the rows, a Cholesky factor would save nothing.
         plan = plan._replace(single=None)
-    if penalty is not None and not penalty._separable and tall and penalty._known_free(model.width):
-        plan = plan._replace(path=plan.fallback)  # Only the stable route provides for free modes.
+    if free:
+        plan = plan._replace(path=plan.fallback)
     return plan._replace(fallback=None) if rung == "fast" else plan
 
 
@@ -200,7 +191,7 @@ def factorize(plan: Plan, system: System, sums: Any, filter: Filter, rows: bool)
     """
     single = plan.single if plan.each or (filter._parameter.size == 1 and not rows) else None
     if isinstance(filter, Tikhonov):  # The least λ is the hardest.
-        filter = filter._with(jnp.min(jnp.where(filter.lam >= 0, filter.lam, jnp.inf), initial=jnp.inf))
+        filter = filter._with(least_valid(filter.lam))
     else:
         single = None
 

@@ -114,7 +114,7 @@ class Primal(System):
 
     def _minimum(self, factor: Direct, Y: Array, lam: Array, moments: Array) -> Float[Array, "*path t"]:
         """The least objective. Where ‖y‖² less what is explained would cancel, it builds on one residual."""
-        least = jnp.min(jnp.where(lam >= 0, lam, jnp.inf), initial=jnp.inf)[None]
+        least = linalg.least_valid(lam)[None]
         lowest = _objective((self, Y, least, factor.synthesize(factor.resolvent(least) * moments)))
         if lam.size == 1:
             return jnp.broadcast_to(lowest, (*lam.shape[:-2], len(Y)))

@@ -57,7 +57,15 @@ class Problem(Record):
         """
         data, model, factor = arrays.cast((self.data, self.model, self.factor), self.dtype)
         if rescale is not None:
-            unit = power_of_two(data.sizes if rescale == "each" else jnp.max(data.sizes, keepdims=True))
+            sizes = data.sizes
+            if model.prior_mean is not None:
+                sizes = jnp.maximum(sizes, jnp.max(jnp.abs(model.prior_mean), -1))
+            if rescale == "all" and len(sizes) > 1:  # Halfway, if that leaves the largest in range.
+                most, least = jnp.max(sizes, keepdims=True), jnp.min(jnp.where(sizes > 0, sizes, jnp.inf))
+                sizes = jnp.maximum(
+                    jnp.sqrt(most) * jnp.sqrt(least), most * jnp.finfo(most.dtype).max ** -0.3
+                )
+            unit = power_of_two(sizes)
             prior_mean = jax.tree.map(
                 lambda w: w / (unit[0] if data.one_target else unit[:, None]), model.prior_mean
             )
@@ -122,10 +130,6 @@ class Problem(Record):
         """A fit to rescaled targets, as the fit to the caller's."""
         if (unit := self.data.unit) is None:
             return fit
-        names = "coef", "intercept", "norm", "slope", "_misfit", "_spline"
-        parts = {name: getattr(fit, name) for name in names}
-        parts = jax.tree.map(lambda x: x * (unit[0] if len(unit) == 1 else unit), parts)
-        overflows = jnp.any(jnp.isinf(parts["norm"]), range(len(fit.shape), fit.norm.ndim))
-        return dataclasses.replace(
-            fit, status=first(fit.status, flag(overflows, Status.OUT_OF_RANGE)), **parts
-        )
+        fit = fit._mapped(lambda x: x * (unit[0] if len(unit) == 1 else unit))
+        overflows = jnp.any(jnp.isinf(fit.norm), range(len(fit.shape), fit.norm.ndim))
+        return dataclasses.replace(fit, status=first(fit.status, flag(overflows, Status.OUT_OF_RANGE)))

@@ -57,7 +57,7 @@ def flagging(route: Route) -> Route:
     def flagged(system: Any, sums: Any, filter: Filter, rows: bool) -> Spectral:
         factor = route(system, sums, filter, rows)
         floor = factor.floor * gram_limit(factor.mu) / NOISE
-        explained = jnp.any(floor * factor.amplification(filter) > 1) & (system.penalty is None) & (not rows)
+        explained = jnp.any(floor * factor.amplification(filter) > 1) & (system.penalty is None)
         floor = jnp.where(factor.trusted, factor.floor, jnp.where(explained, floor, jnp.inf))
         return factor.replace(trusted=jnp.array(True), floor=floor)
 

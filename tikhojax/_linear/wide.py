@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Inexact, Int
 from .._base import arrays
 from .._base.arrays import eps
 from .._base.batching import anywhere
-from .._base.derivatives import frozen
+from .._base.derivatives import first_order, frozen
 from .._base.status import Status, flag, worst
 from .._model import spline
 from .._model.data import Data
@@ -268,7 +268,8 @@ class Spline(Wide):
         error, passed = self._by_solves(
             factor, lam, spline.features(self.knots, X), self.design.free.at(X - self.knots[0])
         )
-        return error + spline.remainder(self.knots, X), passed
+        guard = first_order("second derivatives of a spline's `predict_std` in its sites", self.design.A)
+        return error + spline.remainder(self.knots, X[:, 0], X[:, 0]) + 0 * guard[0, 0], passed
 
     eigenvectors = Dual.eigenvectors
 

@@ -13,7 +13,7 @@ import numpy as np
 from jaxtyping import Array, Float, Inexact, Int
 
 from .._base import arrays
-from .._base.derivatives import frozen
+from .._base.derivatives import frozen, known
 from .._base.jit import compiled
 from .._base.record import Record
 from .._base.status import Status, describe, first, flag, is_bad, poison, report
@@ -79,7 +79,8 @@ class Predictor(eqx.Module):
         coef = solution.coef
         if (knots := self.knots) is not None and (w := solution.spline) is not None:
             basis = lambda X: jnp.hstack([spline.features(knots, X), jnp.ones_like(X), X - knots[0]])  # noqa: E731
-            return blocks.each_row(lambda X: times(basis(X), w), X, w.shape[-1])
+            f = blocks.each_row(lambda X: times(basis(X), w), X, w.shape[-1])
+            return f + known(spline.off_knots, (knots, self.inputs, coef, X), jnp.zeros_like(f))
         if self.kernel is None:
             f = linear_values(self.features, X, coef)
         else:
@@ -99,7 +100,8 @@ class Fit(eqx.Module):
         norm: ‖f‖ for each target, as the penalty measures it.
         status: a `Status` code for each entry of the path.
         objective: F at each iterate returned, for the iterations; otherwise None.
-        slope: the free linear term of a spline; otherwise None.
+        slope: the free linear term of a spline; otherwise None. A spline predicts from its own pieces, and
+            not from `coef`, `intercept` and `slope`, whose sum cancels.
 
     >>> import tikhojax as tj
     >>> path = tj.ridge([[1.0], [2.0]], [1.0, 2.0], [0.0, 2.5])
@@ -197,6 +199,13 @@ class Fit(eqx.Module):
             raise TypeError("`check` needs concrete values: return the Fit from jit or vmap, then call it.")
         report(self.status, "Fit.check")
         return self
+
+    def _mapped(self, function: Callable[[Array], Array]) -> "Fit":
+        """This fit, with `function` of each attribute that is proportional to y."""
+        names = "coef", "intercept", "norm", "slope", "_misfit", "_spline"
+        return dataclasses.replace(
+            self, **{name: jax.tree.map(function, getattr(self, name)) for name in names}
+        )
 
     def _as_inputs(self, X: Any) -> Any:
         require_same_order(self._model.names, names_of(X), "`X`")

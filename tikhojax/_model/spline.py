@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._base.derivatives import frozen
-from .._numerics.linalg import safe_divide
+from .._numerics.linalg import safe_divide, times
 from .data import Data
 from .design import Dense, Free
 from .model import Model
@@ -20,7 +20,7 @@ from .model import Model
 def knots(data: Data) -> Float[Array, " n"]:
     """The sites in order, within the range of those that have weight.
 
-    They are frozen. A site that moves off its knot changes the kernel only at third order.
+    They are frozen. A site that moves off its knot changes the kernel between sites only at third order.
     """
     x, live = frozen(data.X[:, 0]), data.weights > 0
     return jnp.sort(jnp.clip(x, jnp.min(jnp.where(live, x, jnp.inf)), jnp.max(jnp.where(live, x, -jnp.inf))))
@@ -35,12 +35,22 @@ def features(knots: Float[Array, " n"], X: Float[Array, "a 1"]) -> Float[Array, 
     return jnp.hstack([constant, 3**0.5 * root * share * t * (share / 3 - 0.5)])
 
 
-def remainder(knots: Float[Array, " n"], X: Float[Array, "a 1"]) -> Float[Array, " a"]:
-    """The prior variance that the features lack: that of Hermite's interpolation, or beyond the ends."""
-    x = X[:, 0]
-    i = jnp.clip(jnp.searchsorted(knots, x, method="compare_all"), 1, len(knots) - 1)
-    a, b = x - knots[i - 1], knots[i] - x
-    return jnp.where(a < 0, -a, jnp.where(b < 0, -b, a * safe_divide(b, a + b))) ** 3 / 3
+def remainder(
+    knots: Float[Array, " n"], x: Float[Array, "*#s"], z: Float[Array, "*#s"]
+) -> Float[Array, "*s"]:
+    """The covariance that the features lack: that of a beam clamped at the knots on either side."""
+    i, j = (jnp.searchsorted(knots, frozen(v), side="right") for v in (x, z))
+    left, h = knots[jnp.maximum(i - 1, 0)], jnp.pad(jnp.diff(knots), 1)[i]
+    x, z = (jnp.where(i == 0, left - v, v - left) for v in (x, z))
+    a, b = jnp.where(x < z, x, z), jnp.where(x < z, z, x)
+    share = safe_divide(b, h)  # 0 beyond the ends, where the beam is clamped on one side.
+    return jnp.where(i == j, (a * (1 - share)) ** 2 * (3 * b - a * (1 + 2 * share)) / 6, 0)
+
+
+def off_knots(args: tuple[Array, Array, Array, Array]) -> Float[Array, "*b a"]:
+    """What f lacks at X once the sites leave their knots, or gain weight beyond them. Its value is 0."""
+    knots, sites, alpha, X = args
+    return times(remainder(knots, X, sites.T), alpha)
 
 
 class SplineDesign(Dense):

@@ -68,6 +68,11 @@ def magnitude(x: Inexact[Array, "..."]) -> Float[Array, ""]:
     return jnp.max(size) + jnp.sum(0 * size)
 
 
+def least_valid(lam: Float[Array, "..."]) -> Float[Array, ""]:
+    """The least λ of a path that is neither negative nor NaN, or ∞. Frozen."""
+    return lax.stop_gradient(jnp.min(jnp.where(lam >= 0, lam, jnp.inf), initial=jnp.inf))
+
+
 def power_of_two(size: Float[Array, "*s"]) -> Float[Array, "*s"]:
     """The greatest that does not exceed a size, or 1 for 0, ∞ and NaN. Frozen."""
     info = jnp.finfo(size.dtype)

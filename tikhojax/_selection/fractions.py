@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Inexact
 from .._base.arrays import eps
 from .._base.batching import in_chunks
 from .._linear.factor import ACTIVE, NULL, Spectral
-from .._numerics.linalg import abs2, adjoint, inner, matmul, normalized, safe_divide, times
+from .._numerics.linalg import abs2, adjoint, inner, least_valid, matmul, normalized, safe_divide, times
 
 _WORTH_COMPILING = 2**30  # Multiplications.
 
@@ -38,7 +38,7 @@ def squared_errors(
 ) -> tuple[Float[Array, "l t"], Bool[Array, "l t"]]:
     """Σ weights·|y − Z(gains∘c)|², and whether it has kept two thirds of its digits."""
     lam, e = factor.finite(lam), eps(lam)
-    least = jnp.min(lam, initial=jnp.inf, where=lam >= 0)
+    least = least_valid(lam)
     lam = jnp.where(lam >= 0, lam, least)
     order = jnp.argsort(lam, 0)
     lam = jnp.pad(jnp.take_along_axis(lam, order, 0), ((1, 0), (0, 0)), constant_values=least)

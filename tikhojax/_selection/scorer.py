@@ -55,7 +55,10 @@ class Scorer(Record):
         """This scorer, cleaned and with a scalar in its filter, and the grid that was there."""
         loss, criterion, filter = arrays.cast((self.loss, self.criterion, self.filter), self.problem.dtype)
         blank = filter._with(jnp.zeros((), filter._parameter.dtype))
-        problem = self.problem.cleaned(None if criterion._degree(loss) is None else "all")
+        problem, penalty = self.problem, arrays.cast(self.problem.model.penalty, self.problem.dtype)
+        if criterion._reads_rank and penalty is not None and problem.factor is None:
+            problem = problem.replace(model=problem.model.replace(penalty=penalty._truncated()))
+        problem = problem.cleaned(None if criterion._degree(loss) is None else "all")
         return self.replace(problem=problem, loss=loss, criterion=criterion, filter=blank), filter._parameter
 
     @property
@@ -115,7 +118,7 @@ class Scorer(Record):
         else:
             statistic, status = self.scoring.function(self, parameter)
         status = jnp.broadcast_to(worst(status, self.status()), statistic.shape)
-        if per_target or self.problem.data.unit is None:  # A target's own squares must be in range.
+        if per_target or not self.criterion._degree(self.loss):  # Even the least target's squares count.
             status = worst(status, flag(out_of_range(self.problem.data.sizes), Status.OUT_OF_RANGE))
         if not per_target:
             statistic, status = jnp.mean(statistic, 1, keepdims=True), jnp.max(status, 1, keepdims=True)

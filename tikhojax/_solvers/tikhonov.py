@@ -18,6 +18,7 @@ from .._convex.task import Task, by_target, grouped
 from .._linear.problem import Problem
 from .._model.checks import Options
 from .._model.fit import Fit
+from .._numerics.linalg import least_valid
 from ..features import FeatureMap
 from ..kernels import Kernel
 from ..losses import Loss, Squared
@@ -131,8 +132,7 @@ def tikhonov_fit(
     if loss._quadratic and bounds is None:
         return ridge_fit(problem, lam, per_target)
     stop, prior_mean = problem.stop, problem.model.prior_mean
-    lowest = frozen(jnp.min(lam, initial=jnp.inf, where=lam >= 0))
-    task = Task.of(problem, loss, lowest, bounds)
+    task = Task.of(problem, loss, least_valid(lam), bounds)
     lams = lam if per_target else lam[..., None]
     path, (targets, classes, _) = lams.shape[:-1], task.Y.shape
     status = worst(task.status, stop.status(), flag(~jnp.all(lams >= 0, -1), Status.BAD_PARAMETER))
