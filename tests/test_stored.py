@@ -31,6 +31,9 @@ def test_a_stored_object_answers_as_it_did(name):
     for moved in ("Cs_", "C_"):  # scikit-learn 1.10 reads these from fields that a fit under 1.9 lacks.
         if isinstance(getattr(type(opened), moved, None), property):
             del answers[moved]
+    if name in ("Fit/diagonal", "Fit/difference", "Fit/matrix", "Fit/sparse matrix"):
+        # The release estimated the noise from 11 spare rows, and overlooked the penalty's free direction.
+        answers["predict_std"] *= (11 / 10) ** 0.5
     for when, thing in (("as stored", opened), ("stored again", pickle.loads(pickle.dumps(opened)))):
         for question, expected in answers.items():
             assert_same(ask(name, thing, question, argument), expected, f"{question}, {when}")

@@ -79,7 +79,7 @@ class Penalty(eqx.Module):
     def _svd(
         self, d: int, dtype: np.dtype
     ) -> tuple[Float[Array, " d"], Inexact[Array, "d d"], Float[Array, " d"]]:
-        """σ and V of L with each column at unit size, so that units decide no rank; and those sizes. Frozen."""
+        """σ and V of L with each column at unit size, so that units decide no rank; and the sizes. Frozen."""
         L = frozen(jax.vmap(frozen(self), out_axes=1)(jnp.eye(d, dtype=dtype)))
         sizes = jnp.where(jnp.any(L != 0, 0), jnp.max(jnp.abs(L), 0, initial=0), 1)
         _, sigma, Vh = svd(jnp.pad(L / sizes, ((0, max(d - len(L), 0)), (0, 0))))

@@ -182,6 +182,10 @@ class Dual(System):
         alpha, beta = self._substituted(factor.solve(lam, self._reduced(a, c)), lam, a, c)
         return jnp.concatenate([alpha + idle, beta], -1) if adjoint else self._unknowns(alpha, beta, a)
 
+    def _eliminate(self, factor: Factor, lam: Array, v: Array) -> Array:
+        """`inverse`, with no refinement, so that it can be transposed."""
+        return self.inverse(factor, lam, v)
+
     def _onto_null(self, factor: Spectral, v: Array) -> Array:
         """The coefficient of 1/λ in (B + λC)⁻¹v."""
         alpha = self.root * factor.onto_null(self._reduced(*self.split(v)))
@@ -191,11 +195,11 @@ class Dual(System):
         self, change: System, factor: Any, Y: Array, lam: Array, x: Array, v: Array, singular: Array
     ) -> Array:
         still, modes, lam0 = frozen(self), factor.by_modes, frozen(lam)
-        pulled = still.inverse(modes, lam0, still.metric(jnp.where(singular, x, 0)))
+        pulled = still._eliminate(modes, lam0, still.metric(jnp.where(singular, x, 0)))
         unfitted = jnp.where(singular, still._onto_null(modes, still._packed(Y)), 0)
         both = jnp.stack(jnp.broadcast_arrays(pulled, unfitted))
         turn, leak = directional(lambda system: system.matvec(lam0, both), self, change)
-        v += still.metric(still.inverse(modes, lam0, leak))
+        v += still.metric(still._eliminate(modes, lam0, leak))
         return self.solve(factor, lam, v) + still._onto_null(modes, turn)
 
     def _ridge(self, factor: Factor, Y: Array, level: Array, lam: Array) -> tuple[Solution, Array]:

@@ -4,6 +4,7 @@ w = Ω⁻¹Aᴴα is an unknown too, and comes first. That product cancels where
 differ widely in size, so neither w nor its derivative may be found by it from α.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, Self, cast
 
@@ -134,10 +135,8 @@ class Wide(Dual):
         w += _by_svd(factor, lambda rows: matmul(z, rows), lambda: self._coef(alpha))
         return w, alpha, times(regress, a) - times(matmul(regress, self.design.A), w)
 
-    def _eliminated(
-        self, factor: Any, lam: Array, e: Array, a: Array, c: Array
-    ) -> tuple[Array, Array, Array]:
-        """(w, α, β), for the right-hand sides of the three equations."""
+    def _eliminate(self, factor: Any, lam: Array, v: Array) -> Array:
+        e, (a, c) = v[..., : self.design.size], self.split(v)
         held = self.weights * times(self.N, c)
         w = e + self._coef(held) if self.N.size else e
         by_rows = lambda: self.coordinates(factor, self.design.apply(w))  # noqa: E731
@@ -145,7 +144,7 @@ class Wide(Dual):
         w, alpha, beta = self._of_modes(
             factor, a, factor.resolvent(lam) * (self.coordinates(factor, a) - seen), w
         )
-        return w, alpha + held, beta - lam * c
+        return self._joined(a, w, alpha + held, beta - lam * c)
 
     def inverse(self, factor: Any, lam: Array, v: Array, *, adjoint: bool = False) -> Array:
         e, (a, c) = v[..., : self.design.size], self.split(v)
@@ -165,11 +164,7 @@ class Wide(Dual):
 
     def _refined(self, factor: Any, lam: Array, v: Array) -> Array:
         """The solution. After an SVD it is refined, which gives a large column's entry its digits."""
-
-        def solve(v: Array) -> Array:
-            a, c = self.split(v)
-            return self._joined(a, *self._eliminated(factor, lam, v[..., : self.design.size], a, c))
-
+        solve = functools.partial(self._eliminate, factor, lam)
         if (right := getattr(factor, "right", None)) is None:
             return solve(v)
         return self.iterated(solve, lam, 1 + 3 * anywhere(right.known), v)

@@ -193,10 +193,8 @@ def _choose(
     # With no score at all, the most regularized fit stands in, and its status says so.
     reason = jnp.max(jnp.where(failed, worst(jnp.min(status, 0), flag(True, Status.UNRESOLVED)), 0))
     fit = scorer.fit(choice.parameter if per_target else choice.parameter[0], per_target)
-    parts = {
-        name: poison(getattr(fit, name), is_bad(reason)) for name in ("coef", "intercept", "norm", "_spline")
-    }
-    fit = dataclasses.replace(fit, status=worst(fit.status, reason), **parts)
+    fit = fit._mapped(lambda x: poison(x, is_bad(reason)))
+    fit = dataclasses.replace(fit, status=worst(fit.status, reason))
 
     results = choice.parameter, score, choice.at_edge | scorer.criterion._is_doubtful(score), found.number
     parameter, score, at_edge, count = results if per_target else (x[0] for x in results)
