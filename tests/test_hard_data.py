@@ -172,15 +172,12 @@ def test_differences_on_columns_in_other_units(rng):
     )
 
 
-def test_the_hinge_at_a_huge_lambda_is_right_or_flagged(rng):
+def test_the_hinge_at_a_huge_lambda(rng):
     X = rng.standard_normal((60, 4))
     y, lams = X @ [1, 2, 0, -1] + rng.standard_normal(60) > -0.5, 10.0 ** np.arange(11)
     solve = jax.jit(lambda X: tj.tikhonov(X, y, lams, loss=tj.losses.Hinge(), intercept=True))
     fit, right = solve(X.astype(F32)), solve(X).coef
-    assert not fit.status[:4].any()
-    assert all(
-        status or error(w, v) < PROMISE[F32] for status, w, v in zip(fit.status, fit.coef, right, strict=True)
-    )
+    assert not fit.status.any() and max(map(error, fit.coef, right)) < PROMISE[F32]
 
 
 def test_a_large_operator_at_zero_finds_its_weak_directions(rng):

@@ -84,6 +84,11 @@ class Task(eqx.Module, Generic[F]):
         lam = finite(jnp.where(lam >= 0, lam, 1), self.frame.top)
         return Objective(self.loss, self.Y, self.offset, self.frame, lam, self.bounds)
 
+    @property
+    def steady(self) -> Float[Array, ""] | float:
+        """A λ beyond which the penalized part only shrinks as 1/λ, if one is known."""
+        return jnp.inf
+
     @abc.abstractmethod
     def coordinates(self, coef: Float[Array, "e c d"]) -> Vector:
         """Coefficients, measured from the prior mean, in this task's frame."""
@@ -185,6 +190,12 @@ class ThroughRidge(Task[Modal]):
     For any h > 0, the minimum is also ridge's at 2λ/h for the targets v = f − ℓ′(f)/h. So ridge turns it
     into coefficients, whatever the options, and only v needs a derivative of its own.
     """
+
+    @property
+    def steady(self) -> Array | float:
+        """For the hinge, one at which rounding does not yet pick the rows that lie on the kink."""
+        hinge = self.loss._of_margin and not self.loss._smooth
+        return self.frame.top / (1024 * eps(self.Y)) if hinge else jnp.inf
 
     def values(self, solution: Solution) -> Values:
         return self.problem.system.fitted(solution)

@@ -106,7 +106,7 @@ class Dual(System):
         inside = matmul(adjoint(Q), MQ)
         half = MQ - matmul(Q, inside) / 2
         M = root[:, None] * K * root - linalg.outer_sum(half, Q) - linalg.outer_sum(Q, half)
-        return Sums(M, jnp.abs(jnp.trace(inside)))
+        return Sums(M, jnp.sum(jnp.abs(inside)))
 
     def shifted(self, M: Array, by: Array, lam: Array | float = 0.0) -> Inexact[Array, "n n"]:
         """M + λI, with the absent modes moved from 0 to `by`."""

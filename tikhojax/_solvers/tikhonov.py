@@ -147,8 +147,11 @@ def tikhonov_fit(
         still = frozen(task)
         objective = still.objective(frozen(lam))
         x = None if init is None else still.coordinates(init)
-        point = minimize(objective, objective.start(x), frozen(stop), wanted)
-        return task.solution(point._replace(status=objective.kinks_status(point, lam < jnp.inf)), lam)
+        eased = objective.replace(lam=jnp.minimum(objective.lam, still.steady))
+        point = minimize(eased, objective.start(x), frozen(stop), wanted)
+        beyond = (objective.lam > eased.lam) & (still.frame.omega > 0)
+        x = jnp.where(beyond, point.x * (eased.lam / objective.lam), point.x)
+        return task.solution(point._replace(x=x, status=eased.kinks_status(point, lam < jnp.inf)), lam)
 
     lams, wanted = (jnp.broadcast_to(x, (*path, targets)) for x in (lams, ~is_bad(status)[..., None]))
     solution, found = task.over_problems(solve, path, (lams, wanted, init))
