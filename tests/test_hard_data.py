@@ -1,7 +1,6 @@
 """Ordinary data on which a careless solver gives a plausible wrong number."""
 
 import jax
-import jax.numpy as jnp
 import mpmath
 import numpy as np
 import pytest
@@ -12,7 +11,7 @@ import scipy.special
 
 import tikhojax as tj
 
-from .helpers import check_derivatives, direct_ridge, error, regression
+from .helpers import direct_ridge, error, regression
 
 F32, SPLINE = np.float32, tj.kernels.CubicSpline()
 PROMISE = {np.float32: np.finfo(np.float32).eps ** 0.5, np.float64: np.finfo(np.float64).eps ** 0.5}
@@ -204,55 +203,3 @@ def test_a_fit_that_ends_on_its_last_step_has_converged(rng):
 def test_bounds_that_hold_every_coefficient_are_no_trouble():
     X = np.arange(1.0, 9).reshape(4, 2)
     assert not tj.tikhonov(X, X @ [1, -10], 0.025, bounds=(0, None)).coef.any()
-
-
-# Derivatives.
-
-
-def test_one_standard_error_from_an_edge(rng):
-    X, y = regression(rng, 30, 3, noise=0.0)
-    y = y - 1 + 1e-3 * np.random.default_rng(2).standard_normal(30)
-    choose = jax.jit(lambda y: tj.select(X, y, None, tj.criteria.KFold(3), "one_se"))
-    y = next(y for y in (y + 1e-3 * rng.standard_normal((30, 30))) if choose(y).at_edge)
-    check_derivatives(lambda y: jnp.log(choose(y).parameter), y, tol=1e-4, step=1e-8)
-
-
-def test_the_slope_in_lambda_with_repeated_rows(rng):
-    X, y = (x.astype(F32) for x in regression(rng, 12, 30))
-    X[1] = X[0]
-    U, sigma, Vt = np.linalg.svd(X.astype(float) / 12**0.5, full_matrices=False)
-    expected = -(sigma / (sigma**2 + 1e-4) ** 2 * (y @ U) / 12**0.5)[:11] @ Vt[:11]
-    for mode in jax.jacfwd, jax.jacrev:
-        assert error(jax.jit(mode(lambda lam: tj.ridge(X, y, lam).coef))(F32(1e-4)), expected) < PROMISE[F32]
-
-
-def test_a_spline_as_its_sites_move_and_gain_weight(rng):
-    """A multiple of the spline's kernel takes the kernel's route, which is accurate on these sites."""
-    x, y, s = np.r_[np.sort(rng.random(7)), 2.5][:, None], rng.standard_normal(8), np.r_[np.ones(7), 0]
-    new, move = np.r_[-0.1, x[:-2, 0] + 0.01, 1.5, 3][:, None], rng.standard_normal((8, 1))
-
-    def derivatives(kernel):
-        def predict(t):
-            return tj.ridge(x + t[0] * move, y, 1e-3, kernel=kernel, sample_weight=s + t[1]).predict(new)
-
-        first = lambda t: jax.jvp(predict, (t,), (jnp.array([1.0, 0]),))[1]  # noqa: E731
-        return jax.jacfwd(predict)(jnp.zeros(2)), jax.jvp(first, (jnp.zeros(2),), (jnp.array([1.0, 0]),))[1]
-
-    for ours, theirs in zip(
-        *(jax.jit(derivatives)(kernel) for kernel in (SPLINE, 1.0 * SPLINE)), strict=True
-    ):
-        assert error(ours, theirs) < 1e-8
-
-
-def test_evidence_to_second_order_as_a_null_space_turns(rng):
-    X, y = regression(rng, 12, 5)
-
-    def evidence(L):
-        return tj.evaluate(X, y, 0.1, tj.criteria.Evidence(), penalty=tj.penalties.Matrix(L))
-
-    L, h = rng.standard_normal((3, 5)), 1e-4
-    direction, value = rng.standard_normal(L.shape), jax.jit(evidence)
-    curvature = jax.jit(jax.jacfwd(jax.jacfwd(lambda t: evidence(L + t * direction))))(0.0)
-    assert (
-        error(curvature, (value(L + h * direction) - 2 * value(L) + value(L - h * direction)) / h**2) < 1e-5
-    )

@@ -85,17 +85,13 @@ class Linear(NamedTuple):
                 fit = tj.ridge(X * (1 + t[2] * stretch), y + t[1] * dy, (lam + t[0]) * grid, **options)
                 return (fit[0] if fit.shape else fit).coef, fit[0] if fit.shape else fit
 
-            zero = tuple(jnp.zeros(3, X.dtype))
-            coef, fit = solve(zero)
-            points = X[:: len(X) // self.n][:4]
-            values = {
-                "coef": coef,
-                "coef in the columns' units": coef * units,
-                "std": fit.predict_std(points),
-            }
-            for i, name in enumerate(["λ", "y", "X"][: 1 if self.rows else 3]):
-                along = lambda t, i=i, zero=zero: solve((*zero[:i], t, *zero[i + 1 :]))[0]  # noqa: E731
-                values[f"d coef / d{name}"] = jax.jacfwd(along)(zero[i])
+            zero = jnp.zeros((), X.dtype)
+            coef, slope, fit = jax.jvp(lambda t: solve((t, 0, 0)), (zero,), (zero + 1,), has_aux=True)
+            values = {"coef": coef, "coef in the columns' units": coef * units, "d coef / dλ": slope}
+            values["std"] = fit.predict_std(X[:: len(X) // self.n][:4])
+            if not self.rows:
+                changes = jax.jacfwd(lambda t: solve((0, *t))[0])(jnp.zeros(2, X.dtype))
+                values["d coef / dy"], values["d coef / dX"] = changes.T
             found |= {f"{name}, {route}": (value, fit.status) for name, value in values.items()}
         criteria = {"LOO": tj.criteria.LOO(), "GCV": tj.criteria.GCV(), "Evidence": tj.criteria.Evidence()}
         if self.n > 20 and not self.rows:
