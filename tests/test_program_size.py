@@ -26,17 +26,17 @@ def heads(X, y):
 
 # The operations of a plain call, which holds no stable route, and those under the caller's `jit`.
 PROGRAMS = {
-    "one λ": (lambda X, y: tj.ridge(X, y, 0.1, intercept=True), 1, 1),
-    "path": (lambda X, y: tj.ridge(X, y, LAMS, intercept=True), 1, 1),
-    "kernel path": (lambda X, y: tj.ridge(X, y, LAMS, kernel=RBF), 1, 1),
-    "leave-one-out": (lambda X, y: tj.select(X, y, LAMS, intercept=True), 1, 1),
-    "search": (lambda X, y: tj.select(X, y, intercept=True), 1, 1),
-    "5-fold": (lambda X, y: tj.select(X, y, LAMS, tj.criteria.KFold(5)), 1, 1),
-    "logistic path": (lambda X, y: tj.tikhonov(X, y > 0, LAMS, loss=LOGISTIC), 1, 1),
-    "Ivanov path": (lambda X, y: tj.ivanov(X, y, LAMS), 1, 1),
-    "gradient descent": (lambda X, y: tj.gradient_descent(X, y, LAMS, 100), 1, 1),
-    "Krylov path": (lambda X, y: tj.ridge(X, y, LAMS, method="cg"), 1, 1),
-    "gradient through heads": (heads, None, 1),
+    "one λ": (lambda X, y: tj.ridge(X, y, 0.1, intercept=True), 400, 910),
+    "path": (lambda X, y: tj.ridge(X, y, LAMS, intercept=True), 480, 850),
+    "kernel path": (lambda X, y: tj.ridge(X, y, LAMS, kernel=RBF), 400, 400),
+    "leave-one-out": (lambda X, y: tj.select(X, y, LAMS, intercept=True), 1020, 1450),
+    "search": (lambda X, y: tj.select(X, y, intercept=True), 1480, 1900),
+    "5-fold": (lambda X, y: tj.select(X, y, LAMS, tj.criteria.KFold(5)), 1140, 1790),
+    "logistic path": (lambda X, y: tj.tikhonov(X, y > 0, LAMS, loss=LOGISTIC), 1320, 1750),
+    "Ivanov path": (lambda X, y: tj.ivanov(X, y, LAMS), 530, 890),
+    "gradient descent": (lambda X, y: tj.gradient_descent(X, y, LAMS, 100), 330, 330),
+    "Krylov path": (lambda X, y: tj.ridge(X, y, LAMS, method="cg"), 760, 760),
+    "gradient through heads": (heads, None, 1420),
 }
 
 

@@ -9,7 +9,7 @@ import pytest
 import scipy.optimize
 
 import tikhojax as tj
-from tikhojax._selection import rules
+from tikhojax._selection import curve as rules
 from tikhojax.criteria import GCV, LOO, ApproximateLOO, Discrepancy, Evidence, Holdout, KFold, LCurve
 
 from .helpers import check_derivatives, direct_ridge, error, regression

@@ -24,7 +24,6 @@ WORDING = (
     r"test_ridge(_cv)?_individual_penalties",
     r"test_ridgecv_(store_cv_results|alphas_validation)",
     r"test_raises_value_error_if_sample_weights_greater_than_1d",
-    r"test_lbfgs_solver_error",
     r"test_(check_solver_option|elasticnet_l1_ratio_err_helpful)\[LogisticRegressionCV",
 )
 
@@ -37,6 +36,7 @@ EXCLUDED = {
     r"test_scores_attribute_layout_elasticnet": L1,
     r"test_solver_auto\[\w+-(0.5|1)-": L1,
     r"test_n_iter$": ("private: the steps of its own solvers", "Arrays are not equal"),
+    r"test_lbfgs_solver_error": ("private: its L-BFGS needs more than one step", "DID NOT WARN"),
     r"test_ridge_fit_intercept_sparse_error": ("private: a limit of its own solvers", "DID NOT RAISE"),
     r"test_ridge_fit_intercept_sparse_sag": ("private: a limit of its own solvers", "DID NOT WARN"),
     r"test_logistic_cv\[(True|False)\]": ("private: where its liblinear stops short", "not almost equal"),

@@ -26,7 +26,7 @@ from .._numerics.linalg import inner, safe_divide, safe_sqrt
 from ..filters import _tikhonov
 from ..losses import Loss, _BuiltIn
 from .frame import Frame, Modal, Plain
-from .hessian import Number, Values, Vector
+from .hessian import Number, Values, Vector, total
 from .implicit import Linearized, Unknowns
 from .objective import Objective, PrimalDual
 
@@ -86,8 +86,12 @@ class Task(eqx.Module, Generic[F]):
 
     @property
     def steady(self) -> Float[Array, ""] | float:
-        """A λ beyond which the penalized part only shrinks as 1/λ, if one is known."""
+        """A λ beyond which the minimum nears its limit exactly as 1/λ, if one is known."""
         return jnp.inf
+
+    def extrapolated(self, eased: Objective, point: PrimalDual, lam: Number) -> PrimalDual:
+        """The minimum at λ, from that of the objective whose λ is no more than `steady`."""
+        return point
 
     @abc.abstractmethod
     def coordinates(self, coef: Float[Array, "e c d"]) -> Vector:
@@ -193,9 +197,21 @@ class ThroughRidge(Task[Modal]):
 
     @property
     def steady(self) -> Array | float:
-        """For the hinge, one at which rounding does not yet pick the rows that lie on the kink."""
+        """For the hinge beside an intercept, one at which f keeps half the digits of its penalized part."""
+        free = self.problem.system.block.shape[1] == self.problem.model.intercept == 1
+        plain = free and self.problem.model.penalty is None and self.offset is None
         hinge = self.loss._of_margin and not self.loss._smooth
-        return self.frame.top / (1024 * eps(self.Y)) if hinge else jnp.inf
+        return self.frame.top / (16 * eps(self.Y) ** 0.5) if hinge and plain else jnp.inf
+
+    def extrapolated(self, eased: Objective, point: PrimalDual, lam: Number) -> PrimalDual:
+        """f shrinks toward the label of the rows on the kink. With none there, the intercept stays."""
+        if isinstance(self.steady, float):
+            return point
+        label = jnp.sign(total(eased.on_ramp(point.slope) * self.Y))
+        limit = (self.frame.omega == 0) * jnp.where(label != 0, self.frame.fit(label + 0 * point.f), point.x)
+        return point._replace(
+            x=jnp.where(lam > eased.lam, limit + eased.lam / lam * (point.x - limit), point.x)
+        )
 
     def values(self, solution: Solution) -> Values:
         return self.problem.system.fitted(solution)

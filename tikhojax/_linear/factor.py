@@ -94,7 +94,7 @@ class Factor(Record):
 
 def _too_rough(error: Array, in_lam: bool) -> Array:
     """Along a weak mode, a derivative in λ has the square of the solution's amplification."""
-    return error > eps(error) ** (0.75 if in_lam else 0.5)
+    return error > eps(error) ** (0.75 if in_lam else 0.625)
 
 
 class StreamedPass(NamedTuple):

@@ -115,7 +115,14 @@ class Primal(System):
     def _minimum(self, factor: Direct, Y: Array, lam: Array, moments: Array) -> Float[Array, "*path t"]:
         """The least objective. Where ‖y‖² less what is explained would cancel, it builds on one residual."""
         least = linalg.least_valid(lam)[None]
-        lowest = _objective((self, Y, least, factor.synthesize(factor.resolvent(least) * moments)))
+        w = factor.synthesize(factor.resolvent(least) * moments)
+        residual = self.design.free.remove(Y - self.design.apply(w))
+        # A heavy row's residual is all rounding, which a further step would explain.
+        step = factor.analyse(self.design.adjoint(self.weights * residual) - least * self.metric(w))
+        excess = jnp.where(
+            self.refinable(factor, least), inner(step, factor.in_range * factor.resolvent(least) * step), 0
+        )
+        lowest = inner(residual, self.weights * residual) + least * self.squared_norm(w) - excess
         if lam.size == 1:
             return jnp.broadcast_to(lowest, (*lam.shape[:-2], len(Y)))
         total = inner(Y, self.weights * Y)

@@ -7,6 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
 
 from .._base import arrays, limit
@@ -62,17 +63,12 @@ class Problem(Record):
                 sizes = jnp.maximum(sizes, jnp.max(jnp.abs(model.prior_mean), -1))
             if rescale == "all" and len(sizes) > 1:  # Halfway, if that leaves the largest in range.
                 most, least = jnp.max(sizes, keepdims=True), jnp.min(jnp.where(sizes > 0, sizes, jnp.inf))
-                sizes = jnp.maximum(
-                    jnp.sqrt(most) * jnp.sqrt(least), most * jnp.finfo(most.dtype).max ** -0.3
-                )
+                room = jnp.finfo(most.dtype).max ** 0.3
+                sizes = jnp.maximum(jnp.sqrt(most) * jnp.sqrt(least), most / room)
             unit = power_of_two(sizes)
-            prior_mean = jax.tree.map(
-                lambda w: w / (unit[0] if data.one_target else unit[:, None]), model.prior_mean
-            )
-            data, model = (
-                data.replace(y=jnp.asarray(data.y) / unit, unit=unit),
-                model.replace(prior_mean=prior_mean),
-            )
+            y = lax.optimization_barrier(jnp.asarray(data.y) / unit)  # One copy, and not one for each layout.
+            data, each = data.replace(y=y, unit=unit), unit[0] if data.one_target else unit[:, None]
+            model = model.replace(prior_mean=jax.tree.map(lambda w: w / each, model.prior_mean))
         model = model.ready()
         return self.replace(model=model).on(model.clean(data))._with(factor)
 

@@ -95,8 +95,9 @@ class Data(Record):
     @property
     def sizes(self) -> Float[Array, " t"]:
         """The largest magnitude of each target, among the rows that have weight. Frozen."""
-        Y = self.Y if self.sample_weight is None else jnp.where(self.sample_weight > 0, self.Y, 0)
-        return reduce_together((lax.max, 0, jnp.abs(Y)))[0]
+        y = jnp.abs(frozen(jnp.asarray(self.y))).reshape(len(self), -1)
+        y = y if self.sample_weight is None else jnp.where(self.sample_weight[:, None] > 0, y, 0)
+        return reduce_together((lax.max, 0, y.T))[0] if y.shape[1] == 1 else jnp.max(y, 0)
 
     def require_rows(self, what: str) -> None:
         """Raise if the rows only stand in for the data."""

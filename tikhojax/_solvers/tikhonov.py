@@ -149,9 +149,8 @@ def tikhonov_fit(
         x = None if init is None else still.coordinates(init)
         eased = objective.replace(lam=jnp.minimum(objective.lam, still.steady))
         point = minimize(eased, objective.start(x), frozen(stop), wanted)
-        beyond = (objective.lam > eased.lam) & (still.frame.omega > 0)
-        x = jnp.where(beyond, point.x * (eased.lam / objective.lam), point.x)
-        return task.solution(point._replace(x=x, status=eased.kinks_status(point, lam < jnp.inf)), lam)
+        point = point._replace(status=eased.kinks_status(point, lam < jnp.inf))
+        return task.solution(still.extrapolated(eased, point, objective.lam), lam)
 
     lams, wanted = (jnp.broadcast_to(x, (*path, targets)) for x in (lams, ~is_bad(status)[..., None]))
     solution, found = task.over_problems(solve, path, (lams, wanted, init))
