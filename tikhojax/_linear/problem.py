@@ -11,6 +11,7 @@ from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
 
 from .._base import arrays, limit
+from .._base.batching import anywhere
 from .._base.derivatives import frozen
 from .._base.public import rung
 from .._base.record import Record
@@ -66,7 +67,13 @@ class Problem(Record):
                 room = jnp.finfo(most.dtype).max ** 0.3
                 sizes = jnp.maximum(jnp.sqrt(most) * jnp.sqrt(least), most / room)
             unit = power_of_two(sizes)
-            y = lax.optimization_barrier(jnp.asarray(data.y) / unit)  # One copy, and not one for each layout.
+            y = jnp.asarray(data.y)
+            # As the result of a branch it is one copy, where XLA would fuse one into each layout of y.
+            y = (
+                y / unit
+                if y.size < 2**16
+                else lax.cond(anywhere(unit != 1), jnp.divide, lambda y, _: y, y, unit)
+            )
             data, each = data.replace(y=y, unit=unit), unit[0] if data.one_target else unit[:, None]
             model = model.replace(prior_mean=jax.tree.map(lambda w: w / each, model.prior_mean))
         model = model.ready()
