@@ -18,6 +18,7 @@ class Outcome(NamedTuple):
     verdict: str  # "right", "flagged" or "wrong".
     quantity: str
     detail: str
+    ratio: float  # The error, over what the promise allows.
 
 
 def distance(a, b):
@@ -55,7 +56,8 @@ def judge(ours, reference, dtype, story, *, alike=lambda quantity: True):
                     shift = distance(moved(draw, alike(quantity))[quantity], right[quantity])
                     allowed = max(allowed, 25 * shift)
             verdict = "flagged" if status or np.isnan(error) else "right" if error <= allowed else "wrong"
-            yield Outcome(verdict, name, f"{story}: {error:.1e} for {allowed:.1e}, {tj.Status(status).name}")
+            detail = f"{story}: {error:.1e} for {allowed:.1e}, {tj.Status(status).name}"
+            yield Outcome(verdict, name, detail, error / allowed)
 
 
 def scored(X, y, lam, criteria, **options):

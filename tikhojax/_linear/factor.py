@@ -87,14 +87,14 @@ class Factor(Record):
         """Where there is no derivative, if the matrix is `moving`, or the penalty's null space `turning`."""
         return None
 
-    def rough(self, lam: Float[Array, "*s"], in_data: bool, in_lam: bool) -> Bool[Array, "*#s"] | None:
-        """Where a derivative in the data, in λ or in both needs iterative refinement. None if never."""
+    def rough(self, lam: Float[Array, "*s"], in_data: bool, gain: Any) -> Bool[Array, "*#s"] | None:
+        """Where a derivative needs refining, if it has `gain` times a solve's error. None if never."""
         return None
 
 
-def _too_rough(error: Array, in_lam: bool) -> Array:
-    """Along a weak mode, a derivative in λ has the square of the solution's amplification."""
-    return error > eps(error) ** (0.75 if in_lam else 0.625)
+def _too_rough(error: Array, gain: Array | float, power: float = 0.625) -> Array:
+    """`gain` cannot exceed the condition number, of which `error` is a few times eps."""
+    return error * jnp.clip(gain, 1, error / eps(error)) > eps(error) ** power
 
 
 class StreamedPass(NamedTuple):
@@ -198,8 +198,8 @@ class Cholesky(Direct):
     def _unresolved(self, filter: Filter, null_matters: bool) -> Array:
         return ~(self.error < 1)
 
-    def rough(self, lam: Array, in_data: bool, in_lam: bool) -> Array:
-        return _too_rough(self.error, in_lam)
+    def rough(self, lam: Array, in_data: bool, gain: Any) -> Array:
+        return _too_rough(self.error, gain)
 
     def joined(self) -> "Joined":
         m, floor = len(self.basis), jnp.where(self.error < 1, 0 * self.scale, jnp.inf)
@@ -348,11 +348,11 @@ class Spectral(Direct):
     def rise(self, least: Array, lam: Array) -> Array:
         return (self.kind == ACTIVE) * self.resolvent(least) * ((lam - least) * self.resolvent(lam))
 
-    def rough(self, lam: Array, in_data: bool, in_lam: bool) -> Array:
+    def rough(self, lam: Array, in_data: bool, gain: Any) -> Array:
         error = NOISE * eps(lam) * self.top / (jnp.where(self.count(NULL) > 0, 0, self.lowest) + lam)
         # An SVD gives the derivative in λ as it is. The condition of its free modes is not known.
-        after_svd = in_data & _too_rough(error, False) | (self.count(FREE) > 0)
-        return jnp.where(self.floor > 0, _too_rough(error, in_lam), after_svd)
+        after_svd = in_data & _too_rough(error, 1) | (self.count(FREE) > 0)
+        return jnp.where(self.floor > 0, _too_rough(error, gain * lam / (self.lowest + lam), 0.53), after_svd)
 
     def gains(self, filter: Filter) -> Float[Array, " m"]:
         """g(μ), for a filter with a scalar in its first field."""
@@ -422,8 +422,8 @@ class Joined(Spectral):
     def rate(self, lam: Array, z: Array, metric: Callable[[Array], Array]) -> Array:
         return jnp.where(self.triangular, Direct.rate(self, lam, z, metric), super().rate(lam, z, metric))
 
-    def rough(self, lam: Array, in_data: bool, in_lam: bool) -> Array:
-        return jnp.where(self.triangular, _too_rough(self.angle, in_lam), super().rough(lam, in_data, in_lam))
+    def rough(self, lam: Array, in_data: bool, gain: Any) -> Array:
+        return jnp.where(self.triangular, _too_rough(self.angle, gain), super().rough(lam, in_data, gain))
 
     def inverse_trace(self, lam: Array) -> Array:
         return jnp.where(self.triangular, 0, super().inverse_trace(lam))

@@ -121,6 +121,12 @@ class System(Record):
             inverse = backward = functools.partial(still.iterated, inverse, at, steps)
         return linear_solve(functools.partial(self.matvec, lam), v, inverse, backward)
 
+    def slope_gain(self, factor: Factor, Y: Array, x: Array, lam: Array) -> Float[Array, "*b 1"]:
+        """By how much dx/dλ magnifies the relative error of x along a null mode. Frozen."""
+        slope = self.slope(factor, Y, lam, x)
+        pull, change = (jnp.max(jnp.abs(v), -1, keepdims=True) for v in (self.metric(x), lam * slope))
+        return jnp.nan_to_num(pull / change, nan=1)
+
     def refinable(self, factor: Factor, lam: Array) -> Array | bool:
         """Where `residual` is more accurate than the factor, which `inverse` takes as it is. Frozen."""
         return False
@@ -233,15 +239,24 @@ def _tangent(params: tuple[System, Factor, Array, Array], dparams: tuple, x: Arr
             dx = system.solve(factor, effective, v)
         else:
             dx = system.minimum_norm_tangent(change, factor, Y, effective, x, v, singular)
-    rough = factor.rough(frozen(effective), moves((change, dY)), dlam is not None)
-    if rough is not None and (refinable := frozen(system).refinable(factor, frozen(effective))) is not False:
-        refined = functools.partial(_refined, (system, Y, effective, x), (change, dY, dlam), factor)
-        where = rough & refinable
-        dx = lax.cond(anywhere(where), lambda dx: jnp.where(where, refined(dx), dx), lambda dx: dx, dx)
+    still, at = frozen((system, effective))
+    in_data, refinable = moves((change.design, dY)), still.refinable(factor, at)
+    if (in_data or dlam is not None) and refinable is not False and factor.rough(at, False, 1) is not None:
+        gain = 1 if dlam is None else still.slope_gain(factor, *frozen((Y, x)), at)
+        rough = factor.rough(at, in_data, gain)
+        # Recomputed in reverse mode, or the branch would store its arrays even when it is not taken.
+        arguments = rough & refinable, (system, Y, effective, x), (change, dY, dlam), factor, dx
+        dx = jax.checkpoint(_refined_where)(*arguments)
     turning = system.penalty is not None and moves(change.penalty) and not system.penalty._separable
     undefined = factor.undefined(frozen(lam), moves(change.design), turning)
     one = jnp.ones_like(lam) if undefined is None else jnp.where(undefined, jnp.nan, jnp.ones_like(lam))
     return dx * implicit(_first_order_only, (system, factor, frozen(lam)), one)
+
+
+def _refined_where(where: Array, primals: tuple, tangents: tuple, factor: Factor, dx: Array) -> Array:
+    return lax.cond(
+        anywhere(where), lambda: jnp.where(where, _refined(primals, tangents, factor, dx), dx), lambda: dx
+    )
 
 
 def _refined(

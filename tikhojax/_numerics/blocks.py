@@ -128,10 +128,6 @@ class Gram(NamedTuple):
         return linalg.reduce_together((lax.max, 0, gaps))[0]
 
 
-def _checksum(A: Inexact[Array, "b d"], weights: Float[Array, " b"]) -> Float[Array, " d"]:
-    return jnp.sum(_CHECK * weights[:, None] * abs2(A), 0)
-
-
 def gram_of(
     columns: Callable[..., Inexact[Array, "b d"]],
     weights: Float[Array, " n"],
@@ -156,7 +152,7 @@ def gram_of(
                 strip + matmul(lax.optimization_barrier(adjoint(A[:, a:z]) * p), A[:, a:])
                 for strip, (a, z) in zip(sums[0], spans, strict=True)
             ]
-            return strips, sums[1] + adjoint_times(A, p * y.T), sums[2] + _checksum(A, p)
+            return strips, sums[1] + adjoint_times(A, p * y.T), sums[2] + matmul(_CHECK * p, abs2(A))
 
         moments = jnp.zeros((Y.shape[1], d), jnp.result_type(dtype, Y))
         strips = [jnp.zeros((z - a, d - a), dtype) for a, z in spans]
@@ -177,7 +173,8 @@ def gram(
 
     def whole() -> Gram:
         A = X - mean
-        return Gram(matmul(adjoint(A) * weights, A), adjoint_times(A, weights * Y), _checksum(A, weights))
+        checksum = jnp.sum(_CHECK * weights[:, None] * abs2(A), 0)
+        return Gram(matmul(adjoint(A) * weights, A), adjoint_times(A, weights * Y), checksum)
 
     return _by_platform(X, whole, lambda: gram_of(lambda X: X - mean, weights, Y, X, size=_ROWS))
 
