@@ -243,7 +243,7 @@ def _tangent(params: tuple[System, Factor, Array, Array], dparams: tuple, x: Arr
     in_data, refinable = moves((change.design, dY)), still.refinable(factor, at)
     if (in_data or dlam is not None) and refinable is not False and factor.rough(at, False, 1) is not None:
         gain = 1 if dlam is None else still.slope_gain(factor, *frozen((Y, x)), at)
-        rough = factor.rough(at, in_data, gain)
+        rough: Any = factor.rough(at, in_data, gain)
         # Recomputed in reverse mode, or the branch would store its arrays even when it is not taken.
         arguments = rough & refinable, (system, Y, effective, x), (change, dY, dlam), factor, dx
         dx = jax.checkpoint(_refined_where)(*arguments)
