@@ -17,6 +17,8 @@ OPTIONS = {
     "a matrix": (20, 12, dict(penalty=tj.penalties.Matrix(np.diff(np.eye(12), 3, 0)))),
     "wide": (8, 12, dict(penalty=tj.penalties.Diagonal(np.arange(12) >= 2), intercept=True)),
     "kernel": (20, 2, dict(kernel=tj.kernels.RBF(), intercept=True)),
+    "wide, nothing free": (8, 12, {}),
+    "kernel, nothing free": (20, 2, dict(kernel=tj.kernels.RBF())),
     "spline": (20, 1, dict(kernel=tj.kernels.CubicSpline())),
 }
 

@@ -345,7 +345,8 @@ def _by_solves(args: tuple[Dual, Factor, Array, Array, Array]) -> tuple[Array, A
 
     def one(lam: Array) -> tuple[Array, Array]:
         u, beta = system.split(system.solve(factor, lam, k))
-        weights = jnp.hstack([system.scalings(lam)[0] * u, beta])
+        # Not `hstack`, which would pass an empty β to a function: XLA then fails to find LAPACK.
+        weights = jnp.concatenate([system.scalings(lam)[0] * u, beta], -1)
         passed, size = (
             inner(u, weights[:, : len(system.N)]),
             jnp.abs(own) + inner(jnp.abs(k), jnp.abs(weights)),
