@@ -118,7 +118,7 @@ class Primal(System):
         w = factor.synthesize(factor.resolvent(least) * moments)
         residual = self.design.free.remove(Y - self.design.apply(w))
         # A heavy row's residual is all rounding, which a further step would explain.
-        step = factor.analyse(self.design.adjoint(self.weights * residual) - least * self.metric(w))
+        step = factor.analyse(-self.design.gradient(residual, None) - least * self.metric(w))
         excess = jnp.where(
             self.refinable(factor, least), inner(step, factor.in_range * factor.resolvent(least) * step), 0
         )
