@@ -15,7 +15,8 @@ import jax
 
 from .harness import first_call, measure, measure_cold
 
-COLUMNS = "workload,fastest peer,ours,peer,ratio,aim,over floor,error,compile,working,peak".split(",")  # noqa: SIM905
+COLUMNS = "workload,case,ours,over plain JAX,library,over it,aim,error,first call,working,peak".split(",")  # noqa: SIM905
+PEERS = {"both": ("plain", "library"), "plain": ("plain",), "none": ()}
 
 
 def workloads():
@@ -29,9 +30,9 @@ def run(name, peers):
     return measure(workloads()[name], peers)
 
 
-def run_first(name, peer):
+def run_first(name, side):
     jax.config.update("jax_enable_x64", True)
-    return first_call(workloads()[name], peer)
+    return first_call(workloads()[name], side)
 
 
 def backend():
@@ -61,16 +62,22 @@ def line(row):
     def time(key):
         return show(key, "{:.3g} s") if row.get(key, 0) >= 1 else show(key, "{:.3g} ms", 1e3)
 
+    def ratio(key):
+        if key not in row:
+            return ""
+        times = row[key] / row["ours"]
+        return f"**{times:{'.2g' if times < 1 else '.1f' if times < 10 else '.0f'}}×**"
+
     cells = [
-        row["name"] + (f" ({row['note']})" if "note" in row else ""),
-        row.get("peer", ""),
+        row.get("name", ""),
+        row["case"],
         time("ours"),
-        time("theirs"),
-        show("theirs", "**{:.3g}×**", 1 / row["ours"]),
-        show("aim", "{:.3g}×"),
-        f"{row['ours'] / row['floor']:.1f}×" if "floor" in row else "",
+        ratio("plain"),
+        row.get("peer", ""),
+        ratio("library"),
+        row.get("aim", ""),
         show("error", "{:.0e}") + ("" if row.get("agrees", True) else " DISAGREES"),
-        show("compile", "{:.1f} s"),
+        time("first"),
         show("working", "{:.0f} MB", 1e-6),
         show("peak", "{:.0f} MB", 1e-6),
     ]
@@ -80,7 +87,7 @@ def line(row):
 def main():
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("words", nargs="*", help="run only the workloads whose names hold one of these")
-    parser.add_argument("--no-peers", dest="peers", action="store_false", help="time only our side")
+    parser.add_argument("--peers", choices=PEERS, default="both", help="which to time beside ours")
     options = parser.parse_args()
     words = options.words or [""]
     names = [name for name in workloads() if any(word.lower() in name.lower() for word in words)]
@@ -92,12 +99,14 @@ def main():
     print(f"{apart(machine)}\n\n| {' | '.join(COLUMNS)} |\n|{'---|' * len(COLUMNS)}", flush=True)
     agreed = True
     for name in names:
-        if workloads()[name].cold:
-            row = measure_cold(workloads()[name], functools.partial(apart, run_first, name), options.peers)
+        workload, peers = workloads()[name], PEERS[options.peers]
+        if workload.cold:
+            rows = measure_cold(workload, functools.partial(apart, run_first, name), peers)
         else:
-            row = apart(run, name, options.peers)
-        agreed &= row.get("agrees", True)
-        print(line(row), flush=True)
+            rows = apart(run, name, peers)
+        rows[0] |= {"name": name, "aim": workload.aim}
+        agreed &= all(row.get("agrees", True) for row in rows)
+        print("\n".join(map(line, rows)), flush=True)
     sys.exit(0 if agreed else "An answer disagrees with its peer's.")
 
 

@@ -1,11 +1,13 @@
 """How a workload is described, and how it is timed.
 
 A module of this package lists its workloads in `WORKLOADS`. Each runs in a process of its own, with
-float64 enabled, so that compile time and peak memory are its alone.
+float64 enabled, so that its first call and its peak memory are its alone.
 """
 
 import contextlib
+import functools
 import importlib
+import math
 import resource
 import signal
 import sys
@@ -16,9 +18,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from .floor import Work, floor
-
-PATIENCE = 15  # On an accelerator, a peer is stopped after so many seconds, and left out.
+PATIENCE = 15  # On an accelerator, a library is stopped after so many seconds, and left out.
+LONG = 5  # A call of so many seconds is not repeated: warming up is lost in it.
 
 
 def relative_error(ours, theirs):
@@ -29,32 +30,66 @@ def relative_error(ours, theirs):
     )
 
 
+def along_path(ours, theirs):
+    """The worst relative error of any entry of a path."""
+    return relative_error(list(np.asarray(ours)), list(np.asarray(theirs)))
+
+
 class Trial(NamedTuple):
-    """One workload, with its data made."""
+    """One case of a workload, with its data made."""
 
     ours: Callable  # Called as ours(*args), under jax.jit unless `jit` is off.
     args: tuple  # Put on the device before the clock starts.
-    # Each takes no argument, and imports what it needs: one that is not installed is skipped. The ratio
-    # is to the fastest. A peer written in JAX jits itself; its compile time is left out, as ours is.
-    peers: Mapping[str, Callable[[], Any]]
-    error: Callable[[Any, Any], float] = relative_error  # Of our answer and a peer's (None if no peer ran).
+    plain: list[Callable]  # The same in plain JAX. Each is jitted and called on `args`; the fastest counts.
+    # Each takes no argument, and imports what it needs: one that is not installed is skipped.
+    libraries: Mapping[str, Callable[[], Any]]
+    error: Callable[[Any, Any], float] = relative_error  # Of our answer and a peer's.
     tolerance: float = 1e-6
-    work: Work | None = None  # What the method cannot avoid.
-    jit: bool = True  # Off: `ours` is called as it is, and `args` stay on the host.
-    note: Callable[[Any], str] | None = None  # One more finding, from our answer.
+    jit: bool = True
 
 
 class Workload(NamedTuple):
     name: str  # With the sizes used on a CPU.
-    build: Callable[[bool], Trial]  # Told whether to use the larger sizes of an accelerator.
-    aim: float | None = None  # The peer's time over ours.
+    build: Callable[
+        ..., Trial
+    ]  # Told whether to use the larger sizes of an accelerator, and a case's options.
+    aim: str = ""  # For the first case.
+    cases: Mapping[str, dict] = {"": {}}
+    direct: bool = False  # Whether the libraries' time follows from the shapes, so that cases may share it.
     cold: bool = False  # Whether to time only the first call of each side, in fresh processes.
 
 
-def correlated(rng, n, d, smallest=0.01):
-    """Rows whose covariance has a random basis, and singular values that fall from 1 to `smallest`."""
-    rotation = np.linalg.qr(rng.standard_normal((d, d)))[0]
-    return rng.standard_normal((n, d)) @ (np.geomspace(1, smallest, d)[:, None] * rotation)
+def jitted(function, *args):
+    """A library that is written in JAX."""
+    function, placed = jax.jit(function), functools.cache(lambda: jax.device_put(args))
+    return lambda: function(*placed())
+
+
+def on_torch(make, X, y, read):
+    """`read` of the estimator `make(sklearn.linear_model)`, fitted to torch arrays on the card."""
+    placed = functools.cache(
+        lambda: [importlib.import_module("torch").asarray(a, device="cuda") for a in (X, y)]
+    )
+
+    def peer():
+        import sklearn.linear_model
+
+        with sklearn.config_context(array_api_dispatch=True):
+            found = read(make(sklearn.linear_model).fit(*placed()))
+        return jax.tree.map(lambda x: x.cpu().numpy() if hasattr(x, "cpu") else x, found)
+
+    return peer
+
+
+def himalaya(name, run):
+    """`run(backend)`: on NumPy, or on torch's CUDA back end if there is a GPU."""
+
+    def peer():
+        from himalaya.backend import set_backend
+
+        return run(set_backend("numpy" if jax.default_backend() == "cpu" else "torch_cuda", on_error="raise"))
+
+    return {f"himalaya {name}": peer}
 
 
 def clock(function):
@@ -65,16 +100,11 @@ def clock(function):
 
 
 def best_time(function, first):
-    """The least time of the calls that fit in about two seconds, after a `first` that took so long.
-
-    A call of over ten seconds is not repeated: warming up is lost in it.
-    """
-    if first > 10:
-        return first
-    times = [clock(function)[0]]
-    while sum(times) < 2 and len(times) < 200:
+    """The least time of the calls that fit in about a second, after a `first` that took so long."""
+    times = []
+    while first < LONG and sum(times) < 1 and len(times) < 200:
         times.append(clock(function)[0])
-    return min(times)
+    return min([first, *times])
 
 
 @contextlib.contextmanager
@@ -85,7 +115,7 @@ def deadline(seconds):
         raise TimeoutError
 
     signal.signal(signal.SIGALRM, expire)
-    signal.alarm(seconds)
+    signal.alarm(math.ceil(seconds))
     try:
         yield
     finally:
@@ -100,69 +130,91 @@ def peak_bytes():
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
 
 
-def first_call(workload, peer=None):
-    """(seconds, answer) of our first call, or of a peer's, in a process that has compiled nothing."""
+def time_compiled(function, args):
+    """(seconds once compiled, answer, seconds of the first call, working memory)."""
+    compiling, program = clock(lambda: jax.jit(function).lower(*args).compile())
+    first, answer = clock(lambda: program(*args))
+    memory = program.memory_analysis().temp_size_in_bytes
+    return best_time(lambda: program(*args), first), answer, compiling + first, memory
+
+
+def time_library(peer, patience):
+    """(seconds, answer), at the better of all the BLAS threads and one."""
+    from threadpoolctl import threadpool_limits
+
+    with deadline(patience):
+        busy, (first, answer) = time.process_time(), clock(peer)
+    threaded, in_jax = (
+        time.process_time() - busy > 1.1 * first,
+        isinstance(jax.tree.leaves(answer)[0], jax.Array),
+    )
+    seconds = best_time(peer, clock(peer)[0] if in_jax else first)  # In JAX, the first call has compiled.
+    if not in_jax and (threaded or first < LONG):
+        with contextlib.suppress(TimeoutError), threadpool_limits(1):
+            with deadline(seconds):
+                first = clock(peer)[0]
+            seconds = min(seconds, best_time(peer, first))
+    return seconds, answer
+
+
+def first_call(workload, side):
+    """(seconds, answer) of the first call of "ours" or of a peer, in a process that has compiled nothing."""
     jax.config.update("jax_enable_compilation_cache", False)
     trial = workload.build(jax.default_backend() != "cpu")
-    # Start-up is left out: the compiler's, and the import by which JAX finds LAPACK when it first needs it.
-    importlib.import_module("scipy.linalg")
+    # Start-up is left out: the compiler's, and the imports, among them that by which JAX finds LAPACK.
+    for module in "scipy.linalg", "sklearn.linear_model", "lineax":
+        with contextlib.suppress(ImportError):
+            importlib.import_module(module)
     jax.jit(lambda x: x + 1)(np.ones(1)).block_until_ready()
-    seconds, answer = clock(trial.peers[peer] if peer else lambda: trial.ours(*trial.args))
+    own = {"ours": trial.ours, "plain": jax.jit(trial.plain[0])}
+    seconds, answer = clock(trial.libraries.get(side) or (lambda: own[side](*trial.args)))
     return seconds, jax.device_get(answer)
 
 
-def measure_cold(workload, fresh, peers=True):
-    """The row of a cold workload. `fresh(peer)` is `first_call` in a new process."""
+def measure_cold(workload, fresh, peers):
+    """The row of a cold workload. `fresh(side)` is `first_call` in a new process."""
     trial = workload.build(False)
-    sides = [None, *trial.peers] if peers else [None]
-    rounds = [{side: fresh(side) for side in sides} for _ in range(3)]  # In turn, as the load may drift.
-    times = {side: float(np.median([calls[side][0] for calls in rounds])) for side in sides}
-    row = {"name": workload.name, "aim": workload.aim, "ours": times.pop(None)}
-    if times:
-        row["peer"] = min(times, key=times.get)
-        row["theirs"] = times[row["peer"]]
-        row["error"] = float(np.max([trial.error(c[None][1], c[peer][1]) for c in rounds for peer in times]))
-        row["agrees"] = row["error"] <= trial.tolerance
-    return row
+    (library,) = trial.libraries
+    sides = {"ours": "ours", "plain": "plain", "library": library}
+    sides = {key: side for key, side in sides.items() if key in ("ours", *peers)}
+    rounds = [{key: fresh(side) for key, side in sides.items()} for _ in range(3)]  # In turn, as load drifts.
+    row = {key: float(np.median([calls[key][0] for calls in rounds])) for key in sides}
+    errors = [trial.error(rounds[0]["ours"][1], rounds[0][key][1]) for key in peers]
+    return [_judged(row | {"case": "", "peer": library}, errors, trial)]
 
 
-def measure(workload, peers=True):
-    """Everything that the table shows of one workload."""
-    large = jax.default_backend() != "cpu"
-    trial = workload.build(large)
-    function, args, row = trial.ours, trial.args, {"name": workload.name, "aim": workload.aim}
-    if trial.jit:
-        args = jax.block_until_ready(jax.device_put(args))
-        row["compile"], function = clock(lambda: jax.jit(trial.ours).lower(*args).compile())
-        row["working"] = function.memory_analysis().temp_size_in_bytes
-    first, answer = clock(lambda: function(*args))
-    warm = first if trial.jit else clock(lambda: function(*args))[0]  # Otherwise the first call compiled.
-    row["ours"] = best_time(lambda: function(*args), warm)
-    row.setdefault("compile", first - row["ours"])
-    row["peak"] = peak_bytes()
+def _judged(row, errors, trial):
+    return (
+        row | {"error": float(np.max(errors)), "agrees": np.max(errors) <= trial.tolerance} if errors else row
+    )
 
-    times, errors = {}, []
-    for name, peer in trial.peers.items() if peers else ():
-        try:
-            with deadline(PATIENCE if large else 0):
-                first, theirs = clock(peer)
-        except ImportError:
-            continue
-        except TimeoutError:
-            row["note"] = f"{name} was stopped after {PATIENCE} s"
-            continue
-        times[name] = best_time(peer, first)
-        errors.append(trial.error(answer, theirs))
-    if times:
-        row["peer"] = min(times, key=times.get)
-        row["theirs"] = times[row["peer"]]
-    elif not trial.peers:
-        errors.append(trial.error(answer, None))
-    if errors:
-        row["error"] = float(np.max(errors))
-        row["agrees"] = row["error"] <= trial.tolerance
-    if trial.work is not None:
-        row["floor"] = floor(trial.work)
-    if trial.note is not None:
-        row["note"] = trial.note(answer)
-    return row
+
+def measure(workload, peers):
+    """A row for each case. `peers` may hold "plain" and "library"."""
+    large, rows, known = jax.default_backend() != "cpu", [], {}
+    for case, options in workload.cases.items():
+        trial, row, errors = workload.build(large, **options), {"case": case}, []
+        args = jax.block_until_ready(jax.device_put(trial.args))
+        if trial.jit:
+            row["ours"], answer, row["first"], row["working"] = time_compiled(trial.ours, args)
+        else:
+            call = functools.partial(trial.ours, *args)
+            row["first"], answer = clock(call)
+            row["ours"] = best_time(call, clock(call)[0])
+        if not rows:
+            row["peak"] = peak_bytes()
+
+        for function in trial.plain if "plain" in peers else ():
+            seconds, theirs, *_ = time_compiled(function, args)
+            row["plain"] = min(seconds, row.get("plain", math.inf))
+            errors.append(trial.error(answer, theirs))
+        shapes = tuple(map(np.shape, jax.tree.leaves(args))) if workload.direct else case
+        for name, peer in trial.libraries.items() if "library" in peers and shapes not in known else ():
+            with contextlib.suppress(ImportError, TimeoutError):
+                seconds, theirs = time_library(peer, PATIENCE if large else 0)
+                known[shapes] = min((seconds, name), known.get(shapes, (math.inf, "")))
+                errors.append(trial.error(answer, theirs))
+        if shapes in known:
+            row["library"], row["peer"] = known[shapes]
+        rows.append(_judged(row, errors, trial))
+    return rows

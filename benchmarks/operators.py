@@ -2,13 +2,14 @@
 
 import functools
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 
 import tikhojax as tj
 
-from .floor import Work
-from .harness import Trial, Workload, relative_error
+from .harness import Trial, Workload, along_path, relative_error
+from .spectral import rbf
 
 TOL = 1e-6
 
@@ -45,44 +46,50 @@ def deblurring(large, streak):
         # Its test is on the residual. This is the loosest power of ten that brings every λ within TOL.
         return np.stack([lsqr(X, y, np.sqrt(n * lam), atol=1e-9, btol=1e-9)[0] for lam in lams])
 
-    # Each product is two real transforms of 2.5 n log₂n operations, and passes over 8 vectors.
-    steps, products, vectors = (700, 2, 2) if streak else (120, 1, 3)
-    work = Work(steps * n * (products * 5 * np.log2(n) + 2 * vectors * len(lams)), steps * products * 64 * n)
-    return Trial(
-        ours,
-        (transfer, y, lams),
-        {"SciPy lsqr per λ": scipy_lsqr},
-        error=lambda ours, theirs: max(relative_error(list(np.asarray(w)), exact) for w in (ours, theirs)),
-        tolerance=TOL,
-        work=work,
-    )
+    def plain(transfer, y, lams):
+        """Conjugate gradients from each λ to the next smaller one. Like ours, it has only the products."""
+        blur = functools.partial(filtered, jnp.fft, transfer)
+        back = functools.partial(filtered, jnp.fft, transfer.conj())
+
+        def solve(w, lam):
+            w = jax.scipy.sparse.linalg.cg(
+                lambda w: back(blur(w)) + n * lam * w, back(y), w, tol=TOL * n * lam
+            )[0]
+            return w, w
+
+        return jax.lax.scan(solve, jnp.zeros(n), lams, reverse=True)[1]
+
+    def error(ours, theirs):
+        return max(along_path(w, exact) for w in (ours, theirs))
+
+    return Trial(ours, (transfer, y, lams), [plain], {"SciPy lsqr for each λ": scipy_lsqr}, error, TOL)
 
 
 def exact_kernel(large):
-    n, d, lam, rng = 200_000 if large else 30_000, 8, 1e-5, np.random.default_rng(0)
+    n, d, lam, rng = 40_000 if large else 15_000, 8, 1e-5, np.random.default_rng(0)
     X = rng.standard_normal((n, d)).astype(np.float32)
     y = (np.sin(X[:, 0]) + X[:, 1] * X[:, 2] + 0.1 * rng.standard_normal(n)).astype(np.float32)
 
-    def residual(alpha, _):
-        """Of (K + nλI)α = y on 500 rows, in float64."""
-        from scipy.spatial.distance import cdist
+    def plain(X, y):
+        M = rbf(X, X, 2.0) + n * lam * jnp.eye(n, dtype=X.dtype)
+        return jax.scipy.linalg.cho_solve((jax.lax.linalg.cholesky(M, symmetrize_input=False), True), y)
 
-        alpha = np.asarray(alpha, float)
-        f = np.concatenate([np.exp(-cdist(x, X, "sqeuclidean") / 8) @ alpha for x in np.split(X[:500], 10)])
-        return relative_error(f + n * lam * alpha[:500], y[:500])
+    def sklearn():
+        from sklearn.kernel_ridge import KernelRidge
 
-    return Trial(
-        lambda X, y, lam: tj.ridge(X, y, lam, kernel=tj.kernels.RBF(2.0), method="cg").coef,
-        (X, y, np.float32(lam)),
-        {},
-        error=residual,
-        tolerance=np.finfo(np.float32).eps ** 0.5,
-        work=Work(flops=3 * n * 1024**2 + 10 * n * n * (d + 2), eigh=(1024,), dtype="float32"),
-    )
+        return KernelRidge(n * lam, kernel="rbf", gamma=1 / 8).fit(X, y).dual_coef_
+
+    def ours(X, y):
+        return tj.ridge(X, y, lam, kernel=tj.kernels.RBF(2.0), method="cg").coef
+
+    return Trial(ours, (X, y), [plain], {"scikit-learn KernelRidge": sklearn}, relative_error, 1e-3)
 
 
 WORKLOADS = [
-    Workload("deblurring 256 × 256, 50 λ, symmetric blur", functools.partial(deblurring, streak=False), 20),
-    Workload("deblurring 256 × 256, 50 λ, one-sided blur", functools.partial(deblurring, streak=True), 20),
-    Workload("exact RBF ridge, n = 30,000, float32", exact_kernel),
+    Workload(
+        "deblurring 256 × 256 by products, 50 λ",
+        deblurring,
+        cases={"symmetric blur": {"streak": False}, "one-sided blur": {"streak": True}},
+    ),
+    Workload("exact RBF ridge without the matrix, n = 15,000, float32", exact_kernel),
 ]

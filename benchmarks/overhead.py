@@ -2,29 +2,32 @@
 
 import functools
 
-import jax
 import numpy as np
 
 import tikhojax as tj
 
+from .data import regression
 from .harness import Trial, Workload, relative_error
-from .spectral import regression
 
 
-def plain_call(function, large):
-    args, jitted = jax.device_put((*regression(50, 10), np.geomspace(1e-4, 1, 20))), jax.jit(function)
-    return Trial(function, args, {"the same under jax.jit": lambda: jitted(*args)}, error, jit=False)
+def plain_call(large, function):
+    return Trial(function, (*regression(50, 10), np.geomspace(1e-4, 1, 20)), [function], {}, error, jit=False)
 
 
 def error(*results):
     return relative_error(*(getattr(result, "fit", result).coef for result in results))
 
 
+CALLS = {
+    "ridge": tj.ridge,
+    "gradient_descent, 10 steps": functools.partial(tj.gradient_descent, steps=10),
+    "select": tj.select,
+}
 WORKLOADS = [
-    Workload(f"a plain call of {name}, 50 × 10, 20 λ{more}", functools.partial(plain_call, function))
-    for name, function, more in [
-        ("ridge", tj.ridge, ""),
-        ("gradient_descent", functools.partial(tj.gradient_descent, steps=10), ", 10 steps"),
-        ("select", tj.select, ""),
-    ]
+    Workload(
+        "a plain call beside the same under jit, 50 × 10, 20 λ",
+        plain_call,
+        "adds 0.2 ms",
+        {name: {"function": function} for name, function in CALLS.items()},
+    )
 ]

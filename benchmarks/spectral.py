@@ -3,30 +3,48 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.scipy.linalg import solve
 
 import tikhojax as tj
 
-from .floor import Work
-from .harness import Trial, Workload, correlated
-from .peers import by_hand, on_torch
+from .data import regression
+from .harness import Trial, Workload, along_path, himalaya, jitted, on_torch
 
 
-def regression(n, d, targets=(), dtype=np.float64):
-    rng = np.random.default_rng(0)
-    X = correlated(rng, n, d)
-    y = X @ rng.standard_normal((d, *targets)) + 3 * rng.standard_normal((n, *targets))
-    return X.astype(dtype), y.astype(dtype)
-
-
-def shifted_solves(G, b, lams):
+def shifted_solves(G, b, shifts):
     mu, V = jnp.linalg.eigh(G)
-    return (b @ V / (mu + lams[:, None])) @ V.T
+    return (b @ V / (mu + shifts[:, None])) @ V.T
 
 
-def loo_path(large):
-    n, d = (100_000, 1000) if large else (20_000, 500)
-    (X, y), lams = regression(n, d), np.geomspace(1e-6, 1, 100)
+def rbf(A, B, scale=1.0):
+    A, B = A / scale, B / scale
+    return jnp.exp(A @ B.T - jnp.sum(A**2, 1)[:, None] / 2 - jnp.sum(B**2, 1) / 2)
 
+
+def by_lineax(M, b):
+    import lineax
+
+    operator = lineax.MatrixLinearOperator(M, lineax.positive_semidefinite_tag)
+    return lineax.linear_solve(operator, b, lineax.Cholesky(), throw=False).value
+
+
+def plain_loo(X, y, lams):
+    """The best fit's coefficients and its score, with an intercept."""
+    A, b, (n, d) = X - X.mean(0), y - y.mean(), X.shape
+    if d > n:  # The constant is given an eigenvalue so large that it is fitted whole.
+        mu, U = jnp.linalg.eigh(A @ A.T + jnp.sum(A**2) / n)
+        gains = (1 / (mu + n * lams[:, None])).at[:, -1].set(0)
+        alpha = gains * (b @ U) @ U.T
+        scores = jnp.mean((alpha / (gains @ (U**2).T)) ** 2, 1)
+        return alpha[jnp.argmin(scores)] @ A, jnp.min(scores)
+    mu, V = jnp.linalg.eigh(A.T @ A)
+    U, gains = A @ V, 1 / (mu + n * lams[:, None])
+    z = gains * (b @ U)
+    scores = jnp.mean(((b - z @ U.T) / (1 - 1 / n - gains @ (U**2).T)) ** 2, 1)
+    return V @ z[jnp.argmin(scores)], jnp.min(scores)
+
+
+def loo(X, y, lams):
     def ours(X, y, lams):
         best = tj.select(X, y, lams, intercept=True)
         return best.fit.coef, best.score
@@ -34,92 +52,105 @@ def loo_path(large):
     def sklearn():
         from sklearn.linear_model import RidgeCV
 
-        model = RidgeCV(alphas=n * lams).fit(X, y)
+        model = RidgeCV(alphas=len(X) * lams).fit(X, y)
         return model.coef_, -model.best_score_
 
-    def plain(X, y, lams):
-        X, y = X - X.mean(0), y - y.mean()
-        mu, V = jnp.linalg.eigh(X.T @ X)
-        U, gains = X @ V, 1 / (mu + n * lams[:, None])
-        z = gains * (y @ U)
-        scores = jnp.mean(((y - z @ U.T) / (1 - 1 / n - gains @ (U**2).T)) ** 2, 1)
-        return V @ z[jnp.argmin(scores)], jnp.min(scores)
+    return Trial(ours, (X, y, lams), [plain_loo], {"scikit-learn RidgeCV": sklearn})
 
-    peers = {"scikit-learn RidgeCV": sklearn}
+
+def loo_path(large, shape=(20_000, 500), smallest=0.01, least=1e-6):
+    n, d = (5 * shape[0], 2 * shape[1]) if large else shape
+    (X, y), lams = regression(n, d, smallest=smallest), np.geomspace(least, 1, 100)
+    trial = loo(X, y, lams)
     if large:
-        peers["eigh in plain JAX"] = by_hand(plain, X, y, lams)
-        peers["scikit-learn RidgeCV on torch"] = on_torch(
+        trial.libraries["scikit-learn RidgeCV on torch"] = on_torch(
             lambda models: models.RidgeCV(alphas=n * lams), X, y, lambda fit: (fit.coef_, -fit.best_score_)
         )
-    work = Work(flops=3 * n * d * d + 4 * n * d * len(lams), bytes=2 * X.nbytes, eigh=(d,))
-    return Trial(ours, (X, y, lams), peers, work=work)
+    return trial
 
 
-def ridge_path(large):
-    n, d = (40_000, 4000) if large else (4000, 1000)
-    args = X, _, lams = (*regression(n, d), np.geomspace(1e-6, 1, 200))
-
-    def cholesky(X, y, lams):
-        G, b = X.T @ X / n, X.T @ y / n
-        return jax.lax.map(lambda lam: jax.scipy.linalg.solve(G + lam * jnp.eye(d), b, assume_a="pos"), lams)
-
-    peers = {"jitted Cholesky per λ": by_hand(cholesky, *args)}
-    if large:
-        peers["eigh in plain JAX"] = by_hand(
-            lambda X, y, lams: shifted_solves(X.T @ X, y @ X, n * lams), *args
-        )
-    return Trial(
-        lambda X, y, lams: tj.ridge(X, y, lams).coef,
-        args,
-        peers,
-        work=Work(flops=n * d * d + 2 * d * d * len(lams), bytes=X.nbytes, eigh=(d,)),
-    )
-
-
-def kernel_path(large):
-    n = 5000 if large else 2000
-    (X, y), lams = regression(n, 10), np.geomspace(1e-6, 1, 50)
-
-    def sklearn():
-        from sklearn.kernel_ridge import KernelRidge
-
-        return np.stack([KernelRidge(n * lam, kernel="rbf", gamma=0.5).fit(X, y).dual_coef_ for lam in lams])
+def ridge_path(large, shape=(5000, 2500), smallest=0.01, least=1e-6):
+    n, d = (4 * shape[0], 2 * shape[1]) if large else shape
+    (X, y), lams = regression(n, d, smallest=smallest), np.geomspace(least, 1, 200)
 
     def plain(X, y, lams):
-        return shifted_solves(jnp.exp(-jnp.sum((X[:, None] - X) ** 2, -1) / 2), y, n * lams)
+        return shifted_solves(X @ X.T, y, n * lams) @ X if d > n else shifted_solves(X.T @ X, y @ X, n * lams)
 
-    peers = {"scikit-learn KernelRidge per λ": sklearn}
-    if large:
-        peers["eigh in plain JAX"] = by_hand(plain, X, y, lams)
+    def sklearn():
+        from sklearn.linear_model import ridge_regression
+
+        return ridge_regression(X, np.tile(y[:, None], len(lams)), n * lams, solver="svd")
+
+    libraries = {"scikit-learn Ridge, one SVD": sklearn}
+    return Trial(lambda X, y, lams: tj.ridge(X, y, lams).coef, (X, y, lams), [plain], libraries, along_path)
+
+
+def kernel_path(large, scale=1.0, least=1e-7):
+    n = 10_000 if large else 4000
+    (X, y), lams = regression(n, 10), np.geomspace(least, 1, 50)
+
+    def library(backend):
+        from himalaya.kernel_ridge import KernelRidge
+
+        model = KernelRidge(n * lams, "rbf", {"gamma": 0.5 / scale**2}, "eigenvalues")
+        return backend.to_numpy(model.fit(X, np.tile(y[:, None], len(lams))).dual_coef_).T
+
     return Trial(
-        lambda X, y, lams: tj.ridge(X, y, lams, kernel=tj.kernels.RBF(1.0)).coef,
+        lambda X, y, lams: tj.ridge(X, y, lams, kernel=tj.kernels.RBF(scale)).coef,
         (X, y, lams),
-        peers,
-        work=Work(flops=2 * n * n * len(lams), bytes=16 * n * n, eigh=(n,)),
+        [lambda X, y, lams: shifted_solves(rbf(X, X, scale), y, n * lams)],
+        himalaya("KernelRidge, one eigh", library),
+        along_path,
+        max(1e-6, 1e-15 / least),
     )
 
 
-def one_solve(large):
-    n, d = (40_000, 4000) if large else (4000, 1000)
-    X, y = regression(n, d)
+def one_fit(X, y, lam):
+    def plain(X, y, lam):
+        A, b, (n, d) = X - X.mean(0), y - y.mean(), X.shape
+        if d > n:
+            return solve(A @ A.T + n * lam * jnp.eye(n), b, assume_a="pos") @ A
+        return solve(A.T @ A + n * lam * jnp.eye(d), b @ A, assume_a="pos")
 
     def sklearn():
         from sklearn.linear_model import Ridge
 
-        return Ridge(n * 1e-3).fit(X, y).coef_
+        return Ridge(len(X) * lam).fit(X, y).coef_
 
-    def plain(X, y):
-        X = X - X.mean(0)
-        return jax.scipy.linalg.solve(X.T @ X + n * 1e-3 * jnp.eye(d), y @ X, assume_a="pos")
+    def ours(X, y, lam):
+        return tj.ridge(X, y, lam, intercept=True).coef
 
-    peers = {"scikit-learn Ridge": sklearn}
-    if large:
-        peers["Cholesky in plain JAX"] = by_hand(plain, X, y)
+    return Trial(ours, (X, y, lam), [plain], {"scikit-learn Ridge": sklearn})
+
+
+def one_solve(large, shape=(4000, 1000)):
+    return one_fit(*regression(*((10 * shape[0], 4 * shape[1]) if large else shape)), 1e-3)
+
+
+def heads(large):
+    rng, lam = np.random.default_rng(0), 0.1
+    features = tuple(rng.standard_normal((2, 256, 25, 64), np.float32))
+    targets = tuple(np.eye(5, dtype=np.float32)[rng.integers(0, 5, (2, 256, 25))])
+
+    def gradient(predict):
+        def loss(features, targets):
+            (support, query), (known, wanted) = features, targets
+            return jnp.mean((jax.vmap(predict)(support, known, query) - wanted) ** 2)
+
+        return jax.grad(loss)
+
+    def by(solver):
+        def predict(X, Y, query):
+            return query @ (X.T @ solver(X @ X.T + len(X) * lam * jnp.eye(len(X), dtype=X.dtype), Y))
+
+        return gradient(predict)
+
     return Trial(
-        lambda X, y, lam: tj.ridge(X, y, lam, intercept=True).coef,
-        (X, y, 1e-3),
-        peers,
-        work=Work(flops=n * d * d + d**3 / 3, bytes=X.nbytes),
+        gradient(lambda X, Y, query: tj.ridge(X, Y, lam).predict(query)),
+        (features, targets),
+        [by(lambda K, Y: solve(K, Y, assume_a="pos"))],
+        {"lineax": jitted(by(jax.vmap(by_lineax, (None, 1), 1)), features, targets)},
+        tolerance=1e-4,
     )
 
 
@@ -128,26 +159,93 @@ def small_problems(large):
     X, y = regression(count * n, d)
     args = X.reshape(count, n, d), y.reshape(count, n), np.geomspace(1e-4, 1, 20)
 
-    def solves(X, y, lams):
-        G, b = X.T @ X / n, X.T @ y / n
-        return jax.vmap(lambda lam: jnp.linalg.solve(G + lam * jnp.eye(d), b))(lams)
-
     def with_gradients(path):
         size = jax.value_and_grad(lambda X, y, lams: jnp.sum(path(X, y, lams) ** 2), (0, 1, 2))
         return jax.vmap(size, (0, 0, None))
 
+    def solves(X, y, lams):
+        return jax.vmap(lambda lam: by_lineax(X.T @ X / n + lam * jnp.eye(d), y @ X / n))(lams)
+
     return Trial(
         with_gradients(lambda X, y, lams: tj.ridge(X, y, lams).coef),
         args,
-        {"vmap of jnp.linalg.solve": by_hand(with_gradients(solves), *args)},
-        work=Work(flops=count * (3 * n * d * d + 8 * 20 * d * d + 9 * d**3), bytes=3 * X.nbytes),
+        [with_gradients(lambda X, y, lams: shifted_solves(X.T @ X, y @ X, n * lams))],
+        {"lineax": jitted(with_gradients(solves), *args)},
     )
 
 
+def ivanov_path(large):
+    n, d = (40_000, 4000) if large else (4000, 1000)
+    X, y = regression(n, d)
+    radii = np.linalg.norm(shifted_solves(X.T @ X, y @ X, n * np.geomspace(1e-6, 1, 200)), axis=1)
+
+    def plain(X, y, radii):
+        mu, V = jnp.linalg.eigh(X.T @ X)
+        c = y @ X @ V
+
+        def halve(log, step):
+            return log + step * jnp.sign(
+                jnp.linalg.norm(c / (mu + jnp.exp(log)[:, None]), axis=1) - radii
+            ), None
+
+        log = jax.lax.scan(halve, jnp.zeros_like(radii), 16 * 0.5 ** jnp.arange(34))[0]
+        return c / (mu + jnp.exp(log)[:, None]) @ V.T
+
+    def scipy():
+        from scipy.linalg import eigh
+        from scipy.optimize import brentq
+
+        mu, V = eigh(X.T @ X, driver="evd")
+        c = y @ X @ V
+        logs = [brentq(lambda log, r=r: np.linalg.norm(c / (mu + np.exp(log))) - r, -32, 32) for r in radii]
+        return c / (mu + np.exp(logs)[:, None]) @ V.T
+
+    libraries = {"SciPy eigh and brentq": scipy}
+    return Trial(
+        lambda X, y, radii: tj.ivanov(X, y, radii).coef, (X, y, radii), [plain], libraries, along_path
+    )
+
+
+ILL = "singular values to 1e-4, λ from 1e-7"
 WORKLOADS = [
-    Workload("LOO over 100 λ, 20,000 × 500, intercept", loo_path, 40),
-    Workload("ridge path of 200 λ, 4,000 × 1,000", ridge_path, 6),
-    Workload("RBF path of 50 λ, n = 2,000", kernel_path, 12),
-    Workload("one ridge solve, 4,000 × 1,000", one_solve, 1),
-    Workload("10,000 problems of 50 × 10, 20 λ, with gradients", small_problems, 1),
+    Workload(
+        "RBF path of 50 λ, n = 4,000",
+        kernel_path,
+        "3× plain",
+        {
+            "λ from 1e-7": {},
+            "λ from 1e-11": {"least": 1e-11},
+            "a quarter of the length scale": {"scale": 0.25},
+        },
+        direct=True,
+    ),
+    Workload(
+        "ridge path of 200 λ",
+        ridge_path,
+        "1.8× plain",
+        {
+            "5,000 × 2,500": {},
+            ILL: {"smallest": 1e-4, "least": 1e-7},
+            "2,500 × 5,000": {"shape": (2500, 5000)},
+            "4,000 × 1,000": {"shape": (4000, 1000)},
+        },
+        direct=True,
+    ),
+    Workload(
+        "LOO over 100 λ",
+        loo_path,
+        "1.3× plain",
+        {
+            "20,000 × 500": {},
+            ILL: {"smallest": 1e-4, "least": 1e-7},
+            "500 × 20,000": {"shape": (500, 20_000)},
+        },
+        direct=True,
+    ),
+    Workload(
+        "one solve", one_solve, "1× library", {"4,000 × 1,000": {}, "1,000 × 4,000": {"shape": (1000, 4000)}}
+    ),
+    Workload("gradient through 256 heads of 25 × 64, five targets, float32", heads, "0.9× plain"),
+    Workload("10,000 problems of 50 × 10, 20 λ, with gradients", small_problems),
+    Workload("Ivanov path of 200 radii, 4,000 × 1,000", ivanov_path),
 ]

@@ -1,98 +1,93 @@
 """Many rows: Nyström paths in row blocks, and summaries of streams."""
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import tikhojax as tj
 
-from .floor import Work
-from .harness import Trial, Workload, best_time, clock, relative_error
+from .harness import Trial, Workload, relative_error
+from .spectral import rbf, shifted_solves
 
 D, LENGTHSCALE, LAMS = 10, 3.0, np.geomspace(1e-6, 1e-1, 50)
 
 
 def sample(n, seed=0):
-    """Noisy values of a smooth function, and the function's own."""
+    """Noisy values of a smooth function."""
     rng = np.random.default_rng(seed)
     X = rng.standard_normal((n, D))
-    f = np.sin(X[:, 0]) + X[:, 1] * X[:, 2] / 2
-    return X, f + 0.3 * rng.standard_normal(n), f
+    return X, np.sin(X[:, 0]) + X[:, 1] * X[:, 2] / 2 + 0.3 * rng.standard_normal(n)
 
 
-def predictions(X, y, centers, lams, new):
-    features = tj.features.Nystrom(tj.kernels.RBF(LENGTHSCALE), centers)
-    return tj.ridge(X, y, lams, features=features, intercept=True).predict(new)
+def nystrom_path(large, n):
+    n, m = (10 * n, 2000) if large else (n, 1000)
+    (X, y), new = sample(n), sample(100, seed=1)[0]
 
+    def ours(X, y, centers, lams, new):
+        features = tj.features.Nystrom(tj.kernels.RBF(LENGTHSCALE), centers)
+        return tj.ridge(X, y, lams, features=features).predict(new)
 
-def work(n, m):
-    return Work(flops=n * m * m + 2 * n * m * D, bytes=8 * n * D, eigh=(m, m))
+    def plain(X, y, centers, lams, new):
+        def add(sums, block):
+            K = rbf(centers, block[0], LENGTHSCALE)
+            return (sums[0] + K @ K.T, sums[1] + K @ block[1]), None
 
-
-def nystrom_path(large):
-    n, m = (500_000, 2000) if large else (200_000, 1000)
-    (X, y, _), new = sample(n), sample(100, seed=1)[0]
+        start = jnp.zeros((m, m)), jnp.zeros(m)
+        G, b = jax.lax.scan(add, start, (X.reshape(-1, 2000, D), y.reshape(-1, 2000)))[0]
+        s, V = jnp.linalg.eigh(rbf(centers, centers, LENGTHSCALE))
+        T = V / jnp.sqrt(s)
+        return shifted_solves(T.T @ G @ T, b @ T, n * lams) @ T.T @ rbf(centers, new, LENGTHSCALE)
 
     def sklearn():
         from sklearn.kernel_approximation import Nystroem
         from sklearn.linear_model import Ridge
 
         features = Nystroem(gamma=0.5 / LENGTHSCALE**2, n_components=m).fit(X[:m])
-        return Ridge(n * LAMS[0]).fit(features.transform(X), y).predict(features.transform(new))
+        model = Ridge(n * LAMS[0], fit_intercept=False).fit(features.transform(X), y)
+        return model.predict(features.transform(new))[None]
 
-    return Trial(
-        predictions,
-        (X, y, X[:m], LAMS, new),
-        {"scikit-learn Nystroem + Ridge, one λ": sklearn},
-        error=lambda ours, theirs: relative_error(ours[0], theirs),
-        work=work(n, m),
-    )
+    libraries = {"scikit-learn Nystroem and Ridge, one λ": sklearn}
+    return Trial(ours, (X, y, X[:m], LAMS, new), [plain], libraries, lambda a, b: relative_error(a[0], b[0]))
 
 
-def million_rows(large):
-    """No peer fits in memory, so the check is that the fit finds the function under the noise."""
-    n, m = 10_000_000 if large else 1_000_000, 1000
-    (X, y, _), (new, _, f) = sample(n), sample(1000, seed=1)
+def stream(large, batches):
+    """The same batch again and again, so that making the data is not timed."""
+    n, d = (200_000, 200) if large else (20_000, 100)
+    rng = np.random.default_rng(0)
+    X, y = rng.standard_normal((n, d)) + 1000, rng.standard_normal(n)
 
-    def note(_):
-        tenth = jax.device_put((X[: n // 10], y[: n // 10], X[:m], LAMS, new))
-        program = jax.jit(predictions).lower(*tenth).compile()
-        seconds = best_time(lambda: program(*tenth), clock(lambda: program(*tenth))[0])
-        memory = program.memory_analysis().temp_size_in_bytes / 1e6
-        return f"a tenth of the rows: {seconds:.2f} s, {memory:.0f} MB of working memory"
+    def ours(X, y):
+        return tj.ridge(
+            tj.summarize_batches(((X, y) for _ in range(batches)), intercept=True), None, 0.0
+        ).coef
 
-    return Trial(
-        predictions,
-        (X, y, X[:m], LAMS, new),
-        {},
-        error=lambda ours, _: relative_error(ours[0], f),
-        tolerance=0.1,
-        work=work(n, m),
-        note=note,
-    )
+    def plain(X, y):
+        """Sums about the first row. They square the condition number, as ours do not."""
 
+        def add(_, G):
+            Z = jnp.column_stack([jnp.ones(n), jax.lax.optimization_barrier((X, G))[0] - X[0], y])
+            return G + Z.T @ Z
 
-def stream(batches):
-    """The same batch again and again, so that the fit is known and making the data is not timed."""
+        G = jax.lax.fori_loop(0, batches, add, jnp.zeros((d + 2, d + 2)))
+        return jnp.linalg.solve(G[:-1, :-1], G[:-1, -1])[1:]
 
-    def build(large):
-        n, d = (200_000, 200) if large else (20_000, 100)
-        rng = np.random.default_rng(0)
-        X, y = rng.standard_normal((n, d)) + 1000, rng.standard_normal(n)
-        exact = np.linalg.lstsq(X - X.mean(0), y - y.mean())[0]
+    def sklearn():
+        from sklearn.linear_model import Ridge
 
-        def ours():
-            summary = tj.summarize_batches(((X, y) for _ in range(batches)), intercept=True)
-            return tj.ridge(summary, None, 0.0).coef
+        return Ridge(0.0).fit(np.tile(X, (batches, 1)), np.tile(y, batches)).coef_
 
-        rate = Work(flops=batches * n * d * d, bytes=batches * X.nbytes)
-        return Trial(ours, (), {}, error=lambda ours, _: relative_error(ours, exact), work=rate, jit=False)
-
-    return build
+    return Trial(ours, (X, y), [plain], {"scikit-learn Ridge, all rows held": sklearn}, jit=False)
 
 
 WORKLOADS = [
-    Workload("Nyström path of 50 λ, 200,000 rows, 1,000 centres", nystrom_path, 2.5),
-    Workload("Nyström path of 50 λ, 1,000,000 rows, 1,000 centres", million_rows),
-    Workload("summary of 4 batches of 20,000 × 100", stream(4)),
-    Workload("summary of 40 batches of 20,000 × 100", stream(40)),
+    Workload(
+        "Nyström path of 50 λ, 1,000 centres",
+        nystrom_path,
+        cases={"20,000 rows": {"n": 20_000}, "200,000 rows": {"n": 200_000}},
+    ),
+    Workload(
+        "summary of batches of 20,000 × 100",
+        stream,
+        cases={"4 batches": {"batches": 4}, "40 batches": {"batches": 40}},
+    ),
 ]

@@ -77,6 +77,7 @@ class _Probe(NamedTuple):
     n: Float[Array, ""]
     top: Float[Array, ""]  # The largest eigenvalue.
     unit: Float[Array, ""] | float = 1.0  # What y has been divided by.
+    free: Array | int = 0  # The dimension of the unpenalized part, if the problem has been factored.
 
     def at(self, parameter: Array | None = None) -> View:
         view = self.view(self.filter if parameter is None else self.filter._with(parameter))
@@ -312,7 +313,7 @@ class Evidence(_BuiltIn):
     def _statistic(self, probe: _Probe) -> Array:
         view, n = probe.at(), probe.n
         assert view.log_volume is not None
-        spare = n - jnp.round(probe.at(jnp.full_like(n, jnp.inf)).dof)
+        spare = n - probe.free
         return (view.log_volume + spare * (1 + jnp.log(2 * jnp.pi * n / spare) + 2 * jnp.log(probe.unit))) / (
             2 * n
         )

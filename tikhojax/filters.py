@@ -11,6 +11,7 @@ An array in a filter's first field makes a path, and its axes lead:
 import abc
 import dataclasses
 import functools
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
@@ -82,6 +83,11 @@ class Filter(eqx.Module):
     def _with(self, parameter: Array) -> Self:
         """This filter with another first field."""
         return eqx.tree_at(lambda f: getattr(f, dataclasses.fields(f)[0].name), self, parameter)
+
+    def _over_path(self, function: Callable[[Self], Array]) -> Array:
+        """`function` of each entry of the path, with the path's axes leading."""
+        out = jax.vmap(lambda value: function(self._with(value)))(self._parameter.ravel())
+        return out.reshape(self._parameter.shape + out.shape[1:])
 
 
 class _BuiltIn(Filter):

@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 
 from ._base import arrays
-from ._linear.factor import over_path
 from ._model.fit import Fit
 from ._selection.select import Selection
 from ._selection.tune import Tuned
@@ -142,7 +141,7 @@ def filters(
         if any(isinstance(filter, Truncated) for filter in filters):
             raise ValueError("Truncated counts eigenvalues, so pass `spectrum=tj.decompose(X)`.")
         mu = np.linspace(0, 1, 401)
-        factors = [over_path(lambda f: f(arrays.as_real(mu, "mu")), filter) for filter in filters]
+        factors = [filter._over_path(lambda f: f(arrays.as_real(mu, "mu"))) for filter in filters]
     else:
         arrays.require(spectrum, Spectrum, "spectrum", "tj.decompose(X)")
         mu, style = np.asarray(spectrum.eigenvalues)[: int(spectrum.rank)], {"marker": ".", **style}

@@ -10,7 +10,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool
 
 from .jit import standard_promotion
 
@@ -33,19 +33,20 @@ batching.primitive_batchers[_anywhere_p] = lambda args, _: (anywhere(args[0]), N
 
 
 @custom_vmap
-def lone(data: Array, lam: Float[Array, "..."]) -> tuple[Float[Array, "..."], Bool[Array, ""]]:
-    """`(lam, True)`, or an unbatched `(1, False)` if a `vmap` maps `lam` but not `data`.
+def lone(matrix: Array, others: Any) -> tuple[Any, Bool[Array, ""]]:
+    """`(others, True)`, or unbatched ones and False if a `vmap` maps some of them but not `matrix`.
 
     This is how one λ gets a Cholesky factor while many λ share one eigendecomposition.
     """
-    return lam, jnp.ones((), bool)
+    return others, jnp.ones((), bool)
 
 
 @lone.def_vmap
-def _lone_batched(size: int, batched: list[bool], data: Array, lam: Array) -> Any:
+def _lone_batched(size: int, batched: list[Any], matrix: Array, others: Any) -> Any:
     if not batched[0]:
-        return (jnp.ones(lam.shape[1:], lam.dtype), jnp.zeros((), bool)), (False, False)
-    return lone(data, lam), (batched[1], False)  # Asked again, for any outer `vmap`.
+        ones = jax.tree.map(lambda x, mapped: jnp.ones(x.shape[mapped:], x.dtype), others, batched[1])
+        return (ones, jnp.zeros((), bool)), (jax.tree.map(lambda _: False, ones), False)
+    return lone(matrix, others), (batched[1], False)  # Asked again, for any outer `vmap`.
 
 
 def one_at_a_time(function: F) -> F:

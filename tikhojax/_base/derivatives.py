@@ -15,10 +15,11 @@ from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
-from jaxtyping import Array
+from jaxtyping import Array, Bool
 
 from .arrays import pad_axes
 from .jit import standard_promotion
@@ -108,6 +109,19 @@ _implicit_p.def_abstract_eval(_solution)
 mlir.register_lowering(_implicit_p, lambda _, *args, **params: _solution(*args, **params), cacheable=False)
 ad.primitive_jvps[_implicit_p] = _implicit_jvp
 batching.primitive_batchers[_implicit_p] = _implicit_batched
+
+
+def at_rest(tree: Any) -> Bool[Array, ""]:
+    """Whether nothing in `tree` is being differentiated. The compiler sees a constant."""
+    return _at_rest_p.bind(*jax.tree.leaves(tree))
+
+
+_at_rest_p = Primitive("at_rest")
+_at_rest_p.def_impl(lambda *_: jnp.array(True))
+_at_rest_p.def_abstract_eval(lambda *_: jax.typeof(np.True_))
+mlir.register_lowering(_at_rest_p, lambda *_: [mlir.ir_constant(np.True_)], cacheable=False)
+ad.primitive_jvps[_at_rest_p] = lambda *_: (jnp.array(False), ad.Zero(jax.typeof(np.True_).to_tangent_aval()))
+batching.primitive_batchers[_at_rest_p] = lambda args, _: (at_rest(args), None)
 
 
 def known(function: Callable[[Any], T], args: Any, value: T) -> T:

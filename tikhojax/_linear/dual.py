@@ -6,6 +6,7 @@ Here q is the weights, and ω is zero but carries the derivative in a penalty of
 zero keeps its residual in u, so that λ = 0 is no special case: there λ is 1 and q is the weight over λ.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -15,7 +16,7 @@ from jaxtyping import Array, Float, Inexact, Int
 
 from .._base.arrays import eps
 from .._base.batching import in_batches
-from .._base.derivatives import directional, frozen, known
+from .._base.derivatives import directional, frozen, known, linear_solve
 from .._base.status import poison
 from .._model.data import Data
 from .._model.design import Design
@@ -26,7 +27,7 @@ from .._numerics.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe
 from ..filters import Filter, Tikhonov
 from . import diagnostics
 from .diagnostics import Modes, View, off_zero
-from .factor import NULL, Direct, Factor, Spectral
+from .factor import NULL, Cholesky, Direct, Factor, Spectral
 from .system import System
 
 
@@ -35,6 +36,7 @@ class Sums(NamedTuple):
 
     M: Inexact[Array, "n n"]
     cancelled: Float[Array, ""]
+    Y: Inexact[Array, "t n"]
 
 
 class Dual(System):
@@ -106,7 +108,7 @@ class Dual(System):
         inside = matmul(adjoint(Q), MQ)
         half = MQ - matmul(Q, inside) / 2
         M = root[:, None] * K * root - linalg.outer_sum(half, Q) - linalg.outer_sum(Q, half)
-        return Sums(M, jnp.sum(jnp.abs(inside)))
+        return Sums(M, jnp.sum(jnp.abs(inside)), Y)
 
     def shifted(self, M: Array, by: Array, lam: Array | float = 0.0) -> Inexact[Array, "n n"]:
         """M + λI, with the absent modes moved from 0 to `by`."""
@@ -152,12 +154,12 @@ class Dual(System):
 
     # Block elimination, for the right-hand side (a, c): reduce it, solve with M + λ, and substitute back.
 
-    def _reduced(self, a: Array, c: Array | None = None) -> Array:
+    def reduced(self, a: Array, c: Array | None = None) -> Array:
         return self.project(self.root * (a if c is None else a - times(self.KN, c)))
 
     def coordinates(self, factor: Direct, Y: Inexact[Array, "*b n"]) -> Inexact[Array, "*b n"]:
         """Of the part of y that the block does not fit."""
-        return factor.analyse(self._reduced(Y))
+        return factor.analyse(self.reduced(Y))
 
     def _substituted(
         self, z: Array, lam: Array | float, a: Array, c: Array | None = None
@@ -179,7 +181,7 @@ class Dual(System):
         if adjoint:
             a = a * safe_divide(1, self.weights)
             a, c = (a - self.kernel_times(idle), c - adjoint_times(self.N, idle)) if self.padded else (a, c)
-        alpha, beta = self._substituted(factor.solve(lam, self._reduced(a, c)), lam, a, c)
+        alpha, beta = self._substituted(factor.solve(lam, self.reduced(a, c)), lam, a, c)
         return jnp.concatenate([alpha + idle, beta], -1) if adjoint else self._unknowns(alpha, beta, a)
 
     def _eliminate(self, factor: Factor, lam: Array, v: Array) -> Array:
@@ -188,7 +190,7 @@ class Dual(System):
 
     def _onto_null(self, factor: Spectral, v: Array) -> Array:
         """The coefficient of 1/λ in (B + λC)⁻¹v."""
-        alpha = self.root * factor.onto_null(self._reduced(*self.split(v)))
+        alpha = self.root * factor.onto_null(self.reduced(*self.split(v)))
         return self._packed(safe_divide(alpha, self.weights), -adjoint_times(self.KN, alpha))
 
     def minimum_norm_tangent(
@@ -204,7 +206,7 @@ class Dual(System):
 
     def _ridge(self, factor: Factor, Y: Array, level: Array, lam: Array) -> tuple[Solution, Array]:
         still, fixed, at = frozen((self, Y, lam))
-        z, status = factor.attempt(at, still._reduced(fixed))
+        z, status = factor.attempt(at, still.reduced(fixed))
         x = still._unknowns(*still._substituted(z, at, fixed), fixed)
         u, beta = self.split(self.differentiable(factor, Y, lam, x))
         alpha = self.scalings(lam)[0] * u
@@ -238,7 +240,7 @@ class Dual(System):
             return _by_solves(args)
         still, _, lam, k, own = frozen(args)
         (a, c), gains = still.split(k), factor.resolvent(lam[:, None])
-        c, squares = c * jnp.any(still.N != 0, 0), abs2(factor.analyse(still._reduced(a, c)))
+        c, squares = c * jnp.any(still.N != 0, 0), abs2(factor.analyse(still.reduced(a, c)))
         block = inner(c, adjoint_times(still.N, still.weights * (2 * a - times(still.KN, c))))
         explained = times(squares, gains * (1 + lam[:, None] * gains))
         error = _beyond_rounding(own - block - explained, jnp.abs(own) + jnp.abs(block) + explained)
@@ -254,7 +256,7 @@ class Dual(System):
 
     def modes(self, factor: Spectral, Y: Array) -> Modes:
         U, null = factor.basis, factor.kind == NULL
-        c = adjoint_times(U, self._reduced(self.centre(Y)[0]))
+        c = adjoint_times(U, self.reduced(self.centre(Y)[0]))
         slack = times(abs2(U), null.astype(factor.mu.dtype))
         slack = jnp.where(slack > jnp.minimum(factor.angle**2, 10 * eps(slack)), slack, 0)
         rest, free = times(U, null * c), self.free_count()
@@ -267,11 +269,19 @@ class Dual(System):
         def by_inverse(lam: Array) -> View:
             (n, k), (q, lams) = self.N.shape, self.scalings(lam)
             B = jnp.block([[linalg.add_diagonal(K * q, lams), self.N], [adjoint(self.N) * q, -self.omega]])
-            T = Dual.inverse(frozen(self), factor, frozen(lam)[None], jnp.eye(n + k, dtype=B.dtype)).T
-            T = linalg.inverse(B, poison(T, jnp.asarray(self.beyond_matrix(factor, frozen(lam)))))
-            (u, beta), diagonal = self.split(times(T[:, :n], Y)), jnp.diagonal(T)[:n].real
-            trace = jnp.sum(self.live * diagonal)
-            volume = (self.count - self.free_count()) * jnp.log(inner(q * u, Y)) + linalg.log_det(B, T)
+            inverse = functools.partial(Dual.inverse, frozen(self), factor, frozen(lam)[None])
+            beyond = jnp.asarray(self.beyond_matrix(factor, frozen(lam)))
+            solve = lambda v, adjoint=False: poison(inverse(v, adjoint=adjoint), beyond)  # noqa: E731
+            # The inverse itself is computed only if its diagonal is read, or a derivative of its volume.
+            T = linalg.inverse(B, known_inverse := solve(jnp.eye(n + k, dtype=B.dtype)).T)
+            x = linear_solve(
+                lambda x: times(B, x), Dual._packed(self, Y), solve, functools.partial(solve, adjoint=True)
+            )
+            (u, beta), diagonal = self.split(x), jnp.diagonal(T)[:n].real
+            trace, spare = jnp.sum(self.live * diagonal), self.count - self.free_count()
+            volume = spare * jnp.log(inner(q * u, Y)) + linalg.log_det(B, known_inverse)
+            if isinstance(factor, Cholesky):  # It holds the absent modes too, at its scale.
+                volume += factor.log_det - (n - spare) * jnp.log(factor.scale + frozen(lam))
             read = lams * u, u * self.count / trace, self.count - lam * trace, 1 - lams * diagonal, q * u
             view = View(
                 *read, squared_norm, solution=self.solution(q * u, beta, level), left_out=u / diagonal

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
@@ -24,6 +23,7 @@ ACTIVE = 0  # Seen by the data, and penalized.
 NULL = 1  # Penalized, but not seen by the data: μ = 0.
 FREE = 2  # Seen by the data and not penalized: μ = ∞, in effect.
 ABSENT = 3  # No part of the problem: a row of weight zero, or a direction that was projected out.
+UNEXPLORED = 4  # Beyond the subspace in which one path of some targets was solved.
 
 NOISE = 4  # A computed eigenvalue is uncertain by this many times eps·μmax.
 # A Cholesky factor of up to this side is inverted. Solves are then products, which batch well, and which
@@ -186,6 +186,10 @@ class Cholesky(Direct):
         m = len(self.basis)
         return self.basis if m <= INVERTED else self.synthesize(jnp.eye(m, dtype=self.basis.dtype)).T
 
+    @property
+    def log_det(self) -> Float[Array, ""]:
+        return (2 if len(self.basis) > INVERTED else -2) * jnp.sum(jnp.log(linalg.diagonal(self.basis).real))
+
     def analyse(self, v: Array) -> Array:
         return _triangular(self.basis, v, adjoint=False)
 
@@ -336,7 +340,7 @@ class Spectral(Direct):
 
     def by_kind(self, gains: Float[Array, "*b m"]) -> Float[Array, "*b m"]:
         """A filter's gains, with free modes passed whole and absent ones dropped."""
-        drop = (self.kind == ABSENT) | ((self.kind == NULL) & jnp.isinf(gains))
+        drop = (self.kind >= ABSENT) | ((self.kind == NULL) & jnp.isinf(gains))
         return jnp.where(self.kind == FREE, 1, jnp.where(drop, 0, gains))
 
     def resolvent(self, lam: Array) -> Array:
@@ -375,7 +379,7 @@ class Spectral(Direct):
             steepest = jnp.max(jnp.abs(slopes), initial=0, where=active[1:] & (self.floor > 0))
             return jnp.maximum(jnp.max(jnp.abs(gains), initial=0, where=active), steepest)
 
-        return over_path(one, filter)
+        return filter._over_path(one)
 
     def _unresolved(self, filter: Filter, null_matters: bool) -> Array:
         unresolved = (self.amplification(filter) * self.floor > 1) | jnp.isinf(self.floor)
@@ -435,9 +439,7 @@ class Joined(Spectral):
     def joined(self) -> "Joined":
         return self
 
-
-def over_path(function: Callable[[Filter], Array], filter: Filter) -> Array:
-    """`function` of each entry of a filter's path, with the path's axes leading."""
-    parameter = filter._parameter
-    out = jax.vmap(lambda value: function(filter._with(value)))(parameter.ravel())
-    return out.reshape(parameter.shape + out.shape[1:])
+    @property
+    def by_triangle(self) -> Cholesky:
+        """This factor, where it is known to be `triangular`."""
+        return Cholesky(self.trusted, self.basis, self.mu[0], self.angle, moments=self.moments)

@@ -1,11 +1,14 @@
 """The one place where a route is chosen, and where a job that has none is refused."""
 
+import functools
+import math
 from collections.abc import Callable
 from typing import Any, Literal, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jaxtyping import Array
 
 from .._base import limit
 from .._base.batching import anywhere, lone
@@ -24,10 +27,10 @@ from ..filters import Filter, Tikhonov
 from ..penalties import Difference
 from . import routes, streamed, svd
 from .dual import Dual
-from .factor import Factor
+from .factor import INVERTED, Factor
 from .iterative import MatrixFree, krylov_route
 from .primal import Primal
-from .routes import Route
+from .routes import Route, Shortcut
 from .system import System
 from .tiled import tiled_route
 from .wide import Differenced, Spline, Wide
@@ -46,6 +49,8 @@ _FEW = 2048  # Up to this many rows, features that approximate a kernel are simp
 # How many copies of its square matrix a system's stable route works in, as XLA's memory analysis has it.
 _COPIES = {Dual: 5, Spline: 12, Wide: 11, Differenced: 11, Primal: 11, streamed.StreamedPrimal: 14}
 _FOR_STANDARD_FORM = 8  # More, with a penalty.
+# From a side of this, plus that for each target, a few Cholesky factors beat an eigendecomposition on a CPU.
+_SHIFTS_FROM, _SHIFTS_EACH = 600, 700
 
 _LINEAR_ROUTE = (
     "Use method='cg' in `ridge`, or pass X as a lineax operator or a sparse matrix: those need only products."
@@ -67,6 +72,7 @@ class Plan(NamedTuple):
     iterative: Callable[[Any, Stop], Factor] | None = None  # In place of all three.
     checked: bool = True  # Whether the fast routes must be trusted to be used.
     gigabytes: float = 0.0  # The dense limit.
+    shortcuts: tuple[Shortcut, ...] = ()  # To be tried before `path`.
 
     @property
     def spectral(self) -> bool:
@@ -146,7 +152,16 @@ def make_plan(data: Data, model: Model, method: Method, need: Need, gigabytes: f
         plan = plan._replace(single=None)
     if free:
         plan = plan._replace(path=plan.fallback)
+    if method == "auto" and need == "ridge" and penalty is None:
+        plan = plan._replace(shortcuts=_shortcuts(system, side, math.prod(data.targets)))
     return plan._replace(fallback=None) if rung == "fast" else plan
+
+
+def _shortcuts(system: type[System], side: int, targets: int) -> tuple[Shortcut, ...]:
+    shifts = jax.default_backend() == "cpu" and side >= _SHIFTS_FROM + _SHIFTS_EACH * targets
+    if system is Primal:
+        return (routes.primal_shifts,) * shifts + (routes.primal_graded,) * (side > INVERTED)
+    return (routes.dual_shifts,) * (shifts and system in (Dual, Wide))
 
 
 def need_of(filter: Filter, model: Model, method: Method, name: str) -> Need:
@@ -184,29 +199,39 @@ def _by_products(data: Data, model: Model, method: Method, need: Need) -> Plan:
     return Plan(OperatorDesign, MatrixFree, iterative=krylov_route)
 
 
-def factorize(plan: Plan, system: System, sums: Any, filter: Filter, rows: bool) -> Factor:
+def factorize(plan: Plan, system: System, sums: Any, filter: Filter, rows: bool, at_rest: Array) -> Factor:
     """Factor a frozen system by the plan's fast route, and by its fallback if that is not trusted.
 
     A plain call has no fallback in its first plan. It reads `RETRY` in the status, and is made again.
+    `at_rest` says that no derivative will be asked of the factor.
     """
-    single = plan.single if plan.each or (filter._parameter.size == 1 and not rows) else None
+    path, one = filter._parameter, filter._parameter.size == 1
+    single = plan.single if plan.each or (one and not rows) else None
     if isinstance(filter, Tikhonov):  # The least λ is the hardest.
         filter = filter._with(least_valid(filter.lam))
     else:
         single = None
+    shortcuts = plan.shortcuts if isinstance(filter, Tikhonov) and path.size > 1 and not rows else ()
 
     def by(route: Any, filter: Filter = filter) -> Any:
-        factor = route(system, sums, filter, rows)
-        if plan.fallback is None:
-            return factor
-        return system.conformed(factor if single is None else factor.joined())
+        return conformed(route(system, sums, filter, rows))
+
+    def conformed(factor: Any) -> Any:
+        return factor if plan.fallback is None else system.conformed(factor.joined() if single else factor)
+
+    def by_first(shortcuts: tuple[Shortcut, ...]) -> Any:
+        if not shortcuts:
+            return by(single or plan.path)
+        found, factor = shortcuts[0](system, sums, path, at_rest)
+        others = functools.partial(by_first, shortcuts[1:])
+        return lax.cond(anywhere(~found), others, lambda: conformed(factor()))
 
     if single is not None and plan.fallback is not None:
         # A `vmap` over λ alone shares one eigendecomposition. The compiler drops the other branch.
         lam, alone = lone(jax.tree.leaves(sums)[0].ravel()[0], filter._parameter)
         factor = lax.cond(alone, lambda: by(single, filter._with(lam)), lambda: by(plan.path))
     else:
-        factor = by(single or plan.path)
+        factor = by_first(shortcuts)
     trusted = factor.replace(trusted=jnp.array(True))
     if plan.fallback is None or (single is None and plan.fallback is plan.path):
         return factor if plan.checked else trusted

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Inexact, Int
 
 from .._base import arrays, limit
 from .._base.batching import anywhere
-from .._base.derivatives import frozen
+from .._base.derivatives import at_rest, frozen
 from .._base.public import rung
 from .._base.record import Record
 from .._base.status import RETRY, Status, first, flag, worst
@@ -38,6 +38,7 @@ class Problem(Record):
     stop: Stop = Stop()
     factor: Any = None  # A `Factor`, of the kind that the plan makes: a Spectrum's, or from `factored`.
     system: Any = None  # A `System`, of the kind that the plan names.
+    sums: Any = None  # What `factored` has started from, if the plan has shortcuts.
 
     @staticmethod
     def of(data: Data, model: Model, method: Method, need: Need, gigabytes: float = 0.0) -> "Problem":
@@ -83,7 +84,7 @@ class Problem(Record):
         """The same model on other, cleaned, data."""
         plan, model = self.plan, self.model
         system = None if plan.system is None else plan.system.of(plan.design.of(data, model), data, model)
-        return self.replace(data=data, factor=None, system=system)
+        return self.replace(data=data, factor=None, sums=None, system=system)
 
     def fitting(self, Y: Inexact[Array, "*t n"]) -> Self:
         """This problem for other targets, which are measured from the prior mean."""
@@ -101,7 +102,7 @@ class Problem(Record):
         """This problem with a factor that keeps the accuracy promise along `filter`'s whole path.
 
         With `rows`, the factor serves `System.modes`, and any targets. Without, it serves these targets
-        alone. `sums` is what `System.sums` would give, for a caller who has a cheaper way to it.
+        along this path. `sums` is what `System.sums` would give, for a caller who has a cheaper way to it.
         """
         if self.factor is not None and not (rows and self.factor_is_for_these_targets):
             return self
@@ -109,7 +110,9 @@ class Problem(Record):
         if self.plan.iterative is not None:
             return self._with(self.plan.iterative(system, frozen(self.stop)))
         sums = system.sums(frozen(self.data.response)) if sums is None else sums
-        return self._with(factorize(self.plan, system, sums, frozen(filter), rows))
+        still = at_rest((self.system, self.data.response, filter))
+        factor = factorize(self.plan, system, sums, frozen(filter), rows, still)
+        return self._with(factor).replace(sums=sums if self.plan.shortcuts else None)
 
     @property
     def factor_is_for_these_targets(self) -> bool:

@@ -8,22 +8,27 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from .._base.arrays import eps
-from .._numerics import blocks, linalg
+from .._base.batching import anywhere, lone
+from .._numerics import blocks, linalg, rational
 from .._numerics.linalg import abs2, adjoint, inner, matmul, safe_divide, times
-from ..filters import Filter, Tikhonov
+from ..filters import Filter, Tikhonov, _tikhonov
 from . import dual
 from .dual import Dual
-from .factor import NOISE, Cholesky, Left, Spectral, finite, over_path
+from .factor import ACTIVE, NOISE, UNEXPLORED, Cholesky, Left, Spectral, finite
 from .primal import Primal, Sums
 from .svd import Whitening, whitening
 from .wide import Wide
 
 Route = Callable[[Any, Any, Any, bool], Any]
+# A quicker way to a path of ridge for the targets at hand, with no derivative, that suits some data only:
+# (system, its sums, every λ, whether to try) ↦ whether it has succeeded, and then its factor.
+Shortcut = Callable[[Any, Any, Array, Array], tuple[Bool[Array, ""], Callable[[], Spectral]]]
 
 _BENIGN = 100  # Below this condition number, Cholesky is about as accurate as any solver.
 
@@ -31,6 +36,11 @@ _BENIGN = 100  # Below this condition number, Cholesky is about as accurate as a
 def gram_limit(like: Array) -> float:
     """The largest condition number at which a Gram matrix still gives half the digits."""
     return eps(like) ** -0.5
+
+
+def _kernel_limit(system: Dual, like: Array) -> float:
+    """K is the data, so no route is more accurate. Only near rounding must the spectrum judge λ."""
+    return 1 / (8 * NOISE * eps(like) * system.excess)
 
 
 def _cholesky(M: Array, scale: Array, size: Array, cancelled: Array | float = 0.0) -> tuple[Cholesky, Array]:
@@ -105,7 +115,7 @@ def diagonalized(sums: Sums, whiten: Whitening | None, *, cut: bool) -> Spectral
 def least_misfit(factor: Spectral, filter: Filter, total: Float[Array, " t"]) -> Float[Array, "*path t"]:
     """The mean squared residual along a filter's path, as a difference from the targets' mean square."""
     assert factor.moments is not None
-    gains = over_path(factor.gains, filter)
+    gains = filter._over_path(factor.gains)
     return total - times(abs2(factor.moments), gains * (2 - factor.mu * gains))
 
 
@@ -150,8 +160,7 @@ def _dual_cholesky(system: Dual, sums: dual.Sums, filter: Tikhonov, limit: float
 
 
 def kernel_cholesky(system: Dual, sums: dual.Sums, filter: Tikhonov, rows: bool) -> Cholesky:
-    """K is the data, so no route is more accurate. Only near rounding must the spectrum judge λ."""
-    return _dual_cholesky(system, sums, filter, 1 / (8 * NOISE * eps(sums.M) * system.excess))
+    return _dual_cholesky(system, sums, filter, _kernel_limit(system, sums.M))
 
 
 def wide_cholesky(system: Wide, sums: dual.Sums, filter: Tikhonov, rows: bool) -> Cholesky:
@@ -172,3 +181,102 @@ def dual_eigh(system: Dual, sums: dual.Sums, filter: Filter, rows: bool, cut: bo
 def wide_eigh(system: Wide, sums: dual.Sums, filter: Filter, rows: bool) -> Spectral:
     factor = dual_eigh(system, sums, filter, rows, cut=False)
     return factor.replace(trusted=~(_condition(factor, filter) > gram_limit(sums.M)))
+
+
+# Shortcuts.
+
+
+def _by_shifts(
+    apply: Callable[[Array], Array],
+    shifted: Callable[[Array], Array],
+    cancelled: Array,
+    B: Array,
+    lam: Array,
+    limit: Array | float,
+    wanted: Array,
+) -> tuple[Array, Callable[[], Spectral]]:
+    """The spectrum on a subspace that holds every solution, if the condition number is under the `limit`."""
+    m = B.shape[1]
+    top = linalg.top_eigenvalue(apply, linalg.probes(m, B.dtype)) + cancelled
+    # A `vmap` over λ or over y shares one eigendecomposition.
+    (lam, B), alone = lone(top, (lam, B))
+    lam = jnp.where(lam >= 0, lam, linalg.least_valid(lam)).ravel()
+    ritz = rational.ritz_pairs(
+        lambda v: apply(v) / top,
+        lambda shift: shifted(shift * top) / top,
+        B,
+        jnp.minimum(lam / top, 1 / eps(lam)),
+        jnp.asarray(2 / limit, lam.dtype),
+        alone & wanted,
+    )
+
+    def factor() -> Spectral:
+        spare, found = m - len(ritz.values), jnp.arange(m) < ritz.count
+        mu, basis = jnp.pad(top * ritz.values, (0, spare)), jnp.pad(ritz.vectors.T, ((0, 0), (0, spare)))
+        kind = jnp.where(found, ACTIVE, UNEXPLORED).astype(jnp.int8)
+        return Spectral(jnp.array(True), basis, found * mu, kind, NOISE * eps(mu) * top, jnp.zeros_like(top))
+
+    return alone & ritz.solved, factor
+
+
+def primal_shifts(system: Primal, sums: Sums, lam: Array, wanted: Array) -> tuple[Array, Callable]:
+    G, cancelled = sums.G, eps(lam) * inner(sums.mean, sums.mean)
+    matrix = functools.partial(times, G), functools.partial(linalg.add_diagonal, G), cancelled
+    solved, spectrum = _by_shifts(*matrix, sums.moments, lam, gram_limit(G) / sums.excess, wanted)
+    return solved, lambda: (factor := spectrum()).replace(moments=factor.analyse(sums.moments))
+
+
+def dual_shifts(system: Dual, sums: dual.Sums, lam: Array, wanted: Array) -> tuple[Array, Callable]:
+    M, scale = sums.M, jnp.max(linalg.diagonal(sums.M).real) + sums.cancelled
+    return _by_shifts(
+        lambda v: times(M, v) + scale * (v - system.live * system.project(v)),
+        functools.partial(system.shifted, M, scale),
+        sums.cancelled,
+        system.reduced(system.centre(sums.Y)[0]),
+        lam,
+        _kernel_limit(system, M) if system.null_matters else gram_limit(M),
+        wanted,
+    )
+
+
+def _graded_limit(like: Array) -> float:
+    return 1 / (32 * eps(like))
+
+
+def primal_graded(system: Primal, sums: Sums, lam: Array, wanted: Array) -> tuple[Array, Callable]:
+    """For a Gram matrix whose condition number κ comes of its diagonal, which Cholesky does not mind.
+
+    The eigenvectors are those of (G + σ)⁻¹, with σ halfway down the spectrum. Both ends then lose a factor
+    √κ of their accuracy, as in an SVD. The moments are read off a solution, so that they err in step.
+    """
+    G, diagonal, cancelled = sums.G, linalg.diagonal(sums.G).real, eps(lam) * inner(sums.mean, sums.mean)
+    lam, alone = lone(diagonal[0], linalg.least_valid(lam))
+    high, low = jnp.max(diagonal), jnp.min(diagonal) + lam
+
+    def attempt() -> Spectral:
+        least = primal_cholesky(system, sums, _tikhonov(lam), False)
+        shift = jnp.sqrt(high) * jnp.sqrt(low)
+        W = Cholesky.of(linalg.add_diagonal(G / shift, 1.0), high).W
+        inverse, basis = linalg.eigh(-matmul(W, adjoint(W)))
+        mu = -shift / inverse - shift
+        moments = (mu + lam) * linalg.adjoint_times(basis, least.synthesize(least.moments))
+        top, kind = mu[0] + cancelled, jnp.full(len(G), ACTIVE, jnp.int8)
+        trusted = least.trusted & (top < _graded_limit(G) * (mu[-1] + lam))
+        return Spectral(trusted, basis, mu, kind, NOISE * eps(G) * top, jnp.zeros_like(top), moments=moments)
+
+    wanted &= alone & ~anywhere(~((high > gram_limit(G) / 16 * low) & (high < _graded_limit(G) * low)))
+    factor = lax.cond(wanted, attempt, lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(attempt)))
+    return alone & factor.trusted, lambda: factor
+
+
+def worth_grading(sums: Sums, lam: Float[Array, ""]) -> Bool[Array, ""]:
+    """Whether the Gram matrix's own eigenvectors may fail where `primal_graded` would not, given those."""
+    G, low = sums.G, gram_limit(sums.G) / 4
+    top = linalg.top_eigenvalue(functools.partial(times, G), linalg.probes(len(G), G.dtype))
+    top += eps(lam) * inner(sums.mean, sums.mean)
+
+    def by_estimate() -> Array:
+        condition = _cholesky(linalg.add_diagonal(G, lam), top, jnp.sqrt(top + lam))[1]
+        return ~anywhere(~((condition > low) & (condition < _graded_limit(G))))
+
+    return lax.cond(anywhere(top > low * lam), by_estimate, lambda: jnp.array(False))

@@ -22,7 +22,7 @@ from .._numerics.roots import accurate_root
 from ..filters import Filter, Tikhonov
 from . import routes, svd
 from .diagnostics import View
-from .factor import ACTIVE, FREE, NOISE, Direct, Spectral, StreamedPass, over_path
+from .factor import ACTIVE, FREE, NOISE, Direct, Spectral, StreamedPass
 from .primal import Primal, Sums
 
 _ROUNDING = 2  # A sum over the rows is typically off by this many times eps, for terms of size 1.
@@ -179,7 +179,7 @@ def _errors(
     assert factor.moments is not None
     unit, amplification = eps(sizes), jnp.max(factor.amplification(filter), initial=0)
     directions = times(T, factor.basis.T)
-    exposure, gains = times(abs2(directions), sizes), over_path(factor.gains, filter)
+    exposure, gains = times(abs2(directions), sizes), filter._over_path(factor.gains)
     slopes = jnp.abs(gains) if isinstance(filter, Tikhonov) else amplification
     ordinary = factor.floor / NOISE * amplification
     rate = ordinary + _ROUNDING * unit * jnp.sum(slopes * exposure)

@@ -92,8 +92,8 @@ class Wide(Dual):
         return worst(super().status(), flag(crowded, Status.TOO_MANY_FREE))
 
     def sums(self, Y: Array) -> Sums:
-        (M, cancelled), mean = super().sums(Y), self.design.centre
-        return Sums(M, cancelled + eps(cancelled) * inner(mean, self.prior * mean))
+        sums, mean = super().sums(Y), self.design.centre
+        return sums._replace(cancelled=sums.cancelled + eps(sums.M) * inner(mean, self.prior * mean))
 
     def conformed(self, factor: Any) -> Any:
         return factor.replace(right=factor.right or Right(jnp.zeros_like(self.design.A), jnp.array(False)))

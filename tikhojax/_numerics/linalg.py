@@ -4,6 +4,7 @@ Vectors lie along the last axis, so that a grid times targets of them is one mat
 factorizations have no derivatives: give them frozen input.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -15,12 +16,14 @@ from jaxtyping import Array, Float, Inexact
 from .._base.batching import one_at_a_time
 from .._base.derivatives import implicit
 
+_PANELS = 8
+
 
 def matmul(a: Array, b: Array) -> Array:
     """`a @ b`. By default a float32 product runs as TF32 on a GPU and as bfloat16 on a TPU.
 
     The precision is an argument because the `default_matmul_precision` context does not reach
-    derivative rules. Every product in the package goes through here.
+    derivative rules. Every product in the package goes through here or through `times`.
     """
     return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
@@ -31,8 +34,8 @@ def adjoint(M: Inexact[Array, "*b m n"]) -> Inexact[Array, "*b n m"]:
 
 
 def times(M: Inexact[Array, "m n"], v: Inexact[Array, "*b n"]) -> Inexact[Array, "*b m"]:
-    """Mv for each vector v."""
-    return matmul(v, M.T)
+    """Mv for each vector v. Given `M.T` and one vector, XLA would transpose M in memory."""
+    return jnp.tensordot(v, M, (-1, -1), precision=lax.Precision.HIGHEST)
 
 
 def adjoint_times(M: Inexact[Array, "m n"], v: Inexact[Array, "*b m"]) -> Inexact[Array, "*b n"]:
@@ -205,6 +208,27 @@ def solve_lower(
 
     dtype = jnp.result_type(L, v)
     return solve(L.astype(dtype), v.astype(dtype))
+
+
+def cholesky_solver(M: Inexact[Array, "m m"]) -> Callable[[Array], Array]:
+    """v ↦ M⁻¹v, for many calls on a few vectors each. NaN if M is not positive definite.
+
+    LAPACK's triangular solve runs at a quarter of the speed of a product then, so it gets only the diagonal
+    blocks of the factor.
+    """
+    U, edges = adjoint(cholesky(M)), np.linspace(0, len(M), _PANELS + 1).astype(int)
+    panels = lax.optimization_barrier([(U[a:z, a:z], U[a:z, z:]) for a, z in itertools.pairwise(edges)])
+
+    def solve(v: Array) -> Array:
+        parts = []
+        for block, panel in panels:
+            parts.append(solve_lower(adjoint(block), v[..., : len(block)], adjoint=False))
+            v = v[..., len(block) :] - adjoint_times(panel, parts[-1])
+        for (block, panel), part in zip(panels[::-1], parts[::-1], strict=True):
+            v = jnp.concatenate([solve_lower(adjoint(block), part - times(panel, v), adjoint=True), v], -1)
+        return v
+
+    return solve
 
 
 @one_at_a_time

@@ -5,13 +5,15 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
 
 from .._base.arrays import eps
-from .._base.batching import in_chunks
+from .._base.batching import anywhere, in_chunks
 from .._base.derivatives import attach, frozen
 from .._base.status import Status, flag, worst
 from .._linear.diagnostics import View
+from .._linear.factor import Cholesky, Joined
 from .._linear.problem import Problem
 from .._numerics.linalg import inner, safe_divide
 from ..criteria import GCV, _Probe
@@ -36,10 +38,12 @@ def _response(scorer: Scorer) -> tuple[Array, ...]:
 
 
 def _probe(scorer: Scorer, view: Callable[[Filter], View], parameter: Array, top: Array) -> _Probe:
-    data = scorer.problem.data
-    return _Probe(
-        view, scorer.filter._with(parameter), data.weights, data.count.astype(data.dtype), top, scorer.unit
+    problem, data = scorer.problem, scorer.problem.data
+    n, free = (
+        data.count.astype(data.dtype),
+        problem.system.free_count(problem.factor) if problem.factor else 0,
     )
+    return _Probe(view, scorer.filter._with(parameter), data.weights, n, top, scorer.unit, free)
 
 
 def _over_views(
@@ -80,6 +84,29 @@ def by_modes(
     viewer = lambda *args: still.problem.system.modes(*args).view  # noqa: E731
     value = _over_views(still, viewer, read, targets, parameter, scorer.pairs(len(scorer.problem.data)))
     return differentiable(value, scorer, parameter, read, targets)
+
+
+def at_one(scorer: Scorer, parameter: Array, read: Read = _statistic, targets: Targets = _response) -> Scored:
+    """For one λ of a kernel: by its Cholesky factor, unless that was not trusted."""
+    factor = scorer.problem.factor
+
+    def by(factor: Any) -> Scorer:
+        return scorer.replace(problem=scorer.problem.replace(factor=factor))
+
+    def by_triangle(factor: Cholesky) -> Scored:
+        views, pairs = scorer.problem.system.views, _singly(scorer, parameter)
+        found = _over_views(by(factor), views, read, targets, parameter, pairs)
+        return found, factor.status(scorer.filter._with(parameter))
+
+    if not isinstance(factor, Joined):
+        return (
+            by_triangle(factor)
+            if isinstance(factor, Cholesky)
+            else by_modes(scorer, parameter, read, targets)
+        )
+    # Recomputed in reverse mode, or the branch would store its arrays even when it is not taken.
+    otherwise = jax.checkpoint(lambda: by_modes(by(factor.by_modes), parameter, read, targets))
+    return lax.cond(anywhere(factor.triangular), lambda: by_triangle(factor.by_triangle), otherwise)
 
 
 def by_cholesky(

@@ -11,12 +11,13 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._base.arrays import eps
 from .._base.batching import anywhere
-from .._base.derivatives import frozen, known
+from .._base.derivatives import at_rest, frozen, known
 from .._base.jit import parts
 from .._base.status import Status, flag
 from .._linear.diagnostics import Modes
 from .._linear.factor import ACTIVE, FREE, NOISE, NULL
 from .._linear.problem import Problem
+from .._linear.routes import dual_shifts, primal_graded, primal_shifts, worth_grading
 from .._linear.system import System
 from .._model.data import Data
 from .._numerics import linalg
@@ -37,6 +38,11 @@ class Folds(NamedTuple):
     smallest: int
 
 
+def _sizes(criterion: KFold, n: int) -> tuple[int, int]:
+    """Bounds on the rows of a fold."""
+    return (n // criterion.k, -(-n // criterion.k)) if criterion.ids is None else criterion._sizes or (0, n)
+
+
 def assign(criterion: KFold, live: Bool[Array, " n"]) -> Folds:
     """Deal the rows into folds. The rows of weight zero change no other row's fold."""
     n, k = len(live), criterion.k
@@ -48,12 +54,11 @@ def assign(criterion: KFold, live: Bool[Array, " n"]) -> Folds:
         rank, count = jnp.argsort(jnp.lexsort((luck, ~live))), jnp.sum(live)
         sizes, own = ((total + k - 1 - jnp.arange(k)) // k for total in (n, count))
         ids = jnp.searchsorted(jnp.cumsum(jnp.concatenate([own, sizes - own])), rank, side="right") % k
-        smallest, largest = n // k, -(-n // k)
     else:
         if criterion.ids.shape != (n,):
             raise ValueError(f"KFold's `ids` must have shape ({n},), got {criterion.ids.shape}.")
-        ids, (smallest, largest) = jnp.clip(criterion.ids, 0, k - 1), criterion._sizes or (0, n)
-    sizes = jnp.bincount(ids, length=k)
+        ids = jnp.clip(criterion.ids, 0, k - 1)
+    sizes, (smallest, largest) = jnp.bincount(ids, length=k), _sizes(criterion, n)
     index = (jnp.cumsum(sizes) - sizes)[:, None] + jnp.arange(largest)
     return Folds(
         ids, jnp.argsort(ids)[jnp.minimum(index, n - 1)], jnp.arange(largest) < sizes[:, None], smallest
@@ -134,8 +139,14 @@ def by_refits(
 ) -> Scored:
     """A fit for each fold. With `downdate`, its Gram matrix is that of all rows less the fold's."""
     problem, folds, anchor = scorer.problem, _folds(scorer), scorer.anchor()
-    data, spectral = problem.data, has_spectrum(scorer)
-    whole = frozen(problem.system).sums(frozen(data.response)) if spectral and downdate else None
+    spectral, whole = has_spectrum(scorer), None
+    if spectral and parameter.size > 1:  # Then every score is to come by one route.
+        problem = problem.replace(plan=problem.plan._replace(single=None))
+    if spectral and downdate:
+        whole = _sums(problem)
+        if primal_graded in problem.plan.shortcuts and parameter.size > 1 and problem.model.features is None:
+            problem, whole = _graded(problem, whole, parameter)
+    data = problem.data
     if divide is by_weight:
         folds = folds._replace(ids=_local_ids(scorer.criterion, folds, data.weights > 0))
 
@@ -156,6 +167,19 @@ def by_refits(
     return tuple(jnp.moveaxis(x, 0, -1) if by_fold else jnp.sum(x, 0) for x in each), jnp.max(status, 0)
 
 
+def _sums(problem: Problem) -> Any:
+    return frozen(problem.system).sums(frozen(problem.data.response))
+
+
+def _graded(problem: Problem, sums: Any, lam: Array) -> tuple[Problem, Any]:
+    """The problem and its sums, on the principal axes if that spares each fold an SVD. No score changes."""
+    data, least = problem.data, linalg.least_valid(lam)
+    turn = at_rest((problem.system, data.response, lam)) & worth_grading(sums, least)
+    X = lax.cond(turn, lambda: matmul(problem.system.design.A, linalg.eigh(sums.G)[1]), lambda: data.X)
+    problem = problem.on(data.replace(X=X))
+    return problem, lax.cond(turn, lambda: _sums(problem), lambda: sums)
+
+
 def _local_ids(criterion: KFold, folds: Folds, live: Bool[Array, " n"]) -> Int[Array, " n"]:
     """Contiguous folds from a running count, for which each device needs only the totals of the others."""
     if criterion.ids is not None or criterion.key is not None:
@@ -165,13 +189,25 @@ def _local_ids(criterion: KFold, folds: Folds, live: Bool[Array, " n"]) -> Int[A
     return jnp.sum((runs + (jnp.cumsum(runs[:, -1]) - runs[:, -1])[:, None]).ravel()[:, None] > ends, 1)
 
 
+def deletion_pays(problem: Problem, criterion: KFold, grid: int) -> bool:
+    """Whether one factor of all the rows, and a small solve for each fold and λ, beat a factor for each."""
+    n, k, (smallest, f) = len(problem.data), criterion.k, _sizes(criterion, len(problem.data))
+    d = problem.model.size(problem.data)
+    m, wide = min(n, d), d > n
+
+    def factor(rows: int, cubes: int) -> int:
+        return cubes * min(rows, d) ** 3 + 20 * rows * m + 2 * wide * rows * rows * d
+
+    deleting = factor(n, 10) + 4 * n * m * m + 2 * grid * k * f * f * (m + f + len(problem.data.Y))
+    shifts = {dual_shifts, primal_shifts} & set(problem.plan.shortcuts)
+    refitting = k * factor(n - smallest, 1 if grid == 1 else 3 if shifts else 10)
+    # With few folds its derivative is that of the refits, at their whole price, and it is long to compile.
+    return deleting < refitting and (k > FEW or (grid > 1 and d >= n and refitting > 2**31))
+
+
 def by_deletion(scorer: Scorer, parameter: Array, by_fold: bool, refits: Callable[..., Scored]) -> Scored:
-    """For ridge with many small folds: all from the whole problem's factor, if that takes less work."""
-    problem, (k, f) = scorer.problem, _folds(scorer).rows.shape
-    n = len(problem.data)
-    m = min(n, problem.model.size(problem.data))
-    work = 2 * parameter.size * k * f * f * (m + f) + 4 * n * m * m
-    if work >= k * ((10 if parameter.size > 1 else 1) * m**3 + 20 * n * m):
+    """For ridge: every fold from the whole problem's factor, if that takes less work."""
+    if not deletion_pays(scorer.problem, scorer.criterion, parameter.size):
         return refits(scorer, parameter, by_fold)
     still, grid = frozen((scorer, parameter))
     sums, status, unsafe = _deleted(still, still.problem.factored(_tikhonov(grid), rows=True), grid, by_fold)

@@ -35,6 +35,10 @@ def by_modes(scorer: Scorer, parameter: Array, by_row: bool) -> Scored:
     return in_sample.by_modes(scorer, parameter, functools.partial(_sums, by_row=by_row), _targets)
 
 
+def at_one(scorer: Scorer, parameter: Array, by_row: bool) -> Scored:
+    return in_sample.at_one(scorer, parameter, functools.partial(_sums, by_row=by_row), _targets)
+
+
 def by_cholesky(scorer: Scorer, parameter: Array, by_row: bool) -> Scored:
     return in_sample.by_cholesky(scorer, parameter, functools.partial(_sums, by_row=by_row), _targets)
 

@@ -10,6 +10,8 @@ from jaxtyping import Array, Float
 
 from .._base import arrays, limit
 from .._base.jit import parts
+from .._linear.dual import Dual
+from .._linear.factor import INVERTED
 from .._linear.plan import Need, need_of
 from .._linear.problem import Problem
 from .._model.checks import Options
@@ -21,7 +23,7 @@ from .._numerics.operator import is_operator, refusal
 from .._solvers.gather import gather
 from .._solvers.spectral import step_limit
 from .._solvers.spectrum import as_filter
-from ..criteria import GCV, LOO, ApproximateLOO, Criterion, Holdout, KFold, LCurve
+from ..criteria import GCV, LOO, ApproximateLOO, Criterion, Evidence, Holdout, KFold, LCurve
 from ..filters import Filter, Tikhonov, _tikhonov
 from ..losses import Loss
 from ..penalties import Groups
@@ -79,9 +81,7 @@ def make_scorer(
     criterion = _default(problem, filter, loss) if criterion is None else criterion
     arrays.require(criterion, Criterion, "criterion", "tj.criteria.GCV()")
     criterion._check(filter, loss)
-    if filter._parameter.size > 1 and problem.plan.spectral:  # Then every score is to come by one route.
-        problem = problem.replace(plan=problem.plan._replace(single=None))
-    scoring = _scoring(problem, filter, criterion, loss)
+    scoring = _scoring(problem, filter, criterion, loss, grid is None)
     scoring = scoring if loss._quadratic else scoring._replace(points=48)
     steps = step_limit(filter, more=1)  # The L-curve looks one step on.
     scorer = Scorer(problem, loss, criterion, filter, scoring, batch_size, steps)
@@ -107,7 +107,7 @@ def _default(problem: Problem, filter: Filter, loss: Loss) -> Criterion:
     return ApproximateLOO() if limit.fits(size, problem.plan.gigabytes) else KFold(5)
 
 
-def _scoring(problem: Problem, filter: Filter, criterion: Criterion, loss: Loss) -> Scoring:
+def _scoring(problem: Problem, filter: Filter, criterion: Criterion, loss: Loss, search: bool) -> Scoring:
     plan, name = problem.plan, f"`criterion` {type(criterion).__name__}"
     spectral = plan.spectral and loss._quadratic and not filter._depends_on_y
     if isinstance(criterion, Holdout):
@@ -116,8 +116,7 @@ def _scoring(problem: Problem, filter: Filter, criterion: Criterion, loss: Loss)
     if criterion._holds_out:
         problem.data.require_rows(name)
     if isinstance(criterion, KFold):
-        folding = _folding(problem, spectral and isinstance(filter, Tikhonov), criterion)
-        return Scoring(folding, 96, check=kfold.folds_status)
+        return _folding(problem, filter if spectral else None, criterion, search)
     if _is_matrix_free(problem):
         if not criterion._by_products:
             raise refusal(name)
@@ -141,6 +140,10 @@ def _scoring(problem: Problem, filter: Filter, criterion: Criterion, loss: Loss)
         if criterion._reads_spectrum:
             raise ValueError(f"{name} reads the spectrum, which `method='cholesky'` lacks.")
         return Scoring(leave_one_out.by_cholesky if criterion._holds_out else in_sample.by_cholesky, 128)
+    one = plan.system is Dual and plan.single is not None and filter._parameter.size == 1
+    plain = isinstance(criterion, Evidence | GCV) or (isinstance(criterion, LOO) and criterion.metric is None)
+    if one and plain and len(problem.data) > INVERTED:
+        return Scoring(leave_one_out.at_one if criterion._holds_out else in_sample.at_one, 1, True)
     if criterion._holds_out:
         return Scoring(
             leave_one_out.in_one_pass if plan.design is Streamed else leave_one_out.by_modes, 128, True, True
@@ -148,10 +151,18 @@ def _scoring(problem: Problem, filter: Filter, criterion: Criterion, loss: Loss)
     return Scoring(in_sample.by_modes, 256, True, True)
 
 
-def _folding(problem: Problem, ridge: bool, criterion: KFold) -> Any:
+def _folding(problem: Problem, filter: Filter | None, criterion: KFold, search: bool) -> Scoring:
+    """`filter` is given if one factor serves its whole path."""
     data, model = problem.data, problem.model
     tall = model.kernel is None and model.width <= len(data)
+    scoring = functools.partial(Scoring, points=96, check=kfold.folds_status)
     if _is_matrix_free(problem) or (tall and parts(len(data), data.X) > 1):
-        return _BY_WEIGHT
+        return scoring(_BY_WEIGHT)
     refits = _BY_REMOVAL if not tall else _BY_DOWNDATE if problem.plan.design is Dense else _BY_MASK
-    return _OR_DELETION[refits] if ridge and model.features is None and criterion.k > kfold.FEW else refits
+    if not isinstance(filter, Tikhonov) or model.features is not None or refits is _BY_MASK:
+        return scoring(refits)
+    if search:  # Its grid and its polish differ in length, and choose for themselves.
+        return scoring(_OR_DELETION[refits] if criterion.k > kfold.FEW else refits)
+    if kfold.deletion_pays(problem, criterion, filter.lam.size):
+        return scoring(_OR_DELETION[refits], shares_factor=True, rows=True)
+    return scoring(refits)

@@ -1,21 +1,27 @@
 """The posterior standard deviation of a ridge fit, from as little as will do: a Fit carries it around."""
 
+import dataclasses
 from collections.abc import Callable
 
 import equinox as eqx
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Inexact
 
 from .._base.arrays import eps
-from .._base.derivatives import frozen, known, linear_solve
+from .._base.batching import anywhere
+from .._base.derivatives import frozen, known, linear_solve, with_value
+from .._base.loop import choose
 from .._linear.dual import for_each
-from .._linear.factor import NULL, Joined, Spectral
+from .._linear.factor import NULL, UNEXPLORED, Joined, Spectral
 from .._linear.plan import make_plan
 from .._linear.problem import Problem
+from .._linear.routes import primal_shifts
 from .._model.data import Data
 from .._model.fit import Posterior, Predictor
 from .._model.model import Model
 from .._numerics.linalg import abs2, inner, safe_sqrt, times
+from .._numerics.rational import CAPACITY
 from ..filters import _tikhonov
 from ..penalties import Penalty
 
@@ -32,8 +38,11 @@ def posterior(problem: Problem, one_lam: bool) -> Posterior:
         inputs = data.replace(y=None, offset=None, unit=None)
         return FromData(inputs, problem.model.replace(prior_mean=None), data.total_weight, spare)
     factor, design = factor.joined() if one_lam else factor, system.design
+    basis = factor.basis
+    if primal_shifts in problem.plan.shortcuts and problem.sums is not None:  # To be factored if asked.
+        basis = jnp.where(factor.kind[-1] == UNEXPLORED, problem.sums.G, basis)
     # One d × d array serves twice: its value is the frozen basis, and its derivative is the Gram matrix's.
-    basis = known(lambda design: design.gram(), design, factor.basis)
+    basis = known(lambda design: design.gram(), design, basis)
     factor = factor.replace(basis=basis, moments=None, left=None, streamed=None)
     mean = jnp.stack([design.centre, -design.at(design.centre)])
     return FromFactor(factor, mean, system.penalty, data.total_weight, spare, system.intercept)
@@ -49,7 +58,19 @@ class FromFactor(Posterior):
     spare: Float[Array, ""]  # The rows, less the unpenalized dimensions that the factor has counted.
     intercept: bool = eqx.field(static=True)
 
+    def _whole(self) -> "FromFactor":
+        """A factor that has `UNEXPLORED` modes holds the Gram matrix in place of its basis."""
+        given, mean = frozen((self.factor, self.mean[0]))
+        if len(given.mu) <= CAPACITY or isinstance(given, Joined):
+            return self
+        partial = given.kind[-1] == UNEXPLORED
+        whole = lambda: Spectral.of(given.basis, eps(mean) * inner(mean, mean), 0, cut=False)  # noqa: E731
+        factor = lax.cond(anywhere(partial), lambda: choose(partial, whole(), given), lambda: given)
+        factor = factor.replace(basis=with_value(self.factor.basis, factor.basis))
+        return dataclasses.replace(self, factor=factor)
+
     def std(self, predictor: Predictor, lam: Array) -> Deviations:
+        self = self._whole()
         factor, spare = frozen(self.factor), self.spare
         lam = factor.finite(lam)
         if self.penalty is not None and isinstance(factor, Joined):  # A Cholesky factor counts none.
@@ -95,8 +116,8 @@ class FromData(Posterior):
 
     def std(self, predictor: Predictor, lam: Array) -> Deviations:
         data, model = self.data, self.model
-        problem = Problem(data, model, make_plan(data, model, "auto", "ridge", jnp.inf, "both"))
-        problem = problem.on(data).factored(_tikhonov(lam))
+        plan = make_plan(data, model, "auto", "ridge", jnp.inf, "both")._replace(shortcuts=())
+        problem = Problem(data, model, plan).on(data).factored(_tikhonov(lam))
         at = problem.factor.finite(lam)[:, None]
         # The dual's objective is divided by λ, so it has no limit at λ = 0 unless the fit interpolates.
         spare = jnp.where((at == 0) & (problem.factor.count(NULL) > 0), jnp.nan, self.spare)

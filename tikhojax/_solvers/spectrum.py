@@ -14,7 +14,7 @@ from .._base.derivatives import attach, frozen, no_derivative
 from .._base.jit import compiled
 from .._base.public import public
 from .._base.status import Status, flag, is_bad, poison, report, worst
-from .._linear.factor import ACTIVE, FREE, Spectral, over_path
+from .._linear.factor import ACTIVE, FREE, Spectral
 from .._linear.plan import Method
 from .._linear.problem import Problem
 from .._linear.system import System
@@ -160,7 +160,7 @@ def _filter_factors(spectrum: Spectrum, filter: Filter) -> tuple[Array, Array]:
     mu = spectrum.eigenvalues
     filter = arrays.cast(filter, mu.dtype)
     status = worst(spectrum.status, flag(~filter._is_valid(), Status.BAD_PARAMETER))
-    return poison(over_path(lambda f: mu * f._at_top(mu[0])._gain(mu), filter), is_bad(status)), status
+    return poison(filter._over_path(lambda f: mu * f._at_top(mu[0])._gain(mu)), is_bad(status)), status
 
 
 @compiled()

@@ -1,0 +1,132 @@
+"""(M + λ)z = b for a whole path of λ, from a few Cholesky factors: Ruhe's rational Krylov method. Frozen.
+
+Repeated solves with M + σ extend one orthonormal basis, on which every λ is then solved. Each solve shrinks
+the error at λ by |√λ − √σ|/(√λ + √σ), so the shifts σ climb from the least λ that is still unsolved.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Inexact, Int
+
+from .._base.arrays import eps
+from .._base.batching import anywhere
+from . import linalg
+from .linalg import abs2, adjoint, inner, matmul, times
+
+_ROUND = 12  # The solves from one look at the residuals to the next.
+CAPACITY = 16 * _ROUND  # The most solves.
+_DECADES = 3.4  # Of λ, for each shift. A factor costs about 50 solves.
+
+
+class Ritz(NamedTuple):
+    """M's Ritz pairs on the basis. Those beyond the `count` are no part of it."""
+
+    values: Float[Array, " k"]  # Descending.
+    vectors: Inexact[Array, "k m"]
+    count: Int[Array, ""]
+    solved: Bool[Array, ""]
+
+
+class _State(NamedTuple):
+    V: Inexact[Array, "k m"]  # The basis, filled up with zeros.
+    MV: Inexact[Array, "k m"]
+    values: Float[Array, " k"]
+    rotation: Inexact[Array, "k k"]
+    rounds: Int[Array, ""]
+    residuals: Float[Array, "l t"]  # Relative to the solutions.
+    unsolved: Bool[Array, "l t"]
+    bottom: Float[Array, ""]  # A lower bound on M's eigenvalues.
+    failed: Bool[Array, ""]
+
+
+def ritz_pairs(
+    apply: Callable[[Array], Array],
+    shifted: Callable[[Array], Inexact[Array, "m m"]],
+    B: Inexact[Array, "t m"],
+    lam: Float[Array, " l"],
+    floor: Float[Array, ""],
+    wanted: Bool[Array, ""],
+) -> Ritz:
+    """Pairs that solve for each b at each λ to √eps/2, in the plain norm and in M's, or else to rounding.
+
+    M is positive semidefinite, with a norm of about 1. `apply` multiplies by it and `shifted(σ)` is M + σ.
+    It gives up if M + λ may have an eigenvalue below `floor`, and does nothing unless it is `wanted`.
+    """
+    (t, m), least, tiny = B.shape, jnp.min(lam), eps(lam)
+    B, places = linalg.normalized(B)[0], jnp.clip(lam, floor, 1)
+
+    def extended(state: _State, solve: Callable[[Array], Array]) -> _State:
+        def step(k: Array, V: Array) -> Array:
+            last = lax.dynamic_slice_in_dim(V, jnp.maximum(k - 1, 0) * t, t)
+            block = jnp.where(k == 0, B, solve(last))
+            # Twice, and by QR, so that a block that has lost its rank still gives orthonormal vectors.
+            again = lambda _, W: linalg.qr((W - matmul(jnp.conj(times(V, jnp.conj(W))), V)).T)[0].T  # noqa: E731
+            return lax.dynamic_update_slice_in_dim(V, lax.fori_loop(0, 2, again, block), k * t, 0)
+
+        first = state.rounds * _ROUND
+        V = lax.fori_loop(0, _ROUND, lambda k, V: step(first + k, V), state.V)
+        new = apply(lax.dynamic_slice_in_dim(V, first * t, _ROUND * t))
+        MV = lax.dynamic_update_slice_in_dim(state.MV, new, first * t, 0)
+        return judged(state._replace(V=V, MV=MV, rounds=state.rounds + 1))
+
+    def judged(state: _State) -> _State:
+        used = jnp.arange(len(state.V)) < state.rounds * _ROUND * t
+        H = matmul(jnp.conj(state.V), state.MV.T)
+        values, S = linalg.eigh(linalg.add_diagonal((H + adjoint(H)) / 2, jnp.where(used, 0, -1)))
+        moments, each = matmul(matmul(B, adjoint(state.V)), jnp.conj(S)), lam[:, None]
+        z = used * moments / (values + each[..., None])
+        size = jnp.sqrt(inner(z, z))
+        y = times(S, z)
+        residual = B - matmul(y, state.MV) - each[..., None] * matmul(y, state.V)
+        residuals = linalg.safe_divide(linalg.normalized(residual)[1], size)
+
+        # The error is at most ‖r‖/(μmin + λ), and in M's norm at most ‖r‖/√(μmin + λ).
+        reach, level = each + state.bottom, linalg.safe_divide(inner(abs2(z), values), size**2)
+        allowed = jnp.maximum(tiny**0.5 / 2 * jnp.sqrt(reach * jnp.clip(level, 0, reach)), tiny * (1 + each))
+        stalled = (residuals < 16 * tiny * (1 + each)) & (residuals > state.residuals / 2)
+        indefinite = jnp.any(used & ~(values + least > floor / 2))
+        return state._replace(
+            values=values,
+            rotation=S,
+            residuals=residuals,
+            unsolved=~((residuals <= allowed) | stalled),
+            failed=state.failed | indefinite,
+        )
+
+    def going(state: _State) -> Bool[Array, ""]:
+        return anywhere(state.unsolved) & ~anywhere(state.failed) & (state.rounds * _ROUND < CAPACITY)
+
+    def span(state: _State) -> tuple[Array, Array]:
+        """The least and the greatest unsolved λ. All those below the spectrum are as one."""
+        unsolved, at = jnp.any(state.unsolved, 1), jnp.maximum(places, state.bottom)
+        return jnp.min(at, initial=1, where=unsolved), jnp.max(at, initial=floor, where=unsolved)
+
+    def by_next_shift(state: _State) -> _State:
+        low, high = span(state)
+        decades = jnp.maximum(jnp.log10(high / low), 0)
+        shift = low * 10 ** (decades / (2 * jnp.maximum(jnp.ceil(decades / _DECADES), 1)))
+        solve = linalg.cholesky_solver(shifted(shift))
+
+        def bound() -> Array:
+            largest = linalg.top_eigenvalue(solve, linalg.probes(m, B.dtype))
+            return jnp.maximum(1 / (8 * largest) - shift, 0)
+
+        bottom = lax.cond(anywhere(least + state.bottom < floor), bound, lambda: state.bottom)
+        state = state._replace(bottom=bottom, failed=state.failed | ~(least + bottom >= floor))
+        start = state.rounds
+
+        def near(state: _State) -> Bool[Array, ""]:
+            return going(state) & ((state.rounds == start) | anywhere(span(state)[0] <= 4 * shift))
+
+        return lax.while_loop(near, lambda state: extended(state, solve), state)
+
+    k, shape = CAPACITY * t, (len(lam), t)
+    V, S = jnp.zeros((k, m), B.dtype), jnp.zeros((k, k), B.dtype)
+    unknown = jnp.full(shape, jnp.inf, lam.dtype), jnp.ones(shape, bool)
+    start = _State(V, V, jnp.zeros(k, lam.dtype), S, jnp.int32(0), *unknown, 0 * floor, ~wanted)
+    end = lax.while_loop(going, by_next_shift, start)
+    solved = ~end.failed & ~jnp.any(end.unsolved)
+    return Ritz(end.values, matmul(end.rotation.T, end.V), end.rounds * _ROUND * t, solved)
