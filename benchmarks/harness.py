@@ -46,6 +46,7 @@ class Trial(NamedTuple):
     error: Callable[[Any, Any], float] = relative_error  # Of our answer and a peer's.
     tolerance: float = 1e-6
     jit: bool = True
+    threads: tuple = (None, 1)  # The libraries' BLAS threads, the likelier to win first. None is all.
 
 
 class Workload(NamedTuple):
@@ -138,22 +139,23 @@ def time_compiled(function, args):
     return best_time(lambda: program(*args), first), answer, compiling + first, memory
 
 
-def time_library(peer, patience):
-    """(seconds, answer), at the better of all the BLAS threads and one."""
+def time_library(peer, threads, patience):
+    """(seconds, answer), with the better number of BLAS threads. A try is stopped once it has lost."""
     from threadpoolctl import threadpool_limits
 
-    with deadline(patience):
-        busy, (first, answer) = time.process_time(), clock(peer)
-    threaded, in_jax = (
-        time.process_time() - busy > 1.1 * first,
-        isinstance(jax.tree.leaves(answer)[0], jax.Array),
-    )
-    seconds = best_time(peer, clock(peer)[0] if in_jax else first)  # In JAX, the first call has compiled.
-    if not in_jax and (threaded or first < LONG):
-        with contextlib.suppress(TimeoutError), threadpool_limits(1):
-            with deadline(seconds):
-                first = clock(peer)[0]
+    seconds, answer = math.inf, None
+    for count in threads:
+        with threadpool_limits(count), contextlib.suppress(TimeoutError):
+            with deadline(patience if answer is None else seconds):
+                busy, (first, answer) = time.process_time(), clock(peer)
+            if isinstance(jax.tree.leaves(answer)[0], jax.Array):  # Then that call has compiled.
+                return best_time(peer, clock(peer)[0]), answer
+            unthreaded = count is None and first > LONG and time.process_time() - busy < 1.1 * first
             seconds = min(seconds, best_time(peer, first))
+            if unthreaded:
+                break
+    if answer is None:
+        raise TimeoutError
     return seconds, answer
 
 
@@ -211,7 +213,7 @@ def measure(workload, peers):
         shapes = tuple(map(np.shape, jax.tree.leaves(args))) if workload.direct else case
         for name, peer in trial.libraries.items() if "library" in peers and shapes not in known else ():
             with contextlib.suppress(ImportError, TimeoutError):
-                seconds, theirs = time_library(peer, PATIENCE if large else 0)
+                seconds, theirs = time_library(peer, trial.threads, PATIENCE if large else 0)
                 known[shapes] = min((seconds, name), known.get(shapes, (math.inf, "")))
                 errors.append(trial.error(answer, theirs))
         if shapes in known:

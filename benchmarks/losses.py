@@ -163,9 +163,11 @@ def probe(large):
         model = LogisticRegressionCV(Cs=1 / (2 * n * lams), cv=KFold(5), scoring="neg_log_loss", **options)
         return -model.fit(X, y).scores_.mean(0).ravel(), model.coef_
 
-    # scikit-learn's coefficients are some percent off at this tolerance, so the scores are compared.
+    # Only the scores are compared: at this tolerance, scikit-learn's coefficients are less accurate.
     libraries = {"scikit-learn LogisticRegressionCV, tol 1e-6": sklearn}
-    return Trial(ours, (X, y, lams), [plain], libraries, lambda a, b: along_path(a[0], b[0]), 0.05)
+    return Trial(
+        ours, (X, y, lams), [plain], libraries, lambda a, b: along_path(a[0], b[0]), 1e-3, threads=(1, None)
+    )
 
 
 def many_classes(large, lam=1e-4):
@@ -201,7 +203,7 @@ def many_classes(large, lam=1e-4):
         return last
 
     peer = functools.cache(lambda: jitted(by_optax, X, y, enough()))
-    return Trial(ours, (X, y), [plain], {"optax L-BFGS": lambda: peer()()}, tolerance=3e-3)
+    return Trial(ours, (X, y), [plain], {"optax L-BFGS": lambda: peer()()}, tolerance=1e-3)
 
 
 WORKLOADS = [

@@ -49,7 +49,8 @@ class Curvature(eqx.Module):
             return self.d * v
         # A common shift changes nothing. This one spares the digits of 1 − d, for d near 1.
         v = v - jnp.sum(jnp.where(self.d > 0.75, v, 0), -2, keepdims=True)
-        return self.d * (v - jnp.sum(self.d * v, -2, keepdims=True))
+        # Without `where`, XLA's CPU back end fuses the two sums, at twenty times their cost.
+        return self.d * (v - jnp.sum(jnp.where(self.d > 0, self.d * v, 0), -2, keepdims=True))
 
     def blocks(self) -> Float[Array, "c c n"]:
         """The entries, for a single problem."""

@@ -90,7 +90,9 @@ class Hessian(eqx.Module):
         frame, p = self.frame, self.frame.weights
 
         def exact(x: Vector) -> Vector:
-            return frame.adjoint(p * self.curvature.times(frame.apply(x)))
+            # `where` keeps XLA from fusing the sums over classes into the product, at eight times its cost.
+            forces = p * self.curvature.times(frame.apply(x))
+            return frame.adjoint(jnp.where(forces == 0, 0, forces))
 
         if frame.coarse is None or self.curvature.coupled:
             return exact
@@ -135,6 +137,8 @@ class Hessian(eqx.Module):
             index = jnp.arange(len(v))[:, None, None]
             return jnp.where(index == i, solution, x), first(pending & (index > i))
 
+        if len(v) == 1:  # XLA would lift the whole step out of a loop, and run it even if none is pending.
+            return lax.cond(anywhere(pending), lambda: step((x, first(pending)))[0], lambda: x)
         return lax.while_loop(lambda state: anywhere(state[1] < len(v)), step, (x, first(pending)))[0]
 
 

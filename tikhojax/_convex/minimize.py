@@ -98,6 +98,19 @@ def minimize(objective: Objective, start: PrimalDual, stop: Stop, wanted: Mask) 
     return jax.tree.map(lambda new, old: jnp.where(wanted, new, old), point, start)
 
 
+def in_turn(objective: Objective, stop: Stop, wanted: Mask) -> PrimalDual:
+    """`minimize` for one target at several λ, from the greatest down, each starting where the last ended."""
+    order = jnp.argsort(-objective.lam.ravel())
+
+    def step(last: PrimalDual, problem: tuple[Array, Array]) -> tuple[PrimalDual, PrimalDual]:
+        point = minimize(objective.replace(lam=problem[0]), last, stop, problem[1])
+        return choose(point.status == Status.OK, point, last), point
+
+    start = objective.replace(lam=objective.lam[:1]).start()
+    points = lax.scan(step, start, (objective.lam[order, None], wanted[order, None]))[1]
+    return jax.tree.map(lambda x: x[jnp.argsort(order), 0], points)
+
+
 def _resolution(like: Array) -> float:
     """The relative error from rounding beyond which a result is called unresolved."""
     return eps(like) ** (1 / 3)

@@ -33,6 +33,7 @@ from .objective import Objective, PrimalDual
 F = TypeVar("F", bound=Frame)
 
 _HELD = 2**22  # Problems run side by side until an array over their rows has this many entries.
+_BUSY = 2**19  # Multiplications in a product with the design.
 
 
 class Task(eqx.Module, Generic[F]):
@@ -83,6 +84,12 @@ class Task(eqx.Module, Generic[F]):
         """The objective, with ∞ replaced by a λ that no result can tell from it."""
         lam = finite(jnp.where(lam >= 0, lam, 1), self.frame.top)
         return Objective(self.loss, self.Y, self.offset, self.frame, lam, self.bounds)
+
+    @property
+    def in_turn(self) -> bool:
+        """Whether one λ alone keeps a CPU busy, so that a path gains more from warm starts than in step."""
+        _, classes, n = self.Y.shape
+        return classes > 2 and classes * n * len(self.frame.gram) >= _BUSY and jax.default_backend() == "cpu"
 
     @property
     def steady(self) -> Float[Array, ""] | float:

@@ -102,8 +102,8 @@ class Dual(System):
         """v, less its part in the span of Q."""
         return v - times(self.Q, adjoint_times(self.Q, v))
 
-    def sums(self, Y: Array) -> Sums:
-        Q, root, K = self.Q, self.root, self.matrix()
+    def sums(self, Y: Array, K: Inexact[Array, "n n"] | None = None) -> Sums:
+        Q, root, K = self.Q, self.root, self.matrix() if K is None else K
         MQ = root[:, None] * matmul(K, root[:, None] * Q)
         inside = matmul(adjoint(Q), MQ)
         half = MQ - matmul(Q, inside) / 2

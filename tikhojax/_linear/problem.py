@@ -1,7 +1,7 @@
 """What a solver is handed: the data, the model, and the plan for them."""
 
 import dataclasses
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, cast
 
 import equinox as eqx
 import jax
@@ -21,9 +21,11 @@ from .._model.data import Data
 from .._model.design import Design
 from .._model.fit import Fit, Solution, assemble
 from .._model.model import Model
-from .._numerics.linalg import power_of_two
+from .._numerics.linalg import matmul, power_of_two, safe_divide, times
 from ..filters import Filter
+from ..penalties import Groups
 from .plan import Method, Need, Plan, factorize, make_plan
+from .wide import Wide
 
 
 class Problem(Record):
@@ -39,6 +41,7 @@ class Problem(Record):
     factor: Any = None  # A `Factor`, of the kind that the plan makes: a Spectrum's, or from `factored`.
     system: Any = None  # A `System`, of the kind that the plan names.
     sums: Any = None  # What `factored` has started from, if the plan has shortcuts.
+    bands: Inexact[Array, "groups n n"] | None = None  # See `banded`.
 
     @staticmethod
     def of(data: Data, model: Model, method: Method, need: Need, gigabytes: float = 0.0) -> "Problem":
@@ -78,13 +81,13 @@ class Problem(Record):
             data, each = data.replace(y=y, unit=unit), unit[0] if data.one_target else unit[:, None]
             model = model.replace(prior_mean=jax.tree.map(lambda w: w / each, model.prior_mean))
         model = model.ready()
-        return self.replace(model=model).on(model.clean(data))._with(factor)
+        return self.replace(model=model).on(model.clean(data)).replace(bands=self.bands)._with(factor)
 
     def on(self, data: Data) -> Self:
         """The same model on other, cleaned, data."""
         plan, model = self.plan, self.model
         system = None if plan.system is None else plan.system.of(plan.design.of(data, model), data, model)
-        return self.replace(data=data, factor=None, sums=None, system=system)
+        return self.replace(data=data, factor=None, sums=None, bands=None, system=system)
 
     def fitting(self, Y: Inexact[Array, "*t n"]) -> Self:
         """This problem for other targets, which are measured from the prior mean."""
@@ -94,6 +97,15 @@ class Problem(Record):
 
     def _with(self, factor: Any) -> Self:
         return self if factor is None else self.replace(factor=factor, system=self.system.informed(factor))
+
+    def banded(self, candidates: int) -> Self:
+        """This problem, not yet cleaned, with each group's AAᴴ if that is the cheaper for so many `Groups`."""
+        groups, (n, d) = cast(Groups, self.model.penalty), self.data.X.shape
+        if self.plan.system is not Wide or len(groups.p) > min(candidates - 1, 2 * d / n):
+            return self
+        A = frozen(self.cleaned().system.design.A)
+        band = lambda k: times(jnp.conj(A), jnp.where(groups.ids == k, A, 0))  # noqa: E731
+        return self.replace(bands=lax.map(band, jnp.arange(len(groups.p))))
 
     def design(self) -> Design:
         return self.plan.design.of(self.data, self.model)
@@ -109,6 +121,10 @@ class Problem(Record):
         system = frozen(self.system)
         if self.plan.iterative is not None:
             return self._with(self.plan.iterative(system, frozen(self.stop)))
+        if self.bands is not None:
+            prior = safe_divide(1, frozen(system.penalty.p))
+            K = matmul(prior, self.bands.reshape(len(prior), -1)).reshape(self.bands.shape[1:])
+            sums = system.sums(frozen(self.data.response), K)
         sums = system.sums(frozen(self.data.response)) if sums is None else sums
         still = at_rest((self.system, self.data.response, filter))
         factor = factorize(self.plan, system, sums, frozen(filter), rows, still)

@@ -17,7 +17,7 @@ from .._base.arrays import eps
 from .._base.batching import anywhere, lone
 from .._numerics import blocks, linalg, rational
 from .._numerics.linalg import abs2, adjoint, inner, matmul, safe_divide, times
-from ..filters import Filter, Tikhonov, _tikhonov
+from ..filters import Filter, Tikhonov
 from . import dual
 from .dual import Dual
 from .factor import ACTIVE, NOISE, UNEXPLORED, Cholesky, Left, Spectral, finite
@@ -240,29 +240,35 @@ def dual_shifts(system: Dual, sums: dual.Sums, lam: Array, wanted: Array) -> tup
 
 
 def _graded_limit(like: Array) -> float:
-    return 1 / (32 * eps(like))
+    return 1 / (4 * NOISE * eps(like))
 
 
 def primal_graded(system: Primal, sums: Sums, lam: Array, wanted: Array) -> tuple[Array, Callable]:
     """For a Gram matrix whose condition number κ comes of its diagonal, which Cholesky does not mind.
 
-    The eigenvectors are those of (G + σ)⁻¹, with σ halfway down the spectrum. Both ends then lose a factor
-    √κ of their accuracy, as in an SVD. The moments are read off a solution, so that they err in step.
+    The eigenvectors are those of T = (G + σ)⁻¹, with σ halfway down the spectrum. Both ends then lose a
+    factor √κ of their accuracy, as in an SVD. The moments pass through T too, so that they err in step.
     """
     G, diagonal, cancelled = sums.G, linalg.diagonal(sums.G).real, eps(lam) * inner(sums.mean, sums.mean)
     lam, alone = lone(diagonal[0], linalg.least_valid(lam))
     high, low = jnp.max(diagonal), jnp.min(diagonal) + lam
 
     def attempt() -> Spectral:
-        least = primal_cholesky(system, sums, _tikhonov(lam), False)
-        shift = jnp.sqrt(high) * jnp.sqrt(low)
-        W = Cholesky.of(linalg.add_diagonal(G / shift, 1.0), high).W
-        inverse, basis = linalg.eigh(-matmul(W, adjoint(W)))
-        mu = -shift / inverse - shift
-        moments = (mu + lam) * linalg.adjoint_times(basis, least.synthesize(least.moments))
-        top, kind = mu[0] + cancelled, jnp.full(len(G), ACTIVE, jnp.int8)
-        trusted = least.trusted & (top < _graded_limit(G) * (mu[-1] + lam))
-        return Spectral(trusted, basis, mu, kind, NOISE * eps(G) * top, jnp.zeros_like(top), moments=moments)
+        shift, size = jnp.sqrt(high) * jnp.sqrt(low), jnp.sqrt(diagonal + lam)
+        W = linalg.inverse_cholesky(linalg.add_diagonal(G / shift, 1.0))
+        T = matmul(W, adjoint(W))
+        negated, basis = linalg.eigh(-T)
+        mu, kind = -shift / negated - shift, jnp.full(len(G), ACTIVE, jnp.int8)
+        top, moments = mu[0] + cancelled, times(matmul(adjoint(basis / -negated), T), sums.moments)
+        factor = Spectral(alone, basis, mu, kind, NOISE * eps(G) * top, jnp.zeros_like(top), moments=moments)
+        largest, inverse = linalg.norm_estimates(
+            lambda v: times(G, v / size) / size,
+            lambda v: size * factor.solve(lam[None], size * v),
+            start=linalg.probes(len(G), G.dtype),
+        )
+        condition = top / (mu[-1] + lam)
+        error = sums.excess * jnp.maximum(largest, 1) * jnp.sqrt(jnp.maximum(inverse, 1) * condition)
+        return factor.replace(trusted=(error < gram_limit(G)) & (condition < _graded_limit(G)))
 
     wanted &= alone & ~anywhere(~((high > gram_limit(G) / 16 * low) & (high < _graded_limit(G) * low)))
     factor = lax.cond(wanted, attempt, lambda: jax.tree.map(jnp.zeros_like, jax.eval_shape(attempt)))
@@ -271,7 +277,7 @@ def primal_graded(system: Primal, sums: Sums, lam: Array, wanted: Array) -> tupl
 
 def worth_grading(sums: Sums, lam: Float[Array, ""]) -> Bool[Array, ""]:
     """Whether the Gram matrix's own eigenvectors may fail where `primal_graded` would not, given those."""
-    G, low = sums.G, gram_limit(sums.G) / 4
+    G, low = sums.G, gram_limit(sums.G) / 2
     top = linalg.top_eigenvalue(functools.partial(times, G), linalg.probes(len(G), G.dtype))
     top += eps(lam) * inner(sums.mean, sums.mean)
 

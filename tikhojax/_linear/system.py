@@ -133,7 +133,11 @@ class System(Record):
 
     def iterated(self, inverse: Callable[[Array], Array], lam: Array, steps: Array | int, v: Array) -> Array:
         """So many steps of iterative refinement from 0, by a rough inverse. Call it on a frozen system."""
-        return lax.fori_loop(0, steps, lambda _, x: x + inverse(v - self.matvec(lam, x)), jnp.zeros_like(v))
+
+        def step(k: Array, x: Array) -> Array:
+            return x + inverse(lax.cond(k == 0, lambda: v, lambda: v - self.matvec(lam, x)))
+
+        return lax.fori_loop(0, steps, step, jnp.zeros_like(v))
 
     def differentiable(self, factor: Factor, Y: Array, lam: Array, x: Array) -> Array:
         """`x`, differentiated as the solution of the equations."""

@@ -91,8 +91,8 @@ class Wide(Dual):
         crowded = self.penalty is not None and jnp.sum(self._diagonal == 0) > MOST_FREE
         return worst(super().status(), flag(crowded, Status.TOO_MANY_FREE))
 
-    def sums(self, Y: Array) -> Sums:
-        sums, mean = super().sums(Y), self.design.centre
+    def sums(self, Y: Array, K: Array | None = None) -> Sums:
+        sums, mean = super().sums(Y, K), self.design.centre
         return sums._replace(cancelled=sums.cancelled + eps(sums.M) * inner(mean, self.prior * mean))
 
     def conformed(self, factor: Any) -> Any:

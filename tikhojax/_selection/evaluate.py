@@ -80,9 +80,12 @@ def _evaluate(scorer: Scorer, candidates: Array | None, per_target: bool) -> tup
         shape = grid.shape + scores.shape[1:] * per_target
         return scores.reshape(shape), status.reshape(shape)
 
-    return one(scorer) if candidates is None else in_batches(with_candidate(one, scorer), candidates, 1)
+    if candidates is None:
+        return one(scorer)
+    return in_batches(with_candidate(one, scorer, len(candidates)), candidates, 1)
 
 
-def with_candidate(function: Callable[[Scorer], Any], scorer: Scorer) -> Callable[[Array], Any]:
-    """`function` of the scorer, as a function of the weights of its `Groups`."""
+def with_candidate(function: Callable[[Scorer], Any], scorer: Scorer, count: int) -> Callable[[Array], Any]:
+    """`function` of the scorer, as a function of the weights of its `Groups`, for so many calls."""
+    scorer = scorer.replace(problem=scorer.problem.banded(count))
     return lambda p: function(eqx.tree_at(lambda s: s.problem.model.penalty.p, scorer, p))

@@ -261,19 +261,17 @@ def _deleted_residuals(
         else:  # The modes are complete, so I − H is a sum with no cancellation, and a factor λ may go.
             scale = jnp.where(factor.count(NULL) > 0, lam, lam + factor.bottom)
             left = jnp.where(factor.kind == ACTIVE, scale * gains, factor.kind == NULL)
-            M = matmul(U * left, adjoint(U)) + identity * ~held[:, None]
-            e = times(modes.vectors, left * modes.coefficients)[:, rows]
+            shrunk = U * left
+            M = matmul(shrunk, adjoint(U)) + identity * ~held[:, None]
+            e = times(shrunk, modes.coefficients)
             noise = jnp.maximum(
                 jnp.max(jnp.diagonal(M, 0, 1, 2).real * held, 1, keepdims=True),
                 factor.angle**2 / eps(lam) * (factor.count(NULL) > 0),
             )
 
-        def solve(M: Array, e: Array) -> tuple[Array, Array]:
-            L = linalg.cholesky(M)
-            r = linalg.solve_lower(L, linalg.solve_lower(L, e, adjoint=False), adjoint=True)
-            return r, jnp.diagonal(L).real ** 2
-
-        r, pivots = jax.vmap(solve, (0, 1))(M, e * held)
+        W = jax.vmap(linalg.inverse_cholesky)(M)  # Products with it are faster than triangular solves.
+        r = matmul(jnp.moveaxis(e * held, 0, 1), matmul(W, adjoint(W)).mT)
+        pivots = jnp.diagonal(W, 0, 1, 2).real ** -2
         return r * safe_divide(1, root)[:, None], jnp.any(held & ~(pivots > 4 * eps(lam) ** 0.5 * noise))
 
     return residuals

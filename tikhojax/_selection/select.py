@@ -121,8 +121,10 @@ def _select(
         scorer, grid = scorer.cleaned()
         return _choose(scorer, grid, search, rule, per_target)
 
+    choose = with_candidate(one, scorer, len(candidates))
+
     def candidate(p: Array) -> tuple[Selection, Array]:
-        found, status = with_candidate(one, scorer)(p)
+        found, status = choose(p)
         weights = jnp.broadcast_to(p.astype(found.score.dtype), (*found.score.shape, len(p))).T
         grid = found.grid[:, None] * jnp.ones_like(found.score) if search and per_target else found.grid
         return dataclasses.replace(

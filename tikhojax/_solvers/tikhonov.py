@@ -13,7 +13,7 @@ from .._base.jit import compiled
 from .._base.public import public
 from .._base.status import Status, flag, is_bad, worst
 from .._base.stop import Stop
-from .._convex.minimize import minimize
+from .._convex.minimize import in_turn, minimize
 from .._convex.task import Task, by_target, grouped
 from .._linear.problem import Problem
 from .._model.checks import Options
@@ -148,7 +148,10 @@ def tikhonov_fit(
         objective = still.objective(frozen(lam))
         x = None if init is None else still.coordinates(init)
         eased = objective.replace(lam=jnp.minimum(objective.lam, still.steady))
-        point = minimize(eased, objective.start(x), frozen(stop), wanted)
+        if x is None and len(lam) > 1 and still.in_turn:
+            point = in_turn(eased, frozen(stop), wanted)
+        else:
+            point = minimize(eased, objective.start(x), frozen(stop), wanted)
         point = point._replace(status=eased.kinks_status(point, lam < jnp.inf))
         return task.solution(still.extrapolated(eased, point, objective.lam), lam)
 
