@@ -12,9 +12,12 @@ from jaxtyping import Array, Bool, Float, Inexact
 from .._base.arrays import eps
 from .._base.derivatives import first_order, frozen
 from .._model.fit import Solution
+from .._numerics.blocks import while_cached
 from .._numerics.linalg import abs2, add_diagonal, adjoint, adjoint_times, inner, matmul, safe_divide, times
 from ..filters import Filter, Tikhonov
 from .factor import ABSENT, ACTIVE, FREE, NULL, Spectral
+
+_UNCACHED = 2**22  # Entries.
 
 
 class View(NamedTuple):
@@ -69,6 +72,10 @@ class Modes(eqx.Module):
             self.orthonormal, 1, safe_divide(1, self.factor.lengths)
         )
 
+    def _squares_times(self, v: Float[Array, " m"]) -> Float[Array, " n"]:
+        product = lambda U: times(abs2(U), v)  # noqa: E731
+        return product(self.vectors) if self.vectors.size < _UNCACHED else while_cached(product, self.vectors)
+
     def view(self, filter: Filter) -> View:
         factor, c, n = self.factor, self.coefficients, self.count
         counted = (factor.kind == ACTIVE) | ((factor.kind == NULL) & ~self.orthonormal)
@@ -100,14 +107,13 @@ class Modes(eqx.Module):
         # 1 − φ = λg. Where `rest` and `slack` vanish the factor λ cancels, which gives the limit at λ = 0.
         scale = jnp.sqrt(frozen(filter.lam) + factor.top) * jnp.sqrt(frozen(filter.lam) + factor.bottom)
         lam, unit = filter.lam / scale, gains * scale
-        part, diagonal = times(self.vectors, unit * c), times(abs2(self.vectors), unit)
+        part, diagonal = times(self.vectors, unit * c), self._squares_times(unit)
         weight = jnp.where(self.orthonormal, lam, -1 / scale)
         residual = unweight * (rest + weight * part)
         slack = jnp.where(self.interpolated, 0, self.slack)
         per_row = jnp.where(self.interpolated, 1, weight)
-        left_out = (
-            unweight * (rest + per_row * part) / jnp.where(self.weights > 0, slack + per_row * diagonal, 1)
-        )
+        left_out = (rest + per_row * part) / jnp.where(self.weights > 0, slack + per_row * diagonal, 1)
+        left_out = jnp.where(self.weights > 0, unweight * left_out, 0)  # XLA sums it faster after a `where`.
 
         whole = self.orthonormal & (spare == 0)
         common = jnp.where(whole, 1, lam)

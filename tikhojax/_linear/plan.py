@@ -50,7 +50,7 @@ _FEW = 2048  # Up to this many rows, features that approximate a kernel are simp
 _COPIES = {Dual: 5, Spline: 12, Wide: 11, Differenced: 11, Primal: 11, streamed.StreamedPrimal: 14}
 _FOR_STANDARD_FORM = 8  # More, with a penalty.
 # From a side of this, plus that for each target, a few Cholesky factors beat an eigendecomposition on a CPU.
-_SHIFTS_FROM, _SHIFTS_EACH = 600, 700
+_SHIFTS_FROM, _SHIFTS_EACH = 1300, 800
 
 _LINEAR_ROUTE = (
     "Use method='cg' in `ridge`, or pass X as a lineax operator or a sparse matrix: those need only products."

@@ -99,7 +99,7 @@ class Problem(Record):
         return self if factor is None else self.replace(factor=factor, system=self.system.informed(factor))
 
     def banded(self, candidates: int) -> Self:
-        """This problem, not yet cleaned, with each group's AAᴴ if that is the cheaper for so many `Groups`."""
+        """This problem, not yet cleaned, with each group's AAᴴ if that pays for so many `Groups`."""
         groups, (n, d) = cast(Groups, self.model.penalty), self.data.X.shape
         if self.plan.system is not Wide or len(groups.p) > min(candidates - 1, 2 * d / n):
             return self

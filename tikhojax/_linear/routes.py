@@ -211,7 +211,7 @@ def _by_shifts(
     )
 
     def factor() -> Spectral:
-        spare, found = m - len(ritz.values), jnp.arange(m) < ritz.count
+        spare, found = m - len(ritz.values), jnp.arange(m) < ritz.found
         mu, basis = jnp.pad(top * ritz.values, (0, spare)), jnp.pad(ritz.vectors.T, ((0, 0), (0, spare)))
         kind = jnp.where(found, ACTIVE, UNEXPLORED).astype(jnp.int8)
         return Spectral(jnp.array(True), basis, found * mu, kind, NOISE * eps(mu) * top, jnp.zeros_like(top))
@@ -240,7 +240,7 @@ def dual_shifts(system: Dual, sums: dual.Sums, lam: Array, wanted: Array) -> tup
 
 
 def _graded_limit(like: Array) -> float:
-    return 1 / (4 * NOISE * eps(like))
+    return 1 / (16 * NOISE * eps(like))
 
 
 def primal_graded(system: Primal, sums: Sums, lam: Array, wanted: Array) -> tuple[Array, Callable]:

@@ -2,7 +2,7 @@
 
 On a CPU this beats one large product twice over: a block stays in cache, so no centred copy of X is
 written, and XLA multiplies about twice as fast when the left factor is already transposed in memory.
-Only `each`, `total`, `heaviest` and `weighted_mean` are meant to be differentiated.
+Only `each`, `while_cached`, `total`, `heaviest` and `weighted_mean` are meant to be differentiated.
 """
 
 import itertools
@@ -205,17 +205,24 @@ def rotate(
         U = matmul(scale[:, None] * (X - mean), V)
         return U, jnp.stack([jnp.sum(abs2(U) * row, 1) for row in shares], 1)
 
-    def part(X: Array, scale: Array) -> tuple[Array, Array]:
-        n, b = len(X), min(_ROWS, len(X))
+    return while_cached(product, X, scale)
 
-        def fill(i: Array, out: tuple[Array, Array]) -> tuple[Array, Array]:
+
+def while_cached(function: Callable[..., T], *rows: Array) -> T:
+    """`function(*rows)`, for a function that treats each row alone. On a CPU nothing else is written out."""
+
+    def part(*rows: Array) -> T:
+        n, b = len(rows[0]), min(_ROWS, len(rows[0]))
+
+        def fill(i: Array, out: T) -> T:
             write = lambda whole, block: lax.dynamic_update_slice_in_dim(whole, block, i * b, 0)  # noqa: E731
-            return jax.tree.map(write, out, product(*_block(i, b, X, scale)))
+            return jax.tree.map(write, out, function(*_block(i, b, *rows)))
 
-        start = jnp.zeros((n, V.shape[1]), X.dtype), jnp.zeros((n, len(shares)), scale.dtype)
-        return lax.fori_loop(0, -(-n // b), fill, start)
+        return lax.fori_loop(
+            0, -(-n // b), fill, jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *rows))
+        )
 
-    return _by_platform(X, lambda: product(X, scale), lambda: _joined(_on_parts(part, X, scale)))
+    return _by_platform(rows[0], lambda: function(*rows), lambda: _joined(_on_parts(part, *rows)))
 
 
 def qr(A: Inexact[Array, "n d"]) -> tuple[Inexact[Array, "n m"], Inexact[Array, "m d"]]:

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Inexact
 from .._base.batching import one_at_a_time
 from .._base.derivatives import implicit
 
-_PANELS = 8
+_PANELS = 5
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -111,7 +111,7 @@ def diagonal(M: Inexact[Array, "m m"]) -> Inexact[Array, " m"]:
     return lax.slice(M.ravel(), (0,), (M.size,), (len(M) + 1,))
 
 
-def add_diagonal(M: Inexact[Array, "m m"], diagonal: Array) -> Inexact[Array, "m m"]:
+def add_diagonal(M: Inexact[Array, "m m"], diagonal: Array | float) -> Inexact[Array, "m m"]:
     """M + diag(diagonal), for a vector or a scalar."""
     return M + jnp.where(jnp.eye(len(M), dtype=bool), diagonal, 0)
 

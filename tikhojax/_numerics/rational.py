@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
@@ -18,15 +19,15 @@ from .linalg import abs2, adjoint, inner, matmul, times
 
 _ROUND = 12  # The solves from one look at the residuals to the next.
 CAPACITY = 16 * _ROUND  # The most solves.
-_DECADES = 3.4  # Of λ, for each shift. A factor costs about 50 solves.
+_DECADES = 3.3  # Of λ, for each shift. A factor costs about 30 solves.
 
 
 class Ritz(NamedTuple):
-    """M's Ritz pairs on the basis. Those beyond the `count` are no part of it."""
+    """M's Ritz pairs on the basis. Only the first so many have been `found`."""
 
     values: Float[Array, " k"]  # Descending.
     vectors: Inexact[Array, "k m"]
-    count: Int[Array, ""]
+    found: Int[Array, ""]
     solved: Bool[Array, ""]
 
 
@@ -39,7 +40,17 @@ class _State(NamedTuple):
     residuals: Float[Array, "l t"]  # Relative to the solutions.
     unsolved: Bool[Array, "l t"]
     bottom: Float[Array, ""]  # A lower bound on M's eigenvalues.
+    shifts: Float[Array, ""]  # How many more are planned.
     failed: Bool[Array, ""]
+
+
+def _orthonormal(block: Inexact[Array, "t m"], V: Inexact[Array, "k m"]) -> Inexact[Array, "t m"]:
+    """Block Gram–Schmidt, twice: the second pass removes the first's rounding errors."""
+
+    def once(_: int, W: Array) -> Array:
+        return linalg.qr((W - matmul(jnp.conj(times(V, jnp.conj(W))), V)).T)[0].T
+
+    return lax.fori_loop(0, 2, once, block)
 
 
 def ritz_pairs(
@@ -61,10 +72,11 @@ def ritz_pairs(
     def extended(state: _State, solve: Callable[[Array], Array]) -> _State:
         def step(k: Array, V: Array) -> Array:
             last = lax.dynamic_slice_in_dim(V, jnp.maximum(k - 1, 0) * t, t)
-            block = jnp.where(k == 0, B, solve(last))
-            # Twice, and by QR, so that a block that has lost its rank still gives orthonormal vectors.
-            again = lambda _, W: linalg.qr((W - matmul(jnp.conj(times(V, jnp.conj(W))), V)).T)[0].T  # noqa: E731
-            return lax.dynamic_update_slice_in_dim(V, lax.fori_loop(0, 2, again, block), k * t, 0)
+            block = linalg.normalized(jnp.where(k == 0, B, solve(last)))[0]
+            # A speck of a new wave takes over where the solves bring nothing that the basis lacks.
+            waves = (k * t + jnp.arange(t)[:, None]).astype(lam.dtype) * np.arange(m, dtype=lam.dtype)
+            block = _orthonormal(block + tiny / m**0.5 * jnp.cos(waves), V)
+            return lax.dynamic_update_slice_in_dim(V, block, k * t, 0)
 
         first = state.rounds * _ROUND
         V = lax.fori_loop(0, _ROUND, lambda k, V: step(first + k, V), state.V)
@@ -85,8 +97,9 @@ def ritz_pairs(
 
         # The error is at most ‖r‖/(μmin + λ), and in M's norm at most ‖r‖/√(μmin + λ).
         reach, level = each + state.bottom, linalg.safe_divide(inner(abs2(z), values), size**2)
-        allowed = jnp.maximum(tiny**0.5 / 2 * jnp.sqrt(reach * jnp.clip(level, 0, reach)), tiny * (1 + each))
-        stalled = (residuals < 16 * tiny * (1 + each)) & (residuals > state.residuals / 2)
+        rounding = tiny * (1 / 4 + linalg.safe_divide(4, size))  # That of M and of b.
+        allowed = jnp.maximum(tiny**0.5 / 2 * jnp.sqrt(reach * jnp.clip(level, 0, reach)), rounding)
+        stalled = (residuals < 8 * rounding) & (residuals > 0.8 * state.residuals)
         indefinite = jnp.any(used & ~(values + least > floor / 2))
         return state._replace(
             values=values,
@@ -107,7 +120,9 @@ def ritz_pairs(
     def by_next_shift(state: _State) -> _State:
         low, high = span(state)
         decades = jnp.maximum(jnp.log10(high / low), 0)
-        shift = low * 10 ** (decades / (2 * jnp.maximum(jnp.ceil(decades / _DECADES), 1)))
+        shifts = jnp.maximum(jnp.minimum(jnp.ceil(decades / _DECADES), state.shifts), 1)
+        # The next shift does the last of the work between the two.
+        shift, limit = (low * 10 ** (share * decades / shifts) for share in (0.5, 0.8))
         solve = linalg.cholesky_solver(shifted(shift))
 
         def bound() -> Array:
@@ -115,18 +130,22 @@ def ritz_pairs(
             return jnp.maximum(1 / (8 * largest) - shift, 0)
 
         bottom = lax.cond(anywhere(least + state.bottom < floor), bound, lambda: state.bottom)
-        state = state._replace(bottom=bottom, failed=state.failed | ~(least + bottom >= floor))
-        start = state.rounds
+        failed, start = state.failed | ~(least + bottom >= floor), state.rounds
+        state = state._replace(bottom=bottom, shifts=shifts - 1, failed=failed)
 
         def near(state: _State) -> Bool[Array, ""]:
-            return going(state) & ((state.rounds == start) | anywhere(span(state)[0] <= 4 * shift))
+            return going(state) & anywhere(
+                (state.rounds == start) | (shifts == 1) | (span(state)[0] <= limit)
+            )
 
         return lax.while_loop(near, lambda state: extended(state, solve), state)
 
     k, shape = CAPACITY * t, (len(lam), t)
     V, S = jnp.zeros((k, m), B.dtype), jnp.zeros((k, k), B.dtype)
     unknown = jnp.full(shape, jnp.inf, lam.dtype), jnp.ones(shape, bool)
-    start = _State(V, V, jnp.zeros(k, lam.dtype), S, jnp.int32(0), *unknown, 0 * floor, ~wanted)
+    start = _State(
+        V, V, jnp.zeros(k, lam.dtype), S, jnp.int32(0), *unknown, 0 * floor, floor + jnp.inf, ~wanted
+    )
     end = lax.while_loop(going, by_next_shift, start)
     solved = ~end.failed & ~jnp.any(end.unsolved)
     return Ritz(end.values, matmul(end.rotation.T, end.V), end.rounds * _ROUND * t, solved)

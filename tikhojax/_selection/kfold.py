@@ -14,10 +14,10 @@ from .._base.batching import anywhere
 from .._base.derivatives import at_rest, frozen, known
 from .._base.jit import parts
 from .._base.status import Status, flag
+from .._linear import routes
 from .._linear.diagnostics import Modes
 from .._linear.factor import ACTIVE, FREE, NOISE, NULL
 from .._linear.problem import Problem
-from .._linear.routes import dual_shifts, primal_graded, primal_shifts, worth_grading
 from .._linear.system import System
 from .._model.data import Data
 from .._numerics import linalg
@@ -29,6 +29,7 @@ from .in_sample import Scored
 from .scorer import Scorer, Sums, over_grid
 
 FEW = 10  # Up to so many folds, reverse mode keeps every fold's factor rather than make it again.
+_WORTH_COMPILING = 2**31  # Operations.
 
 
 class Folds(NamedTuple):
@@ -144,7 +145,11 @@ def by_refits(
         problem = problem.replace(plan=problem.plan._replace(single=None))
     if spectral and downdate:
         whole = _sums(problem)
-        if primal_graded in problem.plan.shortcuts and parameter.size > 1 and problem.model.features is None:
+        if (
+            routes.primal_graded in problem.plan.shortcuts
+            and parameter.size > 1
+            and problem.model.features is None
+        ):
             problem, whole = _graded(problem, whole, parameter)
     data = problem.data
     if divide is by_weight:
@@ -174,7 +179,7 @@ def _sums(problem: Problem) -> Any:
 def _graded(problem: Problem, sums: Any, lam: Array) -> tuple[Problem, Any]:
     """The problem and its sums, on the principal axes if that spares each fold an SVD. No score changes."""
     data, least = problem.data, linalg.least_valid(lam)
-    turn = at_rest((problem.system, data.response, lam)) & worth_grading(sums, least)
+    turn = at_rest((problem.system, data.response, lam)) & routes.worth_grading(sums, least)
     X = lax.cond(turn, lambda: matmul(problem.system.design.A, linalg.eigh(sums.G)[1]), lambda: data.X)
     problem = problem.on(data.replace(X=X))
     return problem, lax.cond(turn, lambda: _sums(problem), lambda: sums)
@@ -199,10 +204,10 @@ def deletion_pays(problem: Problem, criterion: KFold, grid: int) -> bool:
         return cubes * min(rows, d) ** 3 + 20 * rows * m + 2 * wide * rows * rows * d
 
     deleting = factor(n, 10) + 4 * n * m * m + 2 * grid * k * f * f * (m + f + len(problem.data.Y))
-    shifts = {dual_shifts, primal_shifts} & set(problem.plan.shortcuts)
+    shifts = {routes.dual_shifts, routes.primal_shifts} & set(problem.plan.shortcuts)
     refitting = k * factor(n - smallest, 1 if grid == 1 else 3 if shifts else 10)
     # With few folds its derivative is that of the refits, at their whole price, and it is long to compile.
-    return deleting < refitting and (k > FEW or (grid > 1 and d >= n and refitting > 2**31))
+    return deleting < refitting and (k > FEW or (grid > 1 and d >= n and refitting > _WORTH_COMPILING))
 
 
 def by_deletion(scorer: Scorer, parameter: Array, by_fold: bool, refits: Callable[..., Scored]) -> Scored:

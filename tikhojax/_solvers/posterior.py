@@ -16,7 +16,6 @@ from .._linear.dual import for_each
 from .._linear.factor import NULL, UNEXPLORED, Joined, Spectral
 from .._linear.plan import make_plan
 from .._linear.problem import Problem
-from .._linear.routes import primal_shifts
 from .._model.data import Data
 from .._model.fit import Posterior, Predictor
 from .._model.model import Model
@@ -39,7 +38,7 @@ def posterior(problem: Problem, one_lam: bool) -> Posterior:
         return FromData(inputs, problem.model.replace(prior_mean=None), data.total_weight, spare)
     factor, design = factor.joined() if one_lam else factor, system.design
     basis = factor.basis
-    if primal_shifts in problem.plan.shortcuts and problem.sums is not None:  # To be factored if asked.
+    if problem.sums is not None and not one_lam:  # See `_whole`.
         basis = jnp.where(factor.kind[-1] == UNEXPLORED, problem.sums.G, basis)
     # One d × d array serves twice: its value is the frozen basis, and its derivative is the Gram matrix's.
     basis = known(lambda design: design.gram(), design, basis)
