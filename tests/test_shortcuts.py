@@ -11,8 +11,10 @@ from sklearn.linear_model import LogisticRegression
 
 import tikhojax as tj
 from tikhojax._linear import plan, routes
+from tikhojax._model.checks import Options
 from tikhojax._numerics import rational
 from tikhojax._selection import kfold
+from tikhojax._selection.plan import make_scorer
 
 LAMS = np.geomspace(1e-7, 10, 9)
 
@@ -263,3 +265,13 @@ def test_leave_one_out_in_blocks_of_rows(rng):
         W = np.linalg.solve(X.T @ X + len(X) * lam * np.eye(100), X.T)
         exact.append(np.mean(((y - X @ (W @ y)) / (1 - np.sum(X * W.T, 1))) ** 2))
     np.testing.assert_allclose(tj.evaluate(X, y, lams), exact, rtol=1e-11)
+
+
+@pytest.mark.parametrize(
+    ("classes", "d", "criterion"),
+    [(3, 20, "ApproximateLOO"), (2, 400, "ApproximateLOO"), (10, 64, "KFold"), (100, 384, "KFold")],
+)
+def test_the_default_criterion_for_many_classes(classes, d, criterion):
+    X, y, loss = np.ones((2000, d)), np.arange(2000) % classes, tj.losses.Softmax(classes)
+    scorer = make_scorer(X, y, LAMS, None, False, None, Options(True, None, None, None, None, None), loss)[0]
+    assert type(scorer.criterion).__name__ == criterion

@@ -45,12 +45,14 @@ class _State(NamedTuple):
 
 
 def _orthonormal(block: Inexact[Array, "t m"], V: Inexact[Array, "k m"]) -> Inexact[Array, "t m"]:
-    """Block Gram–Schmidt, twice: the second pass removes the first's rounding errors."""
+    """Block Gram–Schmidt on unit vectors, again and again until a pass has cancelled little."""
 
-    def once(_: int, W: Array) -> Array:
-        return linalg.qr((W - matmul(jnp.conj(times(V, jnp.conj(W))), V)).T)[0].T
+    def once(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        W, _, count = state
+        Q, R = linalg.qr((W - matmul(jnp.conj(times(V, jnp.conj(W))), V)).T)
+        return Q.T, anywhere(jnp.abs(linalg.diagonal(R)) < 0.7) & (count < 4), count + 1
 
-    return lax.fori_loop(0, 2, once, block)
+    return lax.while_loop(lambda state: state[1], once, (block, jnp.array(True), jnp.int32(0)))[0]
 
 
 def ritz_pairs(

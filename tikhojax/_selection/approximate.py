@@ -31,12 +31,21 @@ Response = Callable[[Blocks, Float[Array, ""]], tuple[Blocks, Float[Array, ""]]]
 
 
 COPIES = 9  # Of the Hessian, to invert it.
+_FOLDS = 1000  # Five warm fits take as long as so many operations for each row and coefficient.
+_TRIFLE = 2**27  # Operations.
 
 
 def side(problem: Problem, loss: Loss) -> int:
     """That of the Hessian, but for the free functions."""
     system: Any = problem.plan.system
     return ((loss._outputs or 2) - 1) * (len(problem.data) if system.dual else problem.model.width)
+
+
+def dearer_than_folds(problem: Problem, loss: Loss) -> bool:
+    """Whether, for several classes, the Hessian takes more work at each λ than fits to five folds do."""
+    n, m = len(problem.data), side(problem, loss)
+    work = 4 * n * m * m + 3 * m**3
+    return (loss._outputs or 2) > 2 and work > max(_FOLDS * n * m, _TRIFLE)
 
 
 def by_newton_step(scorer: Scorer, parameter: Array, by_row: bool) -> tuple[Sums, Array]:

@@ -104,7 +104,8 @@ def _default(problem: Problem, filter: Filter, loss: Loss) -> Criterion:
     if loss._quadratic:
         return LOO()
     size = approximate.COPIES * approximate.side(problem, loss) ** 2 * problem.dtype.itemsize
-    return ApproximateLOO() if limit.fits(size, problem.plan.gigabytes) else KFold(5)
+    affordable = limit.fits(size, problem.plan.gigabytes) and not approximate.dearer_than_folds(problem, loss)
+    return ApproximateLOO() if affordable else KFold(5)
 
 
 def _scoring(problem: Problem, filter: Filter, criterion: Criterion, loss: Loss, search: bool) -> Scoring:
