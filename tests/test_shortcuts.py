@@ -223,6 +223,13 @@ def test_the_evidence_of_one_lambda_is_a_gaussian_density(rng):
     assert score == pytest.approx(exact, rel=1e-12)
 
 
+def test_one_small_lambda_of_a_low_rank_kernel(rng):
+    X, y = rng.standard_normal((300, 3)), rng.standard_normal(300)
+    H = X @ np.linalg.solve(X.T @ X + 300e-12 * np.eye(3), X.T)
+    score = tj.evaluate(X @ X.T, y, 1e-12, kernel=tj.kernels.Precomputed())
+    assert score == pytest.approx(np.mean(((y - H @ y) / (1 - np.diag(H))) ** 2), rel=1e-10)
+
+
 def test_wide_bands_share_their_gram_matrices_among_folds_and_candidates(rng, monkeypatch):
     monkeypatch.setattr(kfold, "_WORTH_COMPILING", 0)
     monkeypatch.setattr(kfold, "_deleted", lambda *args, f=kfold._deleted: calls.append(1) or f(*args))
@@ -269,9 +276,30 @@ def test_leave_one_out_in_blocks_of_rows(rng):
 
 @pytest.mark.parametrize(
     ("classes", "d", "criterion"),
-    [(3, 20, "ApproximateLOO"), (2, 400, "ApproximateLOO"), (10, 64, "KFold"), (100, 384, "KFold")],
+    [(3, 20, "ApproximateLOO"), (2, 400, "ApproximateLOO"), (10, 64, "Stratified"), (100, 384, "Stratified")],
 )
 def test_the_default_criterion_for_many_classes(classes, d, criterion):
     X, y, loss = np.ones((2000, d)), np.arange(2000) % classes, tj.losses.Softmax(classes)
     scorer = make_scorer(X, y, LAMS, None, False, None, Options(True, None, None, None, None, None), loss)[0]
     assert type(scorer.criterion).__name__ == criterion
+
+
+def test_the_default_folds_keep_every_class_of_sorted_rows(rng):
+    X, y = rng.standard_normal((481, 30)), np.append(np.repeat(np.arange(11), 44)[:480], 11)
+    score, exact = tj.evaluate(X, y, 1e-2, loss=tj.losses.Softmax(12), intercept=True), 0
+    for test in ((np.arange(481) % 5 == j) & (y < 11) for j in range(5)):
+        model = LogisticRegression(C=1 / (962 * 1e-2), solver="newton-cholesky", tol=1e-12).fit(
+            X[~test], y[~test]
+        )
+        exact -= np.sum(model.predict_log_proba(X[test])[np.arange(96), y[test]]) / 480
+    assert score == pytest.approx(exact, rel=1e-7)
+
+
+def test_the_fit_that_a_holdout_chooses_has_its_whole_posterior(rng, taken):
+    X, y = table(rng, 700, 520), rng.standard_normal(700) + 1j * rng.standard_normal(700)
+    best = tj.select(X[:650], y[:650], LAMS[3:], tj.criteria.Holdout(X[650:], y[650:]))
+    lam, new = float(best.parameter), X[650:653]
+    assert worst([best.fit.coef], by_svd(X[:650], y[:650], [lam])) < promise(float)
+    exact = np.sum(new.T * np.linalg.solve(X[:650].T @ X[:650] + 650 * lam * np.eye(520), new.T), 0) ** 0.5
+    np.testing.assert_allclose(best.fit.predict_std(new, noise=1.0), exact, rtol=1e-9)
+    assert taken == ["primal_shifts"]

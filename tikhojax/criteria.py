@@ -228,6 +228,7 @@ class KFold(_Validation):
     ids: Int[Array, " n"] | None
     key: Array | None
     _sizes: tuple[int, int] | None = eqx.field(static=True, repr=False)  # Bounds on a fold's size.
+    _spare_ids: ClassVar[int] = 0  # From k up, for rows that are always fitted.
 
     def __init__(self, k: int = 5, ids: Any = None, key: Any = None, *, metric: Any = None) -> None:
         super().__init__(metric)

@@ -24,6 +24,7 @@ from .._model.model import Model
 from .._numerics.linalg import matmul, power_of_two, safe_divide, times
 from ..filters import Filter
 from ..penalties import Groups
+from . import routes
 from .plan import Method, Need, Plan, factorize, make_plan
 from .wide import Wide
 
@@ -40,7 +41,7 @@ class Problem(Record):
     stop: Stop = Stop()
     factor: Any = None  # A `Factor`, of the kind that the plan makes: a Spectrum's, or from `factored`.
     system: Any = None  # A `System`, of the kind that the plan names.
-    sums: Any = None  # What `factored` has started from, if the plan has shortcuts.
+    sums: Any = None  # What `factored` has started from, if its factor may have `UNEXPLORED` modes.
     bands: Inexact[Array, "groups n n"] | None = None  # See `banded`.
 
     @staticmethod
@@ -128,7 +129,7 @@ class Problem(Record):
         sums = system.sums(frozen(self.data.response)) if sums is None else sums
         still = at_rest((self.system, self.data.response, filter))
         factor = factorize(self.plan, system, sums, frozen(filter), rows, still)
-        return self._with(factor).replace(sums=sums if self.plan.shortcuts else None)
+        return self._with(factor).replace(sums=sums if routes.primal_shifts in self.plan.shortcuts else None)
 
     @property
     def factor_is_for_these_targets(self) -> bool:

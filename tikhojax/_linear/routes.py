@@ -196,8 +196,9 @@ def _by_shifts(
     wanted: Array,
 ) -> tuple[Array, Callable[[], Spectral]]:
     """The spectrum on a subspace that holds every solution, if the condition number is under the `limit`."""
-    m = B.shape[1]
-    top = linalg.top_eigenvalue(apply, linalg.probes(m, B.dtype)) + cancelled
+    m, dtype = B.shape[1], jax.eval_shape(shifted, cancelled).dtype
+    B = B.astype(dtype) if jnp.can_cast(B.dtype, dtype) else jnp.vstack([B.real, B.imag])
+    top = linalg.top_eigenvalue(apply, linalg.probes(m, dtype)) + cancelled
     # A `vmap` over λ or over y shares one eigendecomposition.
     (lam, B), alone = lone(top, (lam, B))
     lam = jnp.where(lam >= 0, lam, linalg.least_valid(lam)).ravel()
@@ -280,9 +281,10 @@ def worth_grading(sums: Sums, lam: Float[Array, ""]) -> Bool[Array, ""]:
     G, low = sums.G, gram_limit(sums.G) / 2
     top = linalg.top_eigenvalue(functools.partial(times, G), linalg.probes(len(G), G.dtype))
     top += eps(lam) * inner(sums.mean, sums.mean)
+    lam, alone = lone(top, lam)
 
     def by_estimate() -> Array:
         condition = _cholesky(linalg.add_diagonal(G, lam), top, jnp.sqrt(top + lam))[1]
         return ~anywhere(~((condition > low) & (condition < _graded_limit(G))))
 
-    return lax.cond(anywhere(top > low * lam), by_estimate, lambda: jnp.array(False))
+    return lax.cond(alone & anywhere(top > low * lam), by_estimate, lambda: jnp.array(False))

@@ -10,7 +10,7 @@ from .._base.arrays import eps
 from .._numerics import blocks, linalg
 from .._numerics.linalg import abs2, adjoint, adjoint_times, matmul, safe_divide, times
 from .._numerics.roots import Graded, column_sizes, complete, graded_svd, rank_cut, turned
-from ..filters import Filter, Tikhonov
+from ..filters import Filter
 from . import dual
 from .factor import ABSENT, ACTIVE, FREE, NULL, Left, Right, Spectral
 from .primal import Primal, Sums
@@ -45,8 +45,7 @@ def primal_svd(system: Primal, sums: Sums, filter: Filter, rows: bool) -> Spectr
     R, projected = R[: d + k, : d + k], R[: d + k, d + k :].T
     m = len(R)
     R = matmul(jnp.pad(R[k:, k:], ((0, d + k - m), (0, 0))), back)
-    lam = filter.lam if isinstance(filter, Tikhonov) else 0.0
-    factor, U = from_root(R, sums.mean, whitening(system, sums), lam)
+    factor, U = from_root(R, sums.mean, whitening(system, sums))
     factor = _with_underflow(factor, (A != 0) & system.live[:, None], sums.G)
     U = jnp.pad(U[: m - k], ((k, 0), (0, 0)))
     if not rows:
@@ -83,13 +82,13 @@ def _kinds(kept: Bool[Array, " m"], absent: Bool[Array, " m"] | bool = False) ->
 
 
 def from_root(
-    R: Inexact[Array, "d d"], mean: Inexact[Array, " d"], whiten: Whitening | None, lam: Array | float = 0.0
+    R: Inexact[Array, "d d"], mean: Inexact[Array, " d"], whiten: Whitening | None
 ) -> tuple[Spectral, Array]:
-    """The factor of G = RᴴR for no less than `lam`, and R's left singular vectors."""
+    """The factor of G = RᴴR, and R's left singular vectors."""
     sizes = column_sizes(R, mean)
     if whiten is not None:
         return _with_penalty(R, sizes, whiten)
-    svd = graded_svd(R, sizes, lam)
+    svd = graded_svd(R, sizes)
     return _from_svd(svd, svd.V, _kinds(svd.kept)), svd.U
 
 

@@ -124,20 +124,16 @@ def column_sizes(B: Inexact[Array, "n d"], mean: Inexact[Array, " d"] | float) -
     return jnp.where(spread > 0, size, 0)
 
 
-def graded_svd(B: Inexact[Array, "n d"], sizes: Float[Array, " d"], lam: Array | float = 0.0) -> Graded:
-    """Decide the rank with every column at unit size, then factor what is left in the original units.
-
-    If `lam` is to be added to every σ², the small columns may need no special care.
-    """
+def graded_svd(B: Inexact[Array, "n d"], sizes: Float[Array, " d"]) -> Graded:
+    """Decide the rank with every column at unit size, then factor what is left in the original units."""
     n, d = B.shape
     unit = B * safe_divide(1, sizes)
     rotation, s, Zh = linalg.svd(adjoint(linalg.qr(adjoint(unit))[1]) if d > n else unit)
     cut = rank_cut(s) * jnp.maximum(s[0], max(1, (d / n) ** 0.5))
     kept = s > cut
-    largest, least, squares = linalg.reduce_together(
-        (lax.max, 0, sizes), (lax.min, jnp.inf, jnp.where(sizes > 0, sizes, jnp.inf)), (lax.add, 0, sizes**2)
+    largest, least = linalg.reduce_together(
+        (lax.max, 0, sizes), (lax.min, jnp.inf, jnp.where(sizes > 0, sizes, jnp.inf))
     )
-    steep = (largest * eps(s) ** 0.25 > least) & ~(16 * eps(s) * squares < lam)
     angle = jnp.where(kept[0], cut / s[jnp.argmin(jnp.where(kept, s, jnp.inf))], 0)
     reduced = matmul(adjoint(rotation * kept), B)  # The dropped rows are exactly zero, and stay so.
 
@@ -149,7 +145,7 @@ def graded_svd(B: Inexact[Array, "n d"], sizes: Float[Array, " d"], lam: Array |
         U, sigma, Vh = _steep_svd(matmul(reduced, Q) * ~dropped)
         return U, sigma, matmul(Vh, adjoint(Q))
 
-    U, sigma, Vh = lax.cond(anywhere(steep), steeply, lambda: linalg.svd(reduced))
+    U, sigma, Vh = lax.cond(anywhere(largest * eps(s) ** 0.25 > least), steeply, lambda: linalg.svd(reduced))
     kept &= sigma > 0
     return Graded(
         matmul(rotation, U * kept), jnp.where(kept, sigma, 0), adjoint(Vh), angle, _DOUBT * angle > 1

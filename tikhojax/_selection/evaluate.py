@@ -48,7 +48,7 @@ def evaluate(
         grid: λ of any shape, or a filter whose first field is an array.
         criterion: from `tj.criteria`. The default is the first of `LOO`, `ApproximateLOO` and `KFold(5)`
             that applies, or `GCV` for an operator or a `Summary`. `ApproximateLOO` must fit in memory and,
-            for several classes, cost no more than the folds.
+            for several classes, cost no more than the folds, which are then stratified.
         penalty: as in `ridge`. `Groups` may hold a row of weights for each of several candidates, whose
             axis then leads the result.
         loss: the loss to fit, as in `tikhonov`.

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import jax
 import jax.numpy as jnp
@@ -39,6 +39,19 @@ class Folds(NamedTuple):
     smallest: int
 
 
+class Stratified(KFold):
+    """Each class is dealt round the folds. The only row of a class gets the id k, and is never held out."""
+
+    _spare_ids: ClassVar[int] = 1
+
+    def __init__(self, k: int, data: Data, classes: int) -> None:
+        super().__init__(k)
+        labels, live = frozen(data.Y[0]).astype(int), data.weights > 0
+        alone = live & (jnp.bincount(labels, live.astype(int), length=classes)[labels] == 1)
+        self.ids = jnp.where(alone, k, jnp.argsort(jnp.lexsort((labels, ~live, alone))) % k)
+        self._sizes = max(len(data) - classes, 0) // k, -(-len(data) // k)
+
+
 def _sizes(criterion: KFold, n: int) -> tuple[int, int]:
     """Bounds on the rows of a fold."""
     return (n // criterion.k, -(-n // criterion.k)) if criterion.ids is None else criterion._sizes or (0, n)
@@ -58,7 +71,7 @@ def assign(criterion: KFold, live: Bool[Array, " n"]) -> Folds:
     else:
         if criterion.ids.shape != (n,):
             raise ValueError(f"KFold's `ids` must have shape ({n},), got {criterion.ids.shape}.")
-        ids = jnp.clip(criterion.ids, 0, k - 1)
+        ids = jnp.clip(criterion.ids, 0, k - 1 + criterion._spare_ids)
     sizes, (smallest, largest) = jnp.bincount(ids, length=k), _sizes(criterion, n)
     index = (jnp.cumsum(sizes) - sizes)[:, None] + jnp.arange(largest)
     return Folds(
@@ -105,10 +118,13 @@ def _folds(scorer: Scorer) -> Folds:
 
 
 def folds_status(scorer: Scorer) -> Int[Array, ""]:
-    ids, k = scorer.criterion.ids, scorer.criterion.k
+    ids, k, spare = scorer.criterion.ids, scorer.criterion.k, scorer.criterion._spare_ids
     if ids is None:
         return flag(False, Status.OK)
-    folds, stray = _folds(scorer), jnp.any(((ids < 0) | (ids >= k)) & (scorer.problem.data.weights > 0))
+    folds, stray = (
+        _folds(scorer),
+        jnp.any(((ids < 0) | (ids >= k + spare)) & (scorer.problem.data.weights > 0)),
+    )
     sizes = jnp.bincount(folds.ids, length=k)  # They outgrow their bounds if `ids` has been swapped.
     stray |= (jnp.min(sizes) < folds.smallest) | (jnp.max(sizes) > folds.rows.shape[1])
     return flag(stray, Status.BAD_PARAMETER)

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float
 
 from .._base import arrays, limit
 from .._base.jit import parts
+from .._linear import routes
 from .._linear.dual import Dual
 from .._linear.factor import INVERTED
 from .._linear.plan import Need, need_of
@@ -82,6 +83,9 @@ def make_scorer(
     arrays.require(criterion, Criterion, "criterion", "tj.criteria.GCV()")
     criterion._check(filter, loss)
     scoring = _scoring(problem, filter, criterion, loss, grid is None)
+    if scoring.function in (in_sample.at_one, leave_one_out.at_one):
+        # Beyond that route's limit the spectrum scores better: it knows a low-rank kernel's null space.
+        problem = problem.replace(plan=problem.plan._replace(single=routes.wide_cholesky))
     scoring = scoring if loss._quadratic else scoring._replace(points=48)
     steps = step_limit(filter, more=1)  # The L-curve looks one step on.
     scorer = Scorer(problem, loss, criterion, filter, scoring, batch_size, steps)
@@ -103,9 +107,10 @@ def _default(problem: Problem, filter: Filter, loss: Loss) -> Criterion:
         return KFold(5)
     if loss._quadratic:
         return LOO()
+    if approximate.dearer_than_folds(problem, loss):
+        return kfold.Stratified(5, problem.data, loss._outputs or 2)
     size = approximate.COPIES * approximate.side(problem, loss) ** 2 * problem.dtype.itemsize
-    affordable = limit.fits(size, problem.plan.gigabytes) and not approximate.dearer_than_folds(problem, loss)
-    return ApproximateLOO() if affordable else KFold(5)
+    return ApproximateLOO() if limit.fits(size, problem.plan.gigabytes) else KFold(5)
 
 
 def _scoring(problem: Problem, filter: Filter, criterion: Criterion, loss: Loss, search: bool) -> Scoring:

@@ -38,7 +38,7 @@ def posterior(problem: Problem, one_lam: bool) -> Posterior:
         return FromData(inputs, problem.model.replace(prior_mean=None), data.total_weight, spare)
     factor, design = factor.joined() if one_lam else factor, system.design
     basis = factor.basis
-    if problem.sums is not None and not one_lam:  # See `_whole`.
+    if problem.sums is not None:  # See `_whole`.
         basis = jnp.where(factor.kind[-1] == UNEXPLORED, problem.sums.G, basis)
     # One d × d array serves twice: its value is the frozen basis, and its derivative is the Gram matrix's.
     basis = known(lambda design: design.gram(), design, basis)
@@ -60,11 +60,15 @@ class FromFactor(Posterior):
     def _whole(self) -> "FromFactor":
         """A factor that has `UNEXPLORED` modes holds the Gram matrix in place of its basis."""
         given, mean = frozen((self.factor, self.mean[0]))
-        if len(given.mu) <= CAPACITY or isinstance(given, Joined):
+        if len(given.mu) <= CAPACITY:
             return self
         partial = given.kind[-1] == UNEXPLORED
-        whole = lambda: Spectral.of(given.basis, eps(mean) * inner(mean, mean), 0, cut=False)  # noqa: E731
-        factor = lax.cond(anywhere(partial), lambda: choose(partial, whole(), given), lambda: given)
+
+        def completed() -> Spectral:
+            whole = Spectral.of(given.basis, eps(mean) * inner(mean, mean), 0, cut=False)
+            return choose(partial, whole.joined() if isinstance(given, Joined) else whole, given)
+
+        factor = lax.cond(anywhere(partial), completed, lambda: given)
         factor = factor.replace(basis=with_value(self.factor.basis, factor.basis))
         return dataclasses.replace(self, factor=factor)
 

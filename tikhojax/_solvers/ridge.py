@@ -43,8 +43,9 @@ def ridge(
 ) -> Fit:
     """Minimize (1/n) Σ |f(xᵢ) − yᵢ|² + λ‖f‖²: w = (XᵀX + nλI)⁻¹Xᵀy, or α = (K + nλI)⁻¹y with a kernel.
 
-    One λ is solved by Cholesky where that is safe. An array of λ, or a `vmap` over λ, factors once. If X
-    is an operator or a sparse matrix, one Krylov run serves every λ.
+    One λ is solved by Cholesky where that is safe. An array of λ, or a `vmap` over λ, shares one
+    eigendecomposition, and a large path a few Cholesky factors. If X is an operator or a sparse matrix, one
+    Krylov run serves every λ.
 
     Args:
         X: inputs of shape (n, d), dense, sparse or a lineax operator; or a `Spectrum` or a `Summary`.

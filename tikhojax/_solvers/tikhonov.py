@@ -49,7 +49,7 @@ def tikhonov(
 ) -> Fit:
     """Minimize (1/n) Σ ℓ(f(xᵢ), yᵢ) + λ‖f‖², for any convex loss ℓ.
 
-    The whole path advances together by Newton's method. `Hinge`, `Absolute` and `bounds` add multipliers,
+    The whole path is found by Newton's method. `Hinge`, `Absolute` and `bounds` add multipliers,
     and the first two stop on a certified duality gap. The squared loss with no bounds is `ridge`.
     Derivatives are those of the exact minimum.
 
