@@ -163,7 +163,10 @@ def _steep_svd(B: Inexact[Array, "m d"]) -> tuple[Array, Array, Array]:
     def step(_: int, Vh: Array) -> Array:
         return Vh - matmul(weights * matmul(matmul(Vh, adjoint(B)), U), Vh)
 
-    return U, sigma, lax.fori_loop(0, 3, step, Vh[:, jnp.argsort(order)])
+    Vh = lax.fori_loop(0, 3, step, Vh[:, jnp.argsort(order)])
+    # LAPACK's weak singular values can be a thousand eps off, where the vectors' own uᴴBv are not.
+    quotients = linalg.inner(U.T, linalg.times(B, jnp.conj(Vh)))
+    return U, jnp.where(jnp.abs(quotients - sigma) < sigma / 2, quotients, sigma), Vh
 
 
 def _deflation(
