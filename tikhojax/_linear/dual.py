@@ -254,11 +254,15 @@ class Dual(System):
         base = level[:, None] + times(self.at(rows), adjoint_times(self.N, self.weights * Y))
         return self._left_at(factor, rows), self.coordinates(factor, Y), base
 
+    def _drift(self, factor: Spectral) -> Float[Array, " #n"]:
+        """The squared distance by which rounding may have moved each row's unit vector off the range."""
+        return factor.angle[None] ** 2
+
     def modes(self, factor: Spectral, Y: Array) -> Modes:
         U, null = factor.basis, factor.kind == NULL
         c = adjoint_times(U, self.reduced(self.centre(Y)[0]))
         slack = times(abs2(U), null.astype(factor.mu.dtype))
-        slack = jnp.where(slack > jnp.minimum(factor.angle**2, 10 * eps(slack)), slack, 0)
+        slack = jnp.where(slack > jnp.minimum(self._drift(factor), 10 * eps(slack)), slack, 0)
         rest, free = times(U, null * c), self.free_count()
         return Modes(factor, self.weights, U, c, rest, slack, jnp.array(True), free, self.count)
 

@@ -25,7 +25,7 @@ from .._model.design import Dense, Design
 from .._model.fit import Predictor, Solution
 from .._model.model import MOST_FREE, Model
 from .._numerics.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, safe_sqrt, times
-from .._numerics.roots import column_sizes, graded_svd
+from .._numerics.roots import column_sizes, graded_svd, rank_cut
 from ..penalties import Diagonal, Difference
 from .dual import Dual, Sums, for_each
 from .factor import Factor, Right, Spectral
@@ -128,22 +128,35 @@ class Wide(Dual):
         return jnp.concatenate([w, u, beta], -1)
 
     def _of_modes(
-        self, factor: Any, a: Array, z: Array, w: Array | float = 0.0
+        self, factor: Any, a: Array, z: Array, w: Array | None = None
     ) -> tuple[Array, Array, Array]:
-        """(w, α, β) for targets a, given the coordinates z of α and the part of w that is not Ω⁻¹Aᴴα."""
+        """(w, α, β) for targets a, given the coordinates z of α, and w too unless it is Ω⁻¹Aᴴα."""
         alpha, regress = self.root * factor.synthesize(z), adjoint(self.N) * self.weights
-        w += _by_svd(factor, lambda rows: matmul(z, rows), lambda: self._coef(alpha))
+        if w is None:
+            w = _by_svd(factor, lambda rows: matmul(z, rows), lambda: self._coef(alpha))
         return w, alpha, times(regress, a) - times(matmul(regress, self.design.A), w)
 
     def _eliminate(self, factor: Any, lam: Array, v: Array) -> Array:
         e, (a, c) = v[..., : self.design.size], self.split(v)
-        held = self.weights * times(self.N, c)
-        w = e + self._coef(held) if self.N.size else e
-        by_rows = lambda: self.coordinates(factor, self.design.apply(w))  # noqa: E731
-        seen = _by_svd(factor, lambda rows: times(jnp.conj(rows), safe_divide(w, self.prior)), by_rows)
-        w, alpha, beta = self._of_modes(
-            factor, a, factor.resolvent(lam) * (self.coordinates(factor, a) - seen), w
+        held, wanted, gain = (
+            self.weights * times(self.N, c),
+            self.coordinates(factor, a),
+            factor.resolvent(lam),
         )
+        start = e + self._coef(held) if self.N.size else e
+
+        def by_rows() -> tuple[Array, Array]:
+            z = gain * (wanted - self.coordinates(factor, self.design.apply(start)))
+            return z, start + self._coef(self.root * factor.synthesize(z))
+
+        def by_modes(rows: Array) -> tuple[Array, Array]:
+            """A large column's entry of w cancels, so w is moved again until its image is the right one."""
+            image = lambda w: times(jnp.conj(rows), safe_divide(w, self.prior))  # noqa: E731
+            z, right = gain * (wanted - image(start)), gain * lam * image(start) + gain * factor.mu * wanted
+            step = lambda _, w: w + matmul(safe_divide(right - image(w), factor.mu), rows)  # noqa: E731
+            return z, lax.fori_loop(0, 2, step, start + matmul(z, rows))
+
+        w, alpha, beta = self._of_modes(factor, a, *_by_svd(factor, by_modes, by_rows))
         return self._joined(a, w, alpha + held, beta - lam * c)
 
     def inverse(self, factor: Any, lam: Array, v: Array, *, adjoint: bool = False) -> Array:
@@ -185,6 +198,17 @@ class Wide(Dual):
         Y, level = self.centre(Y)
         return self._finished(*self._of_modes(factor, Y, gains * self.coordinates(factor, Y)), level)
 
+    def _drift(self, factor: Spectral) -> Array:
+        """A heavy row lies along the strong modes, so its repeat may be far lighter than the `angle` tells."""
+        most = jnp.broadcast_to(super()._drift(factor), self.weights.shape)
+
+        def by_rows(rows: Array) -> Array:
+            sizes = rank_cut(most) * column_sizes(self.root[:, None] * self.design.A, self.design.centre)
+            inverse = matmul(jnp.conj(factor.basis), safe_divide(sizes * rows, factor.mu[:, None]))
+            return jnp.minimum(inner(inverse, inverse) + rank_cut(most) ** 2, most)
+
+        return _by_svd(factor, by_rows, lambda: most)
+
     # New rows.
 
     def uncertainty(self, factor: Any, lam: Array, predictor: Predictor, X: Array) -> tuple[Array, Array]:
@@ -225,7 +249,7 @@ class Wide(Dual):
         return self._right(factor).T * safe_divide(1, safe_sqrt(factor.mu))
 
 
-def _by_svd(factor: Any, known: Callable[[Array], Array], otherwise: Callable[[], Array]) -> Array:
+def _by_svd(factor: Any, known: Callable[[Array], Any], otherwise: Callable[[], Any]) -> Any:
     """`known` of the rows σₖvₖᵀ, if the factor has them."""
     right = getattr(factor, "right", None)
     return otherwise() if right is None else lax.cond(right.known, lambda: known(right.rows), otherwise)
