@@ -16,3 +16,9 @@ def test_right_or_flagged(name, dtype):
     # A quarter of the kernel's λ lie below what a float32 matrix resolves.
     most = 0.005 if dtype is np.float64 else 0.25 if "RBF" in name else 0.15
     assert sum(outcome.verdict == "flagged" for outcome in outcomes) <= most * len(outcomes)
+
+
+@pytest.mark.parametrize(("name", "seeds"), [("10 × 20", [14, 60, 103, 114]), ("40 × 8", [86])])
+def test_timestamps_outlying_rows_and_repeats_of_unequal_weight(name, seeds):
+    outcomes = FAMILIES[name].outcomes(np.float32, seeds)
+    assert not [outcome for outcome in outcomes if outcome.verdict == "wrong"]

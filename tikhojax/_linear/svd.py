@@ -41,7 +41,8 @@ def primal_svd(system: Primal, sums: Sums, filter: Filter, rows: bool) -> Spectr
     # The constant goes first, so that every other column of Q is orthogonal to it to the last digit.
     # A few targets go last, which gives Qᴴy with no need to form Q.
     along = not rows and len(Y) <= d and Y.dtype == A.dtype
-    Q, R = blocks.qr(root[:, None] * jnp.hstack([jnp.ones((n, k), A.dtype), matmul(A, turn)] + [Y.T] * along))
+    columns = matmul(_from_a_central_row(system, A, sums.G) if k else A, turn)
+    Q, R = blocks.qr(root[:, None] * jnp.hstack([jnp.ones((n, k), A.dtype), columns] + [Y.T] * along))
     R, projected = R[: d + k, : d + k], R[: d + k, d + k :].T
     m = len(R)
     R = matmul(jnp.pad(R[k:, k:], ((0, d + k - m), (0, 0))), back)
@@ -56,6 +57,12 @@ def primal_svd(system: Primal, sums: Sums, filter: Filter, rows: bool) -> Spectr
     drift = rank_cut(R) * column_sizes(R, sums.mean)[:, None] * factor.basis * safe_divide(1, factor.lengths)
     left = Left(vectors, _slack(vectors, k * root, drift), jnp.array(True))
     return factor.replace(left=left)
+
+
+def _from_a_central_row(system: Primal, A: Inexact[Array, "n d"], G: Inexact[Array, "d d"]) -> Array:
+    """X less its row nearest the mean. The mean would round dummies, and carry an outlier to every row."""
+    distances = times(abs2(A), safe_divide(1, linalg.diagonal(G).real))
+    return system.design.X - system.design.X[jnp.argmin(jnp.where(system.live, distances, jnp.inf))]
 
 
 def _with_underflow(factor: Spectral, entries: Bool[Array, "n d"], G: Inexact[Array, "d d"]) -> Spectral:
