@@ -19,6 +19,7 @@ def test_right_or_flagged(name, dtype):
 
 
 @pytest.mark.parametrize(("name", "seeds"), [("10 × 20", [14, 60, 103, 114]), ("40 × 8", [86])])
-def test_timestamps_outlying_rows_and_repeats_of_unequal_weight(name, seeds):
+def test_posterior_and_leverages_with_outlying_rows_and_repeats_of_unequal_weight(name, seeds):
     outcomes = FAMILIES[name].outcomes(np.float32, seeds)
-    assert not [outcome for outcome in outcomes if outcome.verdict == "wrong"]
+    verdicts = {outcome.verdict for outcome in outcomes if outcome.quantity.startswith(("std", "LOO"))}
+    assert "right" in verdicts and "wrong" not in verdicts

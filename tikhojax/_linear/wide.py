@@ -132,9 +132,8 @@ class Wide(Dual):
     ) -> tuple[Array, Array, Array]:
         """(w, α, β) for targets a, given the coordinates z of α, and w too unless it is Ω⁻¹Aᴴα."""
         alpha, regress = self.root * factor.synthesize(z), adjoint(self.N) * self.weights
-        if w is None:
-            w = _by_svd(factor, lambda rows: matmul(z, rows), lambda: self._coef(alpha))
-        return w, alpha, times(regress, a) - times(matmul(regress, self.design.A), w)
+        coef = _by_svd(factor, lambda rows: matmul(z, rows), lambda: self._coef(alpha)) if w is None else w
+        return coef, alpha, times(regress, a) - times(matmul(regress, self.design.A), coef)
 
     def _eliminate(self, factor: Any, lam: Array, v: Array) -> Array:
         e, (a, c) = v[..., : self.design.size], self.split(v)
@@ -199,7 +198,7 @@ class Wide(Dual):
         return self._finished(*self._of_modes(factor, Y, gains * self.coordinates(factor, Y)), level)
 
     def _drift(self, factor: Spectral) -> Array:
-        """A heavy row lies along the strong modes, so its repeat may be far lighter than the `angle` tells."""
+        """A heavy row lies along the strong modes, so its repeat may be far lighter than `angle` tells."""
         most = jnp.broadcast_to(super()._drift(factor), self.weights.shape)
 
         def by_rows(rows: Array) -> Array:
