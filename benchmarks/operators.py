@@ -52,9 +52,8 @@ def deblurring(large, streak):
         back = functools.partial(filtered, jnp.fft, transfer.conj())
 
         def solve(w, lam):
-            w = jax.scipy.sparse.linalg.cg(
-                lambda w: back(blur(w)) + n * lam * w, back(y), w, tol=TOL * n * lam
-            )[0]
+            tol = 0.9 * TOL * n * lam  # The loosest, to a tenth, that brings every λ within TOL.
+            w = jax.scipy.sparse.linalg.cg(lambda w: back(blur(w)) + n * lam * w, back(y), w, tol=tol)[0]
             return w, w
 
         return jax.lax.scan(solve, jnp.zeros(n), lams, reverse=True)[1]

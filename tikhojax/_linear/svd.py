@@ -62,7 +62,7 @@ def primal_svd(system: Primal, sums: Sums, filter: Filter, rows: bool) -> Spectr
 def _from_a_central_row(system: Primal, A: Inexact[Array, "n d"], G: Inexact[Array, "d d"]) -> Array:
     """X less its row nearest the mean. The mean would round dummies, and carry an outlier to every row."""
     distances = times(abs2(A), safe_divide(1, linalg.diagonal(G).real))
-    return system.design.X - system.design.X[jnp.argmin(jnp.where(system.live, distances, jnp.inf))]
+    return system.design.X - blocks.heaviest(system.design.X, jnp.where(system.live, -distances, -jnp.inf))
 
 
 def _with_underflow(factor: Spectral, entries: Bool[Array, "n d"], G: Inexact[Array, "d d"]) -> Spectral:
