@@ -20,19 +20,23 @@ def logistic_path(large, smallest=0.01, least=1e-6):
     (X, y), lams = classification(n, d, smallest), np.geomspace(1, least, 50)
 
     def plain(X, y, lams):
-        """The chord method: a warm start and one Hessian, in single precision, for each λ."""
+        """The chord method: a warm start and one Hessian for each λ, in float32 where that resolves λ."""
         Z, free = jnp.hstack([X, jnp.ones((n, 1))]), jnp.arange(d + 1) < d
 
+        def hessian(Z, p):
+            return (Z.T * (p * (1 - p)).astype(Z.dtype) @ Z / n).astype(float)
+
         def fit(w, lam):
-            rough, p = Z.astype("f4"), jax.nn.sigmoid(Z @ w).astype("f4")
-            factor = cho_factor((rough.T * p * (1 - p)) @ rough / n + jnp.diag(2 * lam * free))
+            p = jax.nn.sigmoid(Z @ w)
+            H = jax.lax.cond(lam > 1e-8, lambda: hessian(Z.astype("f4"), p), lambda: hessian(Z, p))
+            factor = cho_factor(H + jnp.diag(2 * lam * free))
 
             def step(state):
                 w = state[0]
                 change = cho_solve(factor, (jax.nn.sigmoid(Z @ w) - y) @ Z / n + 2 * lam * free * w)
-                return w - change, jnp.linalg.norm(change) / jnp.linalg.norm(w - change)
+                return w - change, jnp.linalg.norm(change) / jnp.linalg.norm(w - change), state[2] + 1
 
-            w = jax.lax.while_loop(lambda state: state[1] > 1e-7, step, (w, 1.0))[0]
+            w = jax.lax.while_loop(lambda state: (state[1] > 1e-7) & (state[2] < 50), step, (w, 1.0, 0))[0]
             return w, w[:d]
 
         return jax.lax.scan(fit, jnp.zeros(d + 1), lams)[1]

@@ -52,7 +52,7 @@ def deblurring(large, streak):
         back = functools.partial(filtered, jnp.fft, transfer.conj())
 
         def solve(w, lam):
-            tol = 0.9 * TOL * n * lam  # The loosest, to a tenth, that brings every λ within TOL.
+            tol = 0.8 * TOL * n * lam  # The loosest, to a tenth, that brings every λ within TOL.
             w = jax.scipy.sparse.linalg.cg(lambda w: back(blur(w)) + n * lam * w, back(y), w, tol=tol)[0]
             return w, w
 
