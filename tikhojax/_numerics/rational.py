@@ -101,7 +101,8 @@ def ritz_pairs(
         reach, level = each + state.bottom, linalg.safe_divide(inner(abs2(z), values), size**2)
         rounding = tiny * (1 / 4 + linalg.safe_divide(4, size))  # That of M and of b.
         allowed = jnp.maximum(tiny**0.5 / 2 * jnp.sqrt(reach * jnp.clip(level, 0, reach)), rounding)
-        stalled = (residuals < 8 * rounding) & (residuals > 0.8 * state.residuals)
+        # Rounding varies from round to round, and must not reopen a λ that was solved.
+        stalled = (residuals < 8 * rounding) & (~state.unsolved | (residuals > 0.8 * state.residuals))
         indefinite = jnp.any(used & ~(values + least > floor / 2))
         return state._replace(
             values=values,
