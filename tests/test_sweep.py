@@ -19,7 +19,7 @@ def test_right_or_flagged(name, dtype):
 
 
 MISSED = pytest.mark.xfail(
-    reason="1.5 to 3 times the allowed error on some CPUs: see 'The sweep' in docs/precision.md",
+    reason="1.5 times the allowed error on some CPUs: see 'The sweep' in docs/precision.md",
     raises=AssertionError,
     strict=False,
 )
@@ -29,13 +29,25 @@ MISSED = pytest.mark.xfail(
     ("quantity", "name", "seeds"),
     [
         ("std", "10 × 20", [14, 60, 103, 114]),
-        ("std", "40 × 8", [86]),
         ("LOO", "10 × 20", [14, 60, 103]),
         pytest.param("LOO", "10 × 20", [114], marks=MISSED),
-        pytest.param("LOO", "40 × 8", [86], marks=MISSED),
     ],
 )
 def test_outlying_rows_and_repeats_of_unequal_weight(quantity, name, seeds):
     outcomes = FAMILIES[name].outcomes(np.float32, seeds)
     verdicts = {outcome.verdict for outcome in outcomes if outcome.quantity.startswith(quantity)}
+    assert "right" in verdicts and "wrong" not in verdicts
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    ("name", "seeds"),
+    [
+        ("10 × 4, no intercept", [1005, 1031]),
+        ("40 × 8", [86]),
+        ("40 × 8, second differences", [1029, 1040, 1063, 1147]),
+    ],
+)
+def test_leaving_out_a_row_that_has_a_column_of_its_own(name, seeds, dtype):
+    verdicts = {o.verdict for o in FAMILIES[name].outcomes(dtype, seeds) if o.quantity == "LOO"}
     assert "right" in verdicts and "wrong" not in verdicts

@@ -102,7 +102,7 @@ class Linear(NamedTuple):
         return found | {"Evidence": (jnp.exp(found["Evidence"][0].astype(float)), found["Evidence"][1])}
 
     def outcomes(self, dtype, seeds):
-        program, copies = jax.jit(self.program), (self.rows or self.n) // self.n
+        program, copies = functools.partial(_linear_program, self), (self.rows or self.n) // self.n
         L = np.diff(np.eye(self.d), self.order, 0) if self.order else None
         for seed in seeds:
             rng = np.random.default_rng([seed, self.n, self.d])
@@ -141,6 +141,9 @@ class Linear(NamedTuple):
                 # Derivatives are held to backward stability itself, wherever that says anything.
                 alike = lambda quantity, lam=lam: lam == 0 or not quantity.startswith("d ")  # noqa: E731
                 yield from judge(ours, reference, dtype, f"seed {seed} ({story}), λ = {lam:.0e}", alike=alike)
+
+
+_linear_program = jax.jit(Linear.program, static_argnums=0)  # Shared by the tests of a family.
 
 
 class Logistic(NamedTuple):

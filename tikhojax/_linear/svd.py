@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Inexact
 
 from .._base.arrays import eps
 from .._numerics import blocks, linalg
-from .._numerics.linalg import abs2, adjoint, adjoint_times, matmul, safe_divide, times
+from .._numerics.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, times
 from .._numerics.roots import Graded, column_sizes, complete, graded_svd, rank_cut, turned
 from ..filters import Filter
 from . import dual
@@ -52,11 +52,10 @@ def primal_svd(system: Primal, sums: Sums, filter: Filter, rows: bool) -> Spectr
     if not rows:
         projected = projected if along else adjoint_times(Q, root * Y)
         return factor.replace(moments=factor.lengths * adjoint_times(U, projected))
-    vectors = matmul(Q, U)
-    # Errors of the size that the rank ignores would move a row off the range by this times its entries.
-    drift = rank_cut(R) * column_sizes(R, sums.mean)[:, None] * factor.basis * safe_divide(1, factor.lengths)
-    left = Left(vectors, _slack(vectors, k * root, drift), jnp.array(True))
-    return factor.replace(left=left)
+    if system.penalty is not None:  # What a weak mode retains of the free ones would pass for leverage.
+        free = U * (factor.kind == FREE)
+        U -= matmul(free, matmul(adjoint(free), U - free))
+    return factor.replace(left=_left(system, factor, matmul(Q, U), k * root, column_sizes(R, sums.mean)))
 
 
 def _from_a_central_row(system: Primal, A: Inexact[Array, "n d"], G: Inexact[Array, "d d"]) -> Array:
@@ -138,18 +137,28 @@ def _graded(whiten: Whitening, R: Inexact[Array, "d d"], sizes: Float[Array, " d
     return trapezoid(T, jnp.roll(order, -count)) * ~free + N
 
 
-def _slack(
-    U: Inexact[Array, "n d"], constant: Float[Array, " n"], drift: Inexact[Array, "d d"]
-) -> Float[Array, " n"]:
-    """1 − leverage at λ = 0, with relative accuracy even near 0, and exactly 0 where it is all rounding."""
-    leverage = constant**2 + jnp.sum(abs2(U), 1)
+def _left(
+    system: Primal, factor: Spectral, U: Inexact[Array, "n d"], constant: Float[Array, " n"], sizes: Array
+) -> Left:
+    """U, and 1 − leverage at λ = 0: relatively accurate even near 0, and 0 where it is all rounding."""
+    leverage, cut = constant**2 + jnp.sum(abs2(U), 1), rank_cut(U)
     # A projector has h(1 − h) = Σⱼ≠ᵢ |Hᵢⱼ|², and that sum has no cancellation.
     highest, index = blocks.largest(leverage, min(len(U), U.shape[1] + 2))
-    H = matmul(U, adjoint(U[index])) + constant[:, None] * constant[index]
+    H = matmul(U, adjoint(rows := U[index])) + constant[:, None] * constant[index]
     others = jnp.sum(jnp.where(jnp.arange(len(U))[:, None] == index, 0, abs2(H)), 0)
-    noise = jnp.minimum(jnp.sum(abs2(times(drift, jnp.conj(U[index]))), 1) + rank_cut(U) ** 2, rank_cut(U))
-    near_one = jnp.where(others > noise, others / highest, 0)
-    return (1 - leverage).at[index].set(jnp.where(highest > 0.5, near_one, 1 - highest))
+    # The coefficients that fit each of these rows alone. Errors that the rank ignores move that fit so far.
+    inverse = factor.basis * safe_divide(1, factor.lengths)
+    W = times(inverse, jnp.conj(rows))
+    noise = jnp.minimum(cut**2 * (jnp.sum(abs2(W * sizes), 1) + 1), cut)
+    alone = others <= noise
+    slack = jnp.where(highest > 0.5, jnp.where(alone, 0, others / highest), 1 - highest)
+
+    # A row with a column of its own lies in a weak mode by far less than eps, and leave-one-out divides
+    # that by μ. Its coefficients give those digits, once the columns that play no part are cleared.
+    W *= abs2(W) > noise[:, None] * inner(inverse, inverse)
+    sharp = factor.lengths * jnp.conj(adjoint_times(factor.basis, system.metric(W)))
+    rows = jnp.where(alone[:, None] & (jnp.abs(sharp - rows) < cut), sharp, rows)
+    return Left(U.at[index].set(rows), (1 - leverage).at[index].set(slack), jnp.array(True))
 
 
 def wide_svd(system: Wide, sums: dual.Sums, filter: Filter, rows: bool) -> Spectral:
