@@ -156,7 +156,7 @@ def _left(
     # A row with a column of its own lies in a weak mode by far less than eps, and leave-one-out divides
     # that by μ. Its coefficients give those digits, once the columns that play no part are cleared.
     W *= abs2(W) > noise[:, None] * inner(inverse, inverse)
-    sharp = factor.lengths * jnp.conj(adjoint_times(factor.basis, system.metric(W)))
+    sharp = factor.lengths * jnp.conj(factor.analyse(system.metric(W)))
     rows = jnp.where(alone[:, None] & (jnp.abs(sharp - rows) < cut), sharp, rows)
     return Left(U.at[index].set(rows), (1 - leverage).at[index].set(slack), jnp.array(True))
 

@@ -137,11 +137,8 @@ class Wide(Dual):
 
     def _eliminate(self, factor: Any, lam: Array, v: Array) -> Array:
         e, (a, c) = v[..., : self.design.size], self.split(v)
-        held, wanted, gain = (
-            self.weights * times(self.N, c),
-            self.coordinates(factor, a),
-            factor.resolvent(lam),
-        )
+        held = self.weights * times(self.N, c)
+        wanted, gain = self.coordinates(factor, a), factor.resolvent(lam)
         start = e + self._coef(held) if self.N.size else e
 
         def by_rows() -> tuple[Array, Array]:
@@ -151,7 +148,8 @@ class Wide(Dual):
         def by_modes(rows: Array) -> tuple[Array, Array]:
             """A large column's entry of w cancels, so w is moved again until its image is the right one."""
             image = lambda w: times(jnp.conj(rows), safe_divide(w, self.prior))  # noqa: E731
-            z, right = gain * (wanted - image(start)), gain * lam * image(start) + gain * factor.mu * wanted
+            seen = image(start)
+            z, right = gain * (wanted - seen), gain * lam * seen + gain * factor.mu * wanted
             step = lambda _, w: w + matmul(safe_divide(right - image(w), factor.mu), rows)  # noqa: E731
             return z, lax.fori_loop(0, 2, step, start + matmul(z, rows))
 
