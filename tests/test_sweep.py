@@ -29,6 +29,7 @@ MISSED = pytest.mark.xfail(
     ("quantity", "name", "seeds"),
     [
         ("std", "10 × 20", [14, 60, 103, 114]),
+        ("std", "40 × 8", [86]),
         ("LOO", "10 × 20", [14, 60, 103]),
         pytest.param("LOO", "10 × 20", [114], marks=MISSED),
     ],
