@@ -179,3 +179,20 @@ def nystrom(centers):
 def test_messages(call, text):
     with pytest.raises((ValueError, TypeError), match=text):
         call(merged(X, y, s))
+
+
+def test_a_stream_runs_ahead_of_the_device_and_may_reuse_its_array():
+    """A bad batch is read eight batches late, and is still named."""
+    rng, made, buffer = np.random.default_rng(0), [], np.empty((4096, 6))
+
+    def stream(bad=None):
+        for i in range(20):
+            buffer[:] = np.nan if i == bad else rng.standard_normal(buffer.shape)
+            made.append(buffer.copy())
+            yield buffer, buffer[:, 0] ** 3
+
+    fit, whole = tj.ridge(tj.summarize_batches(stream()), None, 0.0), np.vstack(made)
+    assert error(fit.coef, np.linalg.lstsq(whole, whole[:, 0] ** 3)[0]) < 1e-12
+    with pytest.raises(ValueError, match="in batch 0: BAD_DATA"):
+        tj.summarize_batches(stream(bad=0))
+    assert len(made) == 20 + 9

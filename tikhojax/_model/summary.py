@@ -1,5 +1,6 @@
 """All that the squared loss needs of any number of rows, at a size that does not grow with them."""
 
+import copy
 import dataclasses
 import functools
 import math
@@ -29,6 +30,7 @@ from .labels import Names, require_same_order
 from .model import Model
 
 _BATCH = 2**23  # Host arrays go to the device in batches of about this many entries.
+_AHEAD, _AHEAD_ENTRIES = 8, 2**25  # The host waits only when it is so many batches, or entries, ahead.
 
 
 class Summary(eqx.Module):
@@ -58,6 +60,16 @@ class Summary(eqx.Module):
     def merge(self, other: "Summary") -> "Summary":
         """The summary of both sets of rows. The order of merging changes nothing but rounding."""
         arrays.require(other, Summary, "other", "tj.summarize(X, y)")
+        merged, same = self._merged(other)
+        if not arrays.is_traced(same) and not same:
+            raise ValueError(
+                "Summaries cannot be merged unless `features` and `penalty` hold the same values."
+            )
+        report(merged.status, "Summary.merge")
+        return merged
+
+    def _merged(self, other: "Summary") -> tuple["Summary", Array]:
+        """The same, and whether the options agree, with no wait for the device."""
         for name, describe in _ALIKE.items():
             if describe(self._single()) != describe(other._single()):
                 raise ValueError(
@@ -66,12 +78,7 @@ class Summary(eqx.Module):
                 )
         require_same_order(self._names, other._names, "the other summary")
         merged, same = _merge(self, other)
-        if not arrays.is_traced(same) and not same:
-            raise ValueError(
-                "Summaries cannot be merged unless `features` and `penalty` hold the same values."
-            )
-        report(merged.status, "Summary.merge")
-        return merged
+        return dataclasses.replace(merged, _names=self._names), same
 
     def _single(self) -> "Summary":
         if self.status.ndim:
@@ -222,7 +229,7 @@ def _batch(X: Any, y: Any, sample_weight: Any = None, **options: Any) -> Summary
     data = with_targets(data, y)
     side = model.width + math.prod(data.targets)
     limit.check(side, data.X.dtype, limit.current.get(), "Use fewer features.")
-    return _summarize(data, model)
+    return dataclasses.replace(_summarize(data, model), _names=data.names)  # Which stay on the host.
 
 
 def summarize_batches(
@@ -233,7 +240,7 @@ def summarize_batches(
     penalty: Penalty | None = None,
     progress: bool = False,
 ) -> Summary:
-    """The `Summary` of an iterable of `(X, y)` or `(X, y, sample_weight)`, holding one batch at a time.
+    """The `Summary` of an iterable of `(X, y)` or `(X, y, sample_weight)`, holding only a few batches.
 
     Each new shape of batch is compiled once. `progress` shows a bar, and needs tqdm.
 
@@ -243,6 +250,12 @@ def summarize_batches(
     """
     # Summaries of like size are merged, so that rounding errors grow with the logarithm of their number.
     pending: list[tuple[int, Summary]] = []
+    unread, entries = {}, 0
+
+    def read() -> None:
+        for i in list(unread):
+            report(unread.pop(i), f"summarize, in batch {i}")
+
     for i, batch in enumerate(_with_bar(batches) if progress else batches):
         if not isinstance(batch, tuple | list) or len(batch) not in (2, 3):
             raise TypeError(
@@ -251,13 +264,19 @@ def summarize_batches(
             )
         if np.shape(batch[0])[:1] == (0,):
             continue
+        # The device reads a batch later, when the iterable may have filled the same array again.
+        batch = [x if isinstance(x, jax.Array) else copy.deepcopy(x) for x in batch]
         level, summary = 0, _batch(*batch, intercept=intercept, features=features, penalty=penalty)
-        report(summary.status, f"summarize, in batch {i}")
+        if len(unread) == _AHEAD or entries > _AHEAD_ENTRIES:
+            read()
+            entries = 0
+        unread[i], entries = summary.status, entries + math.prod(np.shape(batch[0]))
         while pending and pending[-1][0] == level:
-            level, summary = level + 1, pending.pop()[1].merge(summary)
+            level, summary = level + 1, pending.pop()[1]._merged(summary)[0]
         pending.append((level, summary))
     if not pending:
         raise ValueError("`batches` held no rows. A generator can be read only once.")
+    read()
     return functools.reduce(Summary.merge, [summary for _, summary in reversed(pending)])
 
 
