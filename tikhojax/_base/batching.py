@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import jax
+import jax.core
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -15,6 +16,10 @@ from jaxtyping import Array, Bool
 from .jit import standard_promotion
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+Run = Callable[[list], list]
+
+_LARGE = 2**26  # Entries.
 
 
 def anywhere(condition: Bool[Array, "..."] | bool) -> Bool[Array, ""]:
@@ -76,6 +81,67 @@ def one_at_a_time(function: F) -> F:
         return out, jax.tree.map(lambda _: True, out)
 
     return cast(F, wrapped)
+
+
+def redone(function: Callable[[], T], needed: Bool[Array, ""], matrix: Array, value: T) -> T:
+    """`function()` if it is `needed`, else `value`. Not differentiable.
+
+    A `vmap` that maps `matrix` calls it for the problems that need it, one by one. Libraries loop over a
+    batch of such factorizations anyway, so the others would only wait. Any other `vmap` shares one call.
+    """
+    traced = jax.make_jaxpr(function)()
+    leaves, structure = jax.tree.flatten(value)
+    run = jax.jit(lambda inputs: jax.core.eval_jaxpr(traced.jaxpr, inputs))
+    return structure.unflatten(_redone(run, needed, matrix, list(traced.consts), leaves))
+
+
+def _redone(run: Run, needed: Array, matrix: Array, inputs: list, value: list) -> list:
+    @custom_vmap
+    def wrapped(needed: Array, matrix: Array, inputs: list, value: list) -> list:
+        if sum(map(np.size, value)) < _LARGE:
+            return lax.cond(needed, lambda: run(inputs), lambda: value)
+
+        # A loop of at most one trip overwrites `value`, where a GPU's branch has a buffer of its own. The
+        # barrier keeps XLA from lifting the work out of it.
+        def once(state: tuple[Array, list]) -> tuple[Array, list]:
+            again, held = lax.optimization_barrier((state[0], inputs))
+            return ~again, run(held)
+
+        return lax.while_loop(lambda state: state[0], once, (needed, value))[1]
+
+    @wrapped.def_vmap
+    def _batched(size: int, batched: list[Any], needed: Array, matrix: Array, *args: list) -> Any:
+        (inputs, value), axes = args, [0 if mapped else None for mapped in batched[2]]
+        flags = [True] * len(value) if batched[1] else _mapped_results(run, axes, inputs, size)
+        flags = [a or b for a, b in zip(flags, batched[3], strict=True)]
+        value = [
+            lax.broadcast(x, [size]) if new and not old else x
+            for x, old, new in zip(value, batched[3], flags, strict=True)
+        ]
+        if not batched[1]:
+            each = jax.vmap(run, (axes,), [0 if mapped else None for mapped in flags], axis_size=size)
+            return _redone(each, jnp.any(needed), matrix, inputs, value), flags
+
+        def step(state: tuple[Array, list]) -> tuple[Array, list]:
+            pending, out = state
+            i = jnp.argmax(pending)
+            own = [x[i] if mapped else x for x, mapped in zip(inputs, batched[2], strict=True)]
+            new = wrapped(pending[i], matrix[i], own, [x[i] for x in out])
+            return pending.at[i].set(False), [x.at[i].set(one) for x, one in zip(out, new, strict=True)]
+
+        start = jnp.broadcast_to(needed, size), value
+        return lax.while_loop(lambda state: anywhere(state[0]), step, start)[1], flags
+
+    return wrapped(needed, matrix, inputs, value)
+
+
+def _mapped_results(run: Run, axes: list[int | None], inputs: list, size: int) -> list[bool]:
+    """Which of a function's results depend on the inputs that are mapped."""
+    found, probe = [], custom_vmap(lambda results, index: index)
+    probe.def_vmap(lambda _, batched, results, index: (found.extend(batched[0]) or index, True))
+    mapped = jax.vmap(lambda inputs, index: probe(run(inputs), index), (axes, 0))
+    jax.eval_shape(mapped, inputs, np.arange(size))
+    return found
 
 
 def in_chunks(function: Callable[[Any], Any], items: Any, size: int) -> Any:

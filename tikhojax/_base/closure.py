@@ -7,7 +7,12 @@ import equinox as eqx
 import jax
 import jax.core
 import jax.extend.core
+import jax.numpy as jnp
 import numpy as np
+
+from .derivatives import no_derivative
+from .jit import standard_promotion
+from .sharding import retyped, vary, varying
 
 
 class _Program:
@@ -46,8 +51,24 @@ class Closure(eqx.Module):
     program: _Program = eqx.field(static=True)
 
     def __init__(self, function: Callable[[Any], jax.Array], example: Any) -> None:
-        closed = jax.make_jaxpr(lambda x: function(x))(example)
+        trace = standard_promotion()(jax.make_jaxpr(lambda x: function(x)))
+        closed = trace(example)
+        if axes := closed.out_avals[0].manual_axis_type.varying:  # Inside `shard_map`, x will vary too.
+            blank = lambda: vary(jax.tree.map(jnp.zeros_like, example), axes)  # noqa: E731
+            closed = trace(jax.eval_shape(blank))
         self.captured, self.program = list(closed.consts), _Program(closed.jaxpr)
 
     def __call__(self, x: Any) -> jax.Array:
-        return jax.core.eval_jaxpr(self.program.jaxpr, self.captured, *jax.tree.leaves(x))[0]
+        jaxpr = self.program.jaxpr
+        kinds = [atom.aval.manual_axis_type.varying for atom in [*jaxpr.constvars, *jaxpr.invars]]
+        captured = as_traced(self.captured, kinds[: len(self.captured)])
+        inputs = map(retyped, jax.tree.leaves(x), kinds[len(self.captured) :])
+        return retyped(jax.core.eval_jaxpr(jaxpr, captured, *inputs)[0], varying((self.captured, x)))
+
+
+def as_traced(captured: list[Any], axes: list[frozenset[Any]]) -> list[Any]:
+    """What a function closed over inside `shard_map`, varying again as it did when that was traced."""
+    what = "derivatives inside shard_map in a shared array that a function closes over beside varying ones"
+    every = frozenset().union(*axes)
+    pairs = zip(captured, axes, strict=True)
+    return [retyped(x if own == every else no_derivative(what, x), own) for x, own in pairs]

@@ -5,21 +5,36 @@ import contextvars
 import math
 from collections.abc import Iterator
 
+import jax
 import numpy as np
 
-_LONGEST = 32_000  # Beyond this side, LAPACK's workspace for an eigendecomposition overflows its integers.
+_DEFAULT = 2.2
 _WORKING = 5
+# Beyond these sides, the workspace of an eigendecomposition overflows LAPACK's integers, or cuSOLVER's.
+_LONGEST, _LONGEST_ELSEWHERE = 32_000, 24_000
+LONGEST_SVD = 23_000  # That of an SVD is 4n².
+MOST_ENTRIES = 2**30  # Of a matrix that is not square.
 
-current = contextvars.ContextVar("dense_limit", default=2.2)
+_given: contextvars.ContextVar[float | None] = contextvars.ContextVar("dense_limit", default=None)
+
+
+def current() -> float:
+    """The limit in force: the caller's, or a sixth of what JAX may use of an accelerator's memory."""
+    if (given := _given.get()) is not None:
+        return given
+    if jax.default_backend() == "cpu":
+        return _DEFAULT
+    memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
+    return round(memory / (_WORKING + 1) / 1e9, 2) if memory else _DEFAULT
 
 
 @contextlib.contextmanager
 def dense_limit(gigabytes: float) -> Iterator[None]:
     """Within this block, allow a kernel or Gram matrix of up to so many gigabytes.
 
-    The default is 2.2, a side of 16,583 in float64 and 23,452 in float32. A job may work in five times the
-    limit, beside a few copies of its data. A larger one takes a leaner route, or is refused before any work
-    with the route to take instead.
+    On a CPU the default is 2.2, a side of 16,583 in float64 and 23,452 in float32. On a GPU or TPU it is a
+    sixth of the memory that JAX may use. A job may work in five times the limit, beside a few copies of its
+    data. A larger one takes a leaner route, or is refused before any work with the route to take instead.
 
     >>> import tikhojax as tj
     >>> with tj.dense_limit(8):
@@ -27,11 +42,11 @@ def dense_limit(gigabytes: float) -> Iterator[None]:
     """
     if not isinstance(gigabytes, int | float | np.integer | np.floating) or not gigabytes > 0:
         raise ValueError(f"`gigabytes` must be a positive number, got {gigabytes!r}.")
-    token = current.set(float(gigabytes))
+    token = _given.set(float(gigabytes))
     try:
         yield
     finally:
-        current.reset(token)
+        _given.reset(token)
 
 
 def fits(size: float, limit: float) -> bool:
@@ -49,11 +64,26 @@ def check(
     """Raise if a square matrix is too large to hold, or to factor in so many `copies` of it."""
     size = side**2 * dtype.itemsize
     need = f"This needs a {side:,} × {side:,} matrix, {_gigabytes(size)} of memory"
-    if factored and side > _LONGEST:
-        refusal = f"no side beyond {_LONGEST:,} can be factored, whatever `tj.dense_limit` allows"
+    longest = _LONGEST if jax.default_backend() == "cpu" else _LONGEST_ELSEWHERE
+    if factored and side > longest:
+        refusal = f"no side beyond {longest:,} can be factored, whatever `tj.dense_limit` allows"
         raise ValueError(f"{need}, and {refusal}. {route}")
     need += f", and {_gigabytes(copies * size)} to work in"
     check_working(max(copies, _WORKING) * size, limit, need, route)
+
+
+def has_svd(*shape: int) -> bool:
+    """Whether a library can take the SVD of a matrix of this shape within its 32-bit sizes."""
+    return min(shape) <= LONGEST_SVD and math.prod(shape) <= MOST_ENTRIES
+
+
+def check_svd(*shape: int) -> None:
+    """Raise unless a matrix of this shape `has_svd`."""
+    if not has_svd(*shape):
+        raise ValueError(
+            f"This needs the SVD of a {shape[0]:,} × {shape[1]:,} matrix, which overflows the 32-bit sizes "
+            "of LAPACK and cuSOLVER. Use `ridge` or `tikhonov`, and leave `method` at 'auto' or use 'cg'."
+        )
 
 
 def check_working(size: float, limit: float, need: str, route: str) -> None:

@@ -21,6 +21,7 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 _LEAST_LIMIT = 32
+STRIDE = 8
 
 
 class Steps(eqx.Module):
@@ -83,6 +84,10 @@ class Stepper(eqx.Module):
     def keep(self, state: Any) -> Any:
         """The part of a state that `iterate` returns. It should cost nothing to compute."""
 
+    def going(self, state: Any) -> Bool[Array, ""] | bool:
+        """Whether a further step can change what is kept."""
+        return True
+
 
 def iterate(stepper: Stepper, steps: Steps) -> Any:
     """What the stepper keeps after each count of steps, with the counts' axes leading.
@@ -100,52 +105,93 @@ def choose(condition: Bool[Array, ""], new: T, old: T) -> T:
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
 
 
+def in_strides() -> bool:
+    """Whether loops go `STRIDE` steps at a time. An accelerator waits for the host at each test or branch."""
+    return jax.default_backend() != "cpu"
+
+
+def repeat(
+    going: Callable[[T], Bool[Array, ""]], step: Callable[[T], T], state: T, undo: Callable = choose
+) -> T:
+    """`lax.while_loop`, for steps that are small and hold no branch. It has no reverse mode.
+
+    In a stride, `undo(going, new, old)` takes back the steps beyond the end.
+    """
+
+    def stride(state: T) -> T:
+        return lax.fori_loop(0, STRIDE, lambda _, old: undo(going(old), step(old), old), state)
+
+    return lax.while_loop(going, stride if in_strides() else step, state)
+
+
 def _pick(kept: T, ordered: Int[Array, " s"], counts: Int[Array, "*steps"]) -> T:
     """From the order of the trajectory to the order asked for."""
     place = jnp.searchsorted(ordered, counts)
     return jax.tree.map(lambda x: x[place], kept)
 
 
+def _step_if(wanted: Array | bool, stepper: Stepper, k: Array, state: T) -> T:
+    """Step k. A CPU skips one that is not wanted, where an accelerator does better to take it."""
+    if wanted is True or in_strides():
+        return stepper.step(k, state)
+    return lax.cond(anywhere(wanted), lambda: stepper.step(k, state), lambda: state)
+
+
+def _slots(stepper: Stepper, ordered: Int[Array, " s"]) -> tuple[Any, Any]:
+    """The start, and a slot for each count, with a spare one for the steps after the last."""
+    start, count = stepper.start(), len(ordered) + 1
+    return start, jax.tree.map(lambda x: jnp.broadcast_to(x, (count, *x.shape)), stepper.keep(start))
+
+
+def _note(slots: T, kept: T, ordered: Int[Array, " s"], k: Array) -> T:
+    """The slots after step k. Each is overwritten until its count is reached."""
+    slot = jnp.sum(ordered <= k)
+    return jax.tree.map(lambda x, new: lax.dynamic_update_index_in_dim(x, new, slot, 0), slots, kept)
+
+
 @compiled()
 def _walk(stepper: Stepper, counts: Int[Array, " s"]) -> Any:
-    """From each count to the next, by loops that have no overhead, and no reverse mode either."""
+    """By loops that have no overhead, and no reverse mode either: from each count to the next, on a CPU."""
+    ordered, zero = jnp.sort(counts), jnp.zeros((), counts.dtype)
 
     def leg(carry: tuple[Array, Any], count: Array) -> tuple[tuple[Array, Any], Any]:
-        state = lax.fori_loop(carry[0], count, lambda k, state: stepper.step(k, state), carry[1])
+        step = lambda k, state: _step_if(stepper.going(state), stepper, k, state)  # noqa: E731
+        state = lax.fori_loop(carry[0], count, step, carry[1])
         return (count, state), stepper.keep(state)
 
-    ordered = jnp.sort(counts)
-    return _pick(lax.scan(leg, (jnp.zeros((), counts.dtype), stepper.start()), ordered)[1], ordered, counts)
+    if not in_strides():
+        return _pick(lax.scan(leg, (zero, stepper.start()), ordered)[1], ordered, counts)
+
+    def step(carry: tuple[Array, Any, Any]) -> tuple[Array, Any, Any]:
+        k, state = carry[0], stepper.step(*carry[:2])
+        return k + 1, state, _note(carry[2], stepper.keep(state), ordered, k)
+
+    def going(carry: tuple[Array, Any, Any]) -> Array:
+        return anywhere((carry[0] < ordered) & stepper.going(carry[1]))
+
+    k, end, slots = repeat(going, step, (zero, *_slots(stepper, ordered)), lambda _, new, old: new)
+    fill = lambda x, last: jnp.where(arrays.pad_axes(counts > k, x.ndim), last, x)  # noqa: E731
+    return jax.tree.map(fill, _pick(slots, ordered, counts), stepper.keep(end))
 
 
 @compiled()
 def _march(stepper: Stepper, steps: Steps) -> Any:
     """The same by √limit blocks of √limit steps. Reverse mode stores a state for each, and recomputes."""
     ordered = jnp.sort(steps.counts.ravel())
-    width = math.isqrt(steps.limit) + 1
-
-    def wanted(k: Array) -> Bool[Array, ""]:
-        return anywhere(k < ordered)
+    width = max(math.isqrt(steps.limit) + 1, STRIDE * in_strides())
 
     @jax.checkpoint
     def advance(k: Array, state: Any) -> Any:
-        return lax.cond(wanted(k), lambda: stepper.step(k, state), lambda: state)
+        return _step_if((k < ordered) & stepper.going(state), stepper, k, state)
 
     def step(carry: tuple[Any, Any], k: Array) -> tuple[tuple[Any, Any], None]:
         state = advance(k, carry[0])
-        # Each slot is overwritten until its count is reached. The spare last one takes the rest.
-        slot = jnp.sum(ordered <= k)
-        kept = jax.tree.map(
-            lambda x, new: lax.dynamic_update_index_in_dim(x, new, slot, 0), carry[1], stepper.keep(state)
-        )
-        return (state, kept), None
+        return (state, _note(carry[1], stepper.keep(state), ordered, k)), None
 
     @jax.checkpoint
     def block(carry: tuple[Any, Any], first: Array) -> tuple[tuple[Any, Any], None]:
         ks = first + jnp.arange(width)
-        return lax.cond(wanted(first), lambda: lax.scan(step, carry, ks)[0], lambda: carry), None
+        return lax.cond(anywhere(first < ordered), lambda: lax.scan(step, carry, ks)[0], lambda: carry), None
 
-    start = stepper.start()
-    kept = jax.tree.map(lambda x: jnp.broadcast_to(x, (len(ordered) + 1, *x.shape)), stepper.keep(start))
-    (_, kept), _ = lax.scan(block, (start, kept), jnp.arange(0, steps.limit, width))
-    return _pick(kept, ordered, steps.counts)
+    (_, slots), _ = lax.scan(block, _slots(stepper, ordered), jnp.arange(0, steps.limit, width))
+    return _pick(slots, ordered, steps.counts)

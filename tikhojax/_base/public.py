@@ -90,7 +90,7 @@ def public(function: F) -> F:
         else:
             attempt = functools.partial(run, given=given)
             if all(map(_is_data, data.values())):
-                attempt = lambda routes: cached(routes, limit.current.get(), settings, data)  # noqa: E731
+                attempt = lambda routes: cached(routes, limit.current(), settings, data)  # noqa: E731
             result, status = attempt("fast")
             if RETRY in np.asarray(status):
                 result, status = attempt("stable")

@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Float
 
 from .._base.arrays import eps
 from .._base.batching import anywhere
-from .._base.jit import parts
+from .._base.loop import in_strides
+from .._base.sharding import parts
 from .._numerics import linalg
 from .._numerics.cg import conjugate_gradients
 from .._numerics.linalg import safe_divide
@@ -81,7 +82,7 @@ class Hessian(eqx.Module):
         if Z is None or c * m > max(_LARGEST, len(Z) + 2):
             return self._by_cg(v, tol, wanted, _MOST_PRODUCTS)
         x, solved = (jnp.zeros_like(v), ~wanted) if stiff else self._by_cg(v, tol, wanted, 16 + c * m // 8)
-        few = stiff and len(Z) > _CHUNK and parts(len(Z), Z) == 1
+        few = stiff and len(Z) > _CHUNK and not in_strides() and parts(len(Z), Z) == 1
         gram = functools.partial(_gram_of_few if few else _gram, Z)
         return self._by_cholesky(gram, v, x, ~solved), jnp.ones_like(wanted)
 
@@ -94,7 +95,7 @@ class Hessian(eqx.Module):
             forces = p * self.curvature.times(frame.apply(x))
             return frame.adjoint(jnp.where(forces == 0, 0, forces))
 
-        if frame.coarse is None or self.curvature.coupled:
+        if frame.coarse is None or self.curvature.coupled or in_strides():
             return exact
         Z, root, D = frame.coarse, jnp.sqrt(frame.gram * self.level), p * self.curvature.d / self.level
         D, enough = D.astype(Z.dtype), ~anywhere(jnp.asarray(tol) < 100 * eps(Z))

@@ -20,10 +20,9 @@ from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._base.arrays import eps
-from .._base.batching import anywhere, one_at_a_time
+from .._base.batching import one_at_a_time, redone
 from .._base.derivatives import frozen, linear_solve
 from .._base.jit import compiled
-from .._base.loop import choose
 from .._base.status import Status, flag
 from .._model.design import Dense, Design
 from .._numerics import linalg
@@ -244,12 +243,9 @@ def _invert(system: _System, dtype: np.dtype) -> tuple[_Inverse, Int[Array, ""]]
 
     def by_svd() -> tuple[tuple[Array, ...], Array]:
         S, unresolved = _pseudo_inverse(M, right)
-        parts = choose(singular, (eye, jnp.arange(len(M), dtype=order.dtype), S), (lu, order, eye))
-        return parts, singular & unresolved
+        return (eye, jnp.arange(len(M), dtype=order.dtype), S), unresolved
 
-    (lu, order, S), unresolved = lax.cond(
-        anywhere(singular), by_svd, lambda: ((lu, order, eye), jnp.array(False))
-    )
+    (lu, order, S), unresolved = redone(by_svd, singular, M[0, 0], ((lu, order, eye), jnp.array(False)))
     return _Inverse(left, lu, order, S, right), flag(unresolved, Status.UNRESOLVED)
 
 

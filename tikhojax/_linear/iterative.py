@@ -17,6 +17,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 from .._base.arrays import eps
 from .._base.batching import along_path, anywhere, in_batches
 from .._base.derivatives import directional, frozen, implicit
+from .._base.loop import in_strides
 from .._base.status import Status, flag, poison, worst
 from .._base.stop import Stop
 from .._model.design import OperatorDesign
@@ -165,7 +166,10 @@ class Krylov(Factor):
     def _precondition(self, lam: Float[Array, ""], z: Inexact[Array, " d"]) -> Inexact[Array, " d"]:
         """Cz, for a Hermitian C that evens out a penalty which outweighs the data."""
         smooth = lambda: self.penalty and self.penalty._smoother(z, lam / self.stiffness)  # noqa: E731
-        return z if jax.eval_shape(smooth) is None else lax.cond(anywhere(lam > _STIFF), smooth, lambda: z)
+        if jax.eval_shape(smooth) is None:
+            return z
+        stiff = anywhere(lam > _STIFF)
+        return jnp.where(stiff, smooth(), z) if in_strides() else lax.cond(stiff, smooth, lambda: z)
 
     def _stacked(self, lam: Array, like: Array) -> tuple[krylov.Product, krylov.Product]:
         """The products with [A; √λ L]C and with its adjoint."""

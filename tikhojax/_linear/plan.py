@@ -11,8 +11,9 @@ from jax import lax
 from jaxtyping import Array
 
 from .._base import limit
-from .._base.batching import anywhere, lone
+from .._base.batching import anywhere, lone, redone
 from .._base.public import Rung
+from .._base.sharding import parts
 from .._base.stop import Stop
 from .._model.data import Data
 from .._model.design import Dense, Design, OperatorDesign
@@ -138,9 +139,13 @@ def make_plan(data: Data, model: Model, method: Method, need: Need, gigabytes: f
     free = not system.dual and penalty is not None and not penalty._separable and penalty._known_free(d)
     if method == "cholesky" and need == "ridge":
         return plan._replace(path=None, fallback=None, checked=False)
+    # What the stable route hands to a library: a wide design, or one triangle from each device.
+    largest = (n, 2 * n if spline else d) if system.dual else (parts(n, data.X) * d, d)
     if free or method == "svd":
         plan.check_size(side, dtype, copies=copies)
-    elif not limit.fits(copies * side**2 * dtype.itemsize, gigabytes):
+    elif not limit.fits(copies * side**2 * dtype.itemsize, gigabytes) or (
+        system is not Dual and not limit.has_svd(*largest)
+    ):
         plan = plan._replace(fallback=routes.flagging(plan.path))
 
     if method == "svd" or (rung == "stable" and (method == "auto" or penalty is not None)):
@@ -206,6 +211,7 @@ def factorize(plan: Plan, system: System, sums: Any, filter: Filter, rows: bool,
     `at_rest` says that no derivative will be asked of the factor.
     """
     path, one = filter._parameter, filter._parameter.size == 1
+    entry = jax.tree.leaves(sums)[0].ravel()[0]  # It is mapped where the matrix is.
     single = plan.single if plan.each or (one and not rows) else None
     if isinstance(filter, Tikhonov):  # The least λ is the hardest.
         filter = filter._with(least_valid(filter.lam))
@@ -228,11 +234,11 @@ def factorize(plan: Plan, system: System, sums: Any, filter: Filter, rows: bool,
 
     if single is not None and plan.fallback is not None:
         # A `vmap` over λ alone shares one eigendecomposition. The compiler drops the other branch.
-        lam, alone = lone(jax.tree.leaves(sums)[0].ravel()[0], filter._parameter)
+        lam, alone = lone(entry, filter._parameter)
         factor = lax.cond(alone, lambda: by(single, filter._with(lam)), lambda: by(plan.path))
     else:
         factor = by_first(shortcuts)
     trusted = factor.replace(trusted=jnp.array(True))
     if plan.fallback is None or (single is None and plan.fallback is plan.path):
         return factor if plan.checked else trusted
-    return lax.cond(anywhere(~factor.trusted), lambda: by(plan.fallback), lambda: trusted)
+    return redone(lambda: by(plan.fallback), ~factor.trusted, entry, trusted)

@@ -103,6 +103,7 @@ class Primal(System):
 
     def _ridge(self, factor: Any, Y: Array, level: Array, lam: Array) -> tuple[Solution, Array]:
         still, fixed, at = frozen((self, Y, lam))
+        still = still.replace(design=still.design.lean())
         moments = still.moments(factor, fixed)
         z = factor.resolvent(at) * moments
         w = factor.synthesize(z)
@@ -137,7 +138,7 @@ class Primal(System):
 
     def sums(self, Y: Array) -> Sums:
         Y, mean = self.centre(Y)[0], self.design.centre
-        gram = blocks.gram(self.design.X, mean, self.weights, Y)
+        gram = self.design.lazily.gram(self.weights, Y)
         return Sums(gram.G, gram.moments, mean, Y, gram.error)
 
     def downdated(
@@ -145,7 +146,7 @@ class Primal(System):
     ) -> Sums:
         """This system's sums, from those of the `whole` less some rows. `share` of the weight is left."""
         mean, gone = self.design.centre, whole.Y[:, rows]
-        G, moments, _ = blocks.gram(self.design.X[rows], whole.mean, weights, gone)
+        G, moments, _ = blocks.Centred(self.design.X[rows], whole.mean).gram(weights, gone)
         shift, drop = mean - whole.mean, -times(gone, weights) * self.intercept / share
         G = (whole.G - G) / share - jnp.conj(shift)[:, None] * shift
         moments = (whole.moments - moments) / share - jnp.conj(shift) * drop[:, None]

@@ -48,7 +48,7 @@ class Problem(Record):
     def of(data: Data, model: Model, method: Method, need: Need, gigabytes: float = 0.0) -> "Problem":
         """The problem, planned under the dense limit in force, or under `gigabytes` if that is more."""
         return Problem(
-            data, model, make_plan(data, model, method, need, max(gigabytes, limit.current.get()), rung.get())
+            data, model, make_plan(data, model, method, need, max(gigabytes, limit.current()), rung.get())
         )
 
     @property
@@ -82,12 +82,14 @@ class Problem(Record):
             data, each = data.replace(y=y, unit=unit), unit[0] if data.one_target else unit[:, None]
             model = model.replace(prior_mean=jax.tree.map(lambda w: w / each, model.prior_mean))
         model = model.ready()
-        return self.replace(model=model).on(model.clean(data)).replace(bands=self.bands)._with(factor)
+        return self.replace(model=model).on(model.clean(data), data).replace(bands=self.bands)._with(factor)
 
-    def on(self, data: Data) -> Self:
-        """The same model on other, cleaned, data."""
-        plan, model = self.plan, self.model
-        system = None if plan.system is None else plan.system.of(plan.design.of(data, model), data, model)
+    def on(self, data: Data, given: Data | None = None) -> Self:
+        """The same model on other, cleaned, data. `given` is what those were cleaned from."""
+        plan, model, system = self.plan, self.model, None
+        if plan.system is not None:
+            design = plan.design.of(data, model)
+            system = plan.system.of(design if given is None else design.uncleaned(data, given), data, model)
         return self.replace(data=data, factor=None, sums=None, bands=None, system=system)
 
     def fitting(self, Y: Inexact[Array, "*t n"]) -> Self:

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float
 
 from .._base.arrays import eps
 from .._base.batching import anywhere, lone
-from .._numerics import blocks, linalg, rational
+from .._numerics import linalg, rational
 from .._numerics.linalg import abs2, adjoint, inner, matmul, safe_divide, times
 from ..filters import Filter, Tikhonov
 from . import dual
@@ -131,7 +131,7 @@ def primal_eigh(system: Primal, sums: Sums, filter: Filter, rows: bool, forced: 
     if isinstance(filter, Tikhonov):
         shares.append(factor.gains(filter) * jnp.where(orthonormal, mu, 1))
     W = factor.basis * jnp.where(orthonormal, lax.rsqrt(mu), 1)
-    vectors, leverages = blocks.rotate(system.design.X, sums.mean, jnp.sqrt(p), W, jnp.stack(shares))
+    vectors, leverages = system.design.lazily.rotated(jnp.sqrt(p), W, jnp.stack(shares))
     whole = 1 - system.intercept * p
     left = Left(vectors, whole - orthonormal * leverages[:, 0], orthonormal)
     condition = jnp.where(orthonormal, top / mu[-1], condition)

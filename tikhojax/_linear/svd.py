@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact
 
+from .._base import limit
 from .._base.arrays import eps
 from .._numerics import blocks, linalg
 from .._numerics.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, times
@@ -36,42 +37,52 @@ def whitening(system: Primal, sums: Sums) -> Whitening | None:
 
 def primal_svd(system: Primal, sums: Sums, filter: Filter, rows: bool) -> Spectral:
     """Householder's QR of the `turned` columns, and then an SVD of the triangle."""
-    A, Y, root, k = system.design.X - sums.mean, sums.Y, jnp.sqrt(system.weights), int(system.intercept)
-    (n, d), (turn, back) = A.shape, turned(sums.G)
+    A, Y, root, k = system.design.lazily, sums.Y, jnp.sqrt(system.weights), int(system.intercept)
+    d, (turn, back) = len(sums.G), turned(sums.G)
+    central, lost = _survey(A, system.live, sums.G)
+    # The mean would round dummies, and carry an outlier to every row.
+    A = A._replace(mean=central) if k else A
     # The constant goes first, so that every other column of Q is orthogonal to it to the last digit.
     # A few targets go last, which gives Qᴴy with no need to form Q.
-    along = not rows and len(Y) <= d and Y.dtype == A.dtype
-    columns = matmul(_from_a_central_row(system, A, sums.G) if k else A, turn)
-    Q, R = blocks.qr(root[:, None] * jnp.hstack([jnp.ones((n, k), A.dtype), columns] + [Y.T] * along))
+    along = not rows and len(Y) <= min(d, limit.LONGEST_SVD - d) and Y.dtype == A.X.dtype
+
+    def columns(root: Array, y: Array, *block: Array) -> Array:
+        turned = matmul(A.block(*block), turn)
+        return root[:, None] * jnp.hstack([jnp.ones((len(y), k), turned.dtype), turned] + [y] * along)
+
+    times_Q, R = blocks.qr(columns, root, Y.T, *A.rows, width=0 if along else d)
     R, projected = R[: d + k, : d + k], R[: d + k, d + k :].T
     m = len(R)
     R = matmul(jnp.pad(R[k:, k:], ((0, d + k - m), (0, 0))), back)
     factor, U = from_root(R, sums.mean, whitening(system, sums))
-    factor = _with_underflow(factor, (A != 0) & system.live[:, None], sums.G)
+    kind = jnp.where(lost & (factor.kind == NULL), ACTIVE, factor.kind)
+    factor = factor.replace(kind=kind, floor=jnp.maximum(factor.floor, lost * _least_square(sums.G)))
     U = jnp.pad(U[: m - k], ((k, 0), (0, 0)))
     if not rows:
-        projected = projected if along else adjoint_times(Q, root * Y)
-        return factor.replace(moments=factor.lengths * adjoint_times(U, projected))
+        projected = adjoint_times(U, projected) if along else adjoint_times(times_Q(U), root * Y)
+        return factor.replace(moments=factor.lengths * projected)
     if system.penalty is not None:  # What a weak mode retains of the free ones would pass for leverage.
         free = U * (factor.kind == FREE)
         U -= matmul(free, matmul(adjoint(free), U - free))
-    return factor.replace(left=_left(system, factor, matmul(Q, U), k * root, column_sizes(R, sums.mean)))
+    return factor.replace(left=_left(system, factor, times_Q(U), k * root, column_sizes(R, sums.mean)))
 
 
-def _from_a_central_row(system: Primal, A: Inexact[Array, "n d"], G: Inexact[Array, "d d"]) -> Array:
-    """X less its row nearest the mean. The mean would round dummies, and carry an outlier to every row."""
-    distances = times(abs2(A), safe_divide(1, linalg.diagonal(G).real))
-    return system.design.X - blocks.heaviest(system.design.X, jnp.where(system.live, -distances, -jnp.inf))
+def _least_square(like: Array) -> float:
+    return float(jnp.finfo(like.dtype).tiny) / eps(like)
 
 
-def _with_underflow(factor: Spectral, entries: Bool[Array, "n d"], G: Inexact[Array, "d d"]) -> Spectral:
-    """The factor, unresolved at the smallest λ if the squares of a column that has `entries` vanish."""
-    least = float(jnp.finfo(G.dtype).tiny) / eps(G)
-    (lost,) = linalg.reduce_together(
-        (lax.bitwise_or, False, entries & (linalg.diagonal(G).real < least)), axes=2
-    )
-    kind = jnp.where(lost & (factor.kind == NULL), ACTIVE, factor.kind)
-    return factor.replace(kind=kind, floor=jnp.maximum(factor.floor, lost * least))
+def _survey(
+    A: blocks.Centred, live: Bool[Array, " n"], G: Inexact[Array, "d d"]
+) -> tuple[Inexact[Array, " d"], Bool[Array, ""]]:
+    """The row nearest the mean, and whether a column's squares vanish though its entries do not."""
+    squares = linalg.diagonal(G).real
+
+    def read(A: Array) -> tuple[Array, Array]:
+        (lost,) = linalg.reduce_together((lax.bitwise_or, False, (A != 0) & (squares < _least_square(G))))
+        return times(abs2(A), safe_divide(1, squares)), lost
+
+    distances, lost = A.each(read)
+    return blocks.heaviest(A.X, jnp.where(live, -distances, -jnp.inf))[0], jnp.any(lost & live)
 
 
 def _from_svd(svd: Graded, basis: Inexact[Array, "m m"], kind: Array) -> Spectral:
@@ -141,11 +152,16 @@ def _left(
     system: Primal, factor: Spectral, U: Inexact[Array, "n d"], constant: Float[Array, " n"], sizes: Array
 ) -> Left:
     """U, and 1 − leverage at λ = 0: relatively accurate even near 0, and 0 where it is all rounding."""
-    leverage, cut = constant**2 + jnp.sum(abs2(U), 1), rank_cut(U)
+    leverage, cut = constant**2 + blocks.while_cached(lambda U: inner(U, U), U), rank_cut(U)
     # A projector has h(1 − h) = Σⱼ≠ᵢ |Hᵢⱼ|², and that sum has no cancellation.
     highest, index = blocks.largest(leverage, min(len(U), U.shape[1] + 2))
-    H = matmul(U, adjoint(rows := U[index])) + constant[:, None] * constant[index]
-    others = jnp.sum(jnp.where(jnp.arange(len(U))[:, None] == index, 0, abs2(H)), 0)
+    rows, own = U[index], constant[index]
+
+    def squares(p: Array, U: Array, constant: Array, place: Array) -> Array:
+        H = matmul(U, adjoint(rows)) + constant[:, None] * own
+        return jnp.sum(jnp.where(place[:, None] == index, 0, p[:, None] * abs2(H)), 0)
+
+    others = blocks.summed(squares, jnp.ones_like(constant), U, constant, jnp.arange(len(U)))
     # The coefficients that fit each of these rows alone. Errors that the rank ignores move that fit so far.
     inverse = factor.basis * safe_divide(1, factor.lengths)
     W = times(inverse, jnp.conj(rows))

@@ -107,7 +107,9 @@ class Preconditioned(Factor):
         def unsolved(state: Iterate) -> Array:
             return square(state.residual) > jnp.maximum(least**2 * square(state.x), goal)
 
-        end = conjugate_gradients(matvec, b, unsolved, self.steps, precondition=precondition)
+        end = conjugate_gradients(
+            matvec, b, unsolved, self.steps, precondition=precondition, loop=lax.while_loop
+        )
         return end._replace(x=end.x / (top + lam) * size)
 
     def solve(self, lam: Array, v: Array) -> Array:

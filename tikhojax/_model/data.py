@@ -15,7 +15,7 @@ from .._base.derivatives import frozen
 from .._base.record import Record
 from .._base.status import Status, flag, worst
 from .._numerics import blocks
-from .._numerics.linalg import adjoint, reduce_together
+from .._numerics.linalg import adjoint, flushed, reduce_together
 from .._numerics.operator import Operator
 from ..features import FeatureMap
 from .labels import Names
@@ -56,7 +56,7 @@ class Data(Record):
         if self.sample_weight is None:
             return jnp.full(len(self), 1 / len(self), self.dtype)
         s = self.sample_weight / frozen(jnp.max(self.sample_weight))
-        return s / jnp.sum(s)
+        return flushed(s / jnp.sum(s))
 
     @property
     def total_weight(self) -> Float[Array, ""]:
@@ -127,6 +127,7 @@ class Data(Record):
         """
         if (s := self.sample_weight) is None:
             return self
+        s = flushed(s)
         X, y, idle = self.X, self.y, s == 0
         if isinstance(X, Operator):
             X = X.cleaned(idle)
@@ -136,7 +137,7 @@ class Data(Record):
             X = jnp.where((idle & ~usable(frozen(X)))[:, None], blocks.heaviest(X, s), X)
         if y is not None:
             y = jnp.where((idle & ~ordinary(y).T).T, blocks.heaviest(y, s), y)
-        return self.replace(X=X, y=y)
+        return self.replace(X=X, y=y, sample_weight=s)
 
     def status(self) -> Int[Array, ""]:
         """The status of the targets and the weights. X is judged by the design that is made of it."""

@@ -23,6 +23,8 @@ from .._numerics.operator import ArrayOperator, Operator, refusal
 from .data import Data
 from .model import Model
 
+_COPIED = 2**20  # Up to this many entries, a copy of X costs less than compiling a loop over blocks.
+
 
 class Free(eqx.Module):
     """The k unpenalized functions (none, the constant, or a spline's lines), orthonormal in the mean."""
@@ -179,6 +181,14 @@ class Design(Record):
     def removed(self, w: Inexact[Array, "*b m"]) -> Inexact[Array, "*b k"]:
         """The free coordinates that centring takes out of Aw. Subtract them to predict with w itself."""
 
+    def lean(self) -> "Design":
+        """This design, for a few products that are not differentiated, and so not worth a copy of X."""
+        return self
+
+    def uncleaned(self, clean: Data, given: Data) -> Self:
+        """This design, told of the data from before they were cleaned, which may spare it a copy too."""
+        return self
+
     def admit(self, w: Inexact[Array, "*b m"]) -> Inexact[Array, "*b m"]:
         """A user's coefficients as a member of this space of functions."""
         return w
@@ -198,12 +208,13 @@ def range_status(size: Float[Array, ""]) -> Int[Array, ""]:
 
 
 class Dense(Design):
-    """A = X − mean, held. Its Gram matrix is summed from X itself, so that needs no centred copy."""
+    """A = X − mean. The routes that factor read it `lazily`, and the compiler then drops the copy."""
 
     X: Inexact[Array, "n m"]
     mean: Inexact[Array, " m"] | None
     A: Inexact[Array, "n m"]
     drift: Inexact[Array, " m"] | float = 0.0  # What rounding took from the mean.
+    given: Inexact[Array, "n m"] | None = None  # X, with anything in the rows of weight zero. Frozen.
 
     held: ClassVar[bool] = True
 
@@ -225,6 +236,20 @@ class Dense(Design):
         """What centring has taken from each row."""
         return jnp.zeros(self.size, self.X.dtype) if self.mean is None else self.mean
 
+    @property
+    def lazily(self) -> blocks.Centred:
+        """A, but for its `drift` and the rows of weight zero. Frozen."""
+        if self.given is None:
+            return blocks.Centred(*frozen((self.X, self.centre)))
+        return blocks.Centred(self.given, frozen(self.centre), self.weights != 0)
+
+    def lean(self) -> Design:
+        return self if self.X.size <= _COPIED or self.mean is self.given is None else _Lean(**vars(self))
+
+    def uncleaned(self, clean: Data, given: Data) -> Self:
+        copied = self.X is clean.X and clean.X is not given.X and self.X.size > _COPIED
+        return self.replace(given=frozen(given.X)) if copied else self
+
     def apply(self, w: Array) -> Array:
         return times(self.A, w)
 
@@ -233,15 +258,14 @@ class Dense(Design):
 
     def gradient(self, Y: Array | None, w: Array | None) -> Array:
         if w is None or w.size <= self.size**2:
-            residual = (0 if w is None else self.apply(w)) - (0 if Y is None else Y)
-            return blocks.adjoint_times_in_runs(self.A, self.weights * residual)
+            return super().gradient(Y, w)
         # With more vectors than columns, AᴴPA is the cheaper.
         return times(_gram((self.A, self.weights)), w) + (0 if Y is None else self.gradient(Y, None))
 
     def gram(self, D: Array | None = None) -> Array:
         D = self.weights if D is None else D
         X, centre, p = frozen((self.X, self.centre, D))
-        return known(_gram, (self.A, D), blocks.gram(X, centre, p, jnp.zeros((0, len(X)), X.dtype))[0])
+        return known(_gram, (self.A, D), blocks.Centred(X, centre).gram(p, jnp.zeros((0, len(X)), X.dtype)).G)
 
     def row_gram(self) -> Array:
         return matmul(self.A, linalg.adjoint(self.A))
@@ -257,6 +281,9 @@ class Dense(Design):
         return linalg.inner(self.A, matmul(self.A, H))
 
     def magnitude(self) -> Array:
+        if self.given is not None:
+            A = self.lazily._replace(mean=jnp.zeros_like(self.centre))
+            return linalg.magnitude(A.each(jax.vmap(linalg.magnitude)))
         # NaN shows in a mean, and may not in a maximum. That spares a pass over X.
         X, mean = frozen((self.X, matmul(self.weights, self.X) if self.mean is None else self.mean))
         return jnp.max(jnp.abs(X)) + jnp.sum(0 * jnp.abs(mean))
@@ -264,13 +291,28 @@ class Dense(Design):
     def centred(self) -> Self:
         if self.mean is not None or not len(self.free):
             return self
-        mean, drift = blocks.mean_in_parts(self.X, self.weights, self.free.uniform)
+        mean, drift = blocks.mean_in_parts(self.X, self.weights, self.free.uniform, self.lazily)
         return self.replace(mean=mean, A=self.X - mean - drift, drift=drift)
 
     def removed(self, w: Array) -> Array:
         if self.mean is None:
             return jnp.zeros((*w.shape[:-1], len(self.free)), w.dtype)
         return times(self.mean[None], w)
+
+
+class _Lean(Dense):
+    """Its products centre a block of rows at a time, unless the vectors outweigh X."""
+
+    def apply(self, w: Array) -> Array:
+        if w.size > self.size**2:
+            return super().apply(w)
+        return jnp.moveaxis(self.lazily.each(lambda A: jnp.moveaxis(times(A - self.drift, w), -1, 0)), 0, -1)
+
+    def adjoint(self, r: Array) -> Array:
+        if r.size > self.X.size:
+            return super().adjoint(r)
+        term = lambda p, A, r: adjoint_times(A - self.drift, p * jnp.moveaxis(r, 0, -1))  # noqa: E731
+        return self.lazily.summed(term, jnp.ones_like(self.weights), jnp.moveaxis(r, -1, 0))
 
 
 def _gram(args: tuple[Inexact[Array, "n m"], Float[Array, " n"]]) -> Inexact[Array, "m m"]:

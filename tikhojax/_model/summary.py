@@ -228,7 +228,7 @@ def _batch(X: Any, y: Any, sample_weight: Any = None, **options: Any) -> Summary
         raise refusal("`summarize`")
     data = with_targets(data, y)
     side = model.width + math.prod(data.targets)
-    limit.check(side, data.X.dtype, limit.current.get(), "Use fewer features.")
+    limit.check(side, data.X.dtype, limit.current(), "Use fewer features.")
     return dataclasses.replace(_summarize(data, model), _names=data.names)  # Which stay on the host.
 
 

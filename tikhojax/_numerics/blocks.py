@@ -1,21 +1,24 @@
 """Passes over the rows of a tall matrix, a block at a time, each device through its own rows.
 
-On a CPU this beats one large product twice over: a block stays in cache, so no centred copy of X is
-written, and XLA multiplies about twice as fast when the left factor is already transposed in memory.
-Only `each`, `while_cached`, `total`, `heaviest` and `weighted_mean` are meant to be differentiated.
+So no centred copy of X is written. On a CPU a block also stays in cache, and XLA multiplies about twice as
+fast when the left factor is already transposed in memory. Only `each`, `while_cached`, `total`, `heaviest`
+and `weighted_mean` are meant to be differentiated.
 """
 
+import functools
 import itertools
-import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Inexact
+from jaxtyping import Array, Bool, Float, Inexact
 
-from .._base.jit import parts
+from .._base import limit
+from .._base.derivatives import frozen, known
+from .._base.products import sum_of
+from .._base.sharding import parts
 from . import linalg
 from .linalg import abs2, adjoint, adjoint_times, matmul, safe_divide
 
@@ -24,7 +27,6 @@ T = TypeVar("T")
 _ROWS = 512
 _HELD = 2**22  # The most entries of a block.
 _CACHED = 2**17  # A matrix of so few entries gains nothing from blocks, if its sums are short too.
-_RUN = 64  # Up to this many blocks are simply added in turn.
 _PANELS = 4  # Only the upper panels of the Gram matrix are computed: 10 blocks of 16.
 _QR_ROWS = 4096
 _CHECK = 0.7390851  # Any number with many digits. Terms times this round differently.
@@ -36,6 +38,14 @@ def rows_for(width: int) -> int:
     if jax.default_backend() == "cpu":
         return min(max(2**19 // width, _ROWS), 2 * _ROWS)
     return min(max(2**25 // width, _ROWS), 2**16)
+
+
+def _rows_of(X: Array) -> int:
+    """How many rows of a matrix that is held to take at once. If few, all."""
+    width = X.size // len(X)
+    if jax.default_backend() != "cpu" and width <= 4 * _ROWS:
+        return 2**24 // max(width, 64) // _ROWS * _ROWS
+    return 4 * _ROWS if X.size <= _CACHED and len(X) <= 4 * _ROWS else _ROWS
 
 
 def _on_parts(function: Callable[..., T], *rows: Array) -> T:
@@ -92,28 +102,44 @@ def total(function: Callable[..., T], weights: Float[Array, " n"], *rows: Array,
     return _summed(_on_parts(part, weights, *rows))
 
 
-def _block(i: Array, size: int, *rows: Array) -> list[Array]:
-    """Block `i` of each array's rows, with no copy of the rest. The last block overlaps the one before it."""
-    return [lax.dynamic_slice_in_dim(x, i * size, size) for x in rows]
+def _by_rows(block: Array) -> Array:
+    """A GPU's compiler would give a whole array the layout that a library wants of its blocks, by a copy."""
+    if block.ndim != 2 or jax.default_backend() != "gpu":
+        return block
+    return lax.optimization_barrier(block.ravel()).reshape(block.shape)
 
 
-def _sum_of(add: Callable[[Array, T], T], count: int, zero: T) -> T:
-    """`add` over `count` steps. A long sum is taken in runs, which keeps its rounding error from growing."""
-    if count <= _RUN:
-        return lax.fori_loop(0, count, add, zero)
-    run = math.isqrt(count)
-
-    def add_run(i: Array, sums: T) -> T:
-        return jax.tree.map(
-            jnp.add, sums, lax.fori_loop(i * run, jnp.minimum(i * run + run, count), add, zero)
-        )
-
-    return lax.fori_loop(0, -(-count // run), add_run, zero)
+def _block(i: Array, size: int, *rows: Array) -> tuple[Bool[Array, " size"], list[Array]]:
+    """Block `i` of each array's rows, with no copy of the rest, and which of them no earlier block had."""
+    fresh = jnp.arange(size) >= (i + 1) * size - len(rows[0])
+    return fresh, [_by_rows(lax.dynamic_slice_in_dim(x, i * size, size)) for x in rows]
 
 
-def _by_platform(X: Array, whole: Callable[[], Any], blocked: Callable[[], Any]) -> Any:
-    small = len(X) <= (4 * _ROWS if X.size <= _CACHED else _ROWS)
-    return whole() if small else lax.platform_dependent(cpu=blocked, default=whole)
+def _cut(n: int, most: int) -> tuple[int, int]:
+    """The number of blocks, and their size. The last one overlaps the one before it."""
+    count, grain = -(-n // most), _ROWS if most > _QR_ROWS else 1  # A long block is whole runs of a product.
+    size = min(-(-n // (count * grain)) * grain, n)
+    return -(-n // size), most if most <= _ROWS and count > 16 else size
+
+
+def _written(i: Array, whole: Array, block: Array) -> Array:
+    return lax.dynamic_update_slice_in_dim(whole, _by_rows(block), i * len(block), 0)
+
+
+def summed(function: Callable[..., T], weights: Float[Array, " n"], *rows: Array, size: int = 0) -> T:
+    """`total`, with no copy of the rows and no derivative. By default the first of them sets the size."""
+    size = size or _rows_of(rows[0])
+
+    def part(*rows: Array) -> T:
+        count, b = _cut(len(rows[0]), size)
+
+        def add(i: Array, sums: T) -> T:
+            fresh, (p, *block) = _block(i, b, *rows)
+            return jax.tree.map(jnp.add, sums, function(jnp.where(fresh, p, 0), *block))
+
+        return sum_of(add, count, jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *rows)))
+
+    return function(weights, *rows) if len(weights) <= size else _summed(_on_parts(part, weights, *rows))
 
 
 class Gram(NamedTuple):
@@ -136,112 +162,129 @@ def gram_of(
     size: int,
 ) -> Gram:
     """AᴴPA and AᴴPy for each y, with A = `columns(*rows)`, which is never held, and P = diag(weights)."""
-    shape = jax.eval_shape(columns, *[x[:1] for x in rows])
-    d, dtype = shape.shape[1], shape.dtype
-    panels = _PANELS if d >= _NARROW else 1
+    d = jax.eval_shape(columns, *[x[:1] for x in rows]).shape[1]
+    panels = _PANELS if d >= _NARROW and len(weights) > _ROWS else 1
     spans = list(itertools.pairwise([8 * round(i * d / panels / 8) for i in range(panels)] + [d]))
 
-    def part(weights: Array, Y: Array, *rows: Array) -> tuple:
-        n, b = len(weights), min(size, len(weights))
+    def term(p: Array, y: Array, *block: Array) -> tuple:
+        A = columns(*block)
+        strips = [matmul(lax.optimization_barrier(adjoint(A[:, a:z]) * p), A[:, a:]) for a, z in spans]
+        return strips, adjoint_times(A, p * y.T), matmul(_CHECK * p, abs2(A))
 
-        def add(i: Array, sums: tuple) -> tuple:
-            p, y, *block = _block(i, b, weights, Y, *rows)
-            p = jnp.where(jnp.arange(b) >= (i + 1) * b - n, p, 0)
-            A = columns(*block)
-            strips = [
-                strip + matmul(lax.optimization_barrier(adjoint(A[:, a:z]) * p), A[:, a:])
-                for strip, (a, z) in zip(sums[0], spans, strict=True)
-            ]
-            return strips, sums[1] + adjoint_times(A, p * y.T), sums[2] + matmul(_CHECK * p, abs2(A))
-
-        moments = jnp.zeros((Y.shape[1], d), jnp.result_type(dtype, Y))
-        strips = [jnp.zeros((z - a, d - a), dtype) for a, z in spans]
-        return _sum_of(add, -(-n // b), (strips, moments, jnp.zeros(d, weights.dtype)))
-
-    strips, *others = _summed(_on_parts(part, weights, Y.T, *rows))
+    strips, *others = summed(term, weights, Y.T, *rows, size=size)
     upper = jnp.concatenate([jnp.pad(strip, ((0, 0), (d - strip.shape[1], 0))) for strip in strips])
     return Gram(jnp.where(jnp.tri(d, k=-1, dtype=bool), adjoint(upper), upper), *others)
 
 
-def gram(
-    X: Inexact[Array, "n d"],
-    mean: Inexact[Array, " d"],
-    weights: Float[Array, " n"],
-    Y: Inexact[Array, "t n"],
-) -> Gram:
-    """AᴴPA and AᴴPy for each y, with A = X − mean and P = diag(weights)."""
+class Centred(NamedTuple):
+    """A = X − mean, which is never held. Unless `live` is None, X may hold anything in the other rows."""
 
-    def whole() -> Gram:
-        A = X - mean
+    X: Inexact[Array, "n d"]
+    mean: Inexact[Array, " d"]
+    live: Bool[Array, " n"] | None = None
+
+    @property
+    def rows(self) -> tuple[Array, ...]:
+        """What `block` takes a block of."""
+        return (self.X,) if self.live is None else (self.X, self.live)
+
+    def block(self, X: Inexact[Array, "b d"], live: Bool[Array, " b"] | None = None) -> Inexact[Array, "b d"]:
+        return X - self.mean if live is None else jnp.where(live[:, None], X - self.mean, 0)
+
+    def each(self, function: Callable[..., T], *more: Array) -> T:
+        """`function(A, *more)`, for a function that treats each row alone."""
+        k = len(self.rows)
+        return while_cached(lambda *rows: function(self.block(*rows[:k]), *rows[k:]), *self.rows, *more)
+
+    def summed(self, function: Callable[..., T], weights: Float[Array, " n"], *more: Array) -> T:
+        """`function(weights, A, *more)`, for a weighted sum over the rows."""
+        k = len(self.rows)
+        term = lambda p, *rows: function(p, self.block(*rows[:k]), *rows[k:])  # noqa: E731
+        return summed(term, weights, *self.rows, *more)
+
+    def gram(self, weights: Float[Array, " n"], Y: Inexact[Array, "t n"]) -> Gram:
+        """AᴴPA and AᴴPy for each y, with P = diag(weights)."""
+        if len(weights) > min(size := _rows_of(self.X), 4 * _ROWS):
+            return gram_of(self.block, weights, Y, *self.rows, size=size)
+        A = self.block(*self.rows)
         checksum = jnp.sum(_CHECK * weights[:, None] * abs2(A), 0)
         return Gram(matmul(adjoint(A) * weights, A), adjoint_times(A, weights * Y), checksum)
 
-    return _by_platform(X, whole, lambda: gram_of(lambda X: X - mean, weights, Y, X, size=_ROWS))
+    def rotated(
+        self, scale: Float[Array, " n"], V: Inexact[Array, "d m"], shares: Float[Array, "k m"]
+    ) -> tuple[Inexact[Array, "n m"], Float[Array, "n k"]]:
+        """U = diag(scale) AV, and Σⱼ sharesⱼ|Uᵢⱼ|² for each row of shares, while U is in cache."""
 
+        def product(A: Array, scale: Array) -> tuple[Array, Array]:
+            U = matmul(scale[:, None] * A, V)
+            return U, jnp.stack([jnp.sum(abs2(U) * row, 1) for row in shares], 1)
 
-def adjoint_times_in_runs(A: Inexact[Array, "n d"], r: Inexact[Array, "*b n"]) -> Inexact[Array, "*b d"]:
-    """Aᴴr. In float32 a long sum is taken in runs, since one of like terms drifts."""
-    if len(A) <= 4 * _ROWS or jnp.finfo(A.dtype).bits == 64:
-        return adjoint_times(A, r)
-
-    def part(A: Array, r: Array) -> Array:
-        return jnp.sum(
-            matmul(_stack(r, _ROWS // 2, "constant").mT, jnp.conj(_stack(A, _ROWS // 2, "constant"))), 0
-        )
-
-    return _summed(_on_parts(part, A, r.reshape(-1, len(A)).T)).reshape(*r.shape[:-1], A.shape[1])
-
-
-def rotate(
-    X: Inexact[Array, "n d"],
-    mean: Inexact[Array, " d"],
-    scale: Float[Array, " n"],
-    V: Inexact[Array, "d m"],
-    shares: Float[Array, "k m"],
-) -> tuple[Inexact[Array, "n m"], Float[Array, "n k"]]:
-    """U = diag(scale) (X − mean) V, and Σⱼ sharesⱼ|Uᵢⱼ|² for each row of shares, while U is in cache."""
-
-    def product(X: Array, scale: Array) -> tuple[Array, Array]:
-        U = matmul(scale[:, None] * (X - mean), V)
-        return U, jnp.stack([jnp.sum(abs2(U) * row, 1) for row in shares], 1)
-
-    return while_cached(product, X, scale)
+        return self.each(product, scale)
 
 
 def while_cached(function: Callable[..., T], *rows: Array) -> T:
-    """`function(*rows)`, for a function that treats each row alone. On a CPU nothing else is written out."""
+    """`function(*rows)`, for a function that treats each row alone, with nothing else written out."""
+    size = _rows_of(rows[0])
 
     def part(*rows: Array) -> T:
-        n, b = len(rows[0]), min(_ROWS, len(rows[0]))
+        count, b = _cut(len(rows[0]), size)
 
         def fill(i: Array, out: T) -> T:
-            write = lambda whole, block: lax.dynamic_update_slice_in_dim(whole, block, i * b, 0)  # noqa: E731
-            return jax.tree.map(write, out, function(*_block(i, b, *rows)))
+            return jax.tree.map(functools.partial(_written, i), out, function(*_block(i, b, *rows)[1]))
 
-        return lax.fori_loop(
-            0, -(-n // b), fill, jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *rows))
-        )
+        return lax.fori_loop(0, count, fill, jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *rows)))
 
-    return _by_platform(rows[0], lambda: function(*rows), lambda: _joined(_on_parts(part, *rows)))
+    return function(*rows) if len(rows[0]) <= size else _joined(_on_parts(part, *rows))
 
 
-def qr(A: Inexact[Array, "n d"]) -> tuple[Inexact[Array, "n m"], Inexact[Array, "m d"]]:
-    """The thin QR factorization, as a tree: blocks of rows are factored, and then their triangles.
+def qr(
+    columns: Callable[..., Inexact[Array, "b d"]], *rows: Array, width: int
+) -> tuple[Callable[[Inexact[Array, "m width"]], Inexact[Array, "n width"]], Inexact[Array, "m d"]]:
+    """The thin QR factorization of `columns(*rows)`: the product with Q, and R. With no `width`, R alone.
 
-    So only triangles travel between devices, and in float32 no sum is long enough to drift.
+    It is a tree: blocks of rows are factored, and then their triangles. So only triangles travel between
+    devices, no sum is long enough to drift, and no library is handed a matrix that overflows its integers.
+    The blocks' factors are kept in the array that the product then overwrites.
     """
-    (n, d), devices = A.shape, parts(len(A), A)
-    longest = max(_QR_ROWS, 16 * d) if jnp.finfo(A.dtype).bits < 64 else n
+    shape, devices = jax.eval_shape(columns, *rows), parts(len(rows[0]), rows)
+    n, d = shape.shape
+    longest = max(_QR_ROWS, min(16 * d, limit.MOST_ENTRIES // d))
     if devices == 1 and n <= longest:
-        return linalg.qr(A)
-    blocks = _joined(_on_parts(lambda A: _stack(A, longest, "constant"), A))
-    # A loop over the blocks would fetch them from other devices.
-    local, triangles = (
-        jax.vmap(linalg.qr)(blocks) if devices == 1 else lax.linalg.qr(blocks, full_matrices=False)
-    )
-    Q, R = (qr if devices == 1 else linalg.qr)(_joined(triangles))
-    Q = matmul(local, Q.reshape(len(blocks), -1, len(R))).reshape(devices, -1, len(R))
-    return _joined(Q[:, : n // devices]), R
+        Q, R = linalg.qr(columns(*rows))
+        return functools.partial(matmul, Q), R
+    (count, b), spare = _cut(n // devices, longest), d - width
+    # A loop over the devices would fetch their rows.
+    factor = linalg.qr if devices == 1 else functools.partial(lax.linalg.qr, full_matrices=False)
+
+    def overwritten(i: Array, whole: Array, block: Array) -> Array:
+        fresh, (old,) = _block(i, b, whole)
+        return _written(i, whole, lax.optimization_barrier(jnp.where(fresh[:, None], block, old)))
+
+    def down(*rows: Array) -> tuple[Array, list[Array]]:
+        def step(i: Array, state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
+            fresh, block = _block(i, b, *rows)
+            Q, R = factor(jnp.where(fresh[:, None], columns(*block), 0))
+            Q, R = jnp.pad(Q, ((0, 0), (0, d - len(R)))), jnp.pad(R, ((0, d - len(R)), (0, 0)))
+            pieces = zip(state[1], (Q[:, :spare], Q[:, spare:]), strict=False)
+            return _written(i, state[0], R), [overwritten(i, *pair) for pair in pieces]
+
+        local = [jnp.zeros((len(rows[0]), k), shape.dtype) for k in (spare, width) if width]
+        return lax.fori_loop(0, count, step, (jnp.zeros((count * d, d), shape.dtype), local))
+
+    def up(head: Array, out: Array, small: Array) -> Array:
+        def step(i: Array, out: Array) -> Array:
+            block = matmul(jnp.hstack(_block(i, b, head, out)[1]), lax.dynamic_slice_in_dim(small, i * d, d))
+            return overwritten(i, out, block)
+
+        return lax.fori_loop(0, count, step, out)
+
+    triangles, local = _joined(_on_parts(down, *rows))
+    if count > 1:
+        above, R = qr(lambda R: R, triangles, width=width)
+    else:
+        Q, R = linalg.qr(triangles)
+        above = functools.partial(matmul, Q)
+    return lambda U: _joined(_on_parts(up, *local, above(U))), R
 
 
 def largest(values: Float[Array, " n"], k: int) -> tuple[Float[Array, " k"], Array]:
@@ -261,16 +304,27 @@ def heaviest(X: Inexact[Array, "n d"], weights: Float[Array, " n"]) -> Inexact[A
 
 
 def mean_in_parts(
-    X: Inexact[Array, "n d"], weights: Float[Array, " n"], uniform: bool = False
+    X: Inexact[Array, "n d"], weights: Float[Array, " n"], uniform: bool = False, lazy: Centred | None = None
 ) -> tuple[Inexact[Array, " d"], Inexact[Array, " d"]]:
     """Σ pᵢxᵢ for weights that sum to 1, and what rounding it has lost, which can rival a timestamp's spread.
 
     Together their error follows the spread and not the offset. A constant column gives its constant exactly.
+    `lazy` is another way to the rows of X.
     """
-    origin = lax.stop_gradient(X[0]) if uniform else heaviest(X, weights)[0]
-    offset = jnp.sum(weights[:, None] * (X - origin), 0)
+    lazy = lazy or Centred(frozen(X), frozen(X[0]))
+    origin = lazy.X[0] if uniform else heaviest(lazy.X, weights)[0]
+    if X.size <= _HELD:
+        offset = _offset((weights, X, origin))
+    else:  # A CPU would write out the terms.
+        value = lazy._replace(mean=origin).summed(lambda p, A: _offset((p, A, 0)), frozen(weights))
+        offset = known(_offset, (weights, X, origin), value)
     mean = origin + offset
     return mean, lax.stop_gradient(offset - (mean - origin))
+
+
+def _offset(args: tuple[Array, Array, Array | int]) -> Array:
+    weights, X, origin = args
+    return jnp.sum(weights[:, None] * (X - origin), 0)
 
 
 def weighted_mean(

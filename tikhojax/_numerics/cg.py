@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._base.batching import anywhere
 from .._base.derivatives import linear_solve
+from .._base.loop import repeat
 from .linalg import inner, normalized, safe_divide
 
 Vector = Inexact[Array, "*b m"]
@@ -38,10 +38,12 @@ def conjugate_gradients(
     *,
     precondition: Callable[[Vector], Vector] = lambda r: r,
     dot: Callable[[Vector, Vector], Array] = _dot,
+    loop: Callable = repeat,
 ) -> Iterate:
     """From x = 0, step each system for as long as it is `unsolved`. All share each call of `matvec`.
 
-    Squares of b are taken, so the caller scales it toward 1. It has no derivative.
+    Squares of b are taken, so the caller scales it toward 1. It has no derivative. Where a product takes
+    far longer than a wait for the host, `loop` is `lax.while_loop`.
     """
 
     def step(old: Iterate) -> Iterate:
@@ -63,7 +65,7 @@ def conjugate_gradients(
     size = dot(b, z)
     start = Iterate(jnp.zeros_like(b), b, z, size, size > 0, jnp.zeros_like(size, bool), jnp.int32(0))
     start = start._replace(active=start.active & unsolved(start))
-    return lax.while_loop(lambda state: (state.steps < max_steps) & anywhere(state.active), step, start)
+    return loop(lambda state: (state.steps < max_steps) & anywhere(state.active), step, start)
 
 
 def solve_hermitian(matvec: Callable[[Vector], Vector], b: Vector, tol: float) -> Vector:

@@ -14,9 +14,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._base.arrays import eps
-from .._base.batching import anywhere
 from .._base.derivatives import frozen, implicit, with_value
-from .._base.loop import Stepper, Steps, choose, iterate
+from .._base.loop import Stepper, Steps, choose, iterate, repeat
 from .._base.status import Status, flag, worst
 from .cg import solve_hermitian
 from .lanczos import NOISE, Recurrence, Scalar, Vector, golub_kahan_step, lanczos_step, reorthogonalize
@@ -238,13 +237,14 @@ class _Elimination(Stepper):
         return _Basis(first, scale, jnp.zeros((self.rows, len(x)), x.dtype)), own
 
     def step(self, k: Array, state: tuple[_Basis, _State]) -> tuple[_Basis, _State]:
-        def advance(basis: _Basis, old: _State) -> tuple[_Basis, _State]:
-            if self.rows:
-                basis = basis._replace(stored=basis.stored.at[k].set(basis.last.v, mode="clip"))
-            basis = self.process.step(basis)
-            return basis, self._eliminate(basis, old)
+        basis, old = state
+        if self.rows:
+            basis = basis._replace(stored=basis.stored.at[k].set(basis.last.v, mode="drop"))
+        basis = self.process.step(basis)
+        return basis, self._eliminate(basis, old)
 
-        return lax.cond(anywhere(state[1].running), lambda: advance(*state), lambda: state)
+    def going(self, state: tuple[_Basis, _State]) -> Array:
+        return state[1].running
 
     def _eliminate(self, basis: _Basis, old: _State) -> _State:
         process, rest = self.process, old.carried + self.lam
@@ -387,7 +387,7 @@ def _nu_recurrence(x: Array, steps: Array, nu: Array) -> Array:
         return count + 1, g + change, change
 
     start = jnp.ones_like(steps), jnp.zeros_like(x), jnp.zeros_like(x)
-    return lax.while_loop(lambda state: state[0] <= steps, step, start)[1]
+    return repeat(lambda state: state[0] <= steps, step, start)[1]
 
 
 def _nu_derivative(orders: tuple[int, ...], x: Array, steps: Array, nu: Array) -> Array:

@@ -4,6 +4,7 @@ The caller says how a new vector is normalized, since that is where the users di
 the norm, in whether the data have been scaled, and in whether a basis is kept to reorthogonalize against.
 """
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -12,6 +13,7 @@ from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
 
 from .._base.arrays import eps
+from .._base.loop import in_strides
 from .linalg import eigh, inner, matmul, normalized, times
 
 Vector = Inexact[Array, " m"]
@@ -68,7 +70,8 @@ def reorthogonalize(
     def project(block: Array, v: Array) -> Array:
         return v - matmul(jnp.conj(times(block, jnp.conj(weights * v))), block)
 
-    if used is None:
+    if used is None or in_strides():  # A loop of unknown length would wait for the host.
+        basis = basis.reshape(1, math.prod(basis.shape[:2]), -1)
         return project(basis[0], project(basis[0], v))
     return lax.fori_loop(0, 2 * used, lambda i, v: project(basis[i % used], v), v)
 

@@ -13,10 +13,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Inexact
 
+from .._base import limit
 from .._base.batching import one_at_a_time
-from .._base.derivatives import implicit
+from .._base.derivatives import implicit, with_value
+from .._base.products import product
 
 _PANELS = 5
+_SWEEPS = 30
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -25,7 +28,7 @@ def matmul(a: Array, b: Array) -> Array:
     The precision is an argument because the `default_matmul_precision` context does not reach
     derivative rules. Every product in the package goes through here or through `times`.
     """
-    return jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
+    return product(a, b, 0) if b.ndim <= 2 else jnp.matmul(a, b, precision=lax.Precision.HIGHEST)
 
 
 def adjoint(M: Inexact[Array, "*b m n"]) -> Inexact[Array, "*b n m"]:
@@ -35,7 +38,7 @@ def adjoint(M: Inexact[Array, "*b m n"]) -> Inexact[Array, "*b n m"]:
 
 def times(M: Inexact[Array, "m n"], v: Inexact[Array, "*b n"]) -> Inexact[Array, "*b m"]:
     """Mv for each vector v. Given `M.T` and one vector, XLA would transpose M in memory."""
-    return jnp.tensordot(v, M, (-1, -1), precision=lax.Precision.HIGHEST)
+    return product(v, M, -1)
 
 
 def adjoint_times(M: Inexact[Array, "m n"], v: Inexact[Array, "*b m"]) -> Inexact[Array, "*b n"]:
@@ -60,9 +63,15 @@ def safe_sqrt(x: Float[Array, "*s"]) -> Float[Array, "*s"]:
 
 
 def safe_divide(a: Array | float, b: Array) -> Array:
-    """a/b, with value and derivative 0 where b is 0."""
-    zero = b == 0
+    """a/b, with value and derivative 0 where b is 0, or so small that a CPU reads it as 0."""
+    kind = jnp.result_type(b)
+    zero = jnp.abs(b) < jnp.finfo(kind).tiny if jnp.issubdtype(kind, jnp.inexact) else b == 0
     return jnp.where(zero, 0, a / jnp.where(zero, 1, b))
+
+
+def flushed(x: Float[Array, "*s"]) -> Float[Array, "*s"]:
+    """x with 0 for its subnormal entries, as a CPU and a TPU have it. A GPU keeps them, and 1/x overflows."""
+    return with_value(x, jnp.where(jnp.abs(x) < jnp.finfo(x.dtype).tiny, 0, x))
 
 
 def magnitude(x: Inexact[Array, "..."]) -> Float[Array, ""]:
@@ -176,7 +185,17 @@ def eigh(M: Inexact[Array, "m m"]) -> tuple[Float[Array, " m"], Inexact[Array, "
     """Eigenvalues, descending, and eigenvectors of a Hermitian matrix."""
     # Mᵀ is M's conjugate, and is M in the column-major layout that LAPACK wants: no copy is needed.
     vectors, values = lax.linalg.eigh(-adjoint(M), symmetrize_input=False)
-    return -values, vectors
+    values, order = _ascending(values)
+    return -values, _picked(vectors.T, order).T
+
+
+def _ascending(values: Float[Array, " m"]) -> tuple[Array, Array]:
+    """The values in order, and their places. A TPU's compiler may ignore that they were asked for sorted."""
+    return lax.sort_key_val(values, lax.iota(np.int32, len(values)))
+
+
+def _picked(rows: Array, order: Array) -> Array:
+    return rows.at[order].get(mode="promise_in_bounds", wrap_negative_indices=False)
 
 
 @one_at_a_time
@@ -243,18 +262,64 @@ def svd(
 ) -> tuple[Inexact[Array, "n m"], Float[Array, " m"], Inexact[Array, "m d"]]:
     """The thin SVD (U, σ, Vᴴ).
 
-    `graded` takes the slower QR iteration, which keeps the small singular values of a matrix whose
-    columns fall steeply in size. TPUs do not offer it.
+    `graded` keeps the small singular values of a matrix whose columns fall steeply in size, which the usual
+    algorithms do not. It takes LAPACK's QR iteration on a CPU, and Jacobi's method elsewhere.
     """
 
+    limit.check_svd(*A.shape)
+
     def by(algorithm: lax.linalg.SvdAlgorithm | None) -> Callable[[Array], tuple[Array, Array, Array]]:
-        return lambda A: tuple(lax.linalg.svd(A, full_matrices=False, algorithm=algorithm))
+        return lambda A: _in_order(*lax.linalg.svd(A, full_matrices=False, algorithm=algorithm))
 
     @one_at_a_time
     def factor(A: Array) -> tuple[Array, Array, Array]:
         A = jnp.where(jnp.isfinite(A), A, 0)  # LAPACK's SVD may never return from NaN.
         if graded:
-            return lax.platform_dependent(A, tpu=by(None), default=by(lax.linalg.SvdAlgorithm.QR))
-        return by(None)(A)
+            return lax.platform_dependent(A, cpu=by(lax.linalg.SvdAlgorithm.QR), default=_jacobi_svd)
+        if A.shape[1] <= max(len(A), limit.LONGEST_SVD):
+            return by(None)(A)
+        Q, R = qr(adjoint(A))  # cuSOLVER's workspace may grow as the square of the long side.
+        U, sigma, Vh = by(None)(adjoint(R))
+        return U, sigma, matmul(Vh, adjoint(Q))
 
     return factor(A)
+
+
+def _in_order(U: Array, sigma: Array, Vh: Array) -> tuple[Array, Array, Array]:
+    negated, order = _ascending(-sigma)
+    return _picked(U.T, order).T, -negated, _picked(Vh, order)
+
+
+def _jacobi_svd(A: Inexact[Array, "n d"]) -> tuple[Array, Array, Array]:
+    """The rows of A's triangle are rotated in pairs until they are orthogonal (Drmač and Veselić).
+
+    Columns are never mixed, so each keeps its own precision. All pairs of a round turn at once.
+    """
+    Q, R = lax.linalg.qr(A, full_matrices=False)
+    (m, d), half = R.shape, max(-(-len(R) // 2), 2)
+    rows = jnp.pad(jnp.hstack([R, jnp.eye(m, dtype=R.dtype)]), ((0, 2 * half - m), (0, 0)))
+    tol = 4 * float(jnp.finfo(R.dtype).eps)
+
+    def turn(_: int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        a, b, worst = state
+        (u, first), (v, second) = normalized(a[:, :d]), normalized(b[:, :d])
+        overlap = jnp.sum(u * jnp.conj(v), -1)
+        ratio = safe_divide(jnp.minimum(first, second), jnp.maximum(first, second))
+        twice, gap = 2 * ratio * jnp.abs(overlap), (1 - ratio) * (1 + ratio)
+        t = jnp.where(second < first, -1, 1) * safe_divide(twice, gap + jnp.hypot(gap, twice))
+        t = jnp.where(jnp.abs(overlap) > tol / 4, t, 0)[:, None]
+        # Rutishauser's form. A cosine that rounds to 1 would lengthen the rows at every turn.
+        secant, phase = jnp.sqrt(1 + t**2), jnp.sign(overlap)[:, None]
+        sine, tangent = t / secant, t / (1 + secant)
+        a, b = a - sine * (phase * b + tangent * a), b + sine * (jnp.conj(phase) * a - tangent * b)
+        a, b = jnp.vstack([a[:1], b[:1], a[1:-1]]), jnp.vstack([b[1:], a[-1:]])
+        return a, b, jnp.maximum(worst, jnp.max(jnp.abs(overlap)))
+
+    def sweep(state: tuple) -> tuple:
+        return *lax.fori_loop(0, 2 * half - 1, turn, (*state[:2], 0 * state[2])), state[3] + 1
+
+    start = rows[:half], rows[half:], jnp.ones((), R.real.dtype), 0
+    rows = jnp.vstack(lax.while_loop(lambda state: (state[2] > tol) & (state[3] < _SWEEPS), sweep, start)[:2])
+    Vh, sigma = normalized(rows[:m, :d])
+    U, sigma, Vh = _in_order(matmul(Q, adjoint(rows[:m, d:])), sigma, Vh)
+    return U, sigma, jnp.where(sigma[:, None] > 0, Vh, lax.linalg.qr(Vh.T, full_matrices=False)[0].T)

@@ -23,6 +23,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._base.arrays import eps
 from .._base.batching import anywhere
+from .._base.loop import STRIDE, choose, in_strides, repeat
 from .lanczos import Normalize, Product, Recurrence, golub_kahan_step, lanczos_step, reorthogonalize
 from .linalg import abs2, matmul, normalized
 
@@ -208,7 +209,8 @@ def _run(
 ) -> tuple[Inexact[Array, "shifts d"], Inexact[Array, "fields shifts"]]:
     """Step until every shift has converged. Returns x and the last numbers."""
     (fields, groups, size), d = numbers.shape, len(first.v)
-    block = min(whole or max(2 * shifts, 8), _BLOCK)
+    block, stride = min(whole or max(2 * shifts, 8), _BLOCK), STRIDE if in_strides() else 1
+    block = -(-block // stride) * stride
     rows, steps = -(-whole // block) * block or block, min(steps, whole or steps)
     field, is_p, column = np.arange(fields)[:, None, None], np.arange(2)[:, None] == 1, np.arange(block + 1)
 
@@ -233,23 +235,26 @@ def _run(
         p = (column == 1 + k % block) - q * coefficients[:, :, 1:]
         return k + 1, after, new, basis, jnp.where(is_p, p, coefficients + s * p)
 
+    def undo(going: Array, new: tuple, old: tuple) -> tuple:
+        """The basis is too large to choose from, and a row beyond the end has no coefficient."""
+        return *choose(going, new[:3], old[:3]), new[3], jnp.where(going, new[4], old[4])
+
     def sweep(carry: tuple) -> tuple:
         start, before, old, basis, held = carry
         identity = jnp.broadcast_to((is_p & (column == 0)).astype(before.dtype), (groups, size, 2, block + 1))
-        k, after, new, basis, coefficients = lax.while_loop(
+        k, after, new, basis, coefficients = repeat(
             lambda carry: (carry[0] < start + block) & unfinished(*carry),
             advance,
             (start, before, old, basis, identity),
+            undo,
         )
         vectors = lax.dynamic_slice_in_dim(basis, start % rows, block)
 
         def update(i: Array, held: Array) -> Array:
             """One group of shifts. Most converge long before the last, and then cost nothing."""
-            return lax.cond(
-                anywhere(_get(before, i, 1)[0].real == _RUNNING),
-                lambda: _set(held, _combine(_get(coefficients, i), _get(held, i), vectors), i, 0),
-                lambda: held,
-            )
+            updated = lambda: _set(held, _combine(_get(coefficients, i), _get(held, i), vectors), i, 0)  # noqa: E731
+            running = anywhere(_get(before, i, 1)[0].real == _RUNNING)
+            return updated() if in_strides() else lax.cond(running, updated, lambda: held)
 
         return k, after, new, basis, lax.fori_loop(0, groups, update, held)
 

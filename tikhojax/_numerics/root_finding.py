@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from .._base.arrays import eps
 from .._base.batching import anywhere
+from .._base.loop import repeat
 
 Number = Float[Array, "*s"]
 Mask = Bool[Array, "*s"]
@@ -55,7 +56,7 @@ def line_search(
     zero = jnp.zeros_like(decrement)
     ends = jnp.array([[zero, -decrement], [zero + jnp.inf, decrement]])
     start = _Bracket(zero + 1, ends, wanted, jnp.zeros((), jnp.int32))
-    return lax.while_loop(lambda state: anywhere(state.going), step, start).length
+    return repeat(lambda state: anywhere(state.going), step, start).length
 
 
 class Secant(NamedTuple):

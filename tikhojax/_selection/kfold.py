@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 from .._base.arrays import eps
 from .._base.batching import anywhere
 from .._base.derivatives import at_rest, frozen, known
-from .._base.jit import parts
+from .._base.sharding import parts
 from .._base.status import Status, flag
 from .._linear import routes
 from .._linear.diagnostics import Modes

@@ -9,7 +9,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._base import arrays, limit
-from .._base.jit import parts
+from .._base.sharding import parts
 from .._linear import routes
 from .._linear.dual import Dual
 from .._linear.factor import INVERTED

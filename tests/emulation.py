@@ -1,0 +1,71 @@
+"""A GPU's or a TPU's arithmetic, and the branches that the package takes there, on a CPU.
+
+This is the only file that may use JAX's private interfaces.
+"""
+
+import contextlib
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax import lax
+from jax._src.interpreters import mlir
+
+FACTORIZATIONS = lax.linalg.eigh_p, lax.linalg.svd_p
+
+
+def _dot_general(given):
+    """Long float32 sums are added in turn, and the default precision keeps only bfloat16's digits."""
+
+    def product(a, b, *, dimension_numbers, precision, **_):
+        if precision is None:
+            a, b = (lax.reduce_precision(x, 8, 7) for x in (a, b))
+        summed = list(zip(*dimension_numbers[0], strict=True))
+        axes = max(summed, key=lambda pair: a.shape[pair[0]], default=None)
+
+        def dot(a, b):
+            return lax.dot_general(a, b, dimension_numbers, lax.Precision.HIGHEST)
+
+        if axes is None or a.shape[axes[0]] <= 64:
+            return dot(a, b)
+
+        def term(k):
+            return dot(*(lax.dynamic_slice_in_dim(x, k, 1, i) for x, i in zip((a, b), axes, strict=True)))
+
+        return lax.fori_loop(1, a.shape[axes[0]], lambda k, total: total + term(k), term(0))
+
+    def rule(ctx, *args, **params):
+        a, _ = ctx.avals_in
+        long = any(a.shape[i] > 64 for i in params["dimension_numbers"][0][0])
+        emulated = all(x.dtype == jnp.float32 for x in ctx.avals_in) and (long or params["precision"] is None)
+        return (mlir.lower_fun(product, multiple_results=False) if emulated else given)(ctx, *args, **params)
+
+    return rule
+
+
+def _unsorted(given):
+    def eigh(*args, **options):
+        vectors, values = given(*args, **options)
+        return jnp.roll(vectors, 1, -1), jnp.roll(values, 1, -1)
+
+    return eigh
+
+
+@contextlib.contextmanager
+def emulating(platform):
+    """Both add in turn and leave eigenvalues unsorted. "tpu" also factors by JAX's rules for a TPU."""
+    rules = mlir._platform_specific_lowerings
+    name = {"gpu": "cuda"}.get(platform, platform)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(jax, "default_backend", lambda: platform)
+        patch.setattr(lax, "platform_dependent", lambda *args, **by: by.get(name, by["default"])(*args))
+        patch.setattr(lax.linalg, "eigh", _unsorted(lax.linalg.eigh))
+        dot = rules["cpu"].get(lax.dot_general_p) or mlir._lowerings[lax.dot_general_p]
+        patch.setitem(rules["cpu"], lax.dot_general_p, mlir.LoweringRuleEntry(_dot_general(dot.rule), True))
+        for primitive in FACTORIZATIONS * (platform == "tpu"):
+            patch.setitem(rules["cpu"], primitive, rules["tpu"].get(primitive) or mlir._lowerings[primitive])
+        jax.clear_caches()
+        try:
+            yield
+        finally:
+            jax.clear_caches()
