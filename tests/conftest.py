@@ -6,15 +6,29 @@ import jax
 import numpy as np
 import pytest
 
+from .emulation import emulating, use_older_emitters
+
 jax.config.update("jax_enable_x64", True)
 
 # These modules test accuracy, so they compile as users do. The others test logic on tiny problems, where
 # nearly all the time goes to compiling, and do without XLA's optimizations.
-ACCURACY = "fractions hard_data kernels reference ridge shortcuts spectrum summary sweep"
+ACCURACY = "accelerators fractions hard_data kernels reference ridge shortcuts spectrum summary sweep"
 
 # Collecting garbage and recording source locations are a good part of the time that tracing takes.
 gc.set_threshold(50_000, 20, 100)
 jax.config.update("jax_traceback_in_locations_limit", 0)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--emulate", choices=["gpu", "tpu"], help="take an accelerator's branches and arithmetic"
+    )
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _platform(request):
+    with emulating(request.config.getoption("--emulate")):
+        yield
 
 
 def pytest_configure(config):
@@ -35,19 +49,6 @@ def _compiler(request):
     jax.config.update("jax_disable_most_optimizations", quick)
     with pytest.MonkeyPatch.context() as patch:
         if quick and jax.__version_info__ < (0, 11):
-            _use_older_emitters(patch)
+            use_older_emitters(patch)
         yield
     jax.clear_caches()  # Thousands of live executables exhaust the memory maps of a process.
-
-
-def _use_older_emitters(patch):
-    """They halve the time again. The public way to them, XLA_FLAGS, would hold for every module."""
-    from jax._src import compiler
-
-    def options(*args, given=compiler.get_compile_options, **kwargs):
-        found = given(*args, **kwargs)
-        quick = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
-        found.env_option_overrides = list((dict(found.env_option_overrides) | quick).items())
-        return found
-
-    patch.setattr(compiler, "get_compile_options", options)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 from jax import lax
+from jax._src import compiler
 from jax._src.interpreters import mlir
 
 FACTORIZATIONS = lax.linalg.eigh_p, lax.linalg.svd_p
@@ -54,6 +55,9 @@ def _unsorted(given):
 @contextlib.contextmanager
 def emulating(platform):
     """Both add in turn and leave eigenvalues unsorted. "tpu" also factors by JAX's rules for a TPU."""
+    if platform is None:
+        yield
+        return
     rules = mlir._platform_specific_lowerings
     name = {"gpu": "cuda"}.get(platform, platform)
     with pytest.MonkeyPatch.context() as patch:
@@ -69,3 +73,15 @@ def emulating(platform):
             yield
         finally:
             jax.clear_caches()
+
+
+def use_older_emitters(patch):
+    """They halve the time to compile. The public way to them, XLA_FLAGS, would hold for every module."""
+
+    def options(*args, given=compiler.get_compile_options, **kwargs):
+        found = given(*args, **kwargs)
+        quick = {"xla_cpu_use_fusion_emitters": False, "xla_cpu_parallel_codegen_split_count": 1}
+        found.env_option_overrides = list((dict(found.env_option_overrides) | quick).items())
+        return found
+
+    patch.setattr(compiler, "get_compile_options", options)

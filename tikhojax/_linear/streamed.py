@@ -44,7 +44,7 @@ class _Damping(NamedTuple):
                 jnp.zeros((design.size, 0), design.shift.dtype), jnp.ones(0, design.weights.dtype)
             )
         B, p = sample(design.features, design.X, design.weights)
-        _, sigma, Vh = linalg.svd(jnp.sqrt(p)[:, None] * (B - design.shift))
+        _, sigma, Vh = linalg.svd(jnp.sqrt(p)[:, None] * (B - design.shift), rough=True)
         return _Damping(adjoint(Vh[:count]), jnp.maximum(safe_divide(sigma[count], sigma[:count]), 0.01))
 
     def __call__(self, B: Inexact[Array, "*b d"], *, undo: bool = False) -> Inexact[Array, "*b d"]:

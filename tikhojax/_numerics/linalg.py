@@ -8,6 +8,7 @@ import itertools
 from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -183,10 +184,36 @@ def top_eigenvalue(
 @one_at_a_time
 def eigh(M: Inexact[Array, "m m"]) -> tuple[Float[Array, " m"], Inexact[Array, "m m"]]:
     """Eigenvalues, descending, and eigenvectors of a Hermitian matrix."""
+    small = _refined_eigh if len(M) <= 32 else _library_eigh  # There a GPU takes Jacobi's method too.
+    negated, vectors = lax.platform_dependent(M, cpu=_library_eigh, tpu=_refined_eigh, default=small)
+    negated, order = _ascending(negated)
+    return -negated, _picked(vectors.T, order).T
+
+
+def _library_eigh(M: Inexact[Array, "m m"]) -> tuple[Array, Array]:
+    """That of −M."""
     # Mᵀ is M's conjugate, and is M in the column-major layout that LAPACK wants: no copy is needed.
     vectors, values = lax.linalg.eigh(-adjoint(M), symmetrize_input=False)
-    values, order = _ascending(values)
-    return -values, _picked(vectors.T, order).T
+    return values, vectors
+
+
+@jax.jit  # So that it is traced once for each shape.
+def _refined_eigh(M: Inexact[Array, "m m"]) -> tuple[Array, Array]:
+    """The same, for a library that squares the entries as they are, and stops at some ten eps.
+
+    A first-order correction, as Ogita and Aishima's, gives the accuracy of LAPACK.
+    """
+
+    def orthonormal(V: Array) -> Array:
+        return V - matmul(V, add_diagonal(matmul(adjoint(V), V), -1.0)) / 2
+
+    unit = power_of_two(jnp.max(jnp.abs(M), initial=0))
+    V = orthonormal(_library_eigh(M / unit)[1])
+    S = -matmul(adjoint(V), matmul(M / unit, V))
+    S, values = (S + adjoint(S)) / 2, jnp.diagonal(S).real
+    gaps = values - values[:, None]
+    turn = jnp.where(100 * jnp.abs(S) < jnp.abs(gaps), safe_divide(S, gaps), 0)
+    return unit * values, orthonormal(V + matmul(V, turn))
 
 
 def _ascending(values: Float[Array, " m"]) -> tuple[Array, Array]:
@@ -258,38 +285,28 @@ def qr(A: Inexact[Array, "n d"]) -> tuple[Inexact[Array, "n m"], Inexact[Array, 
 
 
 def svd(
-    A: Inexact[Array, "n d"], *, graded: bool = False
+    A: Inexact[Array, "n d"], *, graded: bool = False, rough: bool = False
 ) -> tuple[Inexact[Array, "n m"], Float[Array, " m"], Inexact[Array, "m d"]]:
-    """The thin SVD (U, σ, Vᴴ).
+    """The thin SVD (U, σ, Vᴴ): LAPACK's on a CPU, and elsewhere by Jacobi's method.
 
-    `graded` keeps the small singular values of a matrix whose columns fall steeply in size, which the usual
-    algorithms do not. It takes LAPACK's QR iteration on a CPU, and Jacobi's method elsewhere.
+    `graded` takes LAPACK's slower QR iteration, which keeps the small singular values of a matrix whose
+    columns fall steeply in size. An accelerator's own SVD is too `rough` for that, or to decide a rank.
     """
-
     limit.check_svd(*A.shape)
 
-    def by(algorithm: lax.linalg.SvdAlgorithm | None) -> Callable[[Array], tuple[Array, Array, Array]]:
-        return lambda A: _in_order(*lax.linalg.svd(A, full_matrices=False, algorithm=algorithm))
+    def by_library(A: Array) -> tuple[Array, Array, Array]:
+        algorithm = lax.linalg.SvdAlgorithm.QR if graded else None
+        return tuple(lax.linalg.svd(A, full_matrices=False, algorithm=algorithm))
 
     @one_at_a_time
     def factor(A: Array) -> tuple[Array, Array, Array]:
         A = jnp.where(jnp.isfinite(A), A, 0)  # LAPACK's SVD may never return from NaN.
-        if graded:
-            return lax.platform_dependent(A, cpu=by(lax.linalg.SvdAlgorithm.QR), default=_jacobi_svd)
-        if A.shape[1] <= max(len(A), limit.LONGEST_SVD):
-            return by(None)(A)
-        Q, R = qr(adjoint(A))  # cuSOLVER's workspace may grow as the square of the long side.
-        U, sigma, Vh = by(None)(adjoint(R))
-        return U, sigma, matmul(Vh, adjoint(Q))
+        return by_library(A) if rough else lax.platform_dependent(A, cpu=by_library, default=_jacobi_svd)
 
     return factor(A)
 
 
-def _in_order(U: Array, sigma: Array, Vh: Array) -> tuple[Array, Array, Array]:
-    negated, order = _ascending(-sigma)
-    return _picked(U.T, order).T, -negated, _picked(Vh, order)
-
-
+@jax.jit  # So that it is traced once for each shape.
 def _jacobi_svd(A: Inexact[Array, "n d"]) -> tuple[Array, Array, Array]:
     """The rows of A's triangle are rotated in pairs until they are orthogonal (Drmač and Veselić).
 
@@ -298,7 +315,8 @@ def _jacobi_svd(A: Inexact[Array, "n d"]) -> tuple[Array, Array, Array]:
     Q, R = lax.linalg.qr(A, full_matrices=False)
     (m, d), half = R.shape, max(-(-len(R) // 2), 2)
     rows = jnp.pad(jnp.hstack([R, jnp.eye(m, dtype=R.dtype)]), ((0, 2 * half - m), (0, 0)))
-    tol = 4 * float(jnp.finfo(R.dtype).eps)
+    eps = float(jnp.finfo(R.dtype).eps)
+    noise = eps / 2 * jnp.max(jnp.abs(R), 0)
 
     def turn(_: int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         a, b, worst = state
@@ -307,7 +325,7 @@ def _jacobi_svd(A: Inexact[Array, "n d"]) -> tuple[Array, Array, Array]:
         ratio = safe_divide(jnp.minimum(first, second), jnp.maximum(first, second))
         twice, gap = 2 * ratio * jnp.abs(overlap), (1 - ratio) * (1 + ratio)
         t = jnp.where(second < first, -1, 1) * safe_divide(twice, gap + jnp.hypot(gap, twice))
-        t = jnp.where(jnp.abs(overlap) > tol / 4, t, 0)[:, None]
+        t = jnp.where(jnp.abs(overlap) > eps, t, 0)[:, None]
         # Rutishauser's form. A cosine that rounds to 1 would lengthen the rows at every turn.
         secant, phase = jnp.sqrt(1 + t**2), jnp.sign(overlap)[:, None]
         sine, tangent = t / secant, t / (1 + secant)
@@ -315,11 +333,18 @@ def _jacobi_svd(A: Inexact[Array, "n d"]) -> tuple[Array, Array, Array]:
         a, b = jnp.vstack([a[:1], b[:1], a[1:-1]]), jnp.vstack([b[1:], a[-1:]])
         return a, b, jnp.maximum(worst, jnp.max(jnp.abs(overlap)))
 
+    def cleared(rows: Array) -> Array:
+        """What is left of a dependent row might never become orthogonal to the others."""
+        return jnp.where(jnp.all(jnp.abs(rows[:, :d]) <= noise, 1)[:, None] & (np.arange(d + m) < d), 0, rows)
+
     def sweep(state: tuple) -> tuple:
-        return *lax.fori_loop(0, 2 * half - 1, turn, (*state[:2], 0 * state[2])), state[3] + 1
+        a, b, worst = lax.fori_loop(0, 2 * half - 1, turn, (*state[:2], 0 * state[2]))
+        return cleared(a), cleared(b), worst, state[3] + 1
 
     start = rows[:half], rows[half:], jnp.ones((), R.real.dtype), 0
-    rows = jnp.vstack(lax.while_loop(lambda state: (state[2] > tol) & (state[3] < _SWEEPS), sweep, start)[:2])
-    Vh, sigma = normalized(rows[:m, :d])
-    U, sigma, Vh = _in_order(matmul(Q, adjoint(rows[:m, d:])), sigma, Vh)
+    end = lax.while_loop(lambda state: (state[2] > 16 * eps) & (state[3] < _SWEEPS), sweep, start)
+    rows = jnp.vstack(end[:2])[:m]
+    Vh, sigma = normalized(rows[:, :d])
+    negated, order = _ascending(-sigma)
+    U, sigma, Vh = matmul(Q, adjoint(_picked(rows[:, d:], order))), -negated, _picked(Vh, order)
     return U, sigma, jnp.where(sigma[:, None] > 0, Vh, lax.linalg.qr(Vh.T, full_matrices=False)[0].T)

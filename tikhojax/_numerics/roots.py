@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Inexact
 from .._base.arrays import all_finite, eps
 from .._base.batching import anywhere
 from .._base.derivatives import frozen, implicit, linear_solve, with_value
+from .._base.loop import repeat
 from . import blocks, linalg
 from .linalg import abs2, adjoint, adjoint_times, matmul, safe_divide
 
@@ -189,7 +190,7 @@ def _deflation(
         return projector - jnp.outer(v, v.conj()), Q - 2 * jnp.outer(matmul(Q, h), h.conj()), dropped | pivot
 
     start = projector, jnp.eye(len(sizes), dtype=projector.dtype), place < 0
-    return lax.while_loop(lambda state: jnp.trace(state[0]).real > 0.5, reflect, start)[1:]
+    return repeat(lambda state: jnp.trace(state[0]).real > 0.5, reflect, start)[1:]
 
 
 def complete(
