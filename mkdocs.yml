@@ -20,6 +20,7 @@ nav:
       - iterations.md
       - operators.md
       - large-data.md
+      - accelerators.md
       - storing.md
   - Look-up:
       - support.md

@@ -4,9 +4,12 @@ This is the only file that may use JAX's private interfaces.
 """
 
 import contextlib
+import ctypes
+import sys
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 from jax._src import compiler
@@ -85,3 +88,23 @@ def use_older_emitters(patch):
         return found
 
     patch.setattr(compiler, "get_compile_options", options)
+
+
+def keeping_subnormals(function, *args):
+    """`function(*args)`, with subnormal numbers kept as a GPU keeps them. The test skips if they are not."""
+    if sys.platform != "linux":
+        pytest.skip("needs the C library of Linux")
+
+    def unflush(args):
+        ctypes.CDLL("libm.so.6").fesetenv(ctypes.c_void_p(-1))  # The default environment, for this thread.
+        return args
+
+    def program(*args):
+        small, *args = jax.pure_callback(unflush, args, args)
+        result, small = lax.optimization_barrier((function(*args), small))
+        return result, small * small
+
+    result, square = jax.jit(program, compiler_options={"xla_cpu_ftz": False})(np.float32(1e-20), *args)
+    if not np.asarray(square) > 0:
+        pytest.skip("this build of XLA flushes subnormal numbers")
+    return result

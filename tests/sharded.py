@@ -75,9 +75,42 @@ def by_grid_and_targets(kind):
     return {"error": max(errors), "shard": fit.coef.addressable_shards[0].data.shape}
 
 
+def by_seeds_and_grid():
+    """Inside `shard_map`, a problem for each row of the mesh and a λ for each column. y is shared."""
+    mesh = jax.make_mesh((2, 2), ("seeds", "grid"), axis_types=(AxisType.Auto,) * 2)
+    data, lams = X[:80].reshape(2, 40, 5), LAMS[:2]
+
+    def spread(function):
+        each = lambda X, y, lam: function(X[0], y, lam[0])[None, None]  # noqa: E731
+        return jax.shard_map(
+            each, mesh=mesh, in_specs=(P("seeds"), P(), P("grid")), out_specs=P("seeds", "grid")
+        )
+
+    def norm(X, y, lam):
+        return tj.ridge(X, y, lam).norm
+
+    def by_hand(y):
+        G, b = data.mT @ data / 40, data.mT @ y[:, None] / 40
+        return jax.numpy.linalg.norm(
+            jax.numpy.linalg.solve(G[:, None] + lams[:, None, None] * np.eye(5), b[:, None]), axis=(2, 3)
+        )
+
+    def tuned(X, y, lam):
+        return tj.tune(lambda c: jax.numpy.sum((c * X[:, 0] - y) ** 2), 1.0, positive=False).params + 0 * lam
+
+    gradient = jax.jit(jax.grad(lambda y: spread(norm)(data, y, lams).sum()))(y[:40])
+    slopes = data[..., :1].mT @ y[:40] / np.sum(data[..., :1] ** 2, 1)
+    return {
+        "plain call": error(spread(norm)(data, y[:40], lams), by_hand(y[:40])),
+        "gradient": error(gradient, jax.grad(lambda y: by_hand(y).sum())(y[:40])),
+        "tune": error(jax.jit(spread(tuned))(data, y[:40], lams), np.tile(slopes, 2)),
+    }
+
+
 def on_four_devices():
     jax.config.update("jax_num_cpu_devices", 4)
     found = {f"{name}-{kind}": by_rows(JOBS[name], kind) for name, kind in RUNS}
+    found["shard_map"] = by_seeds_and_grid()
     return found | {f"grid-{kind}": by_grid_and_targets(kind) for kind in ["Explicit", "Auto"]}
 
 

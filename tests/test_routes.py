@@ -6,8 +6,9 @@ import pytest
 import scipy.sparse
 
 import tikhojax as tj
+from tikhojax._linear import svd
 
-from .helpers import direct_ridge, error, regression
+from .helpers import direct_ridge, error, regression, with_spectrum
 from .sweep.data import sorted_groups
 
 FIELDS = "coef", "intercept", "lam", "norm", "status"
@@ -77,3 +78,35 @@ def test_differences_on_very_wide_data(rng):
     assert error(ours.fit.predict(new), theirs.fit.predict(new @ T)) < 1e-8
     assert error(ours.fit.predict_std(new), theirs.fit.predict_std(new @ T)) < 1e-8
     assert error(ours.fit.norm, np.linalg.norm(np.diff(ours.fit.coef, 2))) < 1e-6
+
+
+@pytest.mark.parametrize("shape", [(12, 4), (5, 9)], ids=["tall", "wide"])
+def test_under_vmap_only_the_hard_problems_take_the_stable_route(rng, shape, monkeypatch):
+    """Through three maps: over groups of problems, over problems, and over λ, which share a matrix."""
+    X, y, calls = rng.standard_normal((2, 3, *shape)), rng.standard_normal(shape[0]), []
+    X[0, 2], X[1, 0] = (with_spectrum(rng, *shape, 1e-6) for _ in range(2))
+    lams, graded = np.array([1e-14, 0.1]), svd.graded_svd
+
+    def counted(B, sizes):
+        jax.debug.callback(lambda _: calls.append(1), B)
+        return graded(B, sizes)
+
+    monkeypatch.setattr(svd, "graded_svd", counted)
+    path = jax.vmap(lambda X, lam: tj.ridge(X, y, lam).coef, (None, 0))
+    found = jax.jit(jax.vmap(jax.vmap(lambda X: path(X, lams))))(X)
+    for i, j, k in np.ndindex(2, 3, 2):
+        assert error(found[i, j, k], direct_ridge(X[i, j], y, len(y) * lams[k])[0]) < 1e-8
+    assert len(calls) == 2
+    jax.clear_caches()
+
+
+def test_a_kernels_scores_under_vmap_with_one_hard_problem(rng):
+    X, y = regression(rng, 12, 2)
+
+    def score(scale, lam):
+        return tj.evaluate(X, y, lam, tj.criteria.GCV(), kernel=tj.kernels.RBF(scale))
+
+    both, scales, lams = jax.jit(jax.value_and_grad(score)), np.array([0.5, 3e3]), np.array([0.1, 3e-15])
+    values, slopes = jax.vmap(both)(scales, lams)
+    assert error(np.array([values[0], slopes[0]]), np.array(both(0.5, 0.1))) < 1e-12
+    assert np.isfinite(values[1]) and np.isfinite(slopes[1])

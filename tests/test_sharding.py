@@ -53,6 +53,11 @@ def test_lam_and_targets_are_sharded_too(four_devices, kind):
     assert found["error"] < 1e-12 and found["shard"] == [2, 5, 1]
 
 
+def test_seeds_and_a_grid_inside_shard_map(four_devices):
+    errors = four_devices["shard_map"]
+    assert errors["plain call"] < 1e-12 and errors["gradient"] < 1e-12 and errors["tune"] < 1e-6
+
+
 def test_two_hosts():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -52,3 +52,13 @@ def test_exports_for_accelerators_at_full_precision(case):
         text = jax.export.export(traced, platforms=[platform])(*shapes).mlir_module()
         products = re.findall(r"stablehlo\.dot_general.*", text)
         assert products and all("HIGHEST" in product for product in products)
+
+
+def test_inside_shard_map_with_its_checks(case):
+    """Each device has an X and a parameter of its own. test_sharding.py has the numbers."""
+    mesh = jax.sharding.AbstractMesh((2,), ("seeds",), (jax.sharding.AxisType.Auto,))
+    own = jax.P("seeds")
+    each = jax.shard_map(
+        lambda X, value: case.function(X[0], y, value[0])[None], mesh=mesh, in_specs=own, out_specs=own
+    )
+    assert len(jax.eval_shape(each, np.stack([X, X]), np.array(case.values))) == 2

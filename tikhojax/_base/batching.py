@@ -83,6 +83,17 @@ def one_at_a_time(function: F) -> F:
     return cast(F, wrapped)
 
 
+def either(condition: Bool[Array, ""], first: Callable[[], T], second: Callable[[], T]) -> T:
+    """`lax.cond`, which under `vmap` runs a branch only if some problem takes it."""
+
+    def zeros_unless(wanted: Array, function: Callable[[], T]) -> T:
+        function = jax.jit(function)  # So that it is traced once.
+        zeros = lambda: jax.tree.map(jnp.zeros_like, function.eval_shape())  # noqa: E731
+        return lax.cond(anywhere(wanted), lambda: lax.cond(wanted, function, zeros), zeros)
+
+    return jax.tree.map(jnp.add, zeros_unless(condition, first), zeros_unless(~condition, second))
+
+
 def redone(function: Callable[[], T], needed: Bool[Array, ""], matrix: Array, value: T) -> T:
     """`function()` if it is `needed`, else `value`. Not differentiable.
 

@@ -95,7 +95,8 @@ class StreamedPrimal(Primal):
         return Sums(G, moments, design.features._mix(design.shift + drift), Y, error), drift
 
     def refined(self, factor: Any, lam: Array, x: Array, residual: Callable[[], Array]) -> Array:
-        return lax.cond(factor.streamed.refine, lambda: x + factor.solve(lam, residual()), lambda: x)
+        refine, step = factor.streamed.refine, lambda: factor.solve(lam, residual())
+        return lax.cond(anywhere(refine), lambda: jnp.where(refine, x + step(), x), lambda: x)
 
     def inverse(self, factor: Any, lam: Array, v: Array, *, adjoint: bool = False) -> Array:
         x = factor.solve(lam, v)
@@ -111,7 +112,7 @@ class StreamedPrimal(Primal):
             z = factor.resolvent(eps(factor.mu) * factor.top) * moments
             return factor.lengths**2 * z - factor.analyse(self.design.gradient(Y, factor.synthesize(z)))
 
-        return lax.cond(factor.streamed.stable, corrected, lambda: moments)
+        return lax.cond(anywhere(factor.streamed.stable), corrected, lambda: moments)
 
     def modes(self, factor: Any, Y: Array) -> Any:
         A, Y = self.design.rotated(factor.basis), self.centre(Y)[0]
@@ -155,7 +156,7 @@ def streamed_eigh(system: StreamedPrimal, sums: DampedSums, filter: Filter, rows
         trusted &= ~jnp.any(routes.least_misfit(factor, filter, total) < tolerance**0.5 * total)
         trusted &= rate < tolerance**0.5
     factor = factor.replace(trusted=trusted)
-    return _finished(factor, sums.drift, _least(factor, filter), rows, refine=anywhere(~accurate))
+    return _finished(factor, sums.drift, _least(factor, filter), rows, refine=~accurate)
 
 
 def streamed_svd(system: StreamedPrimal, sums: DampedSums, filter: Filter, rows: bool) -> Spectral:

@@ -18,6 +18,7 @@ from .._base import arrays
 from .._base.arrays import eps
 from .._base.batching import anywhere
 from .._base.derivatives import first_order, frozen
+from .._base.loop import choose
 from .._base.status import Status, flag, worst
 from .._model import spline
 from .._model.data import Data
@@ -248,8 +249,12 @@ class Wide(Dual):
 
 def _by_svd(factor: Any, known: Callable[[Array], Any], otherwise: Callable[[], Any]) -> Any:
     """`known` of the rows σₖvₖᵀ, if the factor has them."""
-    right = getattr(factor, "right", None)
-    return otherwise() if right is None else lax.cond(right.known, lambda: known(right.rows), otherwise)
+    if (right := getattr(factor, "right", None)) is None:
+        return otherwise()
+    # Under `vmap`, only some of the problems may have them.
+    return lax.cond(
+        anywhere(right.known), lambda: choose(right.known, known(right.rows), otherwise()), otherwise
+    )
 
 
 class Spline(Wide):

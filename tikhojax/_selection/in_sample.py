@@ -5,11 +5,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
 
 from .._base.arrays import eps
-from .._base.batching import anywhere, in_chunks
+from .._base.batching import either, in_chunks
 from .._base.derivatives import attach, frozen
 from .._base.status import Status, flag, worst
 from .._linear.diagnostics import View
@@ -106,7 +105,7 @@ def at_one(scorer: Scorer, parameter: Array, read: Read = _statistic, targets: T
         )
     # Recomputed in reverse mode, or the branch would store its arrays even when it is not taken.
     otherwise = jax.checkpoint(lambda: by_modes(by(factor.by_modes), parameter, read, targets))
-    return lax.cond(anywhere(factor.triangular), lambda: by_triangle(factor.by_triangle), otherwise)
+    return either(factor.triangular, lambda: by_triangle(factor.by_triangle), otherwise)
 
 
 def by_cholesky(
