@@ -91,7 +91,10 @@ def use_older_emitters(patch):
 
 
 def keeping_subnormals(function, *args):
-    """`function(*args)`, with subnormal numbers kept as a GPU keeps them. The test skips if they are not."""
+    """`function(*args)`, with subnormal numbers kept as a GPU keeps them. The test skips if they are not.
+
+    Arrays must stay within 512 bytes, so that XLA runs the whole program on one thread.
+    """
     if sys.platform != "linux":
         pytest.skip("needs the C library of Linux")
 

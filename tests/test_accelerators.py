@@ -181,8 +181,8 @@ class TestGPU:
 @pytest.mark.parametrize("kernel", [None, tj.kernels.RBF(2.0)], ids=["linear", "kernel"])
 def test_subnormal_weights(rng, kernel):
     """Gaussian local weights, as in local regression."""
-    X, y = single(*regression(rng, 30, 3))
-    s = np.exp(-(np.linspace(0, 10.5, 30) ** 2)).astype(np.float32)
+    X, y = single(*regression(rng, 10, 3))
+    s = np.exp(-(np.array([0, 0.2, 0.5, 1, 1.5, 2, 5, 9.4, 9.8, 10.1]) ** 2)).astype(np.float32)
     assert np.any((s > 0) & (s < np.finfo(np.float32).tiny))
 
     def solve(X, y, s):

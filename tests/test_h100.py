@@ -60,7 +60,7 @@ def strides(outline):
 def test_a_path_beside_twelve_gigabytes():
     """X has more than 2³¹ entries, a prime number of rows, and weights."""
     found = compiled("path")
-    assert found["gigabytes"] < 1.2
+    assert found["gigabytes"] < 1
     assert max(math.prod(call["shape"]) for call in solvers(found["outline"])) < 2**25
 
 

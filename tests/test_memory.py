@@ -36,6 +36,21 @@ def test_memory_is_a_few_copies_of_the_data(function, shape):
     assert working < 5 * data + 2.2
 
 
+def test_a_path_holds_no_copy_of_x():
+    def path(X, y):
+        return tj.ridge(X, y, GRID, intercept=True, sample_weight=abs(y))
+
+    working, data = reserved(path, 1_000_003, 300, dtype=np.float32)
+    assert working < data / 4
+
+
+def test_no_svd_is_taken_beyond_the_libraries_integers():
+    shapes = jax.ShapeDtypeStruct((1000, 2_200_000), np.float32), np.ones(1000, np.float32)
+    assert "svd" not in str(jax.make_jaxpr(lambda X, y: tj.ridge(X, y, GRID).coef)(*shapes))
+    with pytest.raises(ValueError, match="SVD of a 1,000 × 2,200,000 matrix, which overflows"):
+        jax.eval_shape(lambda X, y: tj.ridge(X, y, GRID, method="svd").coef, *shapes)
+
+
 @pytest.mark.parametrize(
     ("function", "shape"),
     [
