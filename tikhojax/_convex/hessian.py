@@ -16,7 +16,7 @@ from .._base.sharding import parts
 from .._numerics import linalg
 from .._numerics.cg import conjugate_gradients
 from .._numerics.linalg import safe_divide
-from ..losses import Curvature
+from ..losses._loss import Curvature, Gauge
 from .frame import Frame
 from .newton_step import column_matrix
 
@@ -56,7 +56,8 @@ class Hessian(eqx.Module):
     damping: Number  # E has this multiple of the diagonal of ZᵀPZ,
     extra: Vector | None  # and these entries.
     lam: Number
-    gauge: Vector | None  # Where a shift of all classes changes nothing, a curvature that forbids it.
+    held: Vector | None  # Where a step along the gauge changes nothing, a curvature that forbids it.
+    gauge: Gauge | None
 
     @property
     def diagonal(self) -> Vector:
@@ -69,7 +70,7 @@ class Hessian(eqx.Module):
         out = 2 * self.lam * self.frame.metric(x) + self.damping * self.frame.gram * x
         if self.extra is not None:
             out += self.extra * x
-        return out if self.gauge is None else out + self.gauge * jnp.mean(x, -2, keepdims=True)
+        return out if self.gauge is None or self.held is None else out + self.held * self.gauge(x)
 
     def solve(self, v: Vector, tol: Number | float, wanted: Mask, *, stiff: bool) -> tuple[Vector, Mask]:
         """x, and whether `tol` was met. Problems that are not `wanted` cost nothing of their own.
@@ -131,8 +132,8 @@ class Hessian(eqx.Module):
             x, i = state
             # An array that the problems share has one entry, to which the index is clamped.
             pick = functools.partial(lax.dynamic_index_in_dim, index=i, keepdims=False)
-            own = self.curvature, self.level, self.damping, self.extra, self.lam, self.gauge
-            one = Hessian(self.frame, *jax.tree.map(pick, own))
+            own = self.curvature, self.level, self.damping, self.extra, self.lam, self.held
+            one = Hessian(self.frame, *jax.tree.map(pick, own), self.gauge)
             H = column_matrix(gram, self.frame.weights * one.curvature.blocks(), one.penalize)
             solution = _solve_definite(H, pick(v).ravel()).reshape(v.shape[1:])
             index = jnp.arange(len(v))[:, None, None]

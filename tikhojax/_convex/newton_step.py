@@ -29,6 +29,7 @@ from .._numerics import linalg
 from .._numerics.cg import conjugate_gradients
 from .._numerics.lanczos import NOISE
 from .._numerics.linalg import adjoint, adjoint_times, inner, matmul, safe_divide, times
+from ..losses._loss import Gauge
 from .risk import Point, Pointwise
 
 Blocks = Float[Array, "c c n"]
@@ -118,8 +119,8 @@ class _System(eqx.Module):
         """The size of the diagonal."""
 
     def fix_gauge(self, z: Inexact[Array, "*b c m"]) -> Inexact[Array, "*b #c m"] | float:
-        """A shift common to all classes is free. This term holds it at 0."""
-        return 0.0 if len(self.D) == 1 else frozen(self)._gauge() * jnp.mean(z, -2, keepdims=True)
+        """The directions that the loss ignores are free. This term holds them at 0."""
+        return 0.0 if self.risk.gauge is None else frozen(self)._gauge() * self.risk.gauge(z)
 
     def split(self, z: Inexact[Array, "*b c m"]) -> Point:
         return Point(*jnp.split(z, [z.shape[-1] - len(self.risk.free)], -1))
@@ -156,6 +157,7 @@ class _InColumns(_System):
     def _gauge(self) -> Array:
         A, d = self.risk.design.entries, jnp.mean(self._diagonal, 0)
         columns = jnp.zeros(self.risk.design.size, d.dtype) if A is None else matmul(d, A**2)
+        columns = cast(Gauge, self.risk.gauge).stiffness(columns, self.shift)
         return jnp.concatenate([columns, matmul(self.risk.free.basis**2, d)])
 
 
@@ -186,7 +188,10 @@ class _InRows(_System):
     def matrix(self) -> Array:
         N, c = self.risk.free.basis, len(self.D)
         M = row_matrix(self.K, N, jnp.zeros((len(N), len(N)), N.dtype), self.D, self._shifts)
-        return M if c == 1 else M + jnp.tile(jnp.diag(self._gauge()) / c, (c, c))
+        if self.risk.gauge is None:
+            return M
+        projector = jnp.broadcast_to(self.risk.gauge(jnp.eye(c, dtype=N.dtype)), (c, c))
+        return M + jnp.kron(projector, jnp.diag(self._gauge()))
 
     def scales(self, M: Array) -> tuple[Array, Array]:
         # These make the matrix Hermitian, with a diagonal of about 1 at most.
