@@ -87,7 +87,9 @@ _MESSAGES = {
     ),
     Status.BAD_LABELS: (
         "`y` holds labels that this loss does not take: use {0, 1} or {-1, 1} for two classes, and the "
-        "integers 0 to num_classes - 1 for Softmax."
+        "integers 0 to num_classes - 1 for Softmax. Logistic also takes probabilities in [0, 1], and Softmax "
+        "rows of probabilities that are not negative and sum to 1: if rounding has spoilt the sums, pass "
+        "y / y.sum(1, keepdims=True)."
     ),
     Status.BAD_DATA: (
         "The data hold NaN or infinity (in X, y, the features or the kernel matrix), or a precomputed "

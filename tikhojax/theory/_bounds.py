@@ -89,6 +89,8 @@ def _checked_constants(loss: Loss, reach: Array, targets: Any) -> LossConstants:
     if isinstance(loss, Softmax):  # No logit exceeds the label's by more than √2 · reach.
         most = jax.nn.softplus(math.sqrt(2) * reach + math.log(loss.num_classes - 1))
         return LossConstants(-math.sqrt(2) * jnp.expm1(-most), most)
+    if loss._coupled:
+        raise TypeError(f"`loss` {type(loss).__name__} is a VectorLoss, whose constants are not known.")
     Y = arrays.as_real(targets, "targets", reach.dtype).reshape(1, -1)
     if not Y.size:
         raise ValueError("`targets` must hold at least one value of y.")
