@@ -25,7 +25,8 @@ SIGNS = np.array([1, -1, 1, 1, -1, 1, 1])
 def test_two_class_losses_take_every_coding(loss, expected):
     for y in (SIGNS, SIGNS > 0, ((SIGNS + 1) // 2).tolist()):
         np.testing.assert_allclose(loss(F, y), expected, rtol=1e-14)
-    assert np.isnan(loss([0.0, 0.0], [2, 0.5])).all()
+    assert np.isnan(loss([0.0, 0.0], [2, -0.5])).all()
+    assert np.isnan(loss(0.0, 0.5)) != isinstance(loss, losses.Logistic)
     assert loss(F.astype(np.float32), SIGNS).dtype == np.float32
 
 

@@ -137,7 +137,7 @@ def test_fields_change_only_with_the_format():
 
 
 def test_every_public_class_has_a_stable_name():
-    bases = {"Criterion", "FeatureMap", "Filter", "Kernel", "Loss", "Penalty", "TroubleWarning"}
+    bases = {"Criterion", "FeatureMap", "Filter", "Kernel", "Loss", "Penalty", "TroubleWarning", "VectorLoss"}
     modules = [tj, *(value for name in tj.__all__ if type(value := getattr(tj, name)) is type(tj))]
     for module in modules:
         for name in getattr(module, "__all__", ()):

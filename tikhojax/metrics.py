@@ -19,7 +19,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 from ._base.status import Status, flag
 from ._numerics.blocks import weighted_mean
 from ._numerics.linalg import abs2, safe_divide, safe_sqrt
-from .losses import Logistic, Loss
+from .losses import Hinge, Loss
 
 __all__ = ["R2", "ArgmaxErrorRate", "Correlation", "ErrorRate"]
 
@@ -34,9 +34,13 @@ class _Metric(eqx.Module):
     _joint: ClassVar[bool] = False  # Whether a row's terms read all of its targets.
     _squared: ClassVar[bool] = False  # Whether its first term is |y − f|², and no other reads f.
 
+    def _for(self, loss: Loss, targets: tuple[int, ...]) -> "_Metric":
+        """The metric that this one stands for, if `loss` is fitted to rows of y of this shape."""
+        return self
+
     def _check(self, loss: Loss, y: Inexact[Array, "n *t"]) -> None:
         """Raise unless this can judge a model that `loss` fitted to y."""
-        if loss._coupled:
+        if loss._coupled and loss._classifies:
             raise ValueError(f"`metric` {self._name} cannot be combined with `loss` {type(loss).__name__}.")
 
     @property
@@ -79,14 +83,21 @@ class _MeanLoss(_Metric):
         return self.loss._quadratic
 
     @property
+    def _joint(self) -> bool:  # pyright: ignore[reportIncompatibleVariableOverride]
+        return self.loss._coupled
+
+    @property
     def _name(self) -> str:
         return type(self.loss).__name__
 
     def _check(self, loss: Loss, y: Array) -> None:
         if not self.loss._coupled:
             super()._check(loss, y)
-        elif loss != self.loss:
-            raise ValueError(f"`metric` {self.loss} needs the same `loss`, got {loss}.")
+        elif (self.loss._outputs or y.size // len(y)) != (loss._outputs or y.size // len(y)):
+            raise ValueError(
+                f"`metric` {self.loss} needs the same `loss`, or another with as many outputs; got {loss} "
+                f"and `y` of shape {y.shape}."
+            )
         self.loss._check(y)
 
     def _status(self, loss: Loss, Y: Array, counted: Array) -> Array:
@@ -100,10 +111,11 @@ class ErrorRate(_Metric):
     """The share of rows put in the wrong class.
 
     The class is the largest logit for `Softmax`, the sign of f for the two-class losses, and for a
-    regression on labels {0, 1} or {−1, 1} the label nearer to f. A tie counts as half an error.
+    regression on labels {0, 1} or {−1, 1} the label nearer to f. A tie counts as half an error. If y holds
+    probabilities, the right class is the likeliest.
 
-    Each column of y is scored by itself. On one-hot targets that is not the share of rows misclassified:
-    for that, use `ArgmaxErrorRate`.
+    Unless the loss reads them together, each column of y is scored by itself. On one-hot targets that is not
+    the share of rows misclassified: for that, use `ArgmaxErrorRate`.
     """
 
     _analytic = False
@@ -111,11 +123,14 @@ class ErrorRate(_Metric):
     _stepwise = True
     _scale_free = True
 
+    def _for(self, loss: Loss, targets: tuple[int, ...]) -> _Metric:
+        return ArgmaxErrorRate() if loss._coupled and targets not in ((), (1,)) else self
+
     def _check(self, loss: Loss, y: Array) -> None:
-        Logistic()._check(y)
+        Hinge()._check(y)
 
     def _status(self, loss: Loss, Y: Array, counted: Array) -> Array:
-        return (loss if loss._coupled else Logistic())._status(Y, counted)
+        return (loss if loss._classifies else Hinge())._status(Y, counted)
 
     def _anchor(self, loss: Loss, Y: Array, weights: Array, intercept: bool) -> Array:
         halfway = jnp.any((Y == 0) & (weights > 0), -1) & (not loss._of_margin)
@@ -123,7 +138,7 @@ class ErrorRate(_Metric):
 
     def _terms(self, f: Array, r: Array, Y: Array, anchor: Array) -> tuple[Array, ...]:
         if f.shape[-2] == len(Y):
-            margin = jnp.where(Y > 0, 1, -1) * (f - anchor[:, 1:])
+            margin = jnp.sign(Y - 0.5) * (f - anchor[:, 1:])
         else:
             margin = _lead(f, jnp.arange(f.shape[-2])[:, None] == Y)
         return ((1 - jnp.sign(margin)) / 2,)
@@ -139,14 +154,19 @@ class ArgmaxErrorRate(_Metric):
     _stepwise = _scale_free = _joint = True
 
     def _check(self, loss: Loss, y: Array) -> None:
-        super()._check(loss, y)
-        Logistic()._check(y)
+        Hinge()._check(y)
         if y.ndim < 2 or y.shape[1] < 2:
             raise ValueError(f"ArgmaxErrorRate needs a column of `y` for each class, got shape {y.shape}.")
 
+    def _for(self, loss: Loss, targets: tuple[int, ...]) -> _Metric:
+        return ErrorRate() if loss._outputs is not None and targets in ((), (1,)) else self
+
+    def _status(self, loss: Loss, Y: Array, counted: Array) -> Array:
+        return loss._status(Y, counted)
+
     def _terms(self, f: Array, r: Array, Y: Array, anchor: Array) -> tuple[Array, ...]:
         margin = _lead(f, jnp.arange(len(Y))[:, None] == jnp.argmax(Y, 0))
-        return (jnp.broadcast_to((1 - jnp.sign(margin)) / 2, f.shape),)
+        return ((1 - jnp.sign(margin)) / 2,)
 
 
 def _lead(f: Float[Array, "*b c n"], right: Bool[Array, "c n"]) -> Float[Array, "*b 1 n"]:

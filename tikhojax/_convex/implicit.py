@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool
 from .._base.arrays import eps
 from .._base.batching import anywhere
 from .._numerics.linalg import safe_divide
-from ..losses import Curvature
+from ..losses._loss import Curvature
 from .hessian import Hessian, Number, Values, Vector, largest
 from .objective import Objective, PrimalDual
 

@@ -130,6 +130,8 @@ def _newton_step(
     of_penalty = 2 * objective.lam * frame.metric(x)
     gradient = frame.adjoint(p * slope) + of_penalty
     gradient = gradient if bound_slope is None else gradient + bound_slope
+    if hessian.held is not None and hessian.gauge is not None and hessian.gauge.projector is not None:
+        gradient -= (hessian.held > 0) * hessian.gauge(gradient)  # A tilt from rounded targets has no end.
 
     size, slope_size = map(jnp.sqrt, squares)
     slope_size = slope_size + level * size if objective.ramp is None else slope_size

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .._base.arrays import eps
 from .._base.status import Status, flag, worst
 from .._numerics.linalg import safe_divide
-from ..losses import Curvature, Ramp
+from ..losses._loss import Curvature, Ramp
 from .frame import Frame
 from .hessian import Hessian, Mask, Number, Values, Vector, largest, reduce_together, total
 from .risk import MeanLoss
@@ -77,8 +77,8 @@ class Objective(MeanLoss):
         cold = x is None and self.bounds is None
         if x is None:
             x = jnp.zeros((len(one), c, len(self.frame.gram)), one.dtype)
-        elif self.loss._coupled:
-            x -= jnp.mean(x, -2, keepdims=True)
+        elif self.gauge is not None:
+            x -= self.gauge(x)
         bound_slope = None if self.bounds is None else jnp.zeros_like(x)
         x = x if self.bounds is None else jnp.clip(x, *self.bounds)
         f = self.shifted(jnp.zeros((len(one), c, n), one.dtype) if cold else self.frame.apply(x))
@@ -146,14 +146,14 @@ class Objective(MeanLoss):
     ) -> Hessian:
         """With `damping` added to the curvatures. `level` is their mean, and `typical` stands in for 0."""
         damping = jnp.maximum(damping, eps(level) * jnp.where(level > 0, level, typical))
-        level, gauge = level + damping, None
-        if self.loss._coupled:
-            # The minimum has a mean of 0 over the classes, or can be given one, unless bounds interfere.
-            gauge = level * self.frame.gram
+        level, held = level + damping, None
+        if self.gauge is not None:
+            # The minimum has no part that the loss ignores, or can be rid of it, unless bounds interfere.
+            held = self.gauge.stiffness(level * self.frame.gram, 2 * self.lam * self.frame.omega)
             if self.bounds is not None:
                 unbounded = jnp.isinf(self.bounds[0]) & jnp.isinf(self.bounds[1])
-                gauge *= jnp.all(self.unpenalized & unbounded, -2, keepdims=True)
-        return Hessian(self.frame, curvature, level, damping, extra, self.lam, gauge)
+                held *= jnp.all(self.unpenalized & unbounded, -2, keepdims=True)
+        return Hessian(self.frame, curvature, level, damping, extra, self.lam, held, self.gauge)
 
     def unopposed(self, *directions: Vector) -> list[Mask]:
         """Whether neither the penalty nor a bound resists each direction."""

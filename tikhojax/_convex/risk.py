@@ -1,6 +1,6 @@
 """The mean loss of one target, as a function of the coefficients.
 
-Coefficients have shape (c, m), where c is the number of classes for `Softmax` and otherwise 1.
+Coefficients have shape (c, m), where c is the number of outputs of a coupled loss, and otherwise 1.
 """
 
 import abc
@@ -14,7 +14,7 @@ from jaxtyping import Array, Float, Inexact
 from .._base.arrays import eps
 from .._base.record import Record
 from .._model.design import Design, Free
-from ..losses import Curvature, Loss
+from ..losses._loss import Curvature, Gauge, Loss
 from .top import top
 
 
@@ -34,6 +34,7 @@ class MeanLoss(Record):
     loss: Loss
     Y: Inexact[Array, "*b c n"]  # Encoded.
     offset: Inexact[Array, "*b c n"] | None  # The prior mean's predictions, unless they are taken out of Y.
+    gauge: Gauge | None
 
     @property
     @abc.abstractmethod
@@ -99,11 +100,12 @@ class Pointwise(Risk, MeanLoss):
     def of(design: Design, loss: Loss, Y: Inexact[Array, "c n"], offset: Array | None) -> "Pointwise":
         free = design.free
         if not loss._quadratic:
-            return Pointwise(loss, Y, offset, design, free, jnp.zeros_like(free.fit(Y)))
+            gauge = loss._gauge(Y, design.weights)
+            return Pointwise(loss, Y, offset, gauge, design, free, jnp.zeros_like(free.fit(Y)))
         Y = Y if offset is None else Y - offset
         none = Free(free.basis[:0], free.lines[:0], free.weights)
         # The second pass removes the rounding error of the first, which follows the size of the mean.
-        return Pointwise(loss, free.remove(free.remove(Y)), None, design.centred(), none, free.fit(Y))
+        return Pointwise(loss, free.remove(free.remove(Y)), None, None, design.centred(), none, free.fit(Y))
 
     @property
     def weights(self) -> Array:

@@ -24,7 +24,7 @@ from .._model.design import out_of_range
 from .._model.fit import Solution
 from .._numerics.linalg import inner, safe_divide, safe_sqrt
 from ..filters import _tikhonov
-from ..losses import Loss, _BuiltIn
+from ..losses._loss import Gauge, Loss, _BuiltIn
 from .frame import Frame, Modal, Plain
 from .hessian import Number, Values, Vector, total
 from .implicit import Linearized, Unknowns
@@ -37,7 +37,7 @@ _BUSY = 2**19  # Multiplications in a product with the design.
 
 
 class Task(eqx.Module, Generic[F]):
-    """The live data of a call. Each target at each λ is one problem, as are `Softmax`'s classes."""
+    """The live data of a call. Each target at each λ is one problem, as are a coupled loss's outputs."""
 
     problem: Problem
     frame: F
@@ -45,6 +45,7 @@ class Task(eqx.Module, Generic[F]):
     Y: Values  # Encoded. This and the two below have one entry for each target, or for each problem.
     offset: Values | None  # What the prior mean predicts.
     bounds: tuple[Vector, Vector] | None  # Measured from the prior mean.
+    gauge: Gauge | None
     status: Int[Array, ""]
 
     @staticmethod
@@ -56,15 +57,17 @@ class Task(eqx.Module, Generic[F]):
         group = functools.partial(grouped, loss=loss, rows=len(Y))
         offset = None if data.offset is None else group(data.offset)
         status = loss._status(labels, data.weights > 0)
-        status = worst(status, flag(jnp.any(out_of_range(data.sizes)), Status.OUT_OF_RANGE))
-        if loss._coupled and intercept:  # The intercept of a class that is absent falls for ever.
-            status = worst(status, flag(jnp.any(jnp.sum(data.weights * Y, -1) == 0), Status.SEPARABLE))
+        status = worst(status, flag(jnp.any(out_of_range(loss._magnitudes(data.sizes))), Status.OUT_OF_RANGE))
+        gauge = loss._gauge(Y, data.weights)
+        if loss._coupled and loss._classifies and intercept:  # That of an absent class falls for ever.
+            status = worst(status, flag(jnp.any(jnp.sum(data.weights * Y, -1) <= 0), Status.SEPARABLE))
         if problem.plan.spectral:
             # The ridge that gives the coefficients runs at 2λ over the curvature.
             lowest = lowest if isinstance(loss, _BuiltIn) and loss._smooth else jnp.zeros_like(lowest)
             problem = problem.factored(_tikhonov(lowest), rows=True)
             frame = Modal.of(problem.system, problem.factor)
-            return ThroughRidge(problem, frame, loss, group(Y), offset, None, worst(status, problem.status()))
+            status = worst(status, problem.status())
+            return ThroughRidge(problem, frame, loss, group(Y), offset, None, gauge, status)
 
         status = worst(status, problem.status())
         if bounds is not None:
@@ -76,14 +79,13 @@ class Task(eqx.Module, Generic[F]):
                 group(jnp.pad(bound if prior is None else bound - prior, padding, constant_values=beyond))
                 for bound, beyond in [(lower, -jnp.inf), (upper, jnp.inf)]
             )
-        return Direct(
-            problem, Plain.of(problem.design(), problem.model.penalty), loss, group(Y), offset, bounds, status
-        )
+        frame = Plain.of(problem.design(), problem.model.penalty)
+        return Direct(problem, frame, loss, group(Y), offset, bounds, gauge, status)
 
     def objective(self, lam: Number) -> Objective:
         """The objective, with ∞ replaced by a λ that no result can tell from it."""
         lam = finite(jnp.where(lam >= 0, lam, 1), self.frame.top)
-        return Objective(self.loss, self.Y, self.offset, self.frame, lam, self.bounds)
+        return Objective(self.loss, self.Y, self.offset, self.gauge, self.frame, lam, self.bounds)
 
     @property
     def in_turn(self) -> bool:
@@ -303,10 +305,10 @@ def _ridge_tangent(
     return lax.custom_linear_solve(jacobian, -change, solve, solve_transposed)
 
 
-def by_target(solution: Solution, loss: Loss) -> Solution:
-    """A solution with the axes (targets, c), in the layout of `assemble`."""
-    if not loss._coupled:
+def by_target(solution: Solution, gauge: Gauge | None) -> Solution:
+    """A solution with the axes (targets, c), in the layout of `assemble`. A coupled loss has a gauge."""
+    if gauge is None:
         return jax.tree.map(lambda x: jnp.squeeze(x, solution.norm.ndim - 1), solution)
     solution = jax.tree.map(lambda x: jnp.squeeze(x, solution.norm.ndim - 2), solution)
-    intercept = solution.intercept - jnp.mean(solution.intercept, -1, keepdims=True)
+    intercept = solution.intercept - gauge(solution.intercept[..., None])[..., 0]
     return solution.replace(intercept=intercept, norm=safe_sqrt(jnp.sum(solution.norm**2, -1)))

@@ -22,7 +22,7 @@ from .._linear.problem import Problem
 from .._model.design import Dense
 from .._numerics import linalg
 from .._numerics.linalg import inverse, matmul
-from ..losses import Loss
+from ..losses._loss import Gauge, Loss
 from ..penalties import Penalty
 from .scorer import Scorer, Sums, predictions
 
@@ -35,22 +35,28 @@ _FOLDS = 1000  # Five warm fits take as long as so many operations for each row 
 _TRIFLE = 2**27  # Operations.
 
 
+def _rank(problem: Problem, loss: Loss) -> int:
+    """The directions in which a row's prediction moves. Classes have one fewer than their number."""
+    return loss._width(problem.data.targets) - (loss._coupled and loss._classifies)
+
+
 def side(problem: Problem, loss: Loss) -> int:
     """That of the Hessian, but for the free functions."""
     system: Any = problem.plan.system
-    return ((loss._outputs or 2) - 1) * (len(problem.data) if system.dual else problem.model.width)
+    return _rank(problem, loss) * (len(problem.data) if system.dual else problem.model.width)
 
 
 def dearer_than_folds(problem: Problem, loss: Loss) -> bool:
-    """Whether, for several classes, the Hessian takes more work at each λ than fits to five folds do."""
+    """Whether, for several outputs, the Hessian takes more work at each λ than fits to five folds do."""
     n, m = len(problem.data), side(problem, loss)
     work = 4 * n * m * m + 3 * m**3
-    return (loss._outputs or 2) > 2 and work > max(_FOLDS * n * m, _TRIFLE)
+    return _rank(problem, loss) > 1 and work > max(_FOLDS * n * m, _TRIFLE)
 
 
 def by_newton_step(scorer: Scorer, parameter: Array, by_row: bool) -> tuple[Sums, Array]:
     data, loss, anchor = scorer.problem.data, scorer.loss, scorer.anchor()
     labels, respond, paired = loss._encode(data.Y), _response(scorer.problem), parameter.shape[1] > 1
+    gauge, problems = loss._gauge(labels, data.weights), 1 if loss._coupled else len(labels)
 
     def chunk(lam: Array) -> tuple[Sums, Array]:
         fit = scorer.fit(lam if paired else lam[:, 0], paired)
@@ -58,8 +64,8 @@ def by_newton_step(scorer: Scorer, parameter: Array, by_row: bool) -> tuple[Sums
         # One problem for each λ and target. A coupled loss has a single target, of several rows.
         groups = f.reshape(-1, len(labels) if loss._coupled else 1, f.shape[-1])
         targets = jnp.broadcast_to(labels, f.shape).reshape(groups.shape)
-        lams = jnp.broadcast_to(lam, (len(lam), len(anchor)))
-        step = lambda item: _left_out(loss, data.weights, respond, *item)  # noqa: E731
+        lams = jnp.broadcast_to(lam, (len(lam), problems))
+        step = lambda item: _left_out(loss, gauge, data.weights, respond, *item)  # noqa: E731
         moved, condition = in_batches(step, (groups, targets, lams.ravel()), 1)
         unresolved = flag(condition.reshape(lams.shape) * eps(lam) > 0.01, Status.UNRESOLVED)
         sums = scorer.summed(moved.reshape(f.shape), data.Y, data.weights, anchor, by_row)
@@ -69,12 +75,21 @@ def by_newton_step(scorer: Scorer, parameter: Array, by_row: bool) -> tuple[Sums
 
 
 def _left_out(
-    loss: Loss, weights: Array, respond: Response, f: Float[Array, "c n"], Y: Float[Array, "c n"], lam: Array
+    loss: Loss,
+    gauge: Gauge | None,
+    weights: Array,
+    respond: Response,
+    f: Float[Array, "c n"],
+    Y: Float[Array, "c n"],
+    lam: Array,
 ) -> tuple[Float[Array, "c n"], Float[Array, ""]]:
     # Softmax ignores a common shift of the logits, so the step is taken in an orthonormal basis of the rest.
-    basis = np.linalg.svd(np.ones((1, len(f))))[2][1:] if loss._coupled else np.ones((1, 1))
-    basis = jnp.asarray(basis, f.dtype)
-    W = weights * matmul(basis, jax.vmap(loss._hessian(f, Y).times)(basis[..., None]))
+    shift = gauge is not None and gauge.projector is None
+    basis = jnp.asarray(np.linalg.svd(np.ones((1, len(f))))[2][1:] if shift else np.eye(len(f)), f.dtype)
+    hessian = loss._hessian(f, Y)
+    W = weights * matmul(basis, jax.vmap(hessian.times)(basis[..., None]))
+    if gauge is not None and gauge.projector is not None:  # No slope acts there, so any curvature will do.
+        W += weights * frozen(hessian.mean(weights)) * gauge.projector[..., None]
     g = (weights * matmul(basis, loss._slope(f, Y))).T[..., None]
     C, condition = respond(W, jnp.minimum(lam, float(jnp.finfo(lam.dtype).max) ** 0.4))
     C, W = jnp.moveaxis(C, -1, 0), jnp.moveaxis(W, -1, 0)

@@ -124,6 +124,8 @@ def _test_rows(scorer: Scorer) -> tuple[Data, Model]:
             f"Holdout's `X` must have {predictor.columns} columns, as in training; got shape {held.X.shape}."
         )
     assert data.y is not None
+    if y.ndim == 1 and data.targets == (scorer.loss._outputs,):  # Labels, to score a fit to probabilities.
+        y = (y[:, None] == jnp.arange(data.targets[0], dtype=y.dtype)).astype(y.dtype)
     if y.shape[1:] != data.y.shape[1:]:
         raise ValueError(f"Holdout's `y` must have shape {(len(y), *data.y.shape[1:])}, got {y.shape}.")
     model = model.replace(kernel=None, features=predictor.features)

@@ -40,16 +40,19 @@ class Folds(NamedTuple):
 
 
 class Stratified(KFold):
-    """Each class is dealt round the folds. The only row of a class gets the id k, and is never held out."""
+    """Each class is dealt round the folds. The only row of a class gets the id k, and is never held out.
+
+    A row of probabilities is dealt with its likeliest class.
+    """
 
     _spare_ids: ClassVar[int] = 1
 
-    def __init__(self, k: int, data: Data, classes: int) -> None:
+    def __init__(self, k: int, Y: Float[Array, "c n"], live: Bool[Array, " n"]) -> None:
         super().__init__(k)
-        labels, live = frozen(data.Y[0]).astype(int), data.weights > 0
-        alone = live & (jnp.bincount(labels, live.astype(int), length=classes)[labels] == 1)
+        (classes, n), labels, present = Y.shape, jnp.argmax(Y, 0), live & (Y != 0)
+        alone = jnp.any(present & (jnp.sum(present, 1, keepdims=True) == 1), 0)
         self.ids = jnp.where(alone, k, jnp.argsort(jnp.lexsort((labels, ~live, alone))) % k)
-        self._sizes = max(len(data) - classes, 0) // k, -(-len(data) // k)
+        self._sizes = max(n - classes, 0) // k, -(-n // k)
 
 
 def _sizes(criterion: KFold, n: int) -> tuple[int, int]:

@@ -108,7 +108,7 @@ def _default(problem: Problem, filter: Filter, loss: Loss) -> Criterion:
     if loss._quadratic:
         return LOO()
     if approximate.dearer_than_folds(problem, loss):
-        return kfold.Stratified(5, problem.data, loss._outputs or 2)
+        return kfold.Stratified(5, loss._encode(problem.data.Y), problem.data.weights > 0)
     size = approximate.COPIES * approximate.side(problem, loss) ** 2 * problem.dtype.itemsize
     return ApproximateLOO() if limit.fits(size, problem.plan.gigabytes) else KFold(5)
 

@@ -112,6 +112,7 @@ class Scorer(Record):
 
     def scores(self, parameter: Array, per_target: bool) -> tuple[Array, Array]:
         """The statistics and statuses, of shape (l, t) if `per_target`, else pooled to (l, 1)."""
+        per_target = per_target and not self.loss._coupled
         if self.criterion._holds_out:
             sums, status = self.scoring.function(self, parameter, False)
             statistic = self._finished(sums)
@@ -119,7 +120,8 @@ class Scorer(Record):
             statistic, status = self.scoring.function(self, parameter)
         status = jnp.broadcast_to(worst(status, self.status()), statistic.shape)
         if per_target or not self.criterion._degree(self.loss):  # Even the least target's squares count.
-            status = worst(status, flag(out_of_range(self.problem.data.sizes), Status.OUT_OF_RANGE))
+            sizes = self.loss._magnitudes(self.problem.data.sizes)
+            status = worst(status, flag(out_of_range(sizes), Status.OUT_OF_RANGE))
         if not per_target:
             statistic, status = jnp.mean(statistic, 1, keepdims=True), jnp.max(status, 1, keepdims=True)
         return statistic, first(status, flag(~(statistic > -jnp.inf), Status.OUT_OF_RANGE))
@@ -141,7 +143,8 @@ class Scorer(Record):
     @property
     def metric(self) -> _Metric:
         metric = self.criterion.metric or self.loss
-        return metric if isinstance(metric, _Metric) else _MeanLoss(metric)
+        metric = metric if isinstance(metric, _Metric) else _MeanLoss(metric)
+        return metric._for(self.loss, self.problem.data.targets)
 
     @property
     def reads_small_fits(self) -> bool:
@@ -159,7 +162,7 @@ class Scorer(Record):
     ) -> Sums:
         """The sums for the predictions f of the targets Y. `r` is Y − f, if that is known better."""
         terms = self.metric._terms(f, Y - f if r is None else r, Y, anchor)
-        shape = jnp.broadcast_shapes(*(term.shape for term in terms))
+        shape = jnp.broadcast_shapes(Y.shape, *(term.shape for term in terms))
         if by_row:
             return tuple(jnp.broadcast_to(weights * term, shape) for term in (1, *terms))
         return tuple(jnp.broadcast_to(jnp.sum(weights * term, -1), shape[:-1]) for term in (1, *terms))

@@ -193,7 +193,7 @@ def _any_loss(problem: Problem, radius: Array, loss: Loss) -> Fit:
     solution, lam, found = task.over_problems(solve, radius.shape, inputs)
     status = worst(status, jnp.max(found, -1))
     lam = poison(lam[..., 0] if problem.data.one_target or loss._coupled else lam, is_bad(status))
-    return problem.fit(by_target(solution, loss), lam, status, coupled=loss._coupled)
+    return problem.fit(by_target(solution, task.gauge), lam, status, coupled=loss._coupled)
 
 
 def _task_gap(params: Any, lam: Array) -> Array:

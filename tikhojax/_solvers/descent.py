@@ -289,7 +289,8 @@ def projected_gradient_descent(
 
     Args:
         projection: `projection(w, radius)` in place of the ball's, as in `optax.projections`. It is given
-            one target's w at a time (for `Softmax`, the d × c matrix). It is static, so make it once.
+            one target's w at a time (for `Softmax` or a `VectorLoss`, the d × c matrix). It is static,
+            so make it once.
 
     >>> import tikhojax as tj
     >>> print(tj.projected_gradient_descent([[1.0, 0.0], [0.0, 1.0]], [3.0, 4.0], 1.0, 10).coef.round(3))

@@ -166,11 +166,11 @@ def run_iteration(
         loss._status(labels, data.weights > 0),
         problem.model.status(data, range_status(design.magnitude())),
         flag(~arrays.all_finite(origin), Status.BAD_DATA),
-        flag(jnp.any(out_of_range(data.sizes)), Status.OUT_OF_RANGE),
+        flag(jnp.any(out_of_range(loss._magnitudes(data.sizes))), Status.OUT_OF_RANGE),
     )
     intercept, slope = design.free.line(b)
-    if loss._coupled:
-        intercept = intercept - jnp.mean(intercept, -1, keepdims=True)
+    if (gauge := loss._gauge(Y, data.weights)) is not None:
+        intercept = intercept - gauge(intercept[..., None])[..., 0]
     if one_target or loss._coupled:
         objective = objective[..., 0]
     if loss._coupled:

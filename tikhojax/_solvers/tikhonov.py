@@ -55,7 +55,7 @@ def tikhonov(
 
     Args:
         X: inputs of shape (n, d), a `Spectrum`, or an operator.
-        y: targets or labels, of shape (n,) or (n, t).
+        y: targets, labels or probabilities, of shape (n,) or (n, t).
         lam: λ ≥ 0, of any shape, whose axes lead the result.
         loss: from `tj.losses`.
         bounds: (lower, upper) on the coefficients, but not on the intercept. Each is None, a number, or
@@ -158,7 +158,7 @@ def tikhonov_fit(
     lams, wanted = (jnp.broadcast_to(x, (*path, targets)) for x in (lams, ~is_bad(status)[..., None]))
     solution, found = task.over_problems(solve, path, (lams, wanted, init))
     status = worst(status, jnp.max(found, -1))
-    fit = problem.fit(by_target(solution, loss), lam, status, coupled=loss._coupled)
+    fit = problem.fit(by_target(solution, task.gauge), lam, status, coupled=loss._coupled)
     one_target = problem.data.one_target and not loss._coupled
     if bounds is None or prior_mean is None:
         return fit

@@ -1,0 +1,30 @@
+"""Losses ℓ(f, y) of a prediction f and a target y.
+
+The two-class losses take labels in {0, 1}, in {−1, 1} or as booleans, and read them as y = ±1. `Logistic`
+and `Softmax` also take probabilities. A loss of your own is a subclass with one method, convex in f: of
+`Loss` if it acts entry by entry, and of `VectorLoss` if it reads a row's outputs together.
+
+>>> import jax.numpy as jnp, tikhojax as tj
+>>> class Poisson(tj.losses.Loss):
+...     def __call__(self, f, y):
+...         return jnp.exp(f) - y * f
+>>> print(Poisson()(jnp.zeros(2), jnp.array([1.0, 3.0])))
+[1. 1.]
+"""
+
+from ._classes import Hinge, Logistic, Softmax, SquaredHinge
+from ._loss import Loss
+from ._regression import Absolute, Huber, Squared
+from ._vector import VectorLoss
+
+__all__ = [
+    "Absolute",
+    "Hinge",
+    "Huber",
+    "Logistic",
+    "Loss",
+    "Softmax",
+    "Squared",
+    "SquaredHinge",
+    "VectorLoss",
+]
