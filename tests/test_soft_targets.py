@@ -95,7 +95,7 @@ def test_rounded_probabilities_pass_and_wrong_ones_do_not():
         rounded = np.asarray(jax.nn.softmax(jnp.log(P).astype(dtype)), float)
         assert error(stacked(fit(rounded, Softmax(C))), exact) < 4 * float(jnp.finfo(dtype).eps)
     assert error(stacked(fit(P.astype(np.float32).astype(float), CrossEntropy())), exact) < 1e-6
-    for wrong in (0.99 * P, P + [0.1, -0.1, 0]):
+    for wrong in (0.99 * P, P + np.array([0.1, -0.1, 0])):
         with pytest.raises(ValueError, match=r"BAD_LABELS.*sum to 1"):
             fit(wrong, Softmax(C))
     for wrong in (1.01 * P[:, 0], np.where(P[:, 0] > 0, P[:, 0], -1)):
@@ -190,7 +190,7 @@ class NotScalar(VectorLoss):
 def test_a_vector_loss_is_refused_by_name():
     with pytest.raises(ValueError, match=r"must give a scalar.*NotScalar gave shape \(3,\)"):
         fit(P, NotScalar())
-    with pytest.raises(ValueError, match="a column for each output.*one_hot"):
+    with pytest.raises(ValueError, match=r"a column for each output.*one_hot"):
         fit(LABELS, CrossEntropy())
     with pytest.raises(ValueError, match="per_target"):
         tj.evaluate(X, P, LAMS, loss=CrossEntropy(), per_target=True)

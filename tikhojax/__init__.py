@@ -17,7 +17,7 @@ from ._base.limit import dense_limit
 from ._base.status import Status, TroubleWarning
 from ._model.fit import Fit
 from ._model.summary import Summary, summarize, summarize_batches
-from ._selection.evaluate import evaluate
+from ._selection.evaluate import cross_predict, evaluate
 from ._selection.select import Selection, select
 from ._selection.tune import Tuned, tune
 from ._solvers.constrained import ivanov, morozov
@@ -40,6 +40,7 @@ __all__ = [
     "Tuned",
     "conjugate_gradient",
     "criteria",
+    "cross_predict",
     "datasets",
     "decompose",
     "dense_limit",

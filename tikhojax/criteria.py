@@ -218,8 +218,9 @@ class KFold(_Validation):
     """Cross-validation in k folds, with λΣs held fixed as rows leave.
 
     Args:
-        k: the number of folds. They are contiguous runs of the rows of positive weight, unless:
-        ids: each row's fold, from 0 to k − 1. Folds may differ in size.
+        k: the number of folds, by default 5. They are contiguous runs of the rows of positive weight, unless:
+        ids: each row's fold, from 0 to k − 1. Folds may differ in size. Without `k`, each distinct id that
+            is not negative makes a fold. Traced ids cannot be counted, so give `k` with them.
         key: a JAX random key, to shuffle the rows.
         metric: a loss, or a score from `tj.metrics`.
     """
@@ -230,13 +231,19 @@ class KFold(_Validation):
     _sizes: tuple[int, int] | None = eqx.field(static=True, repr=False)  # Bounds on a fold's size.
     _spare_ids: ClassVar[int] = 0  # From k up, for rows that are always fitted.
 
-    def __init__(self, k: int = 5, ids: Any = None, key: Any = None, *, metric: Any = None) -> None:
+    def __init__(self, k: int | None = None, ids: Any = None, key: Any = None, *, metric: Any = None) -> None:
         super().__init__(metric)
-        self.k = arrays.as_static_count(k, "k", least=2)
         if ids is not None and key is not None:
             raise ValueError("`ids` and `key` cannot be combined: `ids` already fixes the folds.")
         self.ids, self.key = None if ids is None else arrays.as_counts(ids, "ids"), _as_key(key)
         known = None if ids is None else arrays.numbers(ids, "ids")
+        if k is None and known is not None and not arrays.is_traced(known):
+            known = np.asarray(known)
+            if (k := len(distinct := np.unique(known[known >= 0]))) < 2:
+                raise ValueError(f"`ids` must name at least 2 folds, got {distinct.tolist()}.")
+            known = np.where(known < 0, -1, np.searchsorted(distinct, known))
+            self.ids = arrays.as_counts(known, "ids")
+        self.k = arrays.as_static_count(5 if k is None else k, "k", least=2)
         if known is None or arrays.is_traced(known):
             self._sizes = None
         elif np.max(known, initial=0) >= self.k:

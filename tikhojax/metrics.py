@@ -107,6 +107,19 @@ class _MeanLoss(_Metric):
         return (abs2(r) if self._squared else self.loss._value(f, self.loss._encode(Y)),)
 
 
+class _Predictions(_Metric):
+    """No score: it has a scorer hand over the held-out predictions themselves."""
+
+    _degree = 1
+    _scale_free = True
+
+    def _check(self, loss: Loss, y: Array) -> None:
+        pass
+
+    def _terms(self, f: Array, r: Array, Y: Array, anchor: Array) -> tuple[Array, ...]:
+        return (f,)
+
+
 class ErrorRate(_Metric):
     """The share of rows put in the wrong class.
 

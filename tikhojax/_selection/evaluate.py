@@ -1,25 +1,30 @@
-"""Scores along a grid."""
+"""Scores, and held-out predictions, along a grid."""
 
 from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Inexact
 
+from .._base.arrays import ordinary
 from .._base.batching import in_batches
 from .._base.jit import compiled
 from .._base.public import public, with_status
-from .._base.status import Status, first, flag, poison
+from .._base.status import Status, first, flag, poison, worst
 from .._linear.plan import Method
 from .._model.checks import Options
-from ..criteria import Criterion
+from .._model.data import Data
+from .._model.design import out_of_range
+from .._numerics.operator import Operator
+from ..criteria import Criterion, KFold
 from ..features import FeatureMap
 from ..kernels import Kernel
 from ..losses import Loss, Squared
 from ..penalties import Penalty
+from .kfold import Stratified
 from .plan import make_scorer
-from .scorer import Scorer
+from .scorer import Scorer, predictions
 
 
 @public
@@ -84,6 +89,94 @@ def _evaluate(scorer: Scorer, candidates: Array | None, per_target: bool) -> tup
     if candidates is None:
         return one(scorer)
     return in_batches(with_candidate(one, scorer, len(candidates)), candidates, 1)
+
+
+@public
+def cross_predict(
+    X: Any,
+    y: Any,
+    grid: Any,
+    criterion: Criterion | None = None,
+    *,
+    intercept: bool = False,
+    sample_weight: Any = None,
+    kernel: Kernel | None = None,
+    features: FeatureMap | None = None,
+    penalty: Penalty | None = None,
+    prior_mean: Any = None,
+    loss: Loss = Squared(),
+    method: Method = "auto",
+    per_target: bool = False,
+    batch_size: int | None = None,
+) -> Inexact[Array, "..."]:
+    """Each row's prediction by a fit that has not seen it, in the shape of the path's `predict(X)`.
+
+    These are the predictions that `evaluate` scores, so λΣs stays fixed as rows leave. A row of weight zero
+    is predicted too, unless its X is not finite. What cannot be trusted is NaN, and outside `jit` a warning
+    says why.
+
+    Args:
+        criterion: `LOO`, `ApproximateLOO` or `KFold`, whose `metric` plays no part. The default is that of
+            `evaluate`, or `KFold(5)` for an operator.
+        per_target: whether the last axis of `grid` pairs with the targets, as `select` leaves it.
+
+    The other arguments are those of `evaluate`.
+
+    >>> import tikhojax as tj
+    >>> print(tj.cross_predict([[1.0], [2.0]], [1.0, 1.0], [0.0, 0.5]).round(3))
+    [[0.5 2. ]
+     [0.4 1. ]]
+    """
+    if grid is None:
+        raise TypeError("`grid` must be λ or a filter, got None. Pass the `parameter` that `select` chose.")
+    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, method)
+    scorer, candidates = make_scorer(X, y, grid, criterion, per_target, batch_size, options, loss, True)
+    shape, targets = scorer.filter._parameter.shape, scorer.problem.data.targets
+    if per_target and shape[-1:] != targets:
+        raise ValueError(
+            f"With `per_target`, the last axis of `grid` must pair with the {targets[0]} targets; "
+            f"got shape {shape}."
+        )
+    return with_status(*_cross_predict(scorer, candidates, bool(per_target)))
+
+
+@compiled("per_target")
+def _cross_predict(scorer: Scorer, candidates: Array | None, per_target: bool) -> tuple[Array, Array]:
+    def one(scorer: Scorer) -> tuple[Array, Array]:
+        given, (scorer, grid) = scorer.problem.data, scorer.cleaned()
+        data, criterion, path = scorer.problem.data, scorer.criterion, grid.shape[: grid.ndim - per_target]
+        parameter = grid.reshape(-1, grid.shape[-1] if per_target else 1)
+        scorer, known = scorer.prepared(parameter), _kept(given, data)
+        (f,), status = scorer.scoring.function(scorer, parameter, True)
+        range_status = flag(jnp.any(out_of_range(scorer.loss._magnitudes(data.sizes))), Status.OUT_OF_RANGE)
+        status, lone = worst(jnp.max(status, -1), scorer.status(), range_status), jnp.zeros_like(known)
+        if isinstance(criterion, Stratified):  # The only row of its class is never held out.
+            lone = jnp.asarray(criterion.ids) == criterion.k
+        elif not isinstance(criterion, KFold) and given.sample_weight is not None:
+            fit = scorer.fit(parameter if per_target else parameter[:, 0], per_target)
+            f = jnp.where(data.weights > 0, f, predictions(fit, data.X))
+        f = poison(scorer.in_units(f), status != Status.OK)
+        # Trouble in a single row spoils no other.
+        status = first(status, flag(jnp.any(lone & (data.weights > 0)), Status.SEPARABLE))
+        status = first(status, flag(jnp.any(known & ~jnp.isfinite(f), (1, 2)), Status.OUT_OF_RANGE))
+        f = jnp.where(known & ~lone & jnp.isfinite(f), f, jnp.nan).mT
+        outputs = data.targets if scorer.loss._outputs is None else (scorer.loss._outputs,)
+        return f.reshape(*path, len(data), *outputs), status.reshape(path)
+
+    if candidates is None:
+        return one(scorer)
+    return in_batches(with_candidate(one, scorer, len(candidates)), candidates, 1)
+
+
+def _kept(given: Data, cleaned: Data) -> Bool[Array, " n"]:
+    """The rows whose inputs cleaning has not replaced."""
+    if given.sample_weight is None:
+        return jnp.ones(len(given), bool)
+    live = given.sample_weight != 0
+    if isinstance(given.X, Operator):
+        return live | ordinary(given.X.apply(jnp.ones(given.X.shape[1], given.X.dtype)))
+    same = given.X == cleaned.X
+    return live | jnp.all(same | ~live if given.pairwise else same, 1)
 
 
 def with_candidate(function: Callable[[Scorer], Any], scorer: Scorer, count: int) -> Callable[[Array], Any]:

@@ -188,7 +188,18 @@ def by_refits(
     each, status = lax.map(
         one if len(folds.rows) <= FEW else jax.checkpoint(one), jnp.arange(len(folds.rows))
     )
-    return tuple(jnp.moveaxis(x, 0, -1) if by_fold else jnp.sum(x, 0) for x in each), jnp.max(status, 0)
+    sums = tuple(jnp.moveaxis(x, 0, -1) if by_fold else jnp.sum(x, 0) for x in each)
+    if scorer.predicts and divide is by_weight:  # Each fold has predicted every row.
+        sums = (jnp.sum(jnp.where(folds.ids[:, None] == jnp.arange(len(folds.rows)), sums[0], 0), -1),)
+    elif scorer.predicts:
+        sums = (_by_row(folds, sums[0]),)
+    return sums, jnp.max(status, 0)
+
+
+def _by_row(folds: Folds, f: Inexact[Array, "*b f k"]) -> Inexact[Array, "*b n"]:
+    """Each fold's predictions, put back in the order of the rows."""
+    rows = jnp.where(folds.held, folds.rows, len(folds.ids)).T
+    return jnp.zeros((*f.shape[:-2], len(folds.ids)), f.dtype).at[..., rows].add(f, mode="drop")
 
 
 def _sums(problem: Problem) -> Any:
@@ -263,6 +274,8 @@ def _deleted(
     sums, unsafe = over_grid(reader, (data.response, data.Y, scorer.anchor()), lam, pairs)
     status = factor.status(_tikhonov(lam))
     unsafe |= scorer.reads_small_fits & (lam * eps(lam) ** 0.25 > factor.top)
+    if scorer.predicts:  # The modes know nothing of a row of weight zero.
+        sums, unsafe = (_by_row(folds, sums[0]),), unsafe | jnp.any(data.weights == 0)
     return sums, status, anywhere(unsafe & (status == Status.OK))
 
 

@@ -3,6 +3,7 @@
 import functools
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -27,6 +28,7 @@ from .._solvers.spectrum import as_filter
 from ..criteria import GCV, LOO, ApproximateLOO, Criterion, Evidence, Holdout, KFold, LCurve
 from ..filters import Filter, Tikhonov, _tikhonov
 from ..losses import Loss
+from ..metrics import _Predictions
 from ..penalties import Groups
 from . import approximate, holdout, in_sample, kfold, leave_one_out
 from .scorer import Scorer, Scoring
@@ -42,9 +44,20 @@ _OR_DELETION = {
 
 
 def make_scorer(
-    X: Any, y: Any, grid: Any, criterion: Any, per_target: Any, batch_size: Any, options: Options, loss: Any
+    X: Any,
+    y: Any,
+    grid: Any,
+    criterion: Any,
+    per_target: Any,
+    batch_size: Any,
+    options: Options,
+    loss: Any,
+    predicts: bool = False,
 ) -> tuple[Scorer, Float[Array, "candidates groups"] | None]:
-    """Check the arguments, and choose the way to score them. `grid` is None for a search."""
+    """Check the arguments, and choose the way to score them. `grid` is None for a search.
+
+    With `predicts`, the scorer gives held-out predictions in place of scores.
+    """
     penalty, method, candidates = options.penalty, options.method, None
     if isinstance(penalty, Groups) and penalty.p.ndim == 2 and len(penalty.p):
         with jax.ensure_compile_time_eval():  # The route must suit the candidate with the most free features.
@@ -79,8 +92,17 @@ def make_scorer(
     if batch_size is not None:
         batch_size = arrays.as_static_count(batch_size, "batch_size", least=1)
 
-    criterion = _default(problem, filter, loss) if criterion is None else criterion
+    if criterion is None:
+        criterion = _default(problem, filter, loss)
+        criterion = KFold(5) if predicts and not criterion._holds_out else criterion
     arrays.require(criterion, Criterion, "criterion", "tj.criteria.GCV()")
+    if predicts:
+        if not isinstance(criterion, LOO | ApproximateLOO | KFold):
+            raise ValueError(
+                f"`criterion` {type(criterion).__name__} does not hold out each row, so it cannot predict "
+                "them. Use LOO, ApproximateLOO or KFold."
+            )
+        criterion = eqx.tree_at(lambda c: c.metric, criterion, _Predictions(), is_leaf=lambda x: x is None)
     criterion._check(filter, loss)
     scoring = _scoring(problem, filter, criterion, loss, grid is None)
     if scoring.function in (in_sample.at_one, leave_one_out.at_one):
@@ -147,7 +169,8 @@ def _scoring(problem: Problem, filter: Filter, criterion: Criterion, loss: Loss,
             raise ValueError(f"{name} reads the spectrum, which `method='cholesky'` lacks.")
         return Scoring(leave_one_out.by_cholesky if criterion._holds_out else in_sample.by_cholesky, 128)
     one = plan.system is Dual and plan.single is not None and filter._parameter.size == 1
-    plain = isinstance(criterion, Evidence | GCV) or (isinstance(criterion, LOO) and criterion.metric is None)
+    plain = isinstance(criterion, LOO) and isinstance(criterion.metric, _Predictions | None)
+    plain = plain or isinstance(criterion, Evidence | GCV)
     if one and plain and len(problem.data) > INVERTED:
         return Scoring(leave_one_out.at_one if criterion._holds_out else in_sample.at_one, 1, True)
     if criterion._holds_out:

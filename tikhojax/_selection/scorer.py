@@ -22,7 +22,7 @@ from .._solvers.spectral import spectral_fit
 from .._solvers.tikhonov import tikhonov_fit
 from ..filters import Filter, Tikhonov
 from ..losses import Loss
-from ..metrics import _MeanLoss, _Metric
+from ..metrics import _MeanLoss, _Metric, _Predictions
 
 Sums = tuple[Inexact[Array, "l t *units"], ...]  # The weight, and then each of the metric's terms.
 
@@ -147,6 +147,11 @@ class Scorer(Record):
         return metric._for(self.loss, self.problem.data.targets)
 
     @property
+    def predicts(self) -> bool:
+        """Whether the `Sums` are to be each row's f alone, of shape (l, outputs, n)."""
+        return isinstance(self.metric, _Predictions)
+
+    @property
     def reads_small_fits(self) -> bool:
         """Whether a large λ leaves an f that matters, but that y − residual would lose to rounding."""
         return (
@@ -162,6 +167,8 @@ class Scorer(Record):
     ) -> Sums:
         """The sums for the predictions f of the targets Y. `r` is Y − f, if that is known better."""
         terms = self.metric._terms(f, Y - f if r is None else r, Y, anchor)
+        if self.predicts:
+            return terms
         shape = jnp.broadcast_shapes(Y.shape, *(term.shape for term in terms))
         if by_row:
             return tuple(jnp.broadcast_to(weights * term, shape) for term in (1, *terms))
