@@ -20,6 +20,7 @@ from ._linear import factor
 from ._model.data import Data
 from ._model.fit import Predictor
 from ._model.model import Model
+from ._model.recent import Recent
 from ._numerics import operator
 from ._solvers import posterior
 
@@ -45,6 +46,7 @@ _PRIVATE: dict[str, type] = {
     "Data": Data,
     "Model": Model,
     "Predictor": Predictor,
+    "Recent": Recent,
     "datasets.Separable": datasets._Separable,
     "factor.Joined": factor.Joined,
     "factor.Left": factor.Left,

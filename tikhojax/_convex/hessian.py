@@ -133,7 +133,7 @@ class Hessian(eqx.Module):
             # An array that the problems share has one entry, to which the index is clamped.
             pick = functools.partial(lax.dynamic_index_in_dim, index=i, keepdims=False)
             own = self.curvature, self.level, self.damping, self.extra, self.lam, self.held
-            one = Hessian(self.frame, *jax.tree.map(pick, own), self.gauge)
+            one = Hessian(self.frame, *jax.tree.map(pick, own), gauge=self.gauge)
             H = column_matrix(gram, self.frame.weights * one.curvature.blocks(), one.penalize)
             solution = _solve_definite(H, pick(v).ravel()).reshape(v.shape[1:])
             index = jnp.arange(len(v))[:, None, None]

@@ -1,13 +1,16 @@
 """Ridge regression in closed form."""
 
+import dataclasses
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._base import arrays
-from .._base.batching import in_batches
+from .._base.batching import anywhere, in_batches
+from .._base.derivatives import frozen, with_value
 from .._base.jit import compiled
 from .._base.public import public
 from .._base.status import worst
@@ -16,6 +19,8 @@ from .._linear.plan import Method
 from .._linear.problem import Problem
 from .._model.checks import Options
 from .._model.fit import Fit, Solution
+from .._model.stand_in import quick_ridge
+from .._model.summary import Summary
 from ..features import FeatureMap
 from ..filters import _tikhonov
 from ..kernels import Kernel
@@ -80,7 +85,33 @@ def ridge(
         )
     if per_target and y.ndim == 1:
         raise ValueError(f"With `per_target`, `y` must have shape (n, t); got {y.shape}.")
+    plan = problem.plan
+    growing = isinstance(X, Summary) and X._recent is not None and problem.model.penalty is None
+    if growing and lam.ndim == 0 and plan.single is not None and plan.fallback is not None:
+        return _online(X, lam, problem.model.prior_mean, problem.model.intercept)
     return _ridge(problem.replace(stop=Stop.of(tol, max_steps, problem.dtype, 0)), lam, bool(per_target))
+
+
+@compiled("intercept")
+def _online(summary: Summary, lam: Float[Array, ""], prior_mean: Array | None, intercept: bool) -> Fit:
+    """For a step of the caller's loop: the usual fit, with its coefficients from `quick_ridge` if it can.
+
+    The rows that stand in for the summary are made inside the branches, so that the compiler drops them,
+    unless something else is read or differentiated.
+    """
+    quick = quick_ridge(summary, lam, prior_mean, intercept)
+    options = Options(intercept, prior_mean=None if prior_mean is None else prior_mean.T)
+
+    def by_gram() -> Fit:
+        problem = gather(summary, None, "ridge", options)
+        problem = problem.replace(plan=problem.plan._replace(fallback=None, checked=False)).cleaned("each")
+        sums = frozen(problem.system).sums(frozen(problem.data.response))._replace(G=quick.gram, error=0.0)
+        fit = problem.in_units(ridge_fit(problem.factored(_tikhonov(lam), sums=sums), lam, False))
+        coef, level = with_value((fit.coef, fit.intercept), (quick.coef, quick.intercept))
+        return dataclasses.replace(fit, coef=coef, intercept=level, status=jnp.zeros_like(fit.status))
+
+    by_rows = lambda: _ridge(gather(summary, None, "ridge", options), lam, False)  # noqa: E731
+    return lax.cond(anywhere(~quick.trusted), by_rows, by_gram)
 
 
 @compiled("per_target")
