@@ -79,6 +79,34 @@ def stream(large, batches):
     return Trial(ours, (X, y), [plain], {"scikit-learn Ridge, all rows held": sklearn}, jit=False)
 
 
+def online(large):
+    """Learn a row and predict the next, with forgetting."""
+    steps, d, decay, lam = 1000, 64, 0.995, 0.01
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((steps, d))
+    y = X @ rng.standard_normal(d) / 8 + 0.3 * rng.standard_normal(steps)
+
+    def ours(X, y, new):
+        def step(summary, row):
+            summary = summary.update(row[0], row[1], decay=decay)
+            return summary, tj.ridge(summary, None, lam).predict(row[2][None])[0]
+
+        return jax.lax.scan(step, tj.Summary.empty(d), (X, y, new))[1]
+
+    def plain(X, y, new):
+        """The sums square the condition number, and nothing checks the result."""
+
+        def step(sums, row):
+            x = row[0]
+            G, b, total = decay * sums[0] + x[:, None] * x, decay * sums[1] + row[1] * x, decay * sums[2] + 1
+            L = jax.lax.linalg.cholesky((G + total * lam * jnp.eye(d)).T, symmetrize_input=False)
+            return (G, b, total), row[2] @ jax.scipy.linalg.cho_solve((L, True), b)
+
+        return jax.lax.scan(step, (jnp.zeros((d, d)), jnp.zeros(d), jnp.zeros(())), (X, y, new))[1]
+
+    return Trial(ours, (X, y, np.roll(X, -1, 0)), [plain], {})
+
+
 WORKLOADS = [
     Workload(
         "Nyström path of 50 λ, 1,000 centres",
@@ -90,4 +118,5 @@ WORKLOADS = [
         stream,
         cases={"4 batches": {"batches": 4}, "40 batches": {"batches": 40}},
     ),
+    Workload("1,000 steps of update, solve and predict, d = 64", online, "0.7× plain"),
 ]

@@ -1,0 +1,31 @@
+"""Soft targets, held-out predictions and online updates."""
+
+import jax
+import jax.numpy as jnp
+
+import tikhojax as tj
+
+from . import Case
+
+
+class CrossEntropy(tj.losses.VectorLoss):
+    def __call__(self, f, y):
+        return jax.nn.logsumexp(f) - jnp.sum(y * f)
+
+
+def distilled(X, y, lam):
+    teacher = jax.nn.softmax(jnp.stack([y, -y, 0 * y], 1))
+    return tj.tikhonov(X, teacher, lam, loss=CrossEntropy(), intercept=True).predict(X)
+
+
+def online(X, y, decay):
+    step = lambda summary, row: (summary.update(*row, decay=1 - decay), None)  # noqa: E731
+    summary = jax.lax.scan(step, tj.Summary.empty(4, dtype=X.dtype), (X, y))[0]
+    return tj.ridge(summary, None, 0.1).coef
+
+
+CASES = [
+    Case("VectorLoss", distilled),
+    Case("cross_predict", lambda X, y, lam: tj.cross_predict(X, y, lam, intercept=True)),
+    Case("Summary.update", online),
+]
