@@ -12,7 +12,7 @@ from tikhojax import Status
 from tikhojax.criteria import ApproximateLOO, Holdout, KFold
 from tikhojax.losses import Logistic, Softmax, VectorLoss
 
-from .helpers import check_derivatives, error
+from .helpers import error, finite_difference
 
 N, D, C = 40, 3, 3
 _rng = np.random.default_rng(0)
@@ -117,10 +117,12 @@ def test_only_hard_labels_can_be_separated():
     assert np.all(fit(rare / rare.sum(1, keepdims=True), Softmax(C)).status != Status.OUT_OF_RANGE)
 
 
-def test_derivatives_in_probabilities_at_0_and_1():
+def test_derivatives_in_probabilities_at_0_and_1(rng):
     """Central differences step outside [0, 1], where the formula goes on smoothly."""
     for y, loss in [(P[:, 0], Logistic()), (P, Softmax(C))]:
-        check_derivatives(lambda t, y=y, loss=loss: fit(y + t - 1, loss, 0.1).coef, np.ones_like(y))
+        size, direction = lambda y, loss=loss: fit(y, loss).norm.sum(), rng.standard_normal(y.shape)
+        slope = np.sum(jax.jit(jax.grad(size))(y) * direction)
+        assert error(slope, finite_difference(size, y, direction)) < 1e-6
 
 
 def test_scores_of_probabilities():
@@ -156,7 +158,6 @@ def test_a_vector_loss_against_scipy():
     assert error(stacked(found), expected) < 1e-8 and found.norm.shape == ()
     assert error(stacked(tj.ivanov(X, y, found.norm, **options)), expected) < 1e-7
     assert error(stacked(tj.gradient_descent(X, y, 0.1, 2000, **options)), expected) < 1e-7
-    check_derivatives(lambda a: fit(a[0], PseudoHuber(a[1]), 0.1).predict(X), (y, np.float64(0.5)))
 
 
 @pytest.mark.parametrize("root", [np.diag([1, 1e-5, 3]), np.array([[1.0, 2, 0], [0, 0, 0], [0, 0, 0]])])

@@ -99,7 +99,8 @@ def quick_ridge(summary: Summary, lam: Array, prior_mean: Array | None, intercep
     G, v = moments[:d, :d], moments[:d, d:].T
     v = v if prior_mean is None else v - times(G, prior_mean)
     M = linalg.add_diagonal(G, lam)
-    L, probes = linalg.cholesky(M), linalg.probes(d, G.dtype)
+    # No power method follows, so the probes have a seed that no caller's rows are likely to share.
+    L, probes = linalg.cholesky(M), np.random.default_rng(0x9E3779B1).standard_normal((4, d)).astype(G.dtype)
     half = linalg.solve_lower(L, jnp.vstack([v, probes]), adjoint=False)
     solved = linalg.solve_lower(L, half, adjoint=True)
     w = solved[: len(v)] + (0 if prior_mean is None else prior_mean)

@@ -90,7 +90,7 @@ class Summary(eqx.Module):
         if not jnp.issubdtype(dtype, jnp.inexact) or jnp.finfo(dtype).bits < 32:
             raise TypeError(f"`dtype` must be float32, float64 or complex, got {dtype}.")
         k = d + math.prod(targets)
-        limit.check(k, dtype, limit.current.get(), "Use fewer features.")
+        limit.check(k, dtype, limit.current(), "Use fewer features.")
         return _empty(d, targets, dtype)
 
     def update(self, X: Any, y: Any, sample_weight: Any = None, decay: Any = 1.0) -> "Summary":

@@ -97,7 +97,7 @@ class VectorLoss(Loss):
         self, Y, weights = frozen((self, Y, weights))
         (c, n), Y = Y.shape, jnp.where(weights > 0, Y, blocks.heaviest(Y.T, weights).T)
         far = 1 + jnp.max(jnp.abs(Y))
-        reach = jnp.tile(jnp.stack([0 * far, 0 * far + 1, 16 * far, 4096 * far]), -(-2 * c // n))
+        reach = jnp.tile(jnp.array([0, 1, 16, 16 * far, 4096 * far], Y.dtype), -(-2 * c // n))
         slopes = self._slope(reach[:, None, None] * _noise((len(reach), c, n), Y), Y)
         # Each is measured from the first, in units that suit its own distance and each output.
         slopes = jnp.where(jnp.all(jnp.isfinite(slopes), 1, keepdims=True), slopes, jnp.nan_to_num(slopes[0]))
