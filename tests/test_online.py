@@ -73,6 +73,14 @@ def test_float32_keeps_its_accuracy_in_a_long_or_ill_conditioned_stream(rng):
         assert grown(tj.summarize(X[:9], y[:9]), X, y, s, decay).status == status
 
 
+def test_a_summary_keeps_its_feature_map():
+    square = tj.features.Polynomial(2)
+    summary = tj.summarize(X[1:], Y[1:], features=square).update(X[0], Y[0])
+    assert (
+        error(tj.ridge(summary, None, 0.1).coef, direct_ridge(np.asarray(square(X)), Y, 0.1 * N)[0]) < 1e-11
+    )
+
+
 def test_a_fit_to_no_rows_is_the_prior():
     empty = tj.Summary.empty(D, 2)
     forgotten = empty.update(X[0], Y[0]).update(X[0], Y[0], 0.0, decay=1e-200)

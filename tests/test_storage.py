@@ -34,6 +34,7 @@ FIELDS = {
         "Summary": "count status _total _origin _offset _root _features _penalty _columns _targets "
         "_intercept _names _recent _folds",
         "Tuned": "params value history steps status",
+        "Recent": "rows weights settled filled scatter residue",
         "criteria.ApproximateLOO": "metric",
         "criteria.Diagnostics": "misfit squared_norm dof n residual leverage weights",
         "criteria.Discrepancy": "noise",
@@ -92,7 +93,6 @@ FIELDS = {
         "Data": "X y sample_weight offset summarized unit names pairwise",
         "Model": "kernel features penalty prior_mean intercept width many_free",
         "Predictor": "kernel features inputs posterior mapped columns knots names",
-        "Recent": "rows weights settled filled scatter residue",
         "datasets.Separable": "down along",
         "factor.Joined": "trusted basis moments streamed mu kind floor angle left right triangular",
         "factor.Left": "vectors slack orthonormal",

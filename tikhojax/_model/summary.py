@@ -114,6 +114,9 @@ class Summary(eqx.Module):
         dtype = self._root.dtype
         X, y = arrays.as_inexact(X, "X", dtype), arrays.as_inexact(y, "y", dtype)
         s = arrays.as_real(1 if sample_weight is None else sample_weight, "sample_weight", self._total.dtype)
+        rows = y.shape[: y.ndim - len(self._targets)]
+        if self._features is not None and math.prod(X.shape[len(rows) :]) == self._columns:
+            X = X.reshape(*X.shape[: len(rows)], self._columns)  # A feature map's rows may have any shape.
         rows = X.shape[:-1]
         if X.ndim not in (1, 2) or X.shape[-1] != self._columns:
             raise ValueError(
