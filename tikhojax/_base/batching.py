@@ -60,6 +60,7 @@ def one_at_a_time(function: F) -> F:
     jaxlib spreads a batched LAPACK call over the thread pool that runs the program, and two such calls
     can wait on each other for ever.
     """
+    function = standard_promotion()(function)  # A batching rule is traced after the caller has returned.
     wrapped = custom_vmap(function)
 
     @wrapped.def_vmap
