@@ -20,7 +20,8 @@ def distilled(X, y, lam):
 
 def online(X, y, decay):
     step = lambda summary, row: (summary.update(*row, decay=1 - decay), None)  # noqa: E731
-    summary = jax.lax.scan(step, tj.Summary.empty(4, dtype=X.dtype), (X, y))[0]
+    first = tj.Summary.empty(4, dtype=X.dtype).update(X[0], y[0])  # In shard_map it must vary as X does.
+    summary = jax.lax.scan(step, first, (X[1:], y[1:]))[0]
     return tj.ridge(summary, None, 0.1).coef
 
 
