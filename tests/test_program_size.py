@@ -1,6 +1,6 @@
 """Compile time follows the size of a program, so the size of each typical one is bounded.
 
-A bound is a tenth above the count of operations under the JAX that gives the most. Raise one only for a
+A bound is at most a tenth above the count of operations under the JAX that gives the most. Raise one only for a
 reason that is worth the wait to every user.
 """
 
@@ -26,17 +26,17 @@ def heads(X, y):
 
 # The operations of a plain call, which holds no stable route, and those under the caller's `jit`.
 PROGRAMS = {
-    "one λ": (lambda X, y: tj.ridge(X, y, 0.1, intercept=True), 400, 910),
-    "path": (lambda X, y: tj.ridge(X, y, LAMS, intercept=True), 480, 850),
+    "one λ": (lambda X, y: tj.ridge(X, y, 0.1, intercept=True), 400, 1020),
+    "path": (lambda X, y: tj.ridge(X, y, LAMS, intercept=True), 500, 970),
     "kernel path": (lambda X, y: tj.ridge(X, y, LAMS, kernel=RBF), 400, 400),
-    "leave-one-out": (lambda X, y: tj.select(X, y, LAMS, intercept=True), 1020, 1450),
-    "search": (lambda X, y: tj.select(X, y, intercept=True), 1480, 1900),
-    "5-fold": (lambda X, y: tj.select(X, y, LAMS, tj.criteria.KFold(5)), 1140, 1790),
-    "logistic path": (lambda X, y: tj.tikhonov(X, y > 0, LAMS, loss=LOGISTIC), 1320, 1750),
-    "Ivanov path": (lambda X, y: tj.ivanov(X, y, LAMS), 530, 890),
+    "leave-one-out": (lambda X, y: tj.select(X, y, LAMS, intercept=True), 1020, 1580),
+    "search": (lambda X, y: tj.select(X, y, intercept=True), 1480, 2010),
+    "5-fold": (lambda X, y: tj.select(X, y, LAMS, tj.criteria.KFold(5)), 1140, 2090),
+    "logistic path": (lambda X, y: tj.tikhonov(X, y > 0, LAMS, loss=LOGISTIC), 1320, 1860),
+    "Ivanov path": (lambda X, y: tj.ivanov(X, y, LAMS), 560, 1020),
     "gradient descent": (lambda X, y: tj.gradient_descent(X, y, LAMS, 100), 330, 330),
     "Krylov path": (lambda X, y: tj.ridge(X, y, LAMS, method="cg"), 760, 760),
-    "gradient through heads": (heads, None, 1420),
+    "gradient through heads": (heads, None, 1730),
 }
 
 

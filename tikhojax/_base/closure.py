@@ -59,7 +59,7 @@ class Closure(eqx.Module):
         self.captured, self.program = list(closed.consts), _Program(closed.jaxpr)
 
     def __call__(self, x: Any) -> jax.Array:
-        jaxpr = self.program.jaxpr
+        jaxpr: Any = self.program.jaxpr
         kinds = [atom.aval.manual_axis_type.varying for atom in [*jaxpr.constvars, *jaxpr.invars]]
         captured = as_traced(self.captured, kinds[: len(self.captured)])
         inputs = map(retyped, jax.tree.leaves(x), kinds[len(self.captured) :])

@@ -165,7 +165,7 @@ class Krylov(Factor):
 
     def _precondition(self, lam: Float[Array, ""], z: Inexact[Array, " d"]) -> Inexact[Array, " d"]:
         """Cz, for a Hermitian C that evens out a penalty which outweighs the data."""
-        smooth = lambda: self.penalty and self.penalty._smoother(z, lam / self.stiffness)  # noqa: E731
+        smooth: Any = lambda: self.penalty and self.penalty._smoother(z, lam / self.stiffness)  # noqa: E731
         if jax.eval_shape(smooth) is None:
             return z
         stiff = anywhere(lam > _STIFF)

@@ -89,8 +89,11 @@ class Scorer(Record):
 
     def pairs(self, rows: int) -> int:
         """How many pairs of a parameter and a target to work on at once, if each takes so many rows."""
-        entries = 2**22 if jax.default_backend() == "cpu" else 2**27
-        pairs = self.batch_size or max(entries // rows, min(self.problem.data.X.shape[1] // 2, rows), 1)
+        entries = 2**22 if jax.default_backend() == "cpu" else 2**26
+        # Beside a wide X, more at once use each pass over it better.
+        pairs = self.batch_size or max(
+            entries // rows, min(self.problem.data.X.shape[1] // 2, rows, 2**26 // rows), 1
+        )
         return (
             max(pairs, len(self.problem.data.Y))
             if self.criterion._holds_out and self.metric._joint
