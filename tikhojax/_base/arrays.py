@@ -45,15 +45,29 @@ def is_traced(value: Any) -> bool:
     return isinstance(value, jax.core.Tracer)
 
 
+def is_mapped(value: Any) -> bool:
+    """Whether the innermost transformation that the value has met is a `vmap`."""
+    return type(value).__name__ == "BatchTracer"
+
+
+def is_narrow(dtype: Any) -> bool:
+    """Whether this is a floating type with too few digits to factor in, such as bfloat16."""
+    return jnp.issubdtype(dtype, jnp.floating) and jnp.finfo(dtype).bits < 32
+
+
+def widened(tree: T) -> T:
+    """`tree`, with its narrow arrays in float32."""
+    narrow = lambda x: isinstance(x, jax.Array | np.ndarray) and is_narrow(x.dtype)  # noqa: E731
+    return jax.tree.map(lambda x: x.astype(np.float32) if narrow(x) else x, tree)
+
+
 def precision(**data: Any) -> np.dtype:
-    """The real floating dtype to compute in. Integers, booleans and Python lists have no say."""
+    """The real floating dtype to compute in: float32 at least. Integers, booleans and lists have no say."""
     found = []
     for name, value in data.items():
         dtype = numbers(value, name).dtype
         if jnp.issubdtype(dtype, jnp.inexact) and not isinstance(value, list | tuple):
-            if jnp.finfo(dtype).bits < 32:
-                raise TypeError(f"`{name}` has dtype {dtype}, which cannot be factored. Cast it to float32.")
-            found.append(jnp.finfo(dtype).dtype)
+            found.append(np.float32 if is_narrow(dtype) else jnp.finfo(dtype).dtype)
     return jax.dtypes.canonicalize_dtype(np.result_type(*found) if found else float)
 
 
