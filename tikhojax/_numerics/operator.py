@@ -214,6 +214,8 @@ def _coordinates(X: Any) -> tuple[Array, Array, Array]:
 
 
 def _from_lineax(X: Any, name: str) -> Operator:
+    if arrays.is_narrow(jax.tree.leaves(X.in_structure())[0].dtype):
+        X = arrays.widened(X)
     source, image = X.in_structure(), X.out_structure()
     if not all(isinstance(s, jax.ShapeDtypeStruct) and s.ndim == 1 for s in (source, image)):
         raise ValueError(
@@ -225,7 +227,8 @@ def _from_lineax(X: Any, name: str) -> Operator:
             f"The operator `{name}` must return the dtype that it takes, but maps {source.dtype} to "
             f"{image.dtype}. Cast inside its function, or stack the real and imaginary parts."
         )
-    arrays.precision(**{name: np.zeros(0, source.dtype)})
+    if arrays.is_narrow(source.dtype):
+        raise TypeError(f"The operator `{name}` computes in {source.dtype}. Define it on float32 vectors.")
     if any(callable(leaf) for leaf in jax.tree.leaves(X)):  # It may close over what is being differentiated.
         converted, closed = jax.closure_convert(lambda v: X.mv(v), source)
         if closed:

@@ -81,7 +81,7 @@ def tune(
 
     is_module = lambda x: isinstance(x, eqx.Module)  # noqa: E731
     init = jax.tree.map(
-        lambda x: x if is_module(x) else arrays.as_real(x, "init", arrays.precision(init=x)),
+        lambda x: arrays.widened(x) if is_module(x) else arrays.as_real(x, "init", arrays.precision(init=x)),
         init,
         is_leaf=is_module,
     )
