@@ -1,5 +1,7 @@
 """Feature maps. `features(X)` is the matrix that a linear model is then fitted on.
 
+A plain function `features(X)` serves as one too.
+
 >>> import tikhojax as tj
 >>> print(tj.features.Polynomial(2)([[2.0, 3.0]]))
 [[1. 2. 3. 4. 6. 9.]]
@@ -19,6 +21,7 @@ from jaxtyping import Array, Bool, Float, Inexact
 
 from . import kernels
 from ._base import arrays
+from ._base.adapter import Adapter, flat, is_function, row_shape
 from ._base.arrays import within
 from ._base.derivatives import frozen
 from ._base.jit import compiled
@@ -33,7 +36,10 @@ _MOST_MONOMIALS = 1_000_000
 
 
 class FeatureMap(eqx.Module):
-    """A map from inputs to features that treats each row alone. A subclass defines `__call__`."""
+    """A map from inputs to features that treats each row alone. A subclass defines `__call__`.
+
+    Its rows may have any shape, such as that of an image, and its fields may hold a network.
+    """
 
     # If so, the features are `_columns` that are cheap to compute, times a small Hermitian T. A squared-loss
     # fit then goes through the columns in blocks of rows, and mixes only the small sums.
@@ -81,9 +87,29 @@ def _expand(features: FeatureMap, X: Inexact[Array, "n d"]) -> Inexact[Array, "n
     return features._mix(features._columns(X))
 
 
-def _points(X: Any) -> Inexact[Array, "n d"]:
+_FeaturesLike = FeatureMap | Callable[[Array], Array]
+
+
+class _Adapted(Adapter, FeatureMap):
+    def _is_valid(self) -> Bool[Array, ""]:
+        return self.option._is_valid() if isinstance(self.option, FeatureMap) else jnp.array(True)
+
+
+def _adapted(features: Any, X: Inexact[Array, "n *row"]) -> FeatureMap:
+    """A feature map of arrays alone, for the `flat` rows of X. It raises unless this is a feature map."""
+    if not is_function(features):
+        example = "tj.features.Polynomial(2), or a function of a batch of rows"
+        arrays.require(features, FeatureMap, "features", example)
+    if isinstance(features, Nystrom):
+        kernel = kernels._adapted(features.kernel, arrays.as_inexact(features.centers, "centers", X.dtype))
+        return eqx.tree_at(lambda f: (f.kernel, f.centers), features, (kernel, flat(features.centers)))
+    takes_any_row = type(features).__module__ != __name__ or (type(features) is Dictionary and X.ndim > 2)
+    return _Adapted.of(features, X, 1) if takes_any_row else features
+
+
+def _points(X: Any, *, any_row: bool = False) -> Inexact[Array, "n *row"]:
     X = arrays.as_inexact(X, "X", arrays.precision(X=X))
-    if X.ndim != 2:
+    if X.ndim != 2 and not (any_row and X.ndim > 2):
         raise ValueError(f"`X` must have shape (n, d), got {X.shape}.")
     return X
 
@@ -117,7 +143,8 @@ class Dictionary(FeatureMap):
                 out = function(x[None])
             return arrays.as_inexact(out, "A Dictionary function's value", x.dtype).ravel()
 
-        return jax.vmap(lambda x: jnp.concatenate([values(f, x) for f in self.functions]))(_points(X))
+        X = _points(X, any_row=True)
+        return jax.vmap(lambda x: jnp.concatenate([values(f, x) for f in self.functions]))(X)
 
 
 class Polynomial(FeatureMap):
@@ -176,14 +203,16 @@ class _Expansion(FeatureMap):
         return self.kernel._is_valid()
 
     def __call__(self, X: Any, /) -> Inexact[Array, "n m"]:
-        X = _points(X)
-        self._width(X)
-        return _expand(self, X)
+        X = _points(X, any_row=True)
+        features = _adapted(self, X) if isinstance(self, Nystrom) else self
+        X = _points(flat(X) if row_shape(features) == X.shape[1:] else X)
+        features._width(X)
+        return _expand(features, X)
 
 
 def _require_positive(kernel: Any, user: str) -> None:
-    arrays.require(kernel, Kernel, "kernel", "tj.kernels.RBF(1.0)")
-    if isinstance(kernel, kernels.Precomputed) or kernel._leaves_lines_free():
+    kernels._require_kernel(kernel)
+    if isinstance(kernel, kernels.Precomputed) or kernels._frees_lines(kernel):
         raise TypeError(
             f"{user} needs a positive semidefinite kernel of points: not Precomputed or CubicSpline."
         )
@@ -203,13 +232,13 @@ class Nystrom(_Expansion):
      [0.607 1.   ]]
     """
 
-    centers: Inexact[Array, "m d"]
+    centers: Inexact[Array, "m *row"]
     _root: tuple[Array, Array] | None = eqx.field(repr=False)  # T, and the projector onto its range.
 
-    def __init__(self, kernel: Kernel, centers: Any) -> None:
+    def __init__(self, kernel: Any, centers: Any) -> None:
         _require_positive(kernel, "Nystrom")
         centers = arrays.as_inexact(centers, "centers", arrays.precision(centers=centers))
-        if centers.ndim != 2 or centers.size == 0:
+        if centers.ndim < 2 or centers.size == 0 or (centers.ndim > 2 and kernels._is_built_in(kernel)):
             raise ValueError(
                 f"`centers` must be points, of shape (m, d), got {centers.shape}. "
                 "tj.features.choose_centers picks them from X."
@@ -322,8 +351,8 @@ def _frequencies(kernel: Any, draws: Any) -> tuple[Float[Array, "m d"], Float[Ar
 
 
 def choose_centers(
-    X: Any, size: int, key: Any, *, kernel: Kernel | None = None, sample_weight: Any = None
-) -> Inexact[Array, "size d"]:
+    X: Any, size: int, key: Any, *, kernel: kernels._KernelLike | None = None, sample_weight: Any = None
+) -> Inexact[Array, "size *row"]:
     """`size` distinct rows of X, as centres for `Nystrom`.
 
     With no `kernel` they are drawn uniformly. With one, by randomly pivoted Cholesky: each is drawn in
@@ -337,12 +366,14 @@ def choose_centers(
     [[0.]
      [5.]]
     """
-    X, size = _points(X), arrays.as_static_count(size, "size", least=1)
+    X = _points(X, any_row=not kernels._is_built_in(kernel))
+    size = arrays.as_static_count(size, "size", least=1)
     if size > len(X):
         raise ValueError(f"`size` must be at most the {len(X)} rows of X, got {size}.")
     if kernel is not None:
         _require_positive(kernel, "choose_centers")
+        kernel = arrays.cast(kernels._adapted(kernel, X), X.dtype)
     weights = None if sample_weight is None else within(sample_weight, "sample_weight", "at least 0", X.dtype)
     if weights is not None and weights.shape != (len(X),):
         raise ValueError(f"`sample_weight` must have shape ({len(X)},), got {weights.shape}.")
-    return pivoting.choose(X, weights, arrays.cast(kernel, X.dtype), _as_key(key), size)
+    return pivoting.choose(flat(X), weights, kernel, _as_key(key), size).reshape(size, *X.shape[1:])

@@ -1,6 +1,6 @@
 """Kernels. `kernel(A, B)` is the matrix of values between the rows of A and the rows of B.
 
-Kernels add, multiply, and scale by a number:
+A plain function `kernel(A, B)` serves as one too. Kernels add, multiply, and scale by a number:
 
 >>> import tikhojax as tj
 >>> kernel = 2.0 * tj.kernels.RBF(0.5) + tj.kernels.Linear()
@@ -10,6 +10,7 @@ Kernels add, multiply, and scale by a number:
 
 import abc
 import math
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -19,6 +20,7 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Inexact
 
 from ._base import arrays
+from ._base.adapter import Adapter, flat, is_function, row_shape
 from ._base.batching import anywhere
 from ._base.derivatives import frozen
 from ._base.jit import compiled
@@ -31,7 +33,10 @@ _CANCELLATION = 16  # The product is used if it magnifies no rounding error more
 
 
 class Kernel(eqx.Module):
-    """A positive semidefinite kernel. A subclass defines `__call__`."""
+    """A positive semidefinite kernel. A subclass defines `__call__`.
+
+    Its points may have any shape, such as that of an image, and its fields may hold a network.
+    """
 
     __array_ufunc__ = None  # So that a NumPy scalar times a kernel reaches `__rmul__`.
 
@@ -58,14 +63,59 @@ class Kernel(eqx.Module):
         """Whether constants and straight lines go unpenalized."""
         return False
 
-    def __add__(self, other: "Kernel") -> "Kernel":
-        return _Sum(self, other) if isinstance(other, Kernel) else NotImplemented
+    def _terms(self) -> list["Kernel"]:
+        """The kernels that this is the sum of."""
+        return [self]
 
-    def __mul__(self, other: "Kernel | ArrayLike") -> "Kernel":
-        return _Product(self, other) if isinstance(other, Kernel) else _Multiple(self, other)
+    def __add__(self, other: "_KernelLike") -> "Kernel":
+        return _Sum(self, other) if _is_kernel(other) else NotImplemented
 
-    def __rmul__(self, other: ArrayLike) -> "Kernel":
-        return _Multiple(self, other)
+    def __radd__(self, other: "_KernelLike") -> "Kernel":
+        return _Sum(other, self) if _is_kernel(other) else NotImplemented
+
+    def __mul__(self, other: "_KernelLike | ArrayLike") -> "Kernel":
+        return _Product(self, other) if _is_kernel(other) else _Multiple(self, other)
+
+    def __rmul__(self, other: "_KernelLike | ArrayLike") -> "Kernel":
+        return _Product(other, self) if _is_kernel(other) else _Multiple(self, other)
+
+
+_KernelLike = Kernel | Callable[[Array, Array], Array]
+
+
+def _is_kernel(value: Any) -> bool:
+    return isinstance(value, Kernel) or is_function(value)
+
+
+def _require_kernel(value: Any) -> None:
+    if not is_function(value):
+        arrays.require(value, Kernel, "kernel", "tj.kernels.RBF(1.0), or a function of two batches of rows")
+
+
+class _Adapted(Adapter, Kernel):
+    def _is_valid(self) -> Bool[Array, ""]:
+        return self.option._is_valid() if isinstance(self.option, Kernel) else jnp.array(True)
+
+    def _leaves_lines_free(self) -> bool:
+        return _frees_lines(self.option)
+
+
+def _frees_lines(kernel: Any) -> bool:
+    return isinstance(kernel, Kernel) and kernel._leaves_lines_free()
+
+
+def _is_built_in(kernel: Any) -> bool:
+    """Whether no part of a kernel is the user's, unless it is adapted already."""
+    return type(kernel).__module__ == __name__ and all(map(_is_built_in, getattr(kernel, "parts", ())))
+
+
+def _adapted(kernel: Any, X: Inexact[Array, "n *row"]) -> Kernel:
+    """A kernel of arrays alone, for the `flat` rows of X. The parts that are built in stay as they are."""
+    if _is_built_in(kernel) or isinstance(kernel, Precomputed):
+        return kernel
+    if isinstance(kernel, _Combination):
+        return eqx.tree_at(lambda k: k.parts, kernel, tuple(_adapted(part, X) for part in kernel.parts))
+    return _Adapted.of(kernel, X, 2)
 
 
 class _BuiltIn(Kernel):
@@ -77,11 +127,14 @@ class _BuiltIn(Kernel):
     def __call__(self, A: Any, B: Any, /) -> Inexact[Array, "a b"]:
         same, dtype = A is B, arrays.precision(A=A, B=B)
         A, B = arrays.as_inexact(A, "A", dtype), arrays.as_inexact(B, "B", dtype)
+        kernel: Any = _adapted(self, A) if isinstance(self, _Combination) and A.ndim else self
+        if row_shape(kernel) == A.shape[1:] == B.shape[1:]:
+            A, B = flat(A), flat(B)
         if A.ndim != 2 or B.ndim != 2 or A.shape[1] != B.shape[1]:
             raise ValueError(
                 f"A kernel takes points of shapes (a, d) and (b, d), got {A.shape} and {B.shape}."
             )
-        return _matrix(self, A, None if same else B)
+        return _matrix(kernel, A, None if same else B)
 
 
 @compiled()
@@ -120,7 +173,7 @@ def _distances(
     scale = jnp.broadcast_to(1 / lengthscale, A.shape[1:])
     if jnp.iscomplexobj(A) or jnp.iscomplexobj(B):
         A, B, scale = jnp.hstack([A.real, A.imag]), jnp.hstack([B.real, B.imag]), jnp.tile(scale, 2)
-    if len(scale) <= _FEW:
+    if len(scale) <= _FEW or len(A) == len(B) == 1:  # Pairs are mapped over, and each would be centred apart.
         return _by_differences(A, B, scale)
 
     centre = frozen(jnp.mean(B, 0))
@@ -234,7 +287,7 @@ class Precomputed(Kernel):
 class _Combination(_BuiltIn):
     parts: tuple[Kernel, ...]
 
-    def __init__(self, *parts: Kernel) -> None:
+    def __init__(self, *parts: Any) -> None:
         if any(isinstance(part, Precomputed) for part in parts):
             raise TypeError("Precomputed() cannot be combined or scaled. Do that to the matrix itself.")
         self.parts = parts
@@ -243,7 +296,7 @@ class _Combination(_BuiltIn):
         return jnp.all(jnp.array([part._is_valid() for part in self.parts]))
 
     def _leaves_lines_free(self) -> bool:
-        return any(part._leaves_lines_free() for part in self.parts)
+        return any(map(_frees_lines, self.parts))
 
 
 class _Sum(_Combination):
@@ -251,6 +304,9 @@ class _Sum(_Combination):
 
     def _matrix(self, A: Array, B: Array) -> Array:
         return self.parts[0](A, B) + self.parts[1](A, B)
+
+    def _terms(self) -> list[Kernel]:
+        return self.parts[0]._terms() + self.parts[1]._terms()
 
 
 class _Product(_Combination):
@@ -273,6 +329,9 @@ class _Multiple(_Combination):
 
     def _matrix(self, A: Array, B: Array) -> Array:
         return self.factor * self.parts[0](A, B)
+
+    def _terms(self) -> list[Kernel]:
+        return [eqx.tree_at(lambda k: k.parts, self, (term,)) for term in self.parts[0]._terms()]
 
     def _is_valid(self) -> Bool[Array, ""]:
         return super()._is_valid() & (self.factor >= 0)

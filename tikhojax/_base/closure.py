@@ -28,9 +28,7 @@ class _Program:
             )
 
         inputs = tuple(map(name, [*jaxpr.constvars, *jaxpr.invars]))
-        steps = tuple(
-            (e.primitive, tuple(e.params.items()), *map(name, [*e.invars, *e.outvars])) for e in jaxpr.eqns
-        )
+        steps = tuple((e.primitive, _settings(e), *map(name, [*e.invars, *e.outvars])) for e in jaxpr.eqns)
         self.jaxpr, self.key = jaxpr, (inputs, steps, *map(name, jaxpr.outvars))
 
     def __hash__(self) -> int:
@@ -38,6 +36,15 @@ class _Program:
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, _Program) and self.key == other.key
+
+
+def _settings(equation: Any) -> tuple:
+    """An equation's parameters. Those of `jax.nn.relu` and its kin are new objects at every trace."""
+    body = equation.params.get("call_jaxpr")
+    source = "" if body is None else str(body.jaxpr.debug_info.func_src_info).replace("\\", "/")
+    if body is not None and "/jax/_src/nn/" in source:
+        return source, _Program(body.jaxpr)
+    return tuple(equation.params.items())
 
 
 class Closure(eqx.Module):

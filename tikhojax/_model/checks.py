@@ -6,10 +6,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Inexact
 
+from .. import features as feature_maps
+from .. import kernels
 from .._base import arrays
+from .._base.adapter import flat, row_shape
 from .._numerics.operator import Operator, as_operator, is_operator, refusal
-from ..features import FeatureMap
-from ..kernels import Kernel, Precomputed
 from ..penalties import Penalty
 from .data import Data
 from .labels import names_of, require_aligned
@@ -21,8 +22,8 @@ class Options(NamedTuple):
 
     intercept: Any = False
     sample_weight: Any = None
-    kernel: Kernel | None = None
-    features: FeatureMap | None = None
+    kernel: Any = None
+    features: Any = None
     penalty: Penalty | None = None
     prior_mean: Any = None
     method: Any = "auto"
@@ -30,18 +31,26 @@ class Options(NamedTuple):
 
 def as_inputs(X: Any, name: str, dtype: np.dtype) -> Inexact[Array, "n d"]:
     """X as a matrix."""
-    X = arrays.as_inexact(X, name, dtype)
-    if X.ndim != 2:
+    return flat_rows(arrays.as_inexact(X, name, dtype), None, name)
+
+
+def flat_rows(X: Any, options: Any, name: str = "X") -> Any:
+    """X as a matrix. Its rows may have another shape only if one of the `options` is adapted to that."""
+    row = row_shape(options)
+    if row is None and len(X.shape) != 2:
         hint = f" For a single feature, pass {name}[:, None]." if X.ndim == 1 else ""
         raise ValueError(f"`{name}` must have shape (n, d), got {X.shape}.{hint}")
-    return X
+    if row is not None and X.shape[1:] != row:
+        raise ValueError(f"The rows of `{name}` must have shape {row} for this model; got shape {X.shape}.")
+    return X if row is None else flat(X)
 
 
 def as_matrix(X: Any, **others: Any) -> Any:
-    """X as an array or an `Operator`, at the precision that it and the `others` call for."""
+    """X as an array of rows or an `Operator`, at the precision that it and the `others` call for."""
     if is_operator(X):
         return as_operator(X, "X", **others)
-    return as_inputs(X, "X", arrays.precision(X=X, **others))
+    X = arrays.as_inexact(X, "X", arrays.precision(X=X, **others))
+    return X if X.ndim else flat_rows(X, None)
 
 
 def as_targets(y: Any, n: int, dtype: np.dtype) -> Inexact[Array, "n *t"]:
@@ -88,16 +97,17 @@ def prepare(X: Any, y: Any, options: Options) -> tuple[Data, Model]:
             raise refusal(f"`{name}`")
     if 0 in X.shape:
         raise ValueError(f"`X` must have at least one row and one column, got shape {X.shape}.")
-    intercept, width, pairwise = arrays.as_flag(intercept, "intercept"), X.shape[1], False
-
-    if features is not None:
-        arrays.require(features, FeatureMap, "features", "tj.features.Polynomial(2)")
     if kernel is not None:
-        arrays.require(kernel, Kernel, "kernel", "tj.kernels.RBF(1.0)")
+        kernels._require_kernel(kernel)
         for name, value in {"features": features, "penalty": penalty}.items():
             if value is not None:
                 raise ValueError(f"`kernel` and `{name}` cannot be combined: `{name}` is for linear models.")
-        if (pairwise := isinstance(kernel, Precomputed)) and X.shape[0] != X.shape[1]:
+        kernel = kernels._adapted(kernel, X)
+    features = None if features is None else feature_maps._adapted(features, X)
+    X = flat_rows(X, (kernel, features))
+    intercept, width, pairwise = arrays.as_flag(intercept, "intercept"), X.shape[1], False
+    if kernel is not None:
+        if (pairwise := isinstance(kernel, kernels.Precomputed)) and X.shape[0] != X.shape[1]:
             raise ValueError(f"With kernel=Precomputed(), `X` must be square, got shape {X.shape}.")
         intercept = intercept or kernel._leaves_lines_free()
     weights = as_weights(sample_weight, len(X), jnp.finfo(X.dtype).dtype)
