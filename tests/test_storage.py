@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Trying to unpickle estimator")
 # The fields of each stored class, in each format. Never edit a format: add one, and convert in `restore`.
 FIELDS = {
     1: {
-        "Fit": "coef intercept lam norm status objective slope _misfit _model _spline",
+        "Fit": "coef intercept lam norm status objective slope _misfit _model _spline _dof",
         "Selection": "fit parameter score grid scores at_edge n_minima group_weights",
         "Spectrum": "status _problem _factors _gigabytes",
         "Status": "OK=0 UNRESOLVED=10 NOT_CONVERGED=20 SEPARABLE=30 INFEASIBLE=40 DIVERGED=50 "
@@ -91,21 +91,23 @@ FIELDS = {
         "theory.OperationCounts": "closed_form iteration matrix_free",
         "theory.SampleBound": "value eta",
         "Data": "X y sample_weight offset summarized unit names pairwise",
-        "Model": "kernel features penalty prior_mean intercept width many_free",
-        "Predictor": "kernel features inputs posterior mapped columns knots names",
+        "Model": "kernel features penalty prior_mean intercept width many_free unit_noise",
+        "Predictor": "kernel features inputs posterior mapped columns knots names groups unit_noise",
         "datasets.Separable": "down along",
+        "features.Adapted": "leaves rest row",
         "factor.Joined": "trusted basis moments streamed mu kind floor angle left right triangular",
         "factor.Left": "vectors slack orthonormal",
         "factor.Right": "rows known",
         "factor.Spectral": "trusted basis moments streamed mu kind floor angle left right",
         "factor.StreamedPass": "drift stable refine least",
+        "kernels.Adapted": "leaves rest row",
         "kernels.Multiple": "parts factor",
         "kernels.Product": "parts",
         "kernels.Sum": "parts",
         "operator.Array": "shape X",
         "operator.Lineax": "shape leaves rest dtypes",
         "operator.Sparse": "shape values rows columns",
-        "posterior.FromData": "data model total spare",
+        "posterior.FromData": "data model total spare huge kept",
         "posterior.FromFactor": "factor mean penalty total spare intercept",
         "posterior.Unknown": "",
     }

@@ -26,6 +26,7 @@ from ._numerics.linalg import adjoint, safe_sqrt
 from ._solvers.posterior import FromData, FromFactor
 from ._solvers.spectrum import Spectrum
 from .kernels import Precomputed
+from .penalties import Groups
 
 
 class _Record(types.SimpleNamespace):
@@ -57,6 +58,8 @@ class _Fit(_Converted):
         if single and isinstance(posterior, FromFactor) and not isinstance(posterior.factor, Joined):
             factor = posterior.factor.joined().replace(triangular=jnp.zeros(mapped.shape, bool))
             predictor = replace(predictor, posterior=replace(posterior, factor=factor))
+        penalty = getattr(getattr(posterior, "model", posterior), "penalty", None)
+        predictor = replace(predictor, groups=penalty if isinstance(penalty, Groups) else None)
         return Fit(**vars(old) | {"_model": predictor, "_misfit": root})
 
 
@@ -84,7 +87,8 @@ class _FromFactors(_Converted):
 class _FromData(_Converted):
     @staticmethod
     def convert(old: Any) -> FromData:
-        return FromData(*_data_and_model(old.problem), old.total, old.spare.astype(old.total.dtype))
+        spare, huge = old.spare.astype(old.total.dtype), jnp.full_like(old.total, jnp.inf)
+        return FromData(*_data_and_model(old.problem), old.total, spare, huge)
 
 
 class _Sums(NamedTuple):

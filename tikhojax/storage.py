@@ -7,15 +7,18 @@ convert the fields of the formats before.
 
 import contextlib
 import copyreg
+import dataclasses
 import enum
 import functools
 import importlib
 import pickle
-from typing import Any
+import pkgutil
+from typing import Any, NamedTuple
 
 import jax
 
-from . import datasets, kernels
+from . import datasets, features, kernels
+from ._base import adapter
 from ._linear import factor
 from ._model.data import Data
 from ._model.fit import Predictor
@@ -48,11 +51,13 @@ _PRIVATE: dict[str, type] = {
     "Predictor": Predictor,
     "Recent": Recent,
     "datasets.Separable": datasets._Separable,
+    "features.Adapted": features._Adapted,
     "factor.Joined": factor.Joined,
     "factor.Left": factor.Left,
     "factor.Right": factor.Right,
     "factor.Spectral": factor.Spectral,
     "factor.StreamedPass": factor.StreamedPass,
+    "kernels.Adapted": kernels._Adapted,
     "kernels.Multiple": kernels._Multiple,
     "kernels.Product": kernels._Product,
     "kernels.Sum": kernels._Sum,
@@ -78,9 +83,51 @@ def restore(format: int, name: str, fields: dict[str, Any]) -> Any:
         return cls(**fields)
     if name == "operator.Lineax" and not isinstance(tree := fields["rest"][0], jax.tree_util.PyTreeDef):
         fields = fields | {"rest": (jax.tree.structure(tree), fields["rest"][1])}
+    if issubclass(cls, adapter.Adapter):
+        option = fields["option"]
+        return cls.holding(_traced(**option) if isinstance(option, dict) else option, fields["row"])
     thing = object.__new__(cls)
     vars(thing).update(fields)
+    if cls is posterior.FromData and (lam := fields["kept"]) is not None:
+        vars(thing)["kept"] = posterior.refactored(dataclasses.replace(thing, kept=None), lam)
     return thing
+
+
+class _Named(NamedTuple):
+    """A function by its name. Pickle would take one such as `jax.nn.relu` apart, and fail."""
+
+    path: str
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return pkgutil.resolve_name, (self.path,)
+
+
+def _stored_option(option: Any) -> Any:
+    """What an `Adapter` holds. A trace cannot be pickled, so its function is, with the arrays it found."""
+    if not isinstance(option, adapter.Traced):
+        named = lambda x: _Named(path) if callable(x) and (path := adapter.import_path(x)) else x  # noqa: E731
+        return jax.tree.map(named, option)
+    if option.path is None:
+        raise pickle.PicklingError(
+            "A `kernel` or `features` that is, or holds, a lambda or a local function cannot be pickled. "
+            "Define it at the top of a module, or keep its arrays in a subclass of Kernel or FeatureMap."
+        )
+    now = adapter.Traced(pkgutil.resolve_name(option.path), option.row, option.count)
+    if str(now.closure.program.jaxpr) != str(option.closure.program.jaxpr):
+        raise pickle.PicklingError(f"{option.path} has changed since it was given as `kernel` or `features`.")
+    row = {"shape": option.row.shape, "dtype": option.row.dtype}
+    return row | {"path": option.path, "count": option.count, "arrays": option.closure.captured}
+
+
+def _traced(path: str, shape: tuple[int, ...], dtype: Any, count: int, arrays: list[Any]) -> adapter.Traced:
+    row = jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype))
+    traced = adapter.Traced(pkgutil.resolve_name(path), row, count)
+    found = traced.closure.captured
+    if len(found) != len(arrays) or any(
+        new.shape != old.shape[old.ndim - new.ndim :] for new, old in zip(found, arrays, strict=True)
+    ):
+        raise pickle.UnpicklingError(f"{path} reads other arrays than when it was pickled.")
+    return traced.holding(arrays)
 
 
 def _find(name: str) -> Any:
@@ -96,6 +143,12 @@ def _reduce(name: str, thing: Any) -> tuple[Any, ...]:
     if isinstance(thing, enum.Enum):
         return restore, (FORMAT, name, {"value": thing.value})
     fields = thing._asdict() if issubclass(type(thing), tuple) else vars(thing)
+    if isinstance(thing, adapter.Adapter):
+        fields = {"option": _stored_option(thing.option), "row": thing.row}
+    if (
+        isinstance(thing, posterior.FromData) and thing.kept is not None
+    ):  # It is n × n, and can be made again.
+        fields = fields | {"kept": thing.kept.lam}
     if name == "operator.Lineax":
         # A tree stands in for its definition, which names classes by path and which Equinox cannot reopen.
         structure, others = fields["rest"]

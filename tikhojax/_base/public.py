@@ -27,7 +27,7 @@ T = TypeVar("T")
 Rung = Literal["fast", "stable", "both"]
 rung: contextvars.ContextVar[Rung] = contextvars.ContextVar("rung", default="both")
 
-_FLOATS = frozenset(map(np.dtype, ["float32", "float64"]))
+_FLOATS = frozenset(np.dtype(kind) for kind in (jax.dtypes.bfloat16, np.float16, np.float32, np.float64))
 
 
 class _Reported(NamedTuple):
@@ -38,6 +38,10 @@ class _Reported(NamedTuple):
 def with_status(result: T, status: Any) -> T:
     """For a `public` function to return, if the status to report is not `result.status`."""
     return cast(T, _Reported(result, status))
+
+
+def _is_fit(value: Any) -> bool:
+    return hasattr(value, "_unshared")
 
 
 def _is_setting(value: Any) -> bool:
@@ -87,6 +91,7 @@ def public(function: F) -> F:
         data = {name: value for name, value in given.items() if not _is_setting(value)}
         if tracing():
             result, status = run("both", given)
+            result = jax.tree.map(lambda x: x._unshared() if _is_fit(x) else x, result, is_leaf=_is_fit)
         else:
             attempt = functools.partial(run, given=given)
             if all(map(_is_data, data.values())):

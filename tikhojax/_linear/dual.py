@@ -12,7 +12,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Inexact, Int
+from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._base.arrays import eps
 from .._base.batching import in_batches
@@ -22,12 +22,13 @@ from .._model.data import Data
 from .._model.design import Design
 from .._model.fit import Predictor, Solution
 from .._model.model import Model
+from .._model.uncertainty import Pairs
 from .._numerics import linalg
 from .._numerics.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, safe_sqrt, times
 from ..filters import Filter, Tikhonov
 from . import diagnostics
 from .diagnostics import Modes, View, off_zero
-from .factor import NULL, Cholesky, Direct, Factor, Spectral
+from .factor import NULL, Cholesky, Direct, Factor, Joined, Spectral
 from .system import System
 
 
@@ -46,6 +47,7 @@ class Dual(System):
     N: Inexact[Array, "n k"]  # The unpenalized block, with NᴴPN = I but for columns that are zero.
     omega: Inexact[Array, "k k"]
     padded: bool = eqx.field(static=True)  # Whether there can be rows of weight zero.
+    known_KN: Inexact[Array, "n k"] | None = eqx.field(default=None, kw_only=True)  # To spare making K.
 
     dual: ClassVar[bool] = True
     null_matters: ClassVar[bool] = True
@@ -150,6 +152,9 @@ class Dual(System):
 
     @property
     def KN(self) -> Inexact[Array, "n k"]:
+        """KPN. Call it on a frozen system."""
+        if self.known_KN is not None:
+            return self.known_KN
         return self.kernel_times(self.weights * self.N.T).T if self.N.size else self.N
 
     # Block elimination, for the right-hand side (a, c): reduce it, solve with M + λ, and substitute back.
@@ -224,27 +229,48 @@ class Dual(System):
         return jnp.ones((len(rows), self.N.shape[1]), rows.dtype)
 
     def uncertainty(
-        self, factor: Any, lam: Float[Array, " l"], predictor: Predictor, X: Inexact[Array, "a d"]
-    ) -> tuple[Float[Array, "l a"], Float[Array, "l a"]]:
-        """At each new row, the squared error of interpolating the prior, and the noise that is passed on.
+        self, factor: Any, lam: Float[Array, " l"], pairs: Pairs, predictor: Predictor, X: Array, prior: Any
+    ) -> tuple[Inexact[Array, "l ..."], Inexact[Array, "l ..."]]:
+        """At new rows, the covariance of the error of interpolating the prior, and of the noise passed on.
 
-        The posterior variance is the first over λ, plus the second, in units of the noise's.
+        The posterior's is the first over λ, plus the second, in units of the noise's variance.
         """
-        assert predictor.kernel is not None
-        k, own = (
-            jnp.conj(jnp.hstack([predictor.design(X), self.design.free.at(X)])),
-            predictor.kernel._diagonal(X),
-        )
-        args = self, factor, lam, k, own
-        if len(lam) == 1:
-            return _by_solves(args)
+        args = self, factor, lam, *self._kernel_at(pairs, predictor, X, prior)
+        if len(lam) == 1 or isinstance(factor, Joined):
+            return _by_solves(pairs, args)
         still, _, lam, k, own = frozen(args)
-        (a, c), gains = still.split(k), factor.resolvent(lam[:, None])
-        c, squares = c * jnp.any(still.N != 0, 0), abs2(factor.analyse(still.reduced(a, c)))
-        block = inner(c, adjoint_times(still.N, still.weights * (2 * a - times(still.KN, c))))
-        explained = times(squares, gains * (1 + lam[:, None] * gains))
-        error = _beyond_rounding(own - block - explained, jnp.abs(own) + jnp.abs(block) + explained)
-        return known(_by_solves, args, (error, times(squares, gains**2) + inner(c, c)))
+        (z, c, block), gains = still._whitened(factor, pairs, k), factor.resolvent(lam[:, None])
+        explained = pairs.weighted(z, gains * (1 + lam[:, None] * gains))
+        size = pairs.diagonal(jnp.abs(own) + jnp.abs(block) + explained)
+        value = _beyond_rounding(pairs, own - block - explained, size), pairs.weighted(z, gains**2) + c
+        return known(functools.partial(_by_solves, pairs), args, value)
+
+    def remainder(
+        self, factor: Any, lam: Float[Array, " l"], pairs: Pairs, predictor: Predictor, X: Array, prior: Any
+    ) -> tuple[Inexact[Array, "l ..."], Bool[Array, ""]]:
+        """The first of those plus λ times the second, and whether half its digits are left. Frozen."""
+        k, own = self._kernel_at(pairs, predictor, X, prior)
+        z, c, block = self._whitened(factor, pairs, k)
+        explained = pairs.weighted(z, factor.resolvent(lam[:, None]))
+        left, size = (
+            own - block - explained + pairs.spread(lam) * c,
+            jnp.abs(own) + jnp.abs(block) + explained,
+        )
+        return left, jnp.all((pairs.diagonal(left - eps(lam) ** 0.5 * size) > 0) & (lam[:, None] > 0))
+
+    def _kernel_at(self, pairs: Pairs, predictor: Predictor, X: Array, prior: Any) -> tuple[Array, Array]:
+        """The right-hand sides of new rows, and the kernel's values at their pairs."""
+        assert predictor.kernel is not None
+        if prior is None:
+            prior = predictor.kernel._checked(X, X) if pairs.joint else predictor.kernel._diagonal(X)
+        return jnp.conj(jnp.hstack([predictor.design(X), self.design.free.at(X)])), prior
+
+    def _whitened(self, factor: Direct, pairs: Pairs, k: Array) -> tuple[Array, Array, Array]:
+        """Their coordinates; and for the unpenalized block, its inner products and what it explains."""
+        a, c = self.split(k)
+        c = c * jnp.any(self.N != 0, 0)
+        block = pairs.inner(c, adjoint_times(self.N, self.weights * (2 * a - times(self.KN, c))))
+        return factor.analyse(self.reduced(a, c)), pairs.inner(c, c), block
 
     def _left_at(self, factor: Spectral, rows: Array) -> Inexact[Array, "a n"]:
         return matmul((rows - matmul(self.at(rows), adjoint(self.KN))) * self.root, factor.basis)
@@ -354,22 +380,25 @@ def for_each(function: Callable[[Array], Any], lam: Float[Array, " l"], entries:
     return in_batches(function, lam[:, None], max(2**22 // entries, 1))
 
 
-def _by_solves(args: tuple[Dual, Factor, Array, Array, Array]) -> tuple[Array, Array]:
+def _by_solves(pairs: Pairs, args: tuple[Dual, Factor, Array, Array, Array]) -> tuple[Array, Array]:
     system, factor, lam, k, own = args
 
     def one(lam: Array) -> tuple[Array, Array]:
         u, beta = system.split(system.solve(factor, lam, k))
         # Not `hstack`, which would pass an empty β to a function: XLA then fails to find LAPACK.
         weights = jnp.concatenate([system.scalings(lam)[0] * u, beta], -1)
-        passed, size = (
-            inner(u, weights[:, : len(system.N)]),
-            jnp.abs(own) + inner(jnp.abs(k), jnp.abs(weights)),
-        )
-        return _beyond_rounding(own - inner(k, weights) - lam * passed, size), passed
+        passed = pairs.inner(u, weights[:, : len(system.N)])
+        size = jnp.abs(pairs.diagonal(own)) + inner(jnp.abs(k), jnp.abs(weights))
+        return _beyond_rounding(pairs, own - pairs.inner(k, weights) - lam * passed, size), passed
 
     return for_each(one, lam, k.size)
 
 
-def _beyond_rounding(error: Array, size: Array) -> Array:
-    """At a training point the error vanishes with λ, and what rounding leaves must not be divided by λ."""
-    return jnp.where(error > 4 * eps(error) * size, error, 0)
+def _beyond_rounding(pairs: Pairs, error: Array, size: Float[Array, "*b a"]) -> Array:
+    """At a training point the error vanishes with λ, and what rounding leaves must not be divided by λ.
+
+    It is NaN where it is plainly negative: the new rows' own values then belong to no kernel.
+    """
+    own = pairs.diagonal(error)
+    error = jnp.where(pairs.either(own <= 4 * eps(size) * size), 0, error)
+    return poison(error, pairs.either((own < -0.01 * size) | jnp.isinf(size)))

@@ -25,6 +25,7 @@ from .._model.data import Data
 from .._model.design import Dense, Design
 from .._model.fit import Predictor, Solution
 from .._model.model import MOST_FREE, Model
+from .._model.uncertainty import Pairs
 from .._numerics.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, safe_sqrt, times
 from .._numerics.roots import column_sizes, graded_svd, rank_cut
 from ..penalties import Diagonal, Difference
@@ -209,11 +210,15 @@ class Wide(Dual):
 
     # New rows.
 
-    def uncertainty(self, factor: Any, lam: Array, predictor: Predictor, X: Array) -> tuple[Array, Array]:
+    def uncertainty(
+        self, factor: Any, lam: Array, pairs: Pairs, predictor: Predictor, X: Array, prior: Any
+    ) -> tuple[Array, Array]:
         rows = predictor.design(X)
-        return self._by_solves(factor, lam, self.centred_rows(rows), self.at(rows))
+        return self._by_solves(factor, lam, pairs, self.centred_rows(rows), self.at(rows))
 
-    def _by_solves(self, factor: Any, lam: Array, rows: Array, block: Array) -> tuple[Array, Array]:
+    def _by_solves(
+        self, factor: Any, lam: Array, pairs: Pairs, rows: Array, block: Array
+    ) -> tuple[Array, Array]:
         """As sums of squares, which do not cancel."""
         v = jnp.conj(jnp.hstack([-self.prior * rows, jnp.zeros((len(rows), len(self.N)), rows.dtype), block]))
         unit = safe_divide(1, frozen(matmul(self.weights, abs2(self.design.A)) + abs2(rows)) * self.prior**2)
@@ -221,9 +226,9 @@ class Wide(Dual):
         def one(lam: Array) -> tuple[Array, Array]:
             x = self.solve(factor, lam, v)
             w, (u, beta) = x[:, : self.design.size], self.split(x)
-            error = inner(w, safe_divide(w, self.prior)) + inner(beta, times(self.omega, beta))
+            error = pairs.inner(w, safe_divide(w, self.prior)) + pairs.inner(beta, times(self.omega, beta))
             lost = jnp.max(abs2(w) * unit, -1) < 64 * eps(lam) * jnp.where(lam == 0, 1, eps(lam))
-            return jnp.where(lost, 0, error), inner(u, self.scalings(lam)[0] * u)
+            return jnp.where(pairs.either(lost), 0, error), pairs.inner(u, self.scalings(lam)[0] * u)
 
         return for_each(one, lam, v.size)
 
@@ -285,12 +290,15 @@ class Spline(Wide):
         w, at_first, slope = jnp.split(solution.spline, [-2, -1], -1)
         return self.design.apply(w) + at_first + slope * self.design.free.abscissae
 
-    def uncertainty(self, factor: Factor, lam: Array, predictor: Predictor, X: Array) -> tuple[Array, Array]:
+    def uncertainty(
+        self, factor: Factor, lam: Array, pairs: Pairs, predictor: Predictor, X: Array, prior: Any
+    ) -> tuple[Array, Array]:
         error, passed = self._by_solves(
-            factor, lam, spline.features(self.knots, X), self.design.free.at(X - self.knots[0])
+            factor, lam, pairs, spline.features(self.knots, X), self.design.free.at(X - self.knots[0])
         )
+        beam = spline.remainder(self.knots, X if pairs.joint else X[:, 0], X[:, 0])
         guard = first_order("second derivatives of a spline's `predict_std` in its sites", self.design.A)
-        return error + spline.remainder(self.knots, X[:, 0], X[:, 0]) + 0 * guard[0, 0], passed
+        return error + beam + 0 * guard[0, 0], passed
 
     eigenvectors = Dual.eigenvectors
 

@@ -1,6 +1,5 @@
 """What every solver returns."""
 
-import abc
 import dataclasses
 import math
 from collections.abc import Callable, Iterator
@@ -13,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, Inexact, Int
 
 from .._base import arrays
+from .._base.adapter import row_shape
 from .._base.derivatives import frozen, known
 from .._base.jit import compiled
 from .._base.record import Record
@@ -20,29 +20,17 @@ from .._base.status import Status, describe, first, flag, is_bad, poison, report
 from .._numerics import blocks
 from .._numerics.linalg import times
 from .._numerics.operator import Operator, as_operator, is_operator, refusal
-from ..features import FeatureMap
+from ..features import FeatureMap, _as_key
 from ..kernels import Kernel, Precomputed
-from . import spline
-from .checks import as_inputs
+from ..penalties import Groups
+from . import spline, uncertainty
 from .data import Data
 from .labels import Names, names_of, require_same_order
 from .model import Model, linear_values
-
-_BLOCK = 2**22  # `predict_std` holds this many entries of a kernel or feature matrix at once.
-
-
-class Posterior(eqx.Module):
-    """What `predict_std` needs, for the solvers that offer it."""
-
-    @abc.abstractmethod
-    def std(self, predictor: "Predictor", lam: Float[Array, " l"]) -> Callable[[Array], tuple[Array, Array]]:
-        """The function from k rows to f's standard deviations there, in shape (l, k), two ways.
-
-        The first is for a noise of 1. The second is for the noise that a `Solution.rms` of 1 suggests.
-        """
+from .uncertainty import Posterior
 
 
-class Predictor(eqx.Module):
+class Predictor(Record):
     """What `predict` needs besides coefficients. All entries of a path share one."""
 
     kernel: Kernel | None
@@ -53,6 +41,8 @@ class Predictor(eqx.Module):
     columns: int = eqx.field(static=True)
     knots: Float[Array, " n"] | None = None  # A spline's.
     names: Names = None
+    groups: Groups | None = None  # Of the features, by which a linear model is split.
+    unit_noise: bool = eqx.field(static=True, default=False)
 
     @staticmethod
     def of(data: Data, model: Model, posterior: Posterior | None = None) -> "Predictor":
@@ -62,9 +52,20 @@ class Predictor(eqx.Module):
             features, columns = data.summarized.features, data.summarized.columns
         features = None if features is None else features._ready()
         knots = spline.knots(data) if model.is_spline else None
-        return Predictor(
-            model.kernel, features, inputs, posterior, jnp.zeros((), bool), columns, knots, data.names
-        )
+        groups = model.penalty if isinstance(model.penalty, Groups) else None
+        more = columns, knots, data.names, groups, model.unit_noise
+        return Predictor(model.kernel, features, inputs, posterior, jnp.zeros((), bool), *more)
+
+    @property
+    def row(self) -> tuple[int, ...]:
+        """The shape of one input, as the caller holds it."""
+        row = row_shape((self.kernel, self.features))
+        return (self.columns,) if row is None else row
+
+    def flattened(self, X: Any) -> tuple[Any, tuple[int, ...]]:
+        """The caller's inputs as a matrix, and the shape that its rows came in."""
+        rows = X.shape[: len(X.shape) - len(self.row)]
+        return X if isinstance(X, Operator) else X.reshape(math.prod(rows), self.columns), rows
 
     def design(self, X: Inexact[Array, "k d"]) -> Inexact[Array, "k m"]:
         """The matrix that multiplies `coef`."""
@@ -87,6 +88,24 @@ class Predictor(eqx.Module):
             f = blocks.each_row(lambda X: times(self.design(X), coef), X, coef.shape[-1])
         f = f + solution.intercept[..., None]
         return f if solution.slope is None else f + solution.slope[..., None] * X[:, 0]
+
+    def shares(self, X: Any, solution: "Solution") -> Inexact[Array, "parts *path t k"]:
+        """`values` of each part of the model, without the intercept."""
+        if self.groups is not None:
+            member = self.groups.ids == jnp.arange(len(self.groups.p))[:, None]
+            return linear_values(self.features, X, jax.vmap(lambda mask: mask * solution.coef)(member))
+        terms = [] if self.kernel is None else self.kernel._terms()
+        if len(terms) < 2:
+            raise ValueError(
+                "`split` needs a model of several parts: penalty=Groups(...), or a sum of kernels."
+            )
+        bare = solution.replace(intercept=jnp.zeros_like(solution.intercept), slope=None)
+        parts = [self.replace(kernel=term).values(X, bare) for term in terms]
+        if solution.slope is not None:  # The line belongs to the spline.
+            parts[[term._leaves_lines_free() for term in terms].index(True)] += (
+                solution.slope[..., None] * X[:, 0]
+            )
+        return jnp.stack(parts)
 
 
 class Fit(eqx.Module):
@@ -119,6 +138,7 @@ class Fit(eqx.Module):
     _misfit: Float[Array, "..."] | None  # See `Solution.rms`.
     _model: Predictor
     _spline: Inexact[Array, "..."] | None = None  # See `Solution.spline`.
+    _dof: Float[Array, "..."] | None = None  # A filter's, which no posterior can tell.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -162,36 +182,109 @@ class Fit(eqx.Module):
             _take(dataclasses.replace(self, _model=None), entries, len(self.shape)), _model=model
         )
 
-    def predict(self, X: Any) -> Inexact[Array, "..."]:
-        """f at the rows of X, with shape `path + (n_new,)`, and `+ (t,)` for several targets.
+    def predict(self, X: Any, split: bool = False) -> Inexact[Array, "..."]:
+        """f at the rows of X. For X of shape `rows + (d,)` it has shape `path + rows`, and `+ (t,)`.
 
-        For a linear model, X may be a lineax operator or a sparse matrix.
+        For a linear model, X may be a lineax operator or a sparse matrix. With `split`, an axis after the
+        path's holds the share of each of `Groups`, or of each kernel in a sum. Those leave out the intercept.
         """
-        return _on_each_model(_predict, self, self._as_inputs(X))
+        return _predict(self, self._as_inputs(X), arrays.as_flag(split, "split"))
 
-    def predict_std(self, X: Any, noise: Any = None) -> Float[Array, "..."]:
+    @property
+    def noise(self) -> Float[Array, "..."]:
+        """The noise's standard deviation at weight 1 that maximizes the evidence, in the shape of `norm`.
+
+        It is 1 for a classifier, whose loss has no free scale.
+        """
+        if self._model.unit_noise:
+            return poison(jnp.ones_like(self.norm), is_bad(self.status))
+        self._require_posterior("noise")
+        return uncertainty.noise_of(self)
+
+    @property
+    def dof(self) -> Float[Array, "..."]:
+        """The effective degrees of freedom Σφ(μ), plus one for each free dimension, in the shape of `lam`.
+
+        For `ivanov` and `morozov` they are ridge's at `lam`. A kernel or wide X is decomposed to find them.
+        """
+        if self._dof is not None:
+            return self._dof
+        self._require_posterior("dof", "`spectral` with a filter that does not depend on y, or from ")
+        return uncertainty.dof_of(self)
+
+    def predict_std(
+        self, X: Any, noise: Any = None, *, observation: bool = False, prior: Any = None
+    ) -> Float[Array, "..."]:
         """The posterior standard deviation of f at the rows of X, in the shape of `predict`. For ridge only.
 
-        Ridge is the posterior mean under Gaussian noise and a Gaussian prior on f. `noise` is the noise's
-        standard deviation at weight 1, for all targets or for each; by default it is the value that
-        maximizes the evidence. The unpenalized part has a flat prior, and its uncertainty is included.
+        Ridge is the posterior mean under Gaussian noise and a Gaussian prior on f. The unpenalized part has
+        a flat prior, and its uncertainty is included.
+
+        Args:
+            X: as in `predict`, but dense.
+            noise: the noise's standard deviation at weight 1: a scalar, one for each target, or in the
+                shape of `fit.noise`, which is the default.
+            observation: whether to give that of a new y of weight 1 instead, whose noise is included.
+            prior: with `Precomputed()`, k(x, x) at each new point, or their whole kernel matrix.
         """
+        arguments = self._as_question("predict_std", X, noise, prior)
+        return uncertainty.std(self, *arguments, arrays.as_flag(observation, "observation"))
+
+    def predict_cov(self, X: Any, noise: Any = None, *, prior: Any = None) -> Inexact[Array, "..."]:
+        """The posterior covariance of f between the rows of X, of shape `path + rows + rows`, and `+ (t,)`.
+
+        With `Precomputed()`, `prior` is the new points' own kernel matrix. See `predict_std`.
+        """
+        return uncertainty.covariance(self, *self._as_question("predict_cov", X, noise, prior))
+
+    def sample(
+        self, key: Any, X: Any, shape: Any = (), *, noise: Any = None, prior: Any = None
+    ) -> Inexact[Array, "..."]:
+        """Draws of f from the posterior, jointly at the rows of X, with `shape` before the axes of `predict`.
+
+        Targets and the entries of a path are drawn independently. Rows may repeat. For a fixed `key` the
+        draws have first derivatives. See `predict_cov`.
+        """
+        shape = tuple(arrays.as_static_count(k, "shape") for k in (shape if np.ndim(shape) else [shape]))
+        return uncertainty.draws(self, _as_key(key), *self._as_question("sample", X, noise, prior), shape)
+
+    def _require_posterior(self, name: str, also: str = "") -> None:
         if self._model.posterior is None:
             raise ValueError(
-                "`predict_std` needs a Fit from `ridge` that factored a dense X: not an operator, a sparse "
-                "matrix or method='cg', nor a choice among Groups candidates, and only one λ if "
-                "method='cholesky'."
+                f"`{name}` needs a Fit from {also}`ridge`, `ivanov` or `morozov` that factored a dense X for "
+                "the squared loss: not an operator, a sparse matrix or method='cg', nor a choice among "
+                "Groups candidates, and only one λ if method='cholesky'."
             )
+
+    def _as_question(self, name: str, X: Any, noise: Any, prior: Any) -> tuple[Array, Any, Any]:
+        """The arguments of a question to the posterior, checked."""
+        self._require_posterior(name)
         if is_operator(X):
-            raise refusal("`predict_std`")
+            raise refusal(f"`{name}`")
+        X, shape = self._as_inputs(X), self.norm.shape
         if noise is not None:
             noise = arrays.as_real(noise, "noise", self.norm.dtype)
-            if noise.shape not in ((), self.norm.shape[len(self.shape) :]):
+            if noise.shape not in ((), shape[len(self.shape) :], shape):
                 raise ValueError(
-                    f"`noise` must be a scalar or have one entry per target, got shape {noise.shape}."
+                    f"`noise` must be a scalar, have one entry per target, or have the shape {shape} of "
+                    f"`fit.noise`; got shape {noise.shape}."
                 )
-            report(flag(~jnp.all(noise >= 0), Status.BAD_PARAMETER), "Fit.predict_std")
-        return _on_each_model(_predict_std, self, self._as_inputs(X), noise)
+            report(flag(~jnp.all(noise >= 0), Status.BAD_PARAMETER), f"Fit.{name}")
+        if isinstance(self._model.kernel, Precomputed) != (prior is not None):
+            raise ValueError(
+                f"`{name}` needs k(x, x) at the new points, which kernel=Precomputed() does not give. Pass "
+                "their own kernel values as `prior`."
+                if prior is None
+                else "`prior` is for kernel=Precomputed(). This model knows its own."
+            )
+        if prior is not None:
+            prior, rows = arrays.as_inexact(prior, "prior", self.coef.dtype), X.shape[:-1]
+            shapes = [rows] * (name == "predict_std") + [rows + rows]
+            if prior.shape not in shapes:
+                raise ValueError(
+                    f"`prior` must have shape {' or '.join(map(str, shapes))}, got {prior.shape}."
+                )
+        return X, noise, prior
 
     def check(self) -> "Fit":
         """Raise `ValueError` if any entry had a bad value, warn if any had trouble, and return this fit."""
@@ -207,47 +300,44 @@ class Fit(eqx.Module):
             self, **{name: jax.tree.map(function, getattr(self, name)) for name in names}
         )
 
-    def _as_inputs(self, X: Any) -> Any:
-        require_same_order(self._model.names, names_of(X), "`X`")
-        X = (as_operator if is_operator(X) else as_inputs)(X, "X", self.coef.dtype)
+    def _unshared(self) -> "Fit":
+        """This fit, less any kept factor that leaving a `vmap` would copy for each entry."""
         model = self._model
+        if model.posterior is None or not arrays.is_mapped(self.coef):
+            return self
+        return dataclasses.replace(self, _model=model.replace(posterior=model.posterior.unshared()))
+
+    def _as_inputs(self, X: Any) -> Any:
+        model, row = self._model, self._model.row
+        require_same_order(model.names, names_of(X, row=model.columns > 1), "`X`")
+        X = (as_operator if is_operator(X) else arrays.as_inexact)(X, "X", self.coef.dtype)
         if isinstance(X, Operator) and not (model.features is None and model.kernel is None):
             raise refusal("a model with `kernel` or `features`")
-        if X.shape[1] != self._model.columns:
-            raise ValueError(
-                f"`X` must have {self._model.columns} columns, as in training; got shape {X.shape}."
-            )
+        if row and X.shape[-len(row) :] != row:
+            wanted = f"{row[0]} columns" if len(row) == 1 else f"rows of shape {row}"
+            hint = " For a single feature, pass X[:, None]." if row == (1,) and len(X.shape) == 1 else ""
+            raise ValueError(f"`X` must have {wanted}, as in training; got shape {X.shape}.{hint}")
         return X
 
 
 @compiled("axes")
 def _take(tree: Any, index: Any, axes: int) -> Any:
-    return jax.tree.map(lambda x: x.reshape(-1, *x.shape[axes:])[index], tree)
+    return jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:axes]), *x.shape[axes:])[index], tree)
 
 
-@compiled("function")
-def _on_each_model(function: Callable[..., Array], fit: Fit, *args: Any) -> Array:
-    for _ in range(fit._model.mapped.ndim):
-        function = jax.vmap(function, (0,) + (None,) * len(args))
-    return function(fit, *args)
+@compiled("split")
+def _predict(fit: Fit, X: Any, split: bool) -> Inexact[Array, "..."]:
+    X, rows = fit._model.flattened(X)
 
+    def one(fit: Fit) -> Array:
+        axis = len(fit.shape)
+        coef, pieces = jax.tree.map(lambda x: jnp.moveaxis(x, axis, -1), (fit.coef, fit._spline))
+        solution = Solution(coef, fit.intercept, fit.norm, fit.slope, spline=pieces)
+        f = jnp.moveaxis(fit._model.shares(X, solution), 0, axis) if split else fit._model.values(X, solution)
+        lead = axis + split
+        return jnp.moveaxis(f, -1, lead).reshape(f.shape[:lead] + rows + f.shape[lead:-1])
 
-def _predict(fit: Fit, X: Inexact[Array, "k d"]) -> Inexact[Array, "..."]:
-    axis = len(fit.shape)
-    coef, pieces = jax.tree.map(lambda x: jnp.moveaxis(x, axis, -1), (fit.coef, fit._spline))
-    solution = Solution(coef, fit.intercept, fit.norm, fit.slope, spline=pieces)
-    return jnp.moveaxis(fit._model.values(X, solution), -1, axis)
-
-
-def _predict_std(fit: Fit, X: Inexact[Array, "k d"], noise: Array | None) -> Float[Array, "..."]:
-    assert fit._misfit is not None and fit._model.posterior is not None
-    std = fit._model.posterior.std(fit._model, fit.lam.ravel())
-    size = max(_BLOCK // fit.coef.shape[len(fit.shape)], 1)
-    unit = blocks.each(lambda X: std(X)[noise is None].T, X, size=size).T
-    unit = unit.reshape(*fit.shape, math.prod(fit.lam.shape[len(fit.shape) :]), len(X)).mT
-    level = fit._misfit.reshape(*fit.shape, 1, -1) if noise is None else poison(noise, noise < 0)
-    out = jnp.broadcast_to(unit * level, (*unit.shape[:-1], math.prod(fit.norm.shape[len(fit.shape) :])))
-    return poison(out if fit.norm.ndim > len(fit.shape) else out[..., 0], is_bad(fit.status))
+    return uncertainty.on_each_model(one, fit)
 
 
 class Solution(Record):
@@ -262,6 +352,7 @@ class Solution(Record):
     level: Inexact[Array, "*path t"] | None = None  # The intercept of the centred design, which cancels less.
     # What a spline predicts with: the weights of its `features`, then its value and slope at the first knot.
     spline: Inexact[Array, "*path t k"] | None = None
+    dof: Float[Array, "*path"] | None = None  # Of a filter.
 
 
 def assemble(
@@ -294,6 +385,7 @@ def assemble(
     )
     if data.one_target and not coupled:
         parts = jax.tree.map(lambda x: x[..., 0], parts)
-    (coef, intercept, norm, slope, rms, pieces), objective = poison((parts, objective), is_bad(status))
+    parts, objective, dof = poison((parts, objective, solution.dof), is_bad(status))
+    coef, intercept, norm, slope, rms, pieces = parts
     lam, predictor = arrays.cast(lam, data.dtype), Predictor.of(data, model, posterior)
-    return Fit(coef, intercept, lam, norm, status, objective, slope, rms, predictor, pieces)
+    return Fit(coef, intercept, lam, norm, status, objective, slope, rms, predictor, pieces, dof)

@@ -11,9 +11,15 @@ from .._base.arrays import is_traced
 Names = UInt32[ArrayLike, " d"] | None
 
 
-def names_of(X: Any) -> Names:
-    """A checksum of each column's name, if X has any. As an array it never makes a program compile again."""
-    columns = getattr(X, "columns", None) if type(X).__name__ == "DataFrame" else None
+def names_of(X: Any, *, row: bool = False) -> Names:
+    """A checksum of each column's name, if X has any. As an array it never makes a program compile again.
+
+    With `row`, X may be one row of a table.
+    """
+    kind = type(X).__name__
+    columns = getattr(
+        X, "columns" if kind == "DataFrame" else "index" if row and kind == "Series" else "", None
+    )
     return (
         None
         if columns is None

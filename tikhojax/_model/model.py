@@ -31,6 +31,7 @@ class Model(Record):
     intercept: bool = eqx.field(static=True)
     width: int = eqx.field(static=True)  # The number of features, or of a kernel's inputs.
     many_free: bool = eqx.field(static=True, default=False)  # If so, wide X is solved as if tall.
+    unit_noise: bool = eqx.field(static=True, default=False)  # Whether the loss has no free scale.
 
     @property
     def is_spline(self) -> bool:

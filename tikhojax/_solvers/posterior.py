@@ -1,42 +1,61 @@
-"""The posterior standard deviation of a ridge fit, from as little as will do: a Fit carries it around."""
+"""The posterior of a ridge fit, from as little as will do: a Fit carries it around."""
 
 import dataclasses
-from collections.abc import Callable
+import functools
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Inexact
 
-from .._base.arrays import eps
+from .._base.arrays import eps, is_mapped
 from .._base.batching import anywhere
 from .._base.derivatives import frozen, known, linear_solve, with_value
+from .._base.jit import compiled
 from .._base.loop import choose
-from .._linear.dual import for_each
-from .._linear.factor import NULL, UNEXPLORED, Joined, Spectral
-from .._linear.plan import make_plan
+from .._linear import routes
+from .._linear.dual import Dual, for_each
+from .._linear.factor import ACTIVE, FREE, INVERTED, NULL, UNEXPLORED, Joined, Spectral
+from .._linear.plan import Need, make_plan
 from .._linear.problem import Problem
 from .._model.data import Data
-from .._model.fit import Posterior, Predictor
+from .._model.fit import Predictor
 from .._model.model import Model
-from .._numerics.linalg import abs2, inner, safe_sqrt, times
+from .._model.uncertainty import Covariance, Pairs, Posterior
+from .._numerics import linalg
+from .._numerics.linalg import adjoint, inner, matmul, safe_sqrt, times
 from .._numerics.rational import CAPACITY
 from ..filters import _tikhonov
 from ..penalties import Penalty
+from .spectrum import _decompose, _read
 
-Deviations = Callable[[Array], tuple[Array, Array]]
+_KEPT = 0.1  # A kernel fit keeps a factor of up to this share of the dense limit.
 
 
-def posterior(problem: Problem, one_lam: bool) -> Posterior:
-    """The posterior of a factored problem. Its structure does not depend on the route that was taken."""
+def posterior(
+    problem: Problem, lam: Array | None, *, keep: bool = True, huge: Array | None = None
+) -> Posterior:
+    """The posterior of a factored problem. Its structure does not depend on the route that was taken.
+
+    `lam` is given if it is the only λ. A kernel's factor is then worth a `keep`, unless it is quick to make
+    or very large. `huge` has stood for λ = ∞, if the factor's own choice has not.
+    """
     data, system, factor = problem.data, problem.system, problem.factor
     spare = jnp.asarray(system.count - system.free_count(factor), data.dtype)
-    if data.pairwise:
-        return Unknown()
     if system.dual:
-        inputs = data.replace(y=None, offset=None, unit=None)
-        return FromData(inputs, problem.model.replace(prior_mean=None), data.total_weight, spare)
-    factor, design = factor.joined() if one_lam else factor, system.design
+        at_infinity: Any = factor.finite(jnp.array(jnp.inf, data.dtype)) if huge is None else huge
+        inputs, model = data.replace(y=None, offset=None, unit=None), problem.model.replace(prior_mean=None)
+        found = FromData(inputs, model, data.total_weight, spare, at_infinity)
+        fits = len(data) ** 2 * factor.basis.dtype.itemsize <= _KEPT * problem.plan.gigabytes * 1e9
+        if lam is None or not (keep and type(system) is Dual and len(data) > INVERTED and fits):
+            return found
+        kept = Kept.of(problem, lam)
+        if routes.dual_shifts in problem.plan.shortcuts and type(factor) is Spectral:  # It may be partial.
+            fresh = lambda: Kept.of(frozen(found)._factored(kept.lam), lam)  # noqa: E731
+            kept = lax.cond(anywhere(factor.kind[-1] == UNEXPLORED), fresh, lambda: kept)
+        return dataclasses.replace(found, kept=kept)
+    factor, design = factor if lam is None else factor.joined(), system.design
     basis = factor.basis
     if problem.sums is not None:  # See `_whole`.
         basis = jnp.where(factor.kind[-1] == UNEXPLORED, problem.sums.G, basis)
@@ -48,7 +67,7 @@ def posterior(problem: Problem, one_lam: bool) -> Posterior:
 
 
 class FromFactor(Posterior):
-    """Var f(x) = (noise²/Σs)·(xᴴ(G + λΩ)⁻¹x + 1), the 1 for an intercept."""
+    """Cov(f(x), f(z)) = (noise²/Σs)·(xᵀ(G + λΩ)⁻¹z + 1), the 1 for an intercept."""
 
     factor: Spectral
     mean: Inexact[Array, "2 d"]  # In two parts.
@@ -72,69 +91,186 @@ class FromFactor(Posterior):
         factor = factor.replace(basis=with_value(self.factor.basis, factor.basis))
         return dataclasses.replace(self, factor=factor)
 
-    def std(self, predictor: Predictor, lam: Array) -> Deviations:
+    @property
+    def _spare(self) -> Float[Array, ""]:
+        factor = self.factor
+        if self.penalty is None or not isinstance(factor, Joined):  # A Cholesky factor counts no free mode.
+            return self.spare
+        return self.spare - factor.triangular * self.penalty._free_count(len(factor.mu), factor.basis.dtype)
+
+    def _metric(self, v: Inexact[Array, "*b d"]) -> Inexact[Array, "*b d"]:
+        return v if self.penalty is None else self.penalty._times(v)
+
+    @property
+    def _change(self) -> Inexact[Array, "d d"]:
+        """Zero, with the derivative of G."""
+        return self.factor.basis - frozen(self.factor.basis)
+
+    def noise(self, lam: Array) -> Array:
+        return safe_sqrt(self.total / self._spare)
+
+    def covariance(self, predictor: Predictor, lam: Array, pairs: Pairs, estimated: bool) -> Covariance:
         self = self._whole()
-        factor, spare = frozen(self.factor), self.spare
+        factor, divisor = frozen(self.factor), self._spare if estimated else self.total
         lam = factor.finite(lam)
-        if self.penalty is not None and isinstance(factor, Joined):  # A Cholesky factor counts none.
-            spare -= factor.triangular * self.penalty._free_count(len(factor.mu), factor.basis.dtype)
 
-        def deviations(X: Array) -> tuple[Array, Array]:
+        def at(X: Array, _: Array | None) -> Array:
             x = jnp.conj(predictor.design(X) - self.mean[0] - self.mean[1])
-            squares = abs2(
-                factor.denoised(*frozen((x, jnp.abs(x) + eps(lam) ** 0.5 * jnp.abs(self.mean[0]))))
-            )
-            spread = known(_spread, (self, lam, x), times(squares, factor.resolvent(frozen(lam)[:, None])))
+            z = factor.denoised(*frozen((x, jnp.abs(x) + eps(lam) ** 0.5 * jnp.abs(self.mean[0]))))
+            spread = pairs.weighted(z, factor.resolvent(frozen(lam)[:, None]))
+            spread = known(functools.partial(_spread, pairs), (self, lam, x), spread)
             # With no prior at all, nothing is known along a direction that the data do not see.
-            unseen = (lam[:, None] == 0) & jnp.any((squares > 0) & (factor.kind == NULL), -1)
-            spread = jnp.where(unseen, jnp.inf, spread) + self.intercept
-            return safe_sqrt(spread / self.total), safe_sqrt(spread / spare)
+            unseen = pairs.inner(z, (factor.kind == NULL) * z).real
+            endless = pairs.spread(lam == 0) & (unseen != 0)
+            return (jnp.where(endless, jnp.copysign(jnp.inf, unseen), spread) + self.intercept) / divisor
 
-        return deviations
+        return at
+
+    def dof(self, lam: Array) -> Array:
+        """tr (G + λΩ)⁻¹G, in the basis W in which that inverse is diagonal."""
+        self = self._whole()
+        factor, d = frozen(self.factor), len(self.factor.mu)
+        lam, triangular = factor.finite(lam), getattr(factor, "triangular", False)
+        W = factor.synthesize(jnp.eye(d, dtype=factor.basis.dtype)).T
+        Omega, change = matmul(adjoint(W), self._metric(W.T).T), matmul(adjoint(W), matmul(self._change, W))
+        mu = jnp.where(factor.kind == FREE, 1, (factor.kind == ACTIVE) * factor.mu)
+
+        def one(lam: Array) -> Array:
+            gains, shrunk = factor.resolvent(frozen(lam)), frozen(lam * Omega)
+            G = jnp.where(triangular, jnp.eye(d, dtype=W.dtype) - shrunk, jnp.diag(mu)) + change
+            live = jnp.sum(linalg.inverse(G + lam * Omega, jnp.diag(gains).astype(G.dtype)) * G.T).real
+            shares = jnp.where(triangular, 1 - frozen(lam * inner(W.T, self._metric(W.T))), gains * mu)
+            return with_value(live, jnp.sum(shares))
+
+        return self.intercept + for_each(one, lam, d * d)
 
 
-def _spread(args: tuple[FromFactor, Array, Array]) -> Float[Array, "l k"]:
+def _spread(pairs: Pairs, args: tuple[FromFactor, Array, Array]) -> Inexact[Array, "l ..."]:
     posterior, lam, x = args
-    factor, penalty = frozen(posterior.factor), posterior.penalty
+    factor = frozen(posterior.factor)
 
     def one(lam: Array) -> Array:
         def matvec(v: Array) -> Array:
             """Its value is never read."""
-            return times(posterior.factor.basis - factor.basis, v) + lam * (
-                v if penalty is None else penalty._times(v)
-            )
+            return times(posterior._change, v) + lam * posterior._metric(v)
 
-        return inner(x, linear_solve(matvec, x, lambda v: factor.solve(frozen(lam), v)))
+        return pairs.inner(x, linear_solve(matvec, x, lambda v: factor.solve(frozen(lam), v)))
 
     return for_each(one, lam, x.size)
 
 
+class Kept(eqx.Module):
+    """All of a kernel's n × n work for one λ. Frozen."""
+
+    lam: Float[Array, ""]
+    factor: Joined  # With its basis transposed, as LAPACK reads it. The copy would cost several solves.
+    KN: Inexact[Array, "n k"]
+
+    @staticmethod
+    def of(problem: Problem, lam: Array) -> "Kept":
+        factor = problem.factor.joined()
+        return Kept(frozen(lam).reshape(()), factor.replace(basis=factor.basis.T), frozen(problem.system).KN)
+
+
 class FromData(Posterior):
-    """Var f(x) = (noise²/λΣs)·(k(x, x) − k̃ᴴB⁻¹k̃), with B the dual equations, factored anew."""
+    """Cov(f(x), f(z)) = (noise²/λΣs)·(k(x, z) − k̃(x)ᴴB⁻¹k̃(z)), with B the dual equations.
+
+    Those are made anew from the data, which carry every derivative, and are factored unless that is `kept`.
+    """
 
     data: Data
     model: Model
     total: Float[Array, ""]
     spare: Float[Array, ""]
+    huge: Float[Array, ""]  # What has stood for λ = ∞, and `Solution.rms` is relative to. ∞ if not known.
+    kept: Kept | None = None
 
-    def std(self, predictor: Predictor, lam: Array) -> Deviations:
-        data, model = self.data, self.model
-        plan = make_plan(data, model, "auto", "ridge", jnp.inf, "both")._replace(shortcuts=())
-        problem = Problem(data, model, plan).on(data).factored(_tikhonov(lam))
-        at = problem.factor.finite(lam)[:, None]
-        # The dual's objective is divided by λ, so it has no limit at λ = 0 unless the fit interpolates.
-        spare = jnp.where((at == 0) & (problem.factor.count(NULL) > 0), jnp.nan, self.spare)
+    def _problem(self, need: Need) -> Problem:
+        plan = make_plan(self.data, self.model, "auto", need, jnp.inf, "both")._replace(shortcuts=())
+        return Problem(self.data, self.model, plan)
 
-        def deviations(X: Array) -> tuple[Array, Array]:
-            error, passed = problem.system.uncertainty(problem.factor, at[:, 0], predictor, X)
-            known_noise = (error / jnp.where(error > 0, at, 1) + passed) / self.total
-            return safe_sqrt(known_noise), safe_sqrt((error + at * passed) / spare)
+    def _factored(self, lam: Array) -> Problem:
+        problem, kept = self._problem("ridge").on(self.data), frozen(self.kept)
+        if kept is None:
+            return problem.factored(_tikhonov(self._finite(lam)))
+        factor = kept.factor.replace(basis=kept.factor.basis.T)
+        return problem.replace(factor=factor, system=problem.system.replace(known_KN=kept.KN))
 
-        return deviations
+    def _finite(self, lam: Array) -> Array:
+        return jnp.where(jnp.isposinf(lam), frozen(self.huge), lam)
+
+    def _limits(self, problem: Problem, lam: Array) -> tuple[Float[Array, " l"], Float[Array, " l"]]:
+        """A finite λ, and the spare rows. At λ = 0 the objective over λ is finite only for an interpolant."""
+        lam = problem.factor.finite(self._finite(lam))
+        return lam, jnp.where((lam == 0) & (problem.factor.count(NULL) > 0), jnp.nan, self.spare)
+
+    def noise(self, lam: Array) -> Array:
+        at, spare = lax.cond(
+            anywhere((lam == 0) | jnp.isinf(self._finite(lam))),
+            lambda: self._limits(frozen(self)._factored(frozen(lam)), lam),
+            lambda: (self._finite(lam), jnp.broadcast_to(self.spare, lam.shape)),
+        )
+        return safe_sqrt(at) * safe_sqrt(self.total / spare)
+
+    def dof(self, lam: Array) -> Array:
+        return _read(_decompose(self._problem("spectrum")), _tikhonov(lam), "dof")[0]
+
+    def covariance(self, predictor: Predictor, lam: Array, pairs: Pairs, estimated: bool) -> Covariance:
+        if self.kept is None:
+            return functools.partial(self._exactly, self._factored(lam), predictor, lam, pairs, estimated)
+
+        def exactly(args: tuple[FromData, Predictor, Array, Array, Array | None]) -> Array:
+            self, predictor, lam, X, prior = args
+            return self._exactly(self._factored(lam), predictor, lam, pairs, estimated, X, prior)
+
+        def by_difference(X: Array, prior: Array | None) -> Array:
+            """One triangular solve, where that does not cancel."""
+            still = frozen(args := (self, predictor, lam, X, prior))
+            problem = still[0]._factored(still[2])
+            at, spare = still[0]._limits(problem, still[2])
+            value, sure = problem.system.remainder(problem.factor, at, pairs, still[1], *still[3:])
+            value /= pairs.spread(spare if estimated else at * still[0].total)
+            return known(exactly, args, lax.cond(anywhere(~sure), lambda: exactly(still), lambda: value))
+
+        return by_difference
+
+    def _exactly(
+        self,
+        problem: Problem,
+        predictor: Predictor,
+        lam: Array,
+        pairs: Pairs,
+        estimated: bool,
+        X: Array,
+        prior: Array | None,
+    ) -> Array:
+        lam, spare = self._limits(problem, lam)
+        error, passed = problem.system.uncertainty(problem.factor, lam, pairs, predictor, X, prior)
+        if estimated:
+            return (error + pairs.spread(lam) * passed) / pairs.spread(spare)
+        return (error / jnp.where(error != 0, pairs.spread(lam), 1) + passed) / self.total
+
+    def unshared(self) -> Posterior:
+        shared = self.kept is not None and not is_mapped(self.kept.factor.basis)
+        return dataclasses.replace(self, kept=None) if shared else self
+
+
+@compiled()
+def refactored(found: FromData, lam: Float[Array, "*mapped"]) -> Kept:
+    """What a pickle has left out."""
+    return jax.vmap(refactored)(found, lam) if lam.ndim else Kept.of(found._factored(lam), lam)
 
 
 class Unknown(Posterior):
-    def std(self, predictor: Predictor, lam: Array) -> Deviations:
-        raise ValueError(
-            "`predict_std` needs k(x, x) at the new points, which kernel=Precomputed() does not give."
-        )
+    """That of a fit to `Precomputed()` from version 0.1."""
+
+    def covariance(self, predictor: Predictor, lam: Array, pairs: Pairs, estimated: bool) -> Covariance:
+        raise ValueError(_REFIT)
+
+    def noise(self, lam: Array) -> Array:
+        raise ValueError(_REFIT)
+
+    dof = noise
+
+
+_REFIT = "This Fit was stored by version 0.1, which did not keep a Precomputed() kernel matrix. Fit it again."

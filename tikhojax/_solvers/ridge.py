@@ -54,13 +54,14 @@ def ridge(
 
     Args:
         X: inputs of shape (n, d), dense, sparse or a lineax operator; or a `Spectrum` or a `Summary`.
+            For your own `kernel` or `features`, its rows may have any shape.
         y: targets of shape (n,) or (n, t).
         lam: λ ≥ 0, of any shape, whose axes lead the result. 0 gives the minimum-norm least-squares
             fit, and ∞ the unpenalized part alone.
         intercept: whether to fit an unpenalized constant.
         sample_weight: shape (n,). A row of weight zero may hold anything.
-        kernel: from `tj.kernels`.
-        features: from `tj.features`.
+        kernel: from `tj.kernels`, or a function of two batches of rows.
+        features: from `tj.features`, or a function of a batch of rows.
         penalty: from `tj.penalties`, in place of ‖w‖².
         prior_mean: the w to shrink toward.
         method: "auto", or "cholesky", "gram" or "svd" to force a route. "cg" uses only products with X,
@@ -117,18 +118,20 @@ def _online(summary: Summary, lam: Float[Array, ""], prior_mean: Array | None, i
 @compiled("per_target")
 def _ridge(problem: Problem, lam: Array, per_target: bool) -> Fit:
     problem = problem.cleaned("each")
-    return problem.in_units(ridge_fit(problem, lam, per_target))
+    # To keep a Spectrum's factor would be to copy it, which takes longer than the fit.
+    return problem.in_units(ridge_fit(problem, lam, per_target, keep=problem.factor is None))
 
 
-def ridge_fit(problem: Problem, lam: Float[Array, "..."], per_target: bool) -> Fit:
-    """`ridge`, on a cleaned problem."""
+def ridge_fit(problem: Problem, lam: Float[Array, "..."], per_target: bool, *, keep: bool = True) -> Fit:
+    """`ridge`, on a cleaned problem. See `posterior` for `keep`."""
     lams, belief = lam if per_target else lam[..., None], None
     if problem.plan.each and lam.size > 1:
         solution, status = _each_by_cholesky(problem, lams)
     else:
         problem = problem.factored(_tikhonov(lam))
         solution, status = solve_ridge(problem, lams)
-        belief = None if problem.plan.iterative else posterior(problem, lam.size == 1)
+        if not problem.plan.iterative:
+            belief = posterior(problem, lam if lam.size == 1 else None, keep=keep)
     return problem.fit(solution, lam, worst(status, problem.status()), posterior=belief)
 
 

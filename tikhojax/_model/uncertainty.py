@@ -1,0 +1,189 @@
+"""What a `Fit` reads from its posterior: the noise, variances, covariances and draws."""
+
+import abc
+import math
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Inexact
+
+from .._base.arrays import all_finite, eps
+from .._base.derivatives import first_order, frozen, with_value
+from .._base.jit import compiled
+from .._base.status import is_bad, poison
+from .._numerics import blocks, linalg
+from .._numerics.linalg import abs2, adjoint, matmul, safe_divide, safe_sqrt, times
+
+if TYPE_CHECKING:
+    from .fit import Fit, Predictor
+
+_BLOCK = 2**22  # `predict_std` holds this many entries of a kernel or feature matrix at once.
+
+
+class Pairs(NamedTuple):
+    """Among k new rows: every pair if `joint`, in shape (k, k), or else each row with itself, in (k,).
+
+    A posterior writes its covariance once, in these operations, and so gives variances too.
+    """
+
+    joint: bool
+
+    def inner(self, a: Inexact[Array, "*#b k m"], b: Inexact[Array, "*#b k m"]) -> Inexact[Array, "..."]:
+        """aᵢᴴbⱼ."""
+        return matmul(jnp.conj(a), b.mT) if self.joint else linalg.inner(a, b)
+
+    def weighted(self, z: Inexact[Array, "k m"], gains: Float[Array, "l m"]) -> Inexact[Array, "l ..."]:
+        """zᵢᴴ diag(g) zⱼ for each row g of gains."""
+        return self.inner(z, gains[:, None] * z) if self.joint else times(abs2(z), gains)
+
+    def diagonal(self, values: Inexact[Array, "..."]) -> Float[Array, "*b k"]:
+        return jnp.diagonal(values, 0, -2, -1).real if self.joint else values
+
+    def either(self, marked: Bool[Array, "*b k"]) -> Bool[Array, "..."]:
+        """The pairs that have a marked row."""
+        return marked[..., None] | marked[..., None, :] if self.joint else marked
+
+    def spread(self, values: Float[Array, " l"]) -> Float[Array, "l ..."]:
+        """A number for each λ, to broadcast against its pairs."""
+        return values[:, None, None] if self.joint else values[:, None]
+
+
+# From k rows, and their own kernel values if those are given, to f's covariance at the pairs, for each λ.
+Covariance = Callable[[Inexact[Array, "k d"], Array | None], Inexact[Array, "l ..."]]
+
+
+class Posterior(eqx.Module):
+    """What the uncertainty of a fit is found from, for the solvers that offer it."""
+
+    @abc.abstractmethod
+    def covariance(
+        self, predictor: "Predictor", lam: Float[Array, " l"], pairs: Pairs, estimated: bool
+    ) -> Covariance:
+        """For a noise of 1, or if `estimated` for the noise that a `Solution.rms` of 1 suggests."""
+
+    @abc.abstractmethod
+    def noise(self, lam: Float[Array, " l"]) -> Float[Array, " #l"]:
+        """That noise."""
+
+    @abc.abstractmethod
+    def dof(self, lam: Float[Array, " l"]) -> Float[Array, " l"]:
+        """The trace of the map from y to the fitted values."""
+
+    def unshared(self) -> "Posterior":
+        """This posterior for a mapped fit, less what is large and only saves time if it is not mapped."""
+        return self
+
+
+def on_each_model(function: Callable[["Fit"], Any], fit: "Fit") -> Any:
+    """`function` of a fit that `vmap` may have given several models."""
+    for _ in range(fit._model.mapped.ndim):
+        function = jax.vmap(function)
+    return function(fit)
+
+
+def _by_lam(fit: "Fit", read: Callable[[Any, "Predictor", Array], Array]) -> Inexact[Array, "..."]:
+    """`read(posterior, predictor, λ)`, with an axis for the targets if each has its own λ."""
+
+    def one(fit: "Fit") -> Array:
+        out, targets = (
+            read(fit._model.posterior, fit._model, fit.lam.ravel()),
+            fit.lam.shape[len(fit.shape) :],
+        )
+        return out.reshape(*fit.shape, math.prod(targets), *out.shape[1:])
+
+    return poison(on_each_model(one, fit), is_bad(fit.status))
+
+
+def _level(fit: "Fit", noise: Array | None) -> Float[Array, "*path t"]:
+    """What the posterior's standard deviations are proportional to."""
+    level: Any = fit._misfit if noise is None else jnp.broadcast_to(poison(noise, noise < 0), fit.norm.shape)
+    return level.reshape(*fit.shape, math.prod(fit.norm.shape[len(fit.shape) :]))
+
+
+def _unit_noise(fit: "Fit") -> Float[Array, "*path #t"]:
+    return _by_lam(fit, lambda posterior, _, lam: jnp.broadcast_to(posterior.noise(lam), lam.shape))
+
+
+def _shaped(fit: "Fit", values: Array, rows: tuple[int, ...]) -> Array:
+    """From path, targets and rows to the shape of `predict`."""
+    axis = len(fit.shape)
+    return jnp.moveaxis(values, axis, -1).reshape(fit.shape + rows + fit.norm.shape[axis:])
+
+
+@compiled()
+def noise_of(fit: "Fit") -> Float[Array, "..."]:
+    return _shaped(fit, _level(fit, None) * _unit_noise(fit), ())
+
+
+@compiled()
+def dof_of(fit: "Fit") -> Float[Array, "..."]:
+    return _by_lam(fit, lambda posterior, _, lam: posterior.dof(lam)).reshape(fit.lam.shape)
+
+
+@compiled("observation")
+def std(fit: "Fit", X: Array, noise: Array | None, prior: Array | None, observation: bool) -> Array:
+    X, rows = fit._model.flattened(X)
+    if prior is not None:
+        prior = (prior.ravel() if prior.shape == rows else jnp.diagonal(prior.reshape(len(X), -1))).real
+    size = max(_BLOCK // fit.coef.shape[len(fit.shape)], 1)
+
+    def variances(posterior: Posterior, predictor: "Predictor", lam: Array) -> Array:
+        covariance = posterior.covariance(predictor, lam, Pairs(False), noise is None)
+        if prior is None:
+            return blocks.each(lambda X: covariance(X, None).T, X, size=size).T
+        return blocks.each(lambda X, prior: covariance(X, prior).T, X, prior, size=size).T
+
+    unit = _by_lam(fit, variances)
+    if observation:
+        unit += _unit_noise(fit)[..., None] ** 2 if noise is None else 1
+    return _shaped(fit, safe_sqrt(unit) * _level(fit, noise)[..., None], rows)
+
+
+def _joint(fit: "Fit", X: Array, estimated: bool, prior: Array | None) -> Inexact[Array, "*path #t k k"]:
+    prior = None if prior is None else prior.reshape(len(X), len(X))
+    unit = _by_lam(fit, lambda it, model, lam: it.covariance(model, lam, Pairs(True), estimated)(X, prior))
+    return unit / 2 + adjoint(unit) / 2
+
+
+@compiled()
+def covariance(fit: "Fit", X: Array, noise: Array | None, prior: Array | None) -> Inexact[Array, "..."]:
+    X, rows = fit._model.flattened(X)
+    level = _level(fit, noise)[..., None, None]
+    return _shaped(fit, _joint(fit, X, noise is None, prior) * level * level, rows + rows)
+
+
+@compiled("shape")
+def draws(
+    fit: "Fit", key: Array, X: Array, noise: Array | None, prior: Array | None, shape: tuple[int, ...]
+) -> Inexact[Array, "..."]:
+    mean, (X, rows), level = fit.predict(X), fit._model.flattened(X), _level(fit, noise)
+    if not mean.size:
+        return jnp.zeros(shape + mean.shape, mean.dtype)
+    root, count = (
+        jnp.vectorize(_root, signature="(k,k)->(k,k)")(_joint(fit, X, noise is None, prior)),
+        math.prod(shape),
+    )
+    narrow = jnp.complex64 if jnp.iscomplexobj(mean) else jnp.float32  # The same draws in either precision.
+    z = jax.random.normal(
+        key, (*root.shape[:-2], level.shape[-1] // root.shape[-3] * count, len(X)), narrow
+    ).astype(mean.dtype)
+    f = matmul(z, root.mT).reshape(*level.shape, count, len(X)) * level[..., None, None]
+    return mean + jax.vmap(lambda f: _shaped(fit, f, rows), -2)(f).reshape(shape + mean.shape)
+
+
+def _root(C: Inexact[Array, "k k"]) -> Inexact[Array, "k k"]:
+    """R with RRᴴ = C, from the Hermitian root, which has a derivative at ties and at constant rank.
+
+    Variances are first brought halfway to one size. A huge one would otherwise drown the rest, and at the
+    same size the rounding errors of a tiny one would.
+    """
+    size = safe_sqrt(safe_sqrt(jnp.diagonal(C).real))
+    C = safe_divide(safe_divide(C, size), size[:, None])
+    s, V = linalg.eigh(frozen(C))
+    r = jnp.sqrt(jnp.where(s > 4 * eps(s) * s[0], s, 0))
+    change = matmul(adjoint(V), matmul(first_order("second derivatives of `sample` in its covariance", C), V))
+    live = matmul(V, matmul(safe_divide(change, r[:, None] + r), adjoint(V)))
+    return poison(size[:, None] * with_value(live, matmul(V * r, adjoint(V))), ~all_finite(C))
