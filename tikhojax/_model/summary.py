@@ -362,8 +362,8 @@ def summarize(
     options: dict[str, Any] = dict(intercept=intercept, features=features, penalty=penalty)
     if batch_size is not None:
         batch_size = arrays.as_static_count(batch_size, "batch_size", least=1)
-    if isinstance(X, np.ndarray) and X.ndim == 2 and X.size:
-        rows = batch_size or max(_BATCH // X.shape[1], 8 * X.shape[1])
+    if isinstance(X, np.ndarray) and X.ndim and X.size:
+        rows = batch_size or max(_BATCH // X[0].size, 8 * X[0].size if X.ndim == 2 else 1)
         data = [X, arrays.numbers(y, "y")]
         data += [] if sample_weight is None else [arrays.numbers(sample_weight, "sample_weight")]
         if rows < len(X) and all(x.shape[:1] == X.shape[:1] for x in data):

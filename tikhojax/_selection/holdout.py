@@ -13,7 +13,7 @@ from .._base.derivatives import frozen, known
 from .._base.status import Status, flag, worst
 from .._linear.problem import Problem
 from .._linear.wide import Differenced
-from .._model.checks import as_targets
+from .._model.checks import as_targets, flat_rows
 from .._model.data import Data
 from .._model.design import range_status
 from .._model.fit import Predictor
@@ -119,7 +119,8 @@ def _test_rows(scorer: Scorer) -> tuple[Data, Model]:
     """A Holdout's rows with a model of their own, so that they are cleaned and checked as any are."""
     held, data, model = scorer.criterion, scorer.problem.data, scorer.problem.model
     predictor, y = Predictor.of(data, model), as_targets(held.y, len(held.X), data.dtype)
-    if held.X.shape[1] != predictor.columns:
+    X = flat_rows(held.X, (predictor.kernel, predictor.features))
+    if X.shape[1] != predictor.columns:
         raise ValueError(
             f"Holdout's `X` must have {predictor.columns} columns, as in training; got shape {held.X.shape}."
         )
@@ -129,7 +130,7 @@ def _test_rows(scorer: Scorer) -> tuple[Data, Model]:
     if y.shape[1:] != data.y.shape[1:]:
         raise ValueError(f"Holdout's `y` must have shape {(len(y), *data.y.shape[1:])}, got {y.shape}.")
     model = model.replace(kernel=None, features=predictor.features)
-    return model.clean(Data(held.X, y / scorer.unit, held.sample_weight)), model
+    return model.clean(Data(X, y / scorer.unit, held.sample_weight)), model
 
 
 def on_holdout(scorer: Scorer, parameter: Array, by_row: bool) -> Scored:
