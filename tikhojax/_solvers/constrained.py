@@ -25,6 +25,7 @@ from ..kernels import Kernel
 from ..losses import Loss, Squared
 from ..penalties import Penalty
 from .gather import gather
+from .posterior import posterior
 from .ridge import solve_ridge
 from .secular import Kind, Secular, matched, secant_root, size_of, with_nan_derivative, zero_at_radius_zero
 
@@ -110,7 +111,9 @@ def _ridge_within(problem: Problem, bound: Float[Array, "*path"], kind: Kind) ->
     solution, lam, status = (_by_spectrum if problem.plan.spectral else _by_products)(problem, each, kind)
     status = worst(status, problem.status(), flag(~(bound >= 0), Status.BAD_PARAMETER))
     lam = poison(lam[..., 0] if problem.data.one_target else lam, is_bad(status))
-    return problem.in_units(problem.fit(solution, lam, status))
+    huge = vanishing(problem.factor.top) if kind == "radius" else None
+    belief = posterior(problem, None, huge=huge) if problem.plan.spectral else None
+    return problem.in_units(problem.fit(solution, lam, status, posterior=belief))
 
 
 def _rounding(problem: Problem, grain: Array | float) -> Float[Array, " t"]:

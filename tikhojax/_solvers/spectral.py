@@ -14,7 +14,7 @@ from .._base.jit import compiled
 from .._base.loop import round_up
 from .._base.public import public
 from .._base.status import worst
-from .._linear.factor import Spectral
+from .._linear.factor import ACTIVE, Spectral
 from .._linear.plan import Method, need_of
 from .._linear.problem import Problem
 from .._linear.system import System
@@ -85,6 +85,8 @@ def spectral_fit(problem: Problem, filter: Filter, limit: int | None) -> Fit:
     rest = filter._with(jnp.zeros((), grid.dtype))
     gains = jax.vmap(lambda value: factor.gains(frozen(rest)._with(value)))(grid.ravel())
     solution = frozen(system).filtered(factor, frozen(Y), gains[:, None])
+    penalized = jnp.sum(gains * jnp.where(factor.kind == ACTIVE, jnp.maximum(factor.mu, 0), 0), -1)
+    solution = solution.replace(dof=system.free_count(factor) + penalized)
     solution = attach(solution, _by_views, (system, factor, Y, rest), grid.ravel())
     solution = jax.tree.map(lambda x: x.reshape(grid.shape + x.shape[1:]), solution)
     status = worst(factor.status(filter), problem.status())
@@ -95,4 +97,5 @@ def spectral_fit(problem: Problem, filter: Filter, limit: int | None) -> Fit:
 def _by_views(args: tuple[System, Spectral, Array, Filter], grid: Array) -> Solution:
     system, factor, Y, filter = args
     view = system.views(factor, Y)
-    return in_batches(lambda value: view(filter._with(value)).solution, grid, 1)
+    with_dof = lambda found: found.solution.replace(dof=found.dof)  # noqa: E731
+    return in_batches(lambda value: with_dof(view(filter._with(value))), grid, 1)
