@@ -1,9 +1,11 @@
 """Ridge paths, one solve, and many small problems."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.scipy.linalg import solve
+from jax.scipy.linalg import solve, solve_triangular
 
 import tikhojax as tj
 
@@ -206,6 +208,35 @@ def ivanov_path(large):
     )
 
 
+def posterior_std(large, intercept=False):
+    n, lam = 5000 if large else 1200, 1e-4
+    X, y = regression(n + 10, 10)
+    X, y, new = X[:n], y[:n], X[n:]
+    fit = tj.ridge(X, y, lam, kernel=tj.kernels.RBF(), intercept=intercept)
+    # The transpose of the lower factor is in LAPACK's layout, which spares the peer a copy at each call.
+    U = jnp.linalg.cholesky(rbf(X, X) + n * lam * jnp.eye(n)).T
+    ones = solve_triangular(U.T, jnp.ones(n), lower=True)
+
+    def plain(_, X, U, ones, new):
+        z = solve_triangular(U.T, rbf(new, X).T, lower=True)
+        variance = 1 - jnp.sum(z**2, 0) + ((1 - ones @ z) ** 2 / (ones @ ones) if intercept else 0)
+        return jnp.sqrt(variance / (n * lam))
+
+    @functools.cache
+    def process():
+        from sklearn.gaussian_process import GaussianProcessRegressor, kernels
+
+        return GaussianProcessRegressor(kernels.RBF(), alpha=n * lam, optimizer=None).fit(X, y)
+
+    def sklearn():
+        return process().predict(new, return_std=True)[1] / (n * lam) ** 0.5
+
+    libraries = {} if intercept else {"scikit-learn GaussianProcessRegressor": sklearn}
+    return Trial(
+        lambda fit, *args: fit.predict_std(args[-1], 1.0), (fit, X, U, ones, new), [plain], libraries
+    )
+
+
 ILL = "singular values to 1e-4, λ from 1e-7"
 WORKLOADS = [
     Workload(
@@ -248,4 +279,10 @@ WORKLOADS = [
     Workload("gradient through 256 heads of 25 × 64, five targets, float32", heads, "0.9× plain"),
     Workload("10,000 problems of 50 × 10, 20 λ, with gradients", small_problems),
     Workload("Ivanov path of 200 radii, 4,000 × 1,000", ivanov_path),
+    Workload(
+        "predict_std at 10 points, kernel, n = 1,200, one λ",
+        posterior_std,
+        "0.7× plain",
+        {"no intercept": {}, "with an intercept": {"intercept": True}},
+    ),
 ]

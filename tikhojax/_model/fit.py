@@ -269,7 +269,8 @@ class Fit(eqx.Module):
                     f"`noise` must be a scalar, have one entry per target, or have the shape {shape} of "
                     f"`fit.noise`; got shape {noise.shape}."
                 )
-            report(flag(~jnp.all(noise >= 0), Status.BAD_PARAMETER), f"Fit.{name}")
+            if not (arrays.is_traced(noise) or np.all(np.asarray(noise) >= 0)):
+                report(Status.BAD_PARAMETER, f"Fit.{name}")
         if isinstance(self._model.kernel, Precomputed) != (prior is not None):
             raise ValueError(
                 f"`{name}` needs k(x, x) at the new points, which kernel=Precomputed() does not give. Pass "

@@ -159,17 +159,31 @@ def _spread(pairs: Pairs, args: tuple[FromFactor, Array, Array]) -> Inexact[Arra
     return for_each(one, lam, x.size)
 
 
+class Transposed(Joined):
+    """A large factor whose `basis` is transposed, as LAPACK reads it. It serves `solve` alone.
+
+    To transpose it at each call would cost several solves.
+    """
+
+    def _either(self, v: Array, *, adjoint: bool) -> Array:
+        return lax.cond(
+            self.triangular,
+            lambda: linalg.solve_lower(self.basis.T, v, adjoint=adjoint),
+            lambda: matmul(v, self.basis) if adjoint else times(jnp.conj(self.basis), v),
+        )
+
+
 class Kept(eqx.Module):
     """All of a kernel's n × n work for one λ. Frozen."""
 
     lam: Float[Array, ""]
-    factor: Joined  # With its basis transposed, as LAPACK reads it. The copy would cost several solves.
+    factor: Transposed
     KN: Inexact[Array, "n k"]
 
     @staticmethod
     def of(problem: Problem, lam: Array) -> "Kept":
-        factor = problem.factor.joined()
-        return Kept(frozen(lam).reshape(()), factor.replace(basis=factor.basis.T), frozen(problem.system).KN)
+        factor = Transposed(**vars(problem.factor.joined()) | {"basis": problem.factor.basis.T})
+        return Kept(frozen(lam).reshape(()), factor, frozen(problem.system).KN)
 
 
 class FromData(Posterior):
@@ -193,8 +207,7 @@ class FromData(Posterior):
         problem, kept = self._problem("ridge").on(self.data), frozen(self.kept)
         if kept is None:
             return problem.factored(_tikhonov(self._finite(lam)))
-        factor = kept.factor.replace(basis=kept.factor.basis.T)
-        return problem.replace(factor=factor, system=problem.system.replace(known_KN=kept.KN))
+        return problem.replace(factor=kept.factor, system=problem.system.replace(known_KN=kept.KN))
 
     def _finite(self, lam: Array) -> Array:
         return jnp.where(jnp.isposinf(lam), frozen(self.huge), lam)
