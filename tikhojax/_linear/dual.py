@@ -399,6 +399,7 @@ def _beyond_rounding(pairs: Pairs, error: Array, size: Float[Array, "*b a"]) -> 
 
     It is NaN where it is plainly negative: the new rows' own values then belong to no kernel.
     """
-    own = pairs.diagonal(error)
-    error = jnp.where(pairs.either(own <= 4 * eps(size) * size), 0, error)
+    own, noise = pairs.diagonal(error), 4 * eps(size) * size
+    lost = pairs.either(own <= noise) & (jnp.abs(error) <= pairs.either(jnp.maximum(noise, -own)))
+    error = jnp.where(lost, 0, error)
     return poison(error, pairs.either((own < -0.01 * size) | jnp.isinf(size)))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Inexact
+from jaxtyping import Array, Float, Inexact, Shaped
 
 from .._base.arrays import all_finite, eps
 from .._base.derivatives import first_order, frozen, with_value
@@ -42,9 +42,9 @@ class Pairs(NamedTuple):
     def diagonal(self, values: Inexact[Array, "..."]) -> Float[Array, "*b k"]:
         return jnp.diagonal(values, 0, -2, -1).real if self.joint else values
 
-    def either(self, marked: Bool[Array, "*b k"]) -> Bool[Array, "..."]:
-        """The pairs that have a marked row."""
-        return marked[..., None] | marked[..., None, :] if self.joint else marked
+    def either(self, values: Shaped[Array, "*b k"]) -> Array:
+        """The greater of each pair's values: for booleans, whether either row is marked."""
+        return jnp.maximum(values[..., None], values[..., None, :]) if self.joint else values
 
     def spread(self, values: Float[Array, " l"]) -> Float[Array, "l ..."]:
         """A number for each λ, to broadcast against its pairs."""
