@@ -9,7 +9,7 @@ import pytest
 
 import tikhojax as tj
 
-from .helpers import check_derivatives, error, regression
+from .helpers import check_derivatives, error, finite_difference, regression
 
 RBF, KEY, LAMS = tj.kernels.RBF(1.5), jax.random.key(0), np.array([0.03, 0.2])
 
@@ -141,6 +141,19 @@ def test_derivatives_pass_through_a_kept_factor(rng):
         return tj.ridge(X, y, lam, kernel=tj.kernels.RBF(scale)).predict_std(new)
 
     check_derivatives(std, (X, 1e-3, 1.5))
+
+
+def test_a_kernel_that_float32_barely_resolves_has_a_derivative():
+    x = np.linspace(0, 1, 12)[:, None]
+
+    def first(scale, x):
+        return tj.ridge(x, x[:, 0] ** 2, 2e-5, kernel=tj.kernels.RBF(scale)).predict(x[0] - 1)
+
+    def exact(scale):
+        K = rbf(np.r_[x, [[-1]]] * 1.5 / scale, x * 1.5 / scale)
+        return K[-1] @ np.linalg.solve(K[:-1] + 24e-5 * np.eye(12), x[:, 0] ** 2)
+
+    assert error(jax.jit(jax.grad(first))(0.7, np.float32(x)), finite_difference(exact, 0.7, 1.0)) < 0.01
 
 
 def test_a_kept_factor_is_not_pickled_or_copied_by_vmap(rng):

@@ -429,6 +429,10 @@ class Joined(Spectral):
     def rough(self, lam: Array, in_data: bool, gain: Any) -> Array:
         return jnp.where(self.triangular, _too_rough(self.angle, gain), super().rough(lam, in_data, gain))
 
+    @property
+    def doubtful(self) -> Array:
+        return ~self.triangular & super().doubtful
+
     def inverse_trace(self, lam: Array) -> Array:
         return jnp.where(self.triangular, 0, super().inverse_trace(lam))
 
