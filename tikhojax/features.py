@@ -21,8 +21,8 @@ from jaxtyping import Array, Bool, Float, Inexact
 
 from . import kernels
 from ._base import arrays
-from ._base.adapter import Adapter, flat, is_function, row_shape
 from ._base.arrays import within
+from ._base.closure import Adapter, flat, is_function, row_shape
 from ._base.derivatives import frozen
 from ._base.jit import compiled
 from ._numerics import pivoting

@@ -20,8 +20,8 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Inexact
 
 from ._base import arrays
-from ._base.adapter import Adapter, flat, is_function, row_shape
 from ._base.batching import anywhere
+from ._base.closure import Adapter, flat, is_function, row_shape
 from ._base.derivatives import frozen
 from ._base.jit import compiled
 from ._numerics.linalg import adjoint, inner, matmul, safe_sqrt, times

@@ -18,7 +18,7 @@ from typing import Any, NamedTuple
 import jax
 
 from . import datasets, features, kernels
-from ._base import adapter
+from ._base.closure import Adapter, Traced, import_path
 from ._linear import factor
 from ._model.data import Data
 from ._model.fit import Predictor
@@ -83,7 +83,7 @@ def restore(format: int, name: str, fields: dict[str, Any]) -> Any:
         return cls(**fields)
     if name == "operator.Lineax" and not isinstance(tree := fields["rest"][0], jax.tree_util.PyTreeDef):
         fields = fields | {"rest": (jax.tree.structure(tree), fields["rest"][1])}
-    if issubclass(cls, adapter.Adapter):
+    if issubclass(cls, Adapter):
         option = fields["option"]
         return cls.holding(_traced(**option) if isinstance(option, dict) else option, fields["row"])
     thing = object.__new__(cls)
@@ -104,24 +104,24 @@ class _Named(NamedTuple):
 
 def _stored_option(option: Any) -> Any:
     """What an `Adapter` holds. A trace cannot be pickled, so its function is, with the arrays it found."""
-    if not isinstance(option, adapter.Traced):
-        named = lambda x: _Named(path) if callable(x) and (path := adapter.import_path(x)) else x  # noqa: E731
+    if not isinstance(option, Traced):
+        named = lambda x: _Named(path) if callable(x) and (path := import_path(x)) else x  # noqa: E731
         return jax.tree.map(named, option)
     if option.path is None:
         raise pickle.PicklingError(
             "A `kernel` or `features` that is, or holds, a lambda or a local function cannot be pickled. "
             "Define it at the top of a module, or keep its arrays in a subclass of Kernel or FeatureMap."
         )
-    now = adapter.Traced(pkgutil.resolve_name(option.path), option.row, option.count)
+    now = Traced(pkgutil.resolve_name(option.path), option.row, option.count)
     if str(now.closure.program.jaxpr) != str(option.closure.program.jaxpr):
         raise pickle.PicklingError(f"{option.path} has changed since it was given as `kernel` or `features`.")
     row = {"shape": option.row.shape, "dtype": option.row.dtype}
     return row | {"path": option.path, "count": option.count, "arrays": option.closure.captured}
 
 
-def _traced(path: str, shape: tuple[int, ...], dtype: Any, count: int, arrays: list[Any]) -> adapter.Traced:
+def _traced(path: str, shape: tuple[int, ...], dtype: Any, count: int, arrays: list[Any]) -> Traced:
     row = jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype))
-    traced = adapter.Traced(pkgutil.resolve_name(path), row, count)
+    traced = Traced(pkgutil.resolve_name(path), row, count)
     found = traced.closure.captured
     if len(found) != len(arrays) or any(
         new.shape != old.shape[old.ndim - new.ndim :] for new, old in zip(found, arrays, strict=True)
@@ -143,7 +143,7 @@ def _reduce(name: str, thing: Any) -> tuple[Any, ...]:
     if isinstance(thing, enum.Enum):
         return restore, (FORMAT, name, {"value": thing.value})
     fields = thing._asdict() if issubclass(type(thing), tuple) else vars(thing)
-    if isinstance(thing, adapter.Adapter):
+    if isinstance(thing, Adapter):
         fields = {"option": _stored_option(thing.option), "row": thing.row}
     if (
         isinstance(thing, posterior.FromData) and thing.kept is not None

@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Inexact
 from .. import features as feature_maps
 from .. import kernels
 from .._base import arrays
-from .._base.adapter import flat, row_shape
+from .._base.closure import flat, row_shape
 from .._numerics.operator import Operator, as_operator, is_operator, refusal
 from ..penalties import Penalty
 from .data import Data

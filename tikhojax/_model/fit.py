@@ -12,7 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float, Inexact, Int
 
 from .._base import arrays
-from .._base.adapter import row_shape
+from .._base.closure import row_shape
 from .._base.derivatives import frozen, known
 from .._base.jit import compiled
 from .._base.record import Record
