@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Inexact
 
+from .arrays import cast
 from .derivatives import no_derivative
 from .jit import standard_promotion
 from .sharding import retyped, vary, varying
@@ -157,8 +158,10 @@ class Adapter(eqx.Module):
             return cls.holding(Traced(option, row, count), row.shape)
         if row.ndim == 1 and all(map(_is_dynamic, leaves)):
             return option
-        if any(callable(leaf) and not import_path(leaf) for leaf in leaves) and _closes(option, row, count):
-            option = Traced(option, row, count)
+        if any(callable(leaf) and not import_path(leaf) for leaf in leaves):
+            arrays, rest = eqx.partition(option, _is_dynamic)
+            if _closes(arrays := cast(arrays, row.dtype), rest, row, count):
+                option = Traced(eqx.combine(arrays, rest), row, count)
         return cls.holding(option, row.shape)
 
     @classmethod
@@ -196,9 +199,8 @@ def _check(function: Callable[..., Any], row: jax.ShapeDtypeStruct, count: int) 
         raise ValueError(f"{wanted}, but gave {shape}. {advice}")
 
 
-def _closes(option: eqx.Module, row: jax.ShapeDtypeStruct, count: int) -> bool:
+def _closes(arrays: eqx.Module, rest: eqx.Module, row: jax.ShapeDtypeStruct, count: int) -> bool:
     """Whether functions among a module's leaves close over arrays, which no derivative rule would see."""
-    arrays, rest = eqx.partition(option, _is_dynamic)
     trace = jax.make_jaxpr(lambda arrays, *batches: eqx.combine(arrays, rest)(*batches))
     with standard_promotion():
         return any(isinstance(x, jax.Array) for x in trace(arrays, *_batches(row, *[1] * count)).consts)
