@@ -97,7 +97,10 @@ def test_a_fit_passes_through_jit_vmap_and_pickle():
 
 def test_summaries_held_out_rows_and_centres():
     A, B = np.asarray(first_embedding(IMAGES)), np.asarray(first_embedding(NEW))
-    summary = tj.summarize(IMAGES, y, features=lambda X: embed(NETS[0], X), batch_size=6)
+    summary = tj.summarize(IMAGES[:10], y[:10], features=lambda X: embed(NETS[0], X), batch_size=5)
+    summary = summary.update(IMAGES[10:], y[10:])
+    with pytest.raises(ValueError, match=r"\(n, 2, 3\)"):
+        summary.update(IMAGES.mT, y)
     score = tj.evaluate(summary, None, tj.filters.Truncated(3), tj.criteria.Holdout(NEW, y[:4]))
     assert error(score, np.mean((B @ direct_ridge(A, y, 0)[0] - y[:4]) ** 2)) < 1e-10
     centres = tj.features.choose_centers(IMAGES, 12, jax.random.key(0), kernel=Deep(NETS[0]))

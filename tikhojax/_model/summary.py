@@ -15,6 +15,7 @@ from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
 
 from .._base import arrays, limit
+from .._base.closure import row_shape
 from .._base.derivatives import frozen, known, with_value
 from .._base.jit import compiled
 from .._base.status import Status, first, flag, report, worst
@@ -115,13 +116,12 @@ class Summary(eqx.Module):
         X, y = arrays.as_inexact(X, "X", dtype), arrays.as_inexact(y, "y", dtype)
         s = arrays.as_real(1 if sample_weight is None else sample_weight, "sample_weight", self._total.dtype)
         rows = y.shape[: y.ndim - len(self._targets)]
-        if self._features is not None and math.prod(X.shape[len(rows) :]) == self._columns:
+        if X.shape[len(rows) :] == row_shape(self._features):
             X = X.reshape(*X.shape[: len(rows)], self._columns)  # A feature map's rows may have any shape.
         rows = X.shape[:-1]
         if X.ndim not in (1, 2) or X.shape[-1] != self._columns:
-            raise ValueError(
-                f"`X` must have shape ({self._columns},) or (n, {self._columns}), got {X.shape}."
-            )
+            row = row_shape(self._features) or (self._columns,)
+            raise ValueError(f"`X` must have shape {row} or (n, {', '.join(map(str, row))}), got {X.shape}.")
         if y.shape != rows + self._targets:
             raise ValueError(
                 f"`y` must have shape {rows + self._targets} to match `X` and this Summary, got {y.shape}."
