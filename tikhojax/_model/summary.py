@@ -23,7 +23,7 @@ from .._numerics import blocks, linalg
 from .._numerics.linalg import adjoint, matmul, safe_divide
 from .._numerics.operator import Operator, refusal
 from .._numerics.roots import accurate_root
-from ..features import FeatureMap
+from ..features import FeatureMap, _FeaturesLike
 from ..penalties import Penalty
 from .checks import Options, prepare, with_targets
 from .data import Data
@@ -343,7 +343,7 @@ def summarize(
     *,
     intercept: bool = False,
     sample_weight: Any = None,
-    features: FeatureMap | None = None,
+    features: _FeaturesLike | None = None,
     penalty: Penalty | None = None,
     batch_size: int | None = None,
 ) -> Summary:
@@ -388,7 +388,7 @@ def summarize_batches(
     batches: Iterable[Any],
     *,
     intercept: bool = False,
-    features: FeatureMap | None = None,
+    features: _FeaturesLike | None = None,
     penalty: Penalty | None = None,
     progress: bool = False,
 ) -> Summary:

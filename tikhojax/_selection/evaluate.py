@@ -18,8 +18,8 @@ from .._model.data import Data
 from .._model.design import out_of_range
 from .._numerics.operator import Operator
 from ..criteria import Criterion, KFold
-from ..features import FeatureMap
-from ..kernels import Kernel
+from ..features import _FeaturesLike
+from ..kernels import _KernelLike
 from ..losses import Loss, Squared
 from ..penalties import Penalty
 from .kfold import Stratified
@@ -36,8 +36,8 @@ def evaluate(
     *,
     intercept: bool = False,
     sample_weight: Any = None,
-    kernel: Kernel | None = None,
-    features: FeatureMap | None = None,
+    kernel: _KernelLike | None = None,
+    features: _FeaturesLike | None = None,
     penalty: Penalty | None = None,
     prior_mean: Any = None,
     loss: Loss = Squared(),
@@ -100,8 +100,8 @@ def cross_predict(
     *,
     intercept: bool = False,
     sample_weight: Any = None,
-    kernel: Kernel | None = None,
-    features: FeatureMap | None = None,
+    kernel: _KernelLike | None = None,
+    features: _FeaturesLike | None = None,
     penalty: Penalty | None = None,
     prior_mean: Any = None,
     loss: Loss = Squared(),

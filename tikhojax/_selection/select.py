@@ -17,8 +17,8 @@ from .._linear.plan import Method
 from .._model.checks import Options
 from .._model.fit import Fit, Predictor
 from ..criteria import Criterion
-from ..features import FeatureMap
-from ..kernels import Kernel
+from ..features import _FeaturesLike
+from ..kernels import _KernelLike
 from ..losses import Loss, Squared
 from ..penalties import Penalty
 from .curve import Curve, minima
@@ -69,8 +69,8 @@ def select(
     *,
     intercept: bool = False,
     sample_weight: Any = None,
-    kernel: Kernel | None = None,
-    features: FeatureMap | None = None,
+    kernel: _KernelLike | None = None,
+    features: _FeaturesLike | None = None,
     penalty: Penalty | None = None,
     prior_mean: Any = None,
     loss: Loss = Squared(),

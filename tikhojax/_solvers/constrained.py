@@ -19,9 +19,9 @@ from .._linear.problem import Problem
 from .._model.checks import Options
 from .._model.fit import Fit, Solution
 from .._numerics.linalg import inner, safe_sqrt
-from ..features import FeatureMap
+from ..features import _FeaturesLike
 from ..filters import _tikhonov
-from ..kernels import Kernel
+from ..kernels import _KernelLike
 from ..losses import Loss, Squared
 from ..penalties import Penalty
 from .gather import gather
@@ -41,8 +41,8 @@ def ivanov(
     loss: Loss = Squared(),
     intercept: bool = False,
     sample_weight: Any = None,
-    kernel: Kernel | None = None,
-    features: FeatureMap | None = None,
+    kernel: _KernelLike | None = None,
+    features: _FeaturesLike | None = None,
     penalty: Penalty | None = None,
     prior_mean: Any = None,
     tol: Any = None,
@@ -80,8 +80,8 @@ def morozov(
     *,
     intercept: bool = False,
     sample_weight: Any = None,
-    kernel: Kernel | None = None,
-    features: FeatureMap | None = None,
+    kernel: _KernelLike | None = None,
+    features: _FeaturesLike | None = None,
     penalty: Penalty | None = None,
     prior_mean: Any = None,
 ) -> Fit:

@@ -21,8 +21,8 @@ from .._convex.top import DENSE
 from .._model.checks import Options
 from .._model.fit import Fit
 from .._numerics.linalg import safe_divide, safe_sqrt
-from ..features import FeatureMap
-from ..kernels import Kernel
+from ..features import _FeaturesLike
+from ..kernels import _KernelLike
 from ..losses import Loss, Squared
 from .iteration import Iteration, Trail, each, fit_iterates
 
@@ -234,8 +234,8 @@ def gradient_descent(
     max_steps: int | None = None,
     intercept: bool = False,
     sample_weight: Any = None,
-    kernel: Kernel | None = None,
-    features: FeatureMap | None = None,
+    kernel: _KernelLike | None = None,
+    features: _FeaturesLike | None = None,
     prior_mean: Any = None,
 ) -> Fit:
     """w ← w − σ∇F(w), with F(w) = (1/n) Σ ℓ(f(xᵢ), yᵢ) + λ‖w‖². Returns iterate number `steps`.
@@ -278,8 +278,8 @@ def projected_gradient_descent(
     max_steps: int | None = None,
     intercept: bool = False,
     sample_weight: Any = None,
-    kernel: Kernel | None = None,
-    features: FeatureMap | None = None,
+    kernel: _KernelLike | None = None,
+    features: _FeaturesLike | None = None,
     prior_mean: Any = None,
 ) -> Fit:
     """w ← Π(w − σ∇F(w)), where Π projects onto the ball ‖f‖ ≤ radius. Returns iterate number `steps`.

@@ -18,9 +18,9 @@ from .._linear.problem import Problem
 from .._model.checks import Options
 from .._model.fit import Fit
 from .._numerics.krylov import GolubKahan, Lanczos, krylov, krylov_gains
-from ..features import FeatureMap
+from ..features import _FeaturesLike
 from ..filters import _Krylov, _tikhonov
-from ..kernels import Kernel
+from ..kernels import _KernelLike
 from ..losses import Squared
 from .iteration import Iteration, Trail, fit_iterates, run_iteration
 
@@ -86,8 +86,8 @@ def conjugate_gradient(
     max_steps: int | None = None,
     intercept: bool = False,
     sample_weight: Any = None,
-    kernel: Kernel | None = None,
-    features: FeatureMap | None = None,
+    kernel: _KernelLike | None = None,
+    features: _FeaturesLike | None = None,
     prior_mean: Any = None,
 ) -> Fit:
     """Conjugate gradients on (XᵀX + nλI)w = Xᵀy, or on (K + nλI)α = y. Returns iterate number `steps`.
@@ -124,8 +124,8 @@ def minimal_residual(
     max_steps: int | None = None,
     intercept: bool = False,
     sample_weight: Any = None,
-    kernel: Kernel | None = None,
-    features: FeatureMap | None = None,
+    kernel: _KernelLike | None = None,
+    features: _FeaturesLike | None = None,
     prior_mean: Any = None,
 ) -> Fit:
     """The least ‖Xᵀy − (XᵀX + nλI)w‖, or ‖y − (K + nλI)α‖, over the Krylov space of dimension `steps`.

@@ -20,8 +20,8 @@ from .._model.checks import Options
 from .._model.design import Design
 from .._model.fit import Fit
 from .._numerics.linalg import inner, safe_divide
-from ..features import FeatureMap
-from ..kernels import Kernel
+from ..features import _FeaturesLike
+from ..kernels import _KernelLike
 from ..losses import Loss, Squared
 from .descent import require_smooth
 from .iteration import Iteration, Trail, fit_iterates
@@ -141,8 +141,8 @@ def newton(
     max_steps: int | None = None,
     intercept: bool = False,
     sample_weight: Any = None,
-    kernel: Kernel | None = None,
-    features: FeatureMap | None = None,
+    kernel: _KernelLike | None = None,
+    features: _FeaturesLike | None = None,
     prior_mean: Any = None,
 ) -> Fit:
     """w ← w − t(∇²F)⁻¹∇F, with the first t of 1, ½, ¼, ... that lowers F enough. Returns iterate `steps`.

@@ -21,9 +21,9 @@ from .._model.checks import Options
 from .._model.fit import Fit, Solution
 from .._model.stand_in import quick_ridge
 from .._model.summary import Summary
-from ..features import FeatureMap
+from ..features import _FeaturesLike
 from ..filters import _tikhonov
-from ..kernels import Kernel
+from ..kernels import _KernelLike
 from ..penalties import Penalty
 from .gather import gather
 from .posterior import posterior
@@ -37,8 +37,8 @@ def ridge(
     *,
     intercept: bool = False,
     sample_weight: Any = None,
-    kernel: Kernel | None = None,
-    features: FeatureMap | None = None,
+    kernel: _KernelLike | None = None,
+    features: _FeaturesLike | None = None,
     penalty: Penalty | None = None,
     prior_mean: Any = None,
     method: Method = "auto",

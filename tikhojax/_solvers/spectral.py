@@ -20,9 +20,9 @@ from .._linear.problem import Problem
 from .._linear.system import System
 from .._model.checks import Options
 from .._model.fit import Fit, Solution
-from ..features import FeatureMap
+from ..features import _FeaturesLike
 from ..filters import Filter, Tikhonov, _Krylov
-from ..kernels import Kernel
+from ..kernels import _KernelLike
 from ..penalties import Penalty
 from .gather import gather
 from .krylov import krylov_fit
@@ -37,8 +37,8 @@ def spectral(
     *,
     intercept: bool = False,
     sample_weight: Any = None,
-    kernel: Kernel | None = None,
-    features: FeatureMap | None = None,
+    kernel: _KernelLike | None = None,
+    features: _FeaturesLike | None = None,
     penalty: Penalty | None = None,
     prior_mean: Any = None,
     method: Method = "auto",

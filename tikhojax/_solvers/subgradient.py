@@ -15,8 +15,8 @@ from .._convex.top import top
 from .._model.checks import Options
 from .._model.fit import Fit
 from .._numerics.linalg import abs2, safe_divide
-from ..features import FeatureMap
-from ..kernels import Kernel
+from ..features import _FeaturesLike
+from ..kernels import _KernelLike
 from ..losses import Hinge, Loss
 from .descent import as_step_size, guarded_trail, step_size_status
 from .iteration import Iteration, Trail, fit_iterates
@@ -82,8 +82,8 @@ def subgradient_descent(
     max_steps: int | None = None,
     intercept: bool = False,
     sample_weight: Any = None,
-    kernel: Kernel | None = None,
-    features: FeatureMap | None = None,
+    kernel: _KernelLike | None = None,
+    features: _FeaturesLike | None = None,
     prior_mean: Any = None,
 ) -> Fit:
     """w ← w − σₖg, where g is a subgradient of F and k = 1, 2, .... Returns iterate number `steps`.

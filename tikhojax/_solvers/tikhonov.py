@@ -19,8 +19,8 @@ from .._linear.problem import Problem
 from .._model.checks import Options
 from .._model.fit import Fit
 from .._numerics.linalg import least_valid
-from ..features import FeatureMap
-from ..kernels import Kernel
+from ..features import _FeaturesLike
+from ..kernels import _KernelLike
 from ..losses import Loss, Squared
 from ..penalties import Penalty
 from .gather import gather
@@ -39,8 +39,8 @@ def tikhonov(
     bounds: tuple[Any, Any] | None = None,
     intercept: bool = False,
     sample_weight: Any = None,
-    kernel: Kernel | None = None,
-    features: FeatureMap | None = None,
+    kernel: _KernelLike | None = None,
+    features: _FeaturesLike | None = None,
     penalty: Penalty | None = None,
     prior_mean: Any = None,
     init: Any = None,

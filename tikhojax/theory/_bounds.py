@@ -17,8 +17,8 @@ from .._convex.risk import Point, Pointwise
 from .._linear.problem import Problem
 from .._model.checks import Options
 from .._solvers.gather import gather
-from ..features import FeatureMap
-from ..kernels import Kernel
+from ..features import _FeaturesLike
+from ..kernels import _KernelLike
 from ..losses import Loss, Softmax, Squared
 
 _RANGES = {
@@ -182,8 +182,8 @@ def gradient_lipschitz(
     loss: Loss = Squared(),
     intercept: bool = False,
     sample_weight: Any = None,
-    kernel: Kernel | None = None,
-    features: FeatureMap | None = None,
+    kernel: _KernelLike | None = None,
+    features: _FeaturesLike | None = None,
 ) -> Float[Array, "*path"]:
     """L = μmax · max ℓ″ + 2λ, with ‖∇F(v) − ∇F(w)‖ ≤ L‖v − w‖. Every step size below 2/L descends.
 

@@ -12,7 +12,7 @@ from .._model.checks import as_weights
 from .._model.fit import Fit
 from .._solvers.constrained import ivanov
 from .._solvers.descent import projected_gradient_descent
-from ..features import FeatureMap
+from ..features import _FeaturesLike
 from ..losses import Loss, Squared
 
 
@@ -46,7 +46,7 @@ def excess_risk(
     steps: Any = None,
     loss: Loss = Squared(),
     intercept: bool = False,
-    features: FeatureMap | None = None,
+    features: _FeaturesLike | None = None,
     probability: Any = None,
 ) -> ExcessRisk:
     """The excess risk of learning from (X, y) in the ball ‖w‖ ≤ radius, split by its cause.
