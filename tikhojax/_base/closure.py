@@ -199,7 +199,7 @@ def _check(function: Callable[..., Any], row: jax.ShapeDtypeStruct, count: int) 
         raise ValueError(f"{wanted}, but gave {shape}. {advice}")
 
 
-def _closes(arrays: eqx.Module, rest: eqx.Module, row: jax.ShapeDtypeStruct, count: int) -> bool:
+def _closes(arrays: Any, rest: Any, row: jax.ShapeDtypeStruct, count: int) -> bool:
     """Whether functions among a module's leaves close over arrays, which no derivative rule would see."""
     trace = jax.make_jaxpr(lambda arrays, *batches: eqx.combine(arrays, rest)(*batches))
     with standard_promotion():
