@@ -377,7 +377,7 @@ class Dual(System):
 
 def for_each(function: Callable[[Array], Any], lam: Float[Array, " l"], entries: int) -> Any:
     """`function` of each λ, in shape (1,), where each takes arrays of so many entries."""
-    return in_batches(function, lam[:, None], max(2**22 // entries, 1))
+    return in_batches(function, lam[:, None], max(2**22 // max(entries, 1), 1))
 
 
 def _by_solves(pairs: Pairs, args: tuple[Dual, Factor, Array, Array, Array]) -> tuple[Array, Array]:

@@ -127,7 +127,7 @@ def dof_of(fit: "Fit") -> Float[Array, "..."]:
 def std(fit: "Fit", X: Array, noise: Array | None, prior: Array | None, observation: bool) -> Array:
     X, rows = fit._model.flattened(X)
     if prior is not None:
-        prior = (prior.ravel() if prior.shape == rows else jnp.diagonal(prior.reshape(len(X), -1))).real
+        prior = (prior.ravel() if prior.shape == rows else jnp.diagonal(prior.reshape(len(X), len(X)))).real
     size = max(_BLOCK // fit.coef.shape[len(fit.shape)], 1)
 
     def variances(posterior: Posterior, predictor: "Predictor", lam: Array) -> Array:
