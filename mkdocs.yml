@@ -17,6 +17,8 @@ nav:
       - tuning.md
       - penalties.md
       - losses-and-constraints.md
+      - posterior.md
+      - recipes.md
       - iterations.md
       - operators.md
       - large-data.md

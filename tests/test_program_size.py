@@ -1,7 +1,7 @@
 """Compile time follows the size of a program, so the size of each typical one is bounded.
 
-A bound is at most a tenth above the count of operations under the JAX that gives the most. Raise one only for a
-reason that is worth the wait to every user.
+A bound is at most a tenth above the count of operations under the JAX that gives the most. Raise one only
+for a reason that is worth the wait to every user.
 """
 
 import contextvars

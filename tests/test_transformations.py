@@ -48,10 +48,9 @@ def test_exports_for_accelerators_at_full_precision(case):
     gradient = jax.value_and_grad(lambda *args: jnp.sum(case.function(*args)), (0, 1, 2))
     shapes = [jax.ShapeDtypeStruct(np.shape(a), np.float32) for a in (X, y, 0.0)]
     traced = jax.jit(gradient)
-    for platform in ["cuda", "tpu"]:
-        text = jax.export.export(traced, platforms=[platform])(*shapes).mlir_module()
-        products = re.findall(r"stablehlo\.dot_general.*", text)
-        assert products and all("HIGHEST" in product for product in products)
+    text = jax.export.export(traced, platforms=["cuda", "tpu"])(*shapes).mlir_module()
+    products = re.findall(r"stablehlo\.dot_general.*", text)
+    assert products and all("HIGHEST" in product for product in products)
 
 
 def test_inside_shard_map_with_its_checks(case):

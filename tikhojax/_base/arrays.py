@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact
 
-from .jit import standard_promotion
+from .jit import own_settings
 
 T = TypeVar("T")
 
@@ -191,5 +191,5 @@ def within(value: Any, name: str, bounds: str, dtype: Any = float) -> Float[Arra
             raise ValueError(f"`{name}` must be {bounds}, got {known[~holds(known)][0]}.")
         return as_real(array, name, dtype)
     array = as_real(array, name, dtype)
-    with standard_promotion():
+    with own_settings():
         return array * jnp.where(holds(array), 1, jnp.nan).astype(array.dtype)

@@ -13,7 +13,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import batching, mlir
 from jaxtyping import Array, Bool
 
-from .jit import standard_promotion
+from .jit import own_settings
 
 F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
@@ -60,7 +60,7 @@ def one_at_a_time(function: F) -> F:
     jaxlib spreads a batched LAPACK call over the thread pool that runs the program, and two such calls
     can wait on each other for ever.
     """
-    function = standard_promotion()(function)  # A batching rule is traced after the caller has returned.
+    function = own_settings()(function)  # A batching rule is traced after the caller has returned.
     wrapped = custom_vmap(function)
 
     @wrapped.def_vmap
@@ -182,7 +182,7 @@ def along_path(function: Callable[[Any, Array], Any]) -> Callable[[Any, Array], 
 
     A `vmap` over the path alone makes it longer, so one run still serves it all.
     """
-    function = standard_promotion()(function)  # A batching rule is traced after the caller has returned.
+    function = own_settings()(function)  # A batching rule is traced after the caller has returned.
     wrapped = custom_vmap(function)
 
     @wrapped.def_vmap

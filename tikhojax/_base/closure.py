@@ -15,7 +15,7 @@ from jaxtyping import Array, Inexact
 
 from .arrays import cast
 from .derivatives import no_derivative
-from .jit import standard_promotion
+from .jit import own_settings
 from .sharding import retyped, vary, varying
 
 
@@ -62,7 +62,7 @@ class Closure(eqx.Module):
     program: _Program = eqx.field(static=True)
 
     def __init__(self, function: Callable[[Any], jax.Array], example: Any) -> None:
-        trace = standard_promotion()(jax.make_jaxpr(lambda x: function(x)))
+        trace = own_settings()(jax.make_jaxpr(lambda x: function(x)))
         closed = trace(example)
         if axes := closed.out_avals[0].manual_axis_type.varying:  # Inside `shard_map`, x will vary too.
             blank = lambda: vary(jax.tree.map(jnp.zeros_like, example), axes)  # noqa: E731
@@ -190,7 +190,7 @@ def _check(function: Callable[..., Any], row: jax.ShapeDtypeStruct, count: int) 
     wanted = f"`{name}` must map {' and '.join(f'shape {x.shape}' for x in batches)} to {result}"
     advice = "It takes batches of rows: wrap a function of single rows in jax.vmap."
     try:
-        with standard_promotion():
+        with own_settings():
             shape = jax.eval_shape(lambda *args: jnp.asarray(function(*args)), *batches).shape
     except (TypeError, ValueError, IndexError) as error:
         error.add_note(f"{wanted}, with jax.numpy. {advice}")
@@ -202,7 +202,7 @@ def _check(function: Callable[..., Any], row: jax.ShapeDtypeStruct, count: int) 
 def _closes(arrays: Any, rest: Any, row: jax.ShapeDtypeStruct, count: int) -> bool:
     """Whether functions among a module's leaves close over arrays, which no derivative rule would see."""
     trace = jax.make_jaxpr(lambda arrays, *batches: eqx.combine(arrays, rest)(*batches))
-    with standard_promotion():
+    with own_settings():
         return any(isinstance(x, jax.Array) for x in trace(arrays, *_batches(row, *[1] * count)).consts)
 
 

@@ -22,7 +22,7 @@ from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Bool
 
 from .arrays import pad_axes
-from .jit import standard_promotion
+from .jit import own_settings
 
 T = TypeVar("T")
 
@@ -58,7 +58,7 @@ def linear_solve(
     conj = functools.partial(jax.tree.map, jnp.conj)
     backward = solve_adjoint or solve
     return lax.custom_linear_solve(
-        standard_promotion()(matvec), b, lambda _, v: solve(v), lambda _, v: conj(backward(conj(v)))
+        own_settings()(matvec), b, lambda _, v: solve(v), lambda _, v: conj(backward(conj(v)))
     )
 
 
@@ -71,7 +71,7 @@ def implicit(tangent: Callable[[Any, Any, T], T], params: Any, solution: T) -> T
     """
     (inputs, given), (outputs, found) = jax.tree.flatten(params), jax.tree.flatten(solution)
 
-    @standard_promotion()  # A rule is traced after its caller has returned.
+    @own_settings()  # A rule is traced after its caller has returned.
     def rule(params: list[Any], dparams: list[Any], solution: list[Any]) -> list[Any]:
         change = tangent(given.unflatten(params), given.unflatten(dparams), found.unflatten(solution))
         pairs = zip(solution, found.flatten_up_to(change), strict=True)

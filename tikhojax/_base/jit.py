@@ -20,7 +20,7 @@ _QUICK = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11
 
 
 @contextlib.contextmanager
-def standard_promotion() -> Iterator[None]:
+def own_settings() -> Iterator[None]:
     """Broadcasting, real-times-complex and full precision, whatever the caller asks of their own code.
 
     The precision is for the caller's kernels, feature maps, penalties and losses, which are traced in here.
@@ -39,7 +39,7 @@ def compiled(*static: str) -> Callable[[F], F]:
     """Decorator: `jax.jit` with the named arguments static."""
 
     def decorate(function: F) -> F:
-        anywhere = on_each_device(on_any_mesh(standard_promotion()(function)))
+        anywhere = on_each_device(on_any_mesh(own_settings()(function)))
         jit = functools.partial(jax.jit, anywhere, static_argnames=static)
         nested, outermost = jit(), jit(compiler_options=_QUICK)  # Only the outermost takes options.
 

@@ -16,7 +16,7 @@ from jaxtyping import Array, Float, Int
 from .._base.arrays import eps
 from .._base.batching import in_chunks
 from .._base.derivatives import directional, frozen, implicit, linear_solve, with_value
-from .._base.jit import standard_promotion
+from .._base.jit import own_settings
 from .._base.status import Status, flag, worst
 from .._linear.factor import finite
 from .._linear.problem import Problem
@@ -301,7 +301,7 @@ def _ridge_tangent(
         return idle + jnp.where(active, force, -p * df - z / h)
 
     change = directional(lambda params: conditions(params, v), params, dparams)
-    jacobian = standard_promotion()(lambda dv: jax.jvp(functools.partial(conditions, params), (v,), (dv,))[1])
+    jacobian = own_settings()(lambda dv: jax.jvp(functools.partial(conditions, params), (v,), (dv,))[1])
     return lax.custom_linear_solve(jacobian, -change, solve, solve_transposed)
 
 
