@@ -38,7 +38,7 @@ def test_memory_is_a_few_copies_of_the_data(function, shape):
 
 def test_a_path_holds_no_copy_of_x():
     def path(X, y):
-        return tj.ridge(X, y, GRID, intercept=True, sample_weight=abs(y))
+        return tj.ridge(X, y, LONG[::5], intercept=True, sample_weight=abs(y), penalty=DIFFERENCES)
 
     working, data = reserved(path, 1_000_003, 300, dtype=np.float32)
     assert working < data / 4

@@ -144,3 +144,19 @@ def test_half_precision_is_computed_in_float32(dtype, hold):
     slope = jax.jit(jax.grad(lambda t: jnp.sum(tj.ridge(X, t, 0.1).coef)))(t)
     exact = direct_ridge(A, np.eye(12), 1.2)[0].sum(0)
     assert slope.dtype == dtype and error(np.float64(slope), exact) < jnp.finfo(dtype).eps
+
+
+def test_a_function_that_mixes_rows_or_rounds_its_kernel_is_refused(rng):
+    X, y = rng.standard_normal((12, 3)), rng.standard_normal(12)
+    with pytest.raises(ValueError, match="`features` must treat every row alone"):
+        tj.ridge(X, y, 0.1, features=lambda X: X - X.mean(0))
+    with pytest.raises(ValueError, match="`kernel` must treat every row alone"):
+        tj.ridge(X, y, 0.1, kernel=lambda A, B: A @ B.T + (A.shape == B.shape) * jnp.eye(len(A), len(B)))
+    with pytest.raises(TypeError, match="`kernel` gave a matrix of bfloat16"):
+        tj.ridge(X, y, 0.1, kernel=lambda A, B: (A @ B.T).astype(jnp.bfloat16))
+
+
+def test_a_function_that_squeezes(rng):
+    images, y = rng.standard_normal((12, 4, 1, 4)), rng.standard_normal(12)
+    fit = tj.ridge(images, y, 0.1, features=lambda A: A.squeeze().mean(1).reshape(len(A), -1))
+    assert error(fit.coef, tj.ridge(images.mean((1, 2)), y, 0.1).coef) < 1e-12

@@ -104,3 +104,9 @@ def test_a_fit_to_no_rows_is_the_prior():
 def test_bad_rows(args, message):
     with pytest.raises(ValueError, match=message):
         tj.Summary.empty(D, 2).update(*args)
+
+
+def test_the_noise_is_one_while_the_intercept_takes_up_the_only_row():
+    fit = tj.ridge(tj.Summary.empty(2).update([1.0, 2.0], 3.0, 4.0), None, 0.5, intercept=True)
+    assert fit.intercept == 3 and not fit.coef.any() and abs(fit.noise - 1) < 1e-12
+    assert error(fit.predict_std([[1.0, 2.0], [2.0, 2.0]]), np.sqrt([1 / 4, 3 / 4])) < 1e-12

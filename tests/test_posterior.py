@@ -210,3 +210,13 @@ def test_what_a_fit_cannot_tell(rng):
     ]:
         with pytest.raises(ValueError, match=message):
             ask()
+
+
+def test_a_prior_that_is_not_the_kernels_gives_nan(rng):
+    X, new, kernel = rng.standard_normal((12, 1)), np.array([[0.0], [0.3], [0.6]]), tj.kernels.RBF()
+    fit, rows = tj.ridge(kernel(X, X), np.sin(X[:, 0]), 1e-3, kernel=tj.kernels.Precomputed()), kernel(new, X)
+    assert np.isnan(fit.sample(jax.random.key(0), rows, prior=np.eye(3))).all()
+    assert (
+        error(fit.predict_std(rows, prior=1.0) ** 2, np.diag(fit.predict_cov(rows, prior=kernel(new, new))))
+        < 1e-9
+    )

@@ -110,3 +110,36 @@ def test_a_kernels_scores_under_vmap_with_one_hard_problem(rng):
     values, slopes = jax.vmap(both)(scales, lams)
     assert error(np.array([values[0], slopes[0]]), np.array(both(0.5, 0.1))) < 1e-12
     assert np.isfinite(values[1]) and np.isfinite(slopes[1])
+
+
+def test_a_hard_problem_does_not_change_its_neighbour_on_streamed_rows(rng):
+    X = rng.standard_normal((3000, 3)).astype(np.float32)
+    y = (np.sin(X[:, 0]) + 0.1 * rng.standard_normal(3000)).astype(np.float32)
+
+    @jax.jit
+    @jax.vmap
+    def score(scale, lam):
+        features = tj.features.Nystrom(tj.kernels.RBF(scale), X[:50])
+        return tj.evaluate(X, y, lam, features=features, intercept=True)
+
+    alone, beside = (
+        score(np.array([12.0, scale]), np.array([5e-4, lam])) for scale, lam in [(12, 5e-4), (1, 1e-9)]
+    )
+    assert error(beside[0], alone[0]) < 1e-6
+
+
+def test_a_penalty_on_rows_that_are_centred_a_block_at_a_time(rng):
+    """X is too large to copy, and its rows of weight zero hold NaN."""
+    X, y = regression(rng, 90_001, 12)
+    s, L = (np.arange(len(X)) % 7 > 0) * 1.0, np.diff(np.eye(12), axis=0)
+    options = dict(intercept=True, sample_weight=s, penalty=tj.penalties.Difference())
+    for count in (3, 20):
+        path = tj.ridge(np.where(s[:, None] > 0, X, np.nan), y, np.geomspace(1e-3, 1, count), **options)
+        assert error(path.coef[-1], direct_ridge(X, y, s.sum(), s, True, L)[0]) < 1e-12
+
+
+def test_predictions_export_for_any_number_of_rows(rng):
+    X, y = (x.astype(np.float32) for x in regression(rng, 12, 4))
+    fit, rows = tj.ridge(X, y, 0.1), jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 4"), np.float32)
+    exported = jax.export.export(jax.jit(lambda X: fit.predict(X)))(rows)
+    assert error(exported.call(X), X @ fit.coef) < 1e-6

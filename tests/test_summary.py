@@ -181,15 +181,17 @@ def test_messages(call, text):
         call(merged(X, y, s))
 
 
-def test_a_stream_runs_ahead_of_the_device_and_may_reuse_its_array():
+@pytest.mark.parametrize("held", [np.asarray, jax.device_put])
+def test_a_stream_runs_ahead_of_the_device_and_may_reuse_its_array(held):
     """A bad batch is read eight batches late, and is still named."""
-    rng, made, buffer = np.random.default_rng(0), [], np.empty((4096, 6))
+    rng, made, memory = np.random.default_rng(0), [], np.empty(4096 * 6 + 8)
+    buffer = memory[-memory.ctypes.data % 64 // 8 :][: 4096 * 6].reshape(-1, 6)  # JAX shares aligned memory.
 
     def stream(bad=None):
         for i in range(20):
             buffer[:] = np.nan if i == bad else rng.standard_normal(buffer.shape)
             made.append(buffer.copy())
-            yield buffer, buffer[:, 0] ** 3
+            yield held(buffer), buffer[:, 0] ** 3
 
     fit, whole = tj.ridge(tj.summarize_batches(stream()), None, 0.0), np.vstack(made)
     assert error(fit.coef, np.linalg.lstsq(whole, whole[:, 0] ** 3)[0]) < 1e-12

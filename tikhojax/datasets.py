@@ -300,7 +300,8 @@ def blur(
     function = _Separable(
         *(_blur_matrix(side, max(rows, columns), width, boundary) for side in (rows, columns))
     )
-    image = jax.ShapeDtypeStruct((rows * columns,), width.dtype)
+    # Inside `shard_map` it has to name the mesh, and to vary as the width does.
+    image = jax.eval_shape(function, jax.ShapeDtypeStruct((rows * columns,), width.dtype))
     # Closure conversion would make each new width a new program.
     return lineax.FunctionLinearOperator(function, image, lineax.symmetric_tag, closure_convert=False)
 

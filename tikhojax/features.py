@@ -24,7 +24,7 @@ from ._base import arrays
 from ._base.arrays import within
 from ._base.closure import Adapter, flat, is_function, row_shape
 from ._base.derivatives import frozen
-from ._base.jit import compiled
+from ._base.jit import compiled, own_settings
 from ._numerics import pivoting
 from ._numerics.linalg import matmul, times
 from ._numerics.roots import inverse_root
@@ -144,7 +144,8 @@ class Dictionary(FeatureMap):
             return arrays.as_inexact(out, "A Dictionary function's value", x.dtype).ravel()
 
         X = _points(X, any_row=True)
-        return jax.vmap(lambda x: jnp.concatenate([values(f, x) for f in self.functions]))(X)
+        with own_settings():
+            return jax.vmap(lambda x: jnp.concatenate([values(f, x) for f in self.functions]))(X)
 
 
 class Polynomial(FeatureMap):

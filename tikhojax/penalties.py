@@ -20,7 +20,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 from ._base import arrays
 from ._base.derivatives import frozen
 from ._base.jit import compiled
-from ._numerics.linalg import adjoint, inner, svd, times
+from ._numerics.linalg import adjoint, flushed, inner, svd, times
 from ._numerics.operator import Operator, as_operator, is_operator, probe
 
 __all__ = ["Diagonal", "Difference", "Groups", "Matrix", "Penalty"]
@@ -162,7 +162,7 @@ class Diagonal(_Weighted):
         self.p = arrays.as_real(p, "p")
 
     def _diagonal(self) -> Float[Array, " d"]:
-        return self.p
+        return flushed(self.p)
 
 
 class Groups(_Weighted):
@@ -185,7 +185,7 @@ class Groups(_Weighted):
 
     def _diagonal(self) -> Float[Array, " d"]:
         known = (self.ids >= 0) & (self.ids < self.p.shape[-1])
-        return jnp.where(known, self.p[..., self.ids], jnp.nan)
+        return jnp.where(known, flushed(self.p)[..., self.ids], jnp.nan)
 
 
 class Matrix(Penalty):

@@ -1,6 +1,7 @@
 """A user's function or module as an argument of `jit`: its arrays become leaves, and all else is static."""
 
 import cmath
+import contextlib
 import sys
 from collections.abc import Callable
 from typing import Any, Self
@@ -13,10 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Inexact
 
-from .arrays import cast
+from .arrays import cast, holds_concretely
 from .derivatives import no_derivative
-from .jit import own_settings
+from .jit import compiled, own_settings
 from .sharding import retyped, vary, varying
+
+_NAMES = "features", "kernel"  # By the number of batches that they take.
 
 
 class _Program:
@@ -119,12 +122,23 @@ class Traced(eqx.Module):
     path: str | None = eqx.field(static=True)  # For pickles. The function itself would keep tracers alive.
     row: jax.ShapeDtypeStruct = eqx.field(static=True)
     count: int = eqx.field(static=True)
+    copies: int = eqx.field(static=True)  # Of the row in each batch: 2 for a function that squeezes.
 
     def __init__(self, function: Callable[..., Any], row: jax.ShapeDtypeStruct, count: int) -> None:
-        self.closure = Closure(lambda args: jnp.asarray(function(*args)), _batches(row, *[1] * count))
-        self.dtypes = tuple(map(jnp.result_type, self.closure.captured))
         self.path = None if getattr(function, "__name__", "") == "<lambda>" else import_path(function)
-        self.row, self.count = row, count
+        self.row, self.count, whole = row, count, _on_batches(function, row, count)
+        for self.copies in (1, 2):
+            with contextlib.suppress(TypeError, ValueError, IndexError):
+                examples = _batches(row, *[self.copies] * count)
+                self.closure = Closure(lambda args: jnp.asarray(function(*args)), examples)
+                self.dtypes = tuple(map(jnp.result_type, self.closure.captured))
+                parts = whole, self.closure
+                if varying(parts) or holds_concretely(_acts_by_row, parts, row, count, self.copies):
+                    return
+        raise ValueError(
+            f"`{_NAMES[count - 1]}` must treat every row alone, but its result for a row changes with the "
+            "rest of the batch. Compute means, medians and the like beforehand, and leave jitter to `lam`."
+        )
 
     def holding(self, arrays: list[Any]) -> Self:
         return jax.tree.structure(self).unflatten(arrays)
@@ -133,13 +147,29 @@ class Traced(eqx.Module):
         # Options are cast to the data's precision, but a trace takes only what it was made with.
         pairs = zip(self.closure.captured, self.dtypes, strict=True)
         closure = self.holding([x if jnp.result_type(x) == t else x.astype(t) for x, t in pairs]).closure
+        return _by_row(closure, [x.astype(self.row.dtype) for x in batches], self.copies)
 
-        def one(*rows: Array) -> Array:
-            return closure([row[None].astype(self.row.dtype) for row in rows])[(0,) * self.count]
 
-        for i in reversed(range(self.count)):
-            one = jax.vmap(one, [0 if j == i else None for j in range(self.count)])
-        return one(*batches)
+def _by_row(closure: Closure, batches: list[Array], copies: int) -> Array:
+    def one(*rows: Array) -> Array:
+        return closure([jnp.stack([row] * copies) for row in rows])[(0,) * len(rows)]
+
+    for i in reversed(range(len(batches))):
+        one = jax.vmap(one, [0 if j == i else None for j in range(len(batches))])
+    return one(*batches)
+
+
+@compiled("row", "count", "copies")
+def _acts_by_row(
+    traces: tuple[Closure, Closure], row: jax.ShapeDtypeStruct, count: int, copies: int
+) -> Array:
+    """Whether the trace on whole batches agrees with that on single rows, to the precision of bfloat16."""
+    rng = np.random.default_rng(0)
+    batches = [jnp.asarray(rng.random(x.shape), row.dtype) for x in _batches(row, *(3, 2)[:count])]
+    whole, by_row = traces[0](batches), _by_row(traces[1], batches, copies)
+    if whole.shape != by_row.shape:
+        return jnp.array(False)
+    return ~jnp.any(jnp.abs(1.0 * whole - by_row) > 0.02 * jnp.max(jnp.abs(1.0 * whole)))
 
 
 class Adapter(eqx.Module):
@@ -154,7 +184,6 @@ class Adapter(eqx.Module):
         """An option that is called on `count` batches of rows like those of X, adapted if it needs it."""
         row, leaves = jax.ShapeDtypeStruct(X.shape[1:], X.dtype), jax.tree.leaves(option)
         if is_function(option):
-            _check(option, row, count)
             return cls.holding(Traced(option, row, count), row.shape)
         if row.ndim == 1 and all(map(_is_dynamic, leaves)):
             return option
@@ -183,27 +212,35 @@ class Adapter(eqx.Module):
         return self  # It never changes, and a trace cannot be copied.
 
 
-def _check(function: Callable[..., Any], row: jax.ShapeDtypeStruct, count: int) -> None:
-    """Raise unless a plain function gives a matrix. On batches of one row its mistakes would not show."""
-    name, result = [("features", "(3, m)"), ("kernel", "(3, 2)")][count - 1]
-    batches = _batches(row, *(3, 2)[:count])
-    wanted = f"`{name}` must map {' and '.join(f'shape {x.shape}' for x in batches)} to {result}"
+def _on_batches(function: Callable[..., Any], row: jax.ShapeDtypeStruct, count: int) -> Closure:
+    """A trace on several rows, where mistakes show. It raises unless the function gives a matrix."""
+    name, batches = _NAMES[count - 1], _batches(row, *(3, 2)[:count])
+    given = " and ".join(f"shape {x.shape}" for x in batches)
+    wanted = f"`{name}` must map {given} to {['(3, m)', '(3, 2)'][count - 1]}"
     advice = "It takes batches of rows: wrap a function of single rows in jax.vmap."
     try:
-        with own_settings():
-            shape = jax.eval_shape(lambda *args: jnp.asarray(function(*args)), *batches).shape
+        whole = Closure(lambda args: jnp.asarray(function(*args)), batches)
     except (TypeError, ValueError, IndexError) as error:
-        error.add_note(f"{wanted}, with jax.numpy. {advice}")
+        error.add_note(
+            f"{wanted}, with jax.numpy. {advice} They arrive as {row.dtype}: cast them if need be."
+        )
         raise
-    if len(shape) != 2 or shape[:count] != (3, 2)[:count]:
-        raise ValueError(f"{wanted}, but gave {shape}. {advice}")
+    result: Any = whole.program.jaxpr.outvars[0].aval
+    if result.ndim != 2 or result.shape[:count] != (3, 2)[:count]:
+        raise ValueError(f"{wanted}, but gave {result.shape}. {advice}")
+    if count == 2 and jnp.issubdtype(result.dtype, jnp.floating) and result.dtype.itemsize < 4:
+        raise TypeError(
+            f"`kernel` gave a matrix of {result.dtype}, whose rounding would decide the fit. Cast the "
+            "embeddings to float32 before taking their products or distances."
+        )
+    return whole
 
 
 def _closes(arrays: Any, rest: Any, row: jax.ShapeDtypeStruct, count: int) -> bool:
     """Whether functions among a module's leaves close over arrays, which no derivative rule would see."""
     trace = jax.make_jaxpr(lambda arrays, *batches: eqx.combine(arrays, rest)(*batches))
     with own_settings():
-        return any(isinstance(x, jax.Array) for x in trace(arrays, *_batches(row, *[1] * count)).consts)
+        return any(isinstance(x, jax.Array) for x in trace(arrays, *_batches(row, *(3, 2)[:count])).consts)
 
 
 def row_shape(options: Any) -> tuple[int, ...] | None:

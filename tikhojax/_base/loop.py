@@ -72,6 +72,8 @@ def round_up(counts: Any) -> int:
 class Stepper(eqx.Module):
     """An iteration. Every array that it reads must be one of its fields."""
 
+    small: ClassVar[bool] = True  # Whether a step is a few kernels, with no branch or loop of its own.
+
     @abc.abstractmethod
     def start(self) -> Any:
         """The state that holds iterate 0."""
@@ -132,7 +134,7 @@ def _pick(kept: T, ordered: Int[Array, " s"], counts: Int[Array, "*steps"]) -> T
 
 def _step_if(wanted: Array | bool, stepper: Stepper, k: Array, state: T) -> T:
     """Step k. A CPU skips one that is not wanted, where an accelerator does better to take it."""
-    if wanted is True or in_strides():
+    if wanted is True or (stepper.small and in_strides()):
         return stepper.step(k, state)
     return lax.cond(anywhere(wanted), lambda: stepper.step(k, state), lambda: state)
 
@@ -159,7 +161,7 @@ def _walk(stepper: Stepper, counts: Int[Array, " s"]) -> Any:
         state = lax.fori_loop(carry[0], count, step, carry[1])
         return (count, state), stepper.keep(state)
 
-    if not in_strides():
+    if not (stepper.small and in_strides()):
         return _pick(lax.scan(leg, (zero, stepper.start()), ordered)[1], ordered, counts)
 
     def step(carry: tuple[Array, Any, Any]) -> tuple[Array, Any, Any]:

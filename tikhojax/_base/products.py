@@ -12,11 +12,12 @@ from typing import Any, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.export import is_symbolic_dim
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array
 
-from .sharding import parts
+from .sharding import parts, vary, varying
 
 T = TypeVar("T")
 
@@ -35,8 +36,10 @@ def product(a: Array, b: Array, axis: int) -> Array:
     a, b, left = jnp.asarray(a, dtype), jnp.asarray(b, dtype), tuple(range(a.ndim))
     right = tuple(left[-1] if i == axis % b.ndim else a.ndim + i for i in range(b.ndim))
     labels = left, right, tuple(name for name in left + right if name != left[-1])
-    short = dtype not in (jnp.float32, jnp.complex64) or max(a.shape + b.shape) <= _LONG
-    return _dot(a, b, labels) if short else _product_p.bind(a, b, labels=labels)
+    sides = a.shape + b.shape
+    if dtype not in (jnp.float32, jnp.complex64) or any(map(is_symbolic_dim, sides)) or max(sides) <= _LONG:
+        return _dot(a, b, labels)
+    return _product_p.bind(*vary((a, b), varying((a, b))), labels=labels)
 
 
 def sum_of(add: Callable[[Array, T], T], count: int, zero: T) -> T:
@@ -99,7 +102,7 @@ def _in_runs(a: Array, b: Array, *, labels: Labels) -> Array:
             fresh = lax.broadcasted_iota(k.dtype, x.shape, axes[0]) >= (k + 1) * size - n
             return total + in_pieces(dot, runs, jnp.where(fresh, x, 0), y)
 
-        return sum_of(add, count, jnp.zeros(shape, a.dtype))
+        return sum_of(add, count, vary(jnp.zeros(shape, a.dtype), varying(a)))
 
     in_runs = functools.partial(in_pieces, on_one_device, parts(sizes[longest], a, b))
     by_vector = math.prod(free) == max(free, default=1) and axes != (a.ndim - 1, b.ndim - 1)

@@ -211,7 +211,9 @@ def factorize(plan: Plan, system: System, sums: Any, filter: Filter, rows: bool,
     `at_rest` says that no derivative will be asked of the factor.
     """
     path, one = filter._parameter, filter._parameter.size == 1
-    entry = jax.tree.leaves(sums)[0].ravel()[0]  # It is mapped where the matrix is.
+    # A number that a `vmap` maps where it maps the matrix or the penalty. Its value is never read.
+    leaves = [jax.tree.leaves(sums)[0], *jax.tree.leaves(system.penalty)]
+    entry: Any = sum(jnp.ravel(x)[0] for x in leaves if jnp.size(x))
     single = plan.single if plan.each or (one and not rows) else None
     if isinstance(filter, Tikhonov):  # The least λ is the hardest.
         filter = filter._with(least_valid(filter.lam))

@@ -112,7 +112,8 @@ class StreamedPrimal(Primal):
             z = factor.resolvent(eps(factor.mu) * factor.top) * moments
             return factor.lengths**2 * z - factor.analyse(self.design.gradient(Y, factor.synthesize(z)))
 
-        return lax.cond(anywhere(factor.streamed.stable), corrected, lambda: moments)
+        stable = factor.streamed.stable
+        return lax.cond(anywhere(stable), lambda: jnp.where(stable, corrected(), moments), lambda: moments)
 
     def modes(self, factor: Any, Y: Array) -> Any:
         A, Y = self.design.rotated(factor.basis), self.centre(Y)[0]

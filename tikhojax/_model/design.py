@@ -308,11 +308,18 @@ class _Lean(Dense):
             return super().apply(w)
         return jnp.moveaxis(self.lazily.each(lambda A: jnp.moveaxis(times(A - self.drift, w), -1, 0)), 0, -1)
 
-    def adjoint(self, r: Array) -> Array:
-        if r.size > self.X.size:
-            return super().adjoint(r)
-        term = lambda p, A, r: adjoint_times(A - self.drift, p * jnp.moveaxis(r, 0, -1))  # noqa: E731
-        return self.lazily.summed(term, jnp.ones_like(self.weights), jnp.moveaxis(r, -1, 0))
+    def gradient(self, Y: Array | None, w: Array | None) -> Array:
+        if Y is not None and Y.size > self.X.size:
+            return super().gradient(Y, w)
+        if w is not None and w.size > self.size**2:
+            G = self.lazily.gram(self.weights, jnp.zeros((0, len(self.X)), self.X.dtype)).G
+            return times(G, w) + (0 if Y is None else self.gradient(Y, None))
+
+        def term(p: Array, A: Array, y: Array | None = None) -> Array:
+            f = 0 if w is None else times(A - self.drift, w)
+            return adjoint_times(A - self.drift, p * (f if y is None else f - jnp.moveaxis(y, 0, -1)))
+
+        return self.lazily.summed(term, self.weights, *([] if Y is None else [jnp.moveaxis(Y, -1, 0)]))
 
 
 def _gram(args: tuple[Inexact[Array, "n m"], Float[Array, " n"]]) -> Inexact[Array, "m m"]:

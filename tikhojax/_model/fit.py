@@ -280,6 +280,7 @@ class Fit(eqx.Module):
             )
         if prior is not None:
             prior, rows = arrays.as_inexact(prior, "prior", self.coef.dtype), X.shape[:-1]
+            prior = jnp.broadcast_to(prior, rows) if name == "predict_std" and not prior.ndim else prior
             shapes = [rows] * (name == "predict_std") + [rows + rows]
             if prior.shape not in shapes:
                 raise ValueError(

@@ -35,32 +35,32 @@ def stand_in(summary: Summary, y: Any, options: Options) -> tuple[Data, Model]:
             raise ValueError("`penalty` was given to `summarize` already, and cannot be given again.")
         options = options._replace(penalty=summary._penalty)
 
-    X, y, weights, verdict = _rows(summary._single())
+    X, y, weights, verdict = _rows(
+        summary._single(), summary._intercept or arrays.as_flag(options.intercept, "intercept")
+    )
     options = options._replace(intercept=summary._intercept or options.intercept, sample_weight=weights)
     data, model = prepare(X, y, options)
     count = frozen(summary.count)
     if summary._recent is not None:  # See `_rows`.
-        count = jnp.where(summary._total == 0, 1 + model.intercept, count)
+        count = jnp.where(summary._total == 0, 0, count).clip(1 + model.intercept)
     summarized = Summarized(count, verdict, summary._features, summary._columns)
     return data.replace(y=y, summarized=summarized, names=summary._names), model
 
 
-@compiled()
-def _rows(summary: Summary) -> tuple[Array, Array, Array, Array]:
+@compiled("intercept")
+def _rows(summary: Summary, intercept: bool) -> tuple[Array, Array, Array, Array]:
     """The mean, and the mean ± c times each row of R at weight 1/(2c²).
 
     c is so large that adding the mean rounds nothing away, however far it is from the origin. An empty
-    summary stands for x = 0, with noise of size 1 as y, at a total weight of 1: only the prior has a say.
+    summary stands for x = 0, with noise of size 1 as y, at a total weight of 1: only the prior has a say. The
+    noise is 1 too while the intercept takes up the only row.
     """
     mean, total, root = summary._origin + summary._offset, summary._total, summary._whole_root()
     k, d = len(root), len(mean) - int(np.prod(summary._targets))
     if summary._recent is not None:
         empty, noise = total == 0, jnp.eye(*root.shape, dtype=root.dtype) * (np.arange(len(mean)) >= d)
-        mean, total, root = (
-            jnp.where(empty, 0, mean),
-            jnp.where(empty, 1, total),
-            jnp.where(empty, noise, root),
-        )
+        mean, total = jnp.where(empty, 0, mean), jnp.where(empty, 1, total)
+        root = jnp.where(empty | (summary.count <= intercept), noise / jnp.sqrt(frozen(total)), root)
     sizes = jnp.sqrt(jnp.sum(abs2(root), 0))
     far = jnp.minimum(jnp.max(safe_divide(jnp.abs(frozen(mean)), sizes)), 1 / arrays.eps(sizes))
     c = 2 ** jnp.ceil(jnp.log2(jnp.maximum(far, 2 * k**0.5)))

@@ -416,8 +416,7 @@ def summarize_batches(
             )
         if np.shape(batch[0])[:1] == (0,):
             continue
-        # The device reads a batch later, when the iterable may have filled the same array again.
-        batch = [x if isinstance(x, jax.Array) else copy.deepcopy(x) for x in batch]
+        batch = [_own_copy(x) for x in batch]
         level, summary = 0, _batch(*batch, intercept=intercept, features=features, penalty=penalty)
         if len(unread) == _AHEAD or entries > _AHEAD_ENTRIES:
             read()
@@ -430,6 +429,13 @@ def summarize_batches(
         raise ValueError("`batches` held no rows. A generator can be read only once.")
     read()
     return functools.reduce(Summary.merge, [summary for _, summary in reversed(pending)])
+
+
+def _own_copy(x: Any) -> Any:
+    """The device reads a batch later, when the iterable may have filled the same memory again."""
+    if not isinstance(x, jax.Array):
+        return copy.deepcopy(x)
+    return jax.block_until_ready(jnp.copy(x)) if jax.default_backend() == "cpu" else x
 
 
 def _with_bar(batches: Iterable[Any]) -> Iterator[Any]:

@@ -145,7 +145,13 @@ def std(fit: "Fit", X: Array, noise: Array | None, prior: Array | None, observat
 def _joint(fit: "Fit", X: Array, estimated: bool, prior: Array | None) -> Inexact[Array, "*path #t k k"]:
     prior = None if prior is None else prior.reshape(len(X), len(X))
     unit = _by_lam(fit, lambda it, model, lam: it.covariance(model, lam, Pairs(True), estimated)(X, prior))
-    return unit / 2 + adjoint(unit) / 2
+    unit = unit / 2 + adjoint(unit) / 2
+    if prior is None:
+        return unit
+    # A correlation far beyond 1 shows that `prior` is not the matrix of the same kernel.
+    size = safe_sqrt(Pairs(True).diagonal(frozen(unit)))
+    most = 2 * size[..., None] * size[..., None, :]
+    return poison(unit, jnp.any((jnp.abs(unit) > most) & (most > 0), (-2, -1)))
 
 
 @compiled()

@@ -1,6 +1,6 @@
 """Newton's method, damped by Armijo's backtracking."""
 
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import jax.numpy as jnp
 from jax import lax
@@ -44,6 +44,8 @@ class _Newton(Stepper):
     lam: Float[Array, ""]
     scale: Float[Array, ""]  # The size of F at w = 0.
     steepest: Float[Array, ""]  # The greatest slope of the loss there.
+
+    small: ClassVar[bool] = False
 
     def start(self) -> _State:
         return _State(self.origin, jnp.int32(0), flag(False, Status.OK))

@@ -14,8 +14,8 @@ from .._base.status import Status, flag
 from ._loss import Curvature, Gauge, Ramp, _BuiltIn
 
 # By how much a probability may leave [0, 1], and a row's sum miss 1. That lets through the rounding of
-# float16, and finite differences.
-_STRAY, _SUM = 2**-11, 2**-9
+# float16, a bfloat16 softmax that has been smoothed, and finite differences.
+_STRAY, _SUM = 2**-11, 2**-7
 _SUM_IN_BFLOAT16 = 2**-6
 
 
@@ -123,7 +123,7 @@ class Softmax(_BuiltIn):
     """log Σ exp(fₖ) − f_y, for logits f of shape (..., num_classes) and labels 0 to num_classes − 1.
 
     In place of labels it takes probabilities y with a column for each class, and is the cross-entropy
-    −Σ yₖ log softmax(f)ₖ. A row must sum to 1 within 0.002, or 0.016 if it was rounded to bfloat16, and the
+    −Σ yₖ log softmax(f)ₖ. A row must sum to 1 within 0.008, or 0.016 if it was rounded to bfloat16, and the
     solvers divide it by its sum. Called directly, the loss reads y as probabilities if it is floating and has
     all the axes of f, or if its shape would not do for labels.
     """

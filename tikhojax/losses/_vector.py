@@ -57,10 +57,10 @@ class VectorLoss(Loss):
 
     def _check(self, y: Array, *data: Any) -> None:
         super()._check(y, *data)
-        if y.ndim != 2:
+        if y.ndim != 2 or y.shape[1] < 2:
             raise ValueError(
-                f"With the VectorLoss {type(self).__name__}, `y` must have a column for each output, got "
-                f"shape {y.shape}. For classes, pass jax.nn.one_hot(y, num_classes)."
+                f"With the VectorLoss {type(self).__name__}, `y` must have a column for each output, two or "
+                f"more; got shape {y.shape}. For classes, pass jax.nn.one_hot(y, num_classes)."
             )
 
     def _magnitudes(self, sizes: Array) -> Array:
