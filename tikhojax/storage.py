@@ -41,7 +41,7 @@ _PUBLIC = {
     "kernels.": "CubicSpline Exponential Linear Matern Polynomial Precomputed RBF",
     "losses.": "Absolute Hinge Huber Logistic Softmax Squared SquaredHinge",
     "metrics.": "ArgmaxErrorRate Correlation ErrorRate R2",
-    "penalties.": "Diagonal Difference Groups Matrix",
+    "penalties.": "Diagonal Difference Groups Matrix Quadratic Sum",
     "sklearn.": "KernelRidgeCV LogisticRegressionCV Ridge RidgeCV RidgeClassifierCV",
     "theory.": "Diagnosis ExcessRisk LossConstants OperationCounts SampleBound",
 }

@@ -15,7 +15,7 @@ from .._linear.factor import ACTIVE, FREE, Spectral
 from .._linear.system import System
 from .._model.design import Design
 from .._numerics.linalg import adjoint_times, matmul, safe_divide, safe_sqrt, times
-from ..penalties import Penalty, _Weighted
+from ..penalties import Penalty
 
 _PROBES = 16
 _WORTH_COARSE = 2**18  # Entries of Z.
@@ -113,8 +113,8 @@ class Plain(Frame):
             signs = rng.choice(np.array([-1, 1], np.int8), (_PROBES, len(p)))
             gram = _pooled(jnp.mean(still.adjoint(jnp.sqrt(p) * signs) ** 2, 0))
         omega = jnp.ones_like(gram)
-        if isinstance(penalty, _Weighted):
-            omega = frozen(penalty)._diagonal()
+        if penalty is not None and penalty._separable:
+            omega = frozen(penalty)._times(omega)
         elif penalty is not None:
             signs = rng.choice(np.array([-1, 1], np.int8), design.size).astype(p.dtype)
             omega *= frozen(penalty)._value(jnp.asarray(signs)) / design.size

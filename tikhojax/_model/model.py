@@ -43,7 +43,8 @@ class Model(Record):
 
     def ready(self) -> Self:
         """This model, with whatever does not depend on the rows computed once."""
-        return self if self.features is None else self.replace(features=self.features._ready())
+        features, penalty = (None if x is None else x._ready() for x in (self.features, self.penalty))
+        return self.replace(features=features, penalty=penalty)
 
     def clean(self, data: Data) -> Data:
         """The data with no junk in rows of weight zero, and with the prior mean's predictions as offset."""
