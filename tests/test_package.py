@@ -23,6 +23,7 @@ LAYERS = [
     ["_convex"],
     ["_solvers"],
     ["criteria"],
+    ["_smoothing"],
     ["_selection"],
     ["theory", "datasets"],
     ["storage", "_migration", "__init__"],

@@ -71,6 +71,8 @@ FIELDS = {
         "kernels.Precomputed": "",
         "kernels.RBF": "lengthscale",
         "losses.Absolute": "",
+        "losses.Gamma": "",
+        "losses.Poisson": "",
         "losses.Hinge": "",
         "losses.Huber": "delta",
         "losses.Logistic": "",

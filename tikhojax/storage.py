@@ -39,7 +39,7 @@ _PUBLIC = {
     "filters.": "ConjugateGradient Cutoff DualTikhonov GradientFlow IteratedTikhonov Landweber "
     "MinimalResidual Nu Tikhonov Truncated",
     "kernels.": "CubicSpline Exponential Linear Matern Polynomial Precomputed RBF",
-    "losses.": "Absolute Hinge Huber Logistic Softmax Squared SquaredHinge",
+    "losses.": "Absolute Gamma Hinge Huber Logistic Poisson Softmax Squared SquaredHinge",
     "metrics.": "ArgmaxErrorRate Correlation ErrorRate R2",
     "penalties.": "Diagonal Difference Groups Matrix Quadratic Sum",
     "sklearn.": "KernelRidgeCV LogisticRegressionCV Ridge RidgeCV RidgeClassifierCV",

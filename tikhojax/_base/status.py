@@ -62,7 +62,8 @@ _MESSAGES = {
     Status.SEPARABLE: (
         "The classes are separable, so with no penalty the loss has no minimum, or no single one. Use a "
         "positive `lam` or a finite radius. The intercept and other free coefficients have no penalty at "
-        "any `lam`, so check too that every class is present."
+        "any `lam`, so check too that every class is present, and with Poisson that no such group has only "
+        "counts of zero."
     ),
     Status.INFEASIBLE: (
         "The bound cannot be met: even the least-squares fit leaves a larger residual, and that fit is "
@@ -89,7 +90,7 @@ _MESSAGES = {
         "`y` holds labels that this loss does not take: use {0, 1} or {-1, 1} for two classes, and the "
         "integers 0 to num_classes - 1 for Softmax. Logistic also takes probabilities in [0, 1], and Softmax "
         "rows of probabilities that are not negative and sum to 1: if rounding has spoilt the sums, pass "
-        "y / y.sum(1, keepdims=True)."
+        "y / y.sum(1, keepdims=True). Poisson takes y ≥ 0, and Gamma y > 0."
     ),
     Status.BAD_DATA: (
         "The data hold NaN or infinity (in X, y, the features or the kernel matrix), or a precomputed "

@@ -216,7 +216,7 @@ def _same(old: Bool[Array, "e c k"], new: Bool[Array, "e c k"]) -> Mask:
 
 def _separable(objective: Objective, x: Vector, f: Values, step: _Step, tol: Tol) -> Mask | bool:
     """Whether the point, or the step, is a direction that separates the classes at no cost in penalty."""
-    if not objective.loss._classifies:
+    if not objective.loss._recedes:
         return False
     if objective.ramp is not None:  # The loss then has a minimum, of 0, but no single one.
         return objective.unopposed(x)[0] & (objective.lam == 0) & (objective.violation(f) <= tol)

@@ -203,3 +203,21 @@ def complete(
     vectors = vectors * kept
     level, others = linalg.eigh(2 * matmul(vectors, adjoint(vectors)) + absent)
     return jnp.where(kept, vectors, others), ~kept & (level > 0.5)
+
+
+def rewhitening(
+    Q: Inexact[Array, "k m"], factors: Float[Array, " k"], free: Bool[Array, " m"]
+) -> Inexact[Array, "m m"]:
+    """A T that makes the columns of Q orthonormal again once its rows have been multiplied by `factors`.
+
+    The `free` columns are zero and come last, and T leaves them as they are. The others are first turned so
+    that strong and weak directions do not mix, and then the factors may differ by nearly 1/eps.
+    """
+    top = jnp.where(jnp.any(factors > 0), jnp.max(factors), 1)
+    factors, identity = factors[:, None] / top, jnp.diag(free).astype(Q.dtype)
+    # With the factors unsquared, the eigenvalues span half as many decades.
+    turn = linalg.eigh(matmul(adjoint(Q), factors * Q) - identity)[1] * ~free * ~free[:, None]
+    B = factors * matmul(Q, turn)
+    size = jnp.where(free, 1, linalg.normalized(B.T)[1])
+    B /= size
+    return matmul(turn / size, linalg.inverse_cholesky(matmul(adjoint(B), B) + identity)) / top + identity

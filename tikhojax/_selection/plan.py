@@ -22,6 +22,7 @@ from .._model.labels import require_same_order
 from .._model.model import Model
 from .._model.streamed_design import Streamed
 from .._numerics.operator import is_operator, refusal
+from .._smoothing.score import check
 from .._solvers.gather import gather
 from .._solvers.spectral import step_limit
 from .._solvers.spectrum import as_filter
@@ -116,6 +117,28 @@ def make_scorer(
         if per_target and scorer.metric._joint:
             raise ValueError(f"`per_target` cannot be combined with `metric` {scorer.metric._name}.")
     return scorer, candidates
+
+
+def of_terms(
+    X: Any, y: Any, criterion: Any, rule: str, per_target: Any, options: Options, loss: Any
+) -> Problem:
+    """Check the arguments of a search for a λ for each term of a `Sum`."""
+    what = "A λ for each term of a Sum"
+    if is_operator(X) or options.method == "cg":
+        raise refusal(what)
+    if rule != "min" or arrays.as_flag(per_target, "per_target"):
+        raise ValueError(
+            f"{what} cannot be combined with `rule` or `per_target`. For each target's own, use jax.vmap."
+        )
+    problem = gather(X, y, "search", options, loss)
+    arrays.require(criterion, Criterion, "criterion", "tj.criteria.Evidence()")
+    check(criterion, loss)
+    if jnp.iscomplexobj(problem.data.y) or problem.data.X.dtype != problem.dtype:
+        raise TypeError(f"{what} needs real data, and `X` or `y` is complex.")
+    # The search holds a value of each mode at each row, and a d × d matrix for each term.
+    model, gigabytes = problem.model.replace(many_free=True), problem.plan.gigabytes
+    limit.check_held(len(problem.data), model.width, problem.dtype, gigabytes)
+    return Problem.of(problem.data, model, options.method, "search")
 
 
 def _is_matrix_free(problem: Problem) -> bool:

@@ -9,21 +9,25 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from .._base import arrays
 from .._base.derivatives import frozen, known
 from .._base.jit import compiled
 from .._base.public import public, with_status
 from .._base.status import RETRY, Status, describe, flag, is_bad, poison, worst
 from .._linear.plan import Method
+from .._linear.problem import Problem
 from .._model.checks import Options
 from .._model.fit import Fit, Predictor
-from ..criteria import Criterion
+from .._smoothing.choose import choose, with_weights
+from .._solvers.tikhonov import tikhonov_fit
+from ..criteria import Criterion, Evidence
 from ..features import _FeaturesLike
 from ..kernels import _KernelLike
 from ..losses import Loss, Squared
-from ..penalties import Penalty
+from ..penalties import Penalty, Sum
 from .curve import Curve, minima
 from .evaluate import with_candidate
-from .plan import make_scorer
+from .plan import make_scorer, of_terms
 from .scorer import Scorer
 from .search import search_grid
 
@@ -35,7 +39,8 @@ class Selection(eqx.Module):
 
     Attributes:
         fit: the model at the chosen parameter, fitted to all rows.
-        parameter: the chosen λ, or the chosen value of the filter's first field.
+        parameter: the chosen λ, or the chosen value of the filter's first field. For the terms of a
+            `Sum` it has an entry for each, as has `at_edge`, and `grid` holds the choice alone.
         score: the criterion there.
         grid: the parameters that were scored.
         scores: their scores. Those that were skipped are NaN.
@@ -87,6 +92,7 @@ def select(
         rule: "min" takes the least score, "one_se" the most regularized entry within a standard error
             of it, and "smoothest" the most regularized local minimum.
         penalty: as in `ridge`. If `Groups` holds rows of candidate weights, the best row is chosen too.
+            With no grid, a `Sum` without weights gets a λ for each term, by default by `Evidence`.
         per_target: whether each target gets its own choice.
 
     The other arguments are those of `evaluate`.
@@ -103,8 +109,32 @@ def select(
             "`grid=None` cannot be combined with `method='cholesky'`: the search reads the spectrum."
         )
     options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, method)
+    if grid is None and isinstance(penalty, Sum) and penalty.weights is None:
+        criterion = Evidence() if criterion is None else criterion
+        problem = of_terms(X, y, criterion, rule, per_target, options, loss)
+        found = _select_terms(problem, loss, criterion)
+        return with_status(found, found.fit.status)
     scorer, candidates = make_scorer(X, y, grid, criterion, per_target, batch_size, options, loss)
     return with_status(*_select(scorer, candidates, grid is None, rule, bool(per_target)))
+
+
+@compiled()
+def _select_terms(problem: Problem, loss: Loss, criterion: Criterion) -> Selection:
+    loss, criterion, penalty = arrays.cast((loss, criterion, problem.model.penalty), problem.dtype)
+    assert penalty is not None
+    if criterion._reads_rank:
+        problem = problem.replace(model=problem.model.replace(penalty=penalty._truncated()))
+    problem = problem.cleaned("all" if loss._quadratic else None)
+    weights, score, at_edge, status = choose(problem, loss, criterion)
+    fit = tikhonov_fit(with_weights(problem, weights), jnp.ones_like(score), loss, False)
+    status = worst(fit.status, status)
+    fit = dataclasses.replace(fit._mapped(lambda x: poison(x, is_bad(status))), status=status)
+    if problem.data.unit is not None:
+        score *= problem.data.unit[0] ** criterion._degree(loss)
+    weights, score = poison(weights, is_bad(status)), poison(score, is_bad(status))
+    return Selection(
+        problem.in_units(fit), weights, score, weights[None], score[None], at_edge, jnp.ones((), int)
+    )
 
 
 @compiled("search", "rule", "per_target")
@@ -121,10 +151,10 @@ def _select(
         scorer, grid = scorer.cleaned()
         return _choose(scorer, grid, search, rule, per_target)
 
-    choose = with_candidate(one, scorer, len(candidates))
+    select_with = with_candidate(one, scorer, len(candidates))
 
     def candidate(p: Array) -> tuple[Selection, Array]:
-        found, status = choose(p)
+        found, status = select_with(p)
         weights = jnp.broadcast_to(p.astype(found.score.dtype), (*found.score.shape, len(p))).T
         grid = found.grid[:, None] * jnp.ones_like(found.score) if search and per_target else found.grid
         return dataclasses.replace(

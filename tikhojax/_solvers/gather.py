@@ -39,7 +39,7 @@ def gather(
     assert data.y is not None
     outputs = data.targets if loss._outputs is None else (loss._outputs,)
     model = with_prior_mean(model, options.prior_mean, outputs, data.dtype)
-    model = model.replace(unit_noise=loss._classifies)
+    model = model.replace(unit_noise=loss._classifies or (loss._likelihood and not loss._dispersed))
     loss._check(data.y, data.X, model.prior_mean, model.penalty)
     if not loss._quadratic:
         data.require_rows(f"`loss` {type(loss).__name__}")

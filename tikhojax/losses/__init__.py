@@ -5,24 +5,27 @@ and `Softmax` also take probabilities. A loss of your own is a subclass with one
 `Loss` if it acts entry by entry, and of `VectorLoss` if it reads a row's outputs together.
 
 >>> import jax.numpy as jnp, tikhojax as tj
->>> class Poisson(tj.losses.Loss):
+>>> class LogCosh(tj.losses.Loss):
 ...     def __call__(self, f, y):
-...         return jnp.exp(f) - y * f
->>> print(Poisson()(jnp.zeros(2), jnp.array([1.0, 3.0])))
-[1. 1.]
+...         return jnp.logaddexp(f - y, y - f) - jnp.log(2)
+>>> print(LogCosh()(jnp.zeros(2), jnp.array([0.0, 3.0])).round(2))
+[0.   2.31]
 """
 
 from ._classes import Hinge, Logistic, Softmax, SquaredHinge
 from ._loss import Loss
+from ._positive import Gamma, Poisson
 from ._regression import Absolute, Huber, Squared
 from ._vector import VectorLoss
 
 __all__ = [
     "Absolute",
+    "Gamma",
     "Hinge",
     "Huber",
     "Logistic",
     "Loss",
+    "Poisson",
     "Softmax",
     "Squared",
     "SquaredHinge",

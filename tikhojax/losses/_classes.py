@@ -6,6 +6,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.scipy.special import gammaln
 from jaxtyping import Array, Bool, Float
 
 from .._base import arrays
@@ -28,10 +29,14 @@ def _weighed(y: Float[Array, "*s"], f: Float[Array, "*s"]) -> Float[Array, "*s"]
     return y * jnp.where((y == 0) & jnp.isinf(f), 0, f)
 
 
+def _entropy(y: Float[Array, "*s"]) -> Float[Array, "*s"]:
+    return -(y * jnp.log(jnp.where(y > 0, y, 1)) + (1 - y) * jnp.log1p(-jnp.where(y < 1, y, 0)))
+
+
 class _TwoClass(_BuiltIn):
     """A function of the margin y·f, with y = ±1."""
 
-    _classifies = True
+    _classifies = _recedes = True
     _of_margin = True
 
     def _public(self, f: Array, y: Array) -> Array:
@@ -56,7 +61,7 @@ class Logistic(_BuiltIn):
     log(1 + exp(f)) − y·f.
     """
 
-    _analytic = _classifies = _of_margin = True
+    _analytic = _classifies = _recedes = _likelihood = _of_margin = True
     _bound = 0.25
 
     def _public(self, f: Array, y: Array) -> Array:
@@ -91,6 +96,14 @@ class Logistic(_BuiltIn):
 
     def _wrong_side(self, f: Array, Y: Array) -> Array:
         return jnp.abs(f) * jnp.where(f > 0, Y < 1, Y > 0)
+
+    def _excess(self, f: Array, Y: Array) -> Array:
+        return self._value(f, Y) - _entropy(Y)
+
+    def _saturated(self, Y: Array, precision: Array) -> Array:
+        """The weights are trials."""
+        choices = gammaln(precision + 1) - gammaln(precision * Y + 1) - gammaln(precision * (1 - Y) + 1)
+        return precision * _entropy(Y) - choices
 
 
 class Hinge(_TwoClass):
@@ -129,7 +142,7 @@ class Softmax(_BuiltIn):
     """
 
     num_classes: int = eqx.field(static=True)
-    _analytic = _coupled = _classifies = True
+    _analytic = _coupled = _classifies = _recedes = True
     _bound = 0.5
 
     def __init__(self, num_classes: int) -> None:

@@ -94,6 +94,9 @@ class Loss(eqx.Module):
     _degree: ClassVar[int | None] = None  # If ℓ(cf, cy) = cᵏℓ(f, y), that k.
     _coupled: ClassVar[bool] = False  # Whether the t rows are the outputs of one problem.
     _classifies: ClassVar[bool] = False
+    _recedes: ClassVar[bool] = False  # Whether it may fall for ever along a direction. See `_wrong_side`.
+    _likelihood: ClassVar[bool] = False  # Whether it is a negative log likelihood. See `_excess`.
+    _dispersed: ClassVar[bool] = False  # Whether that likelihood has a dispersion to estimate.
     _of_margin: ClassVar[bool] = False  # Whether it is a function of y·f, with y = ±1.
 
     @abc.abstractmethod
@@ -169,8 +172,20 @@ class Loss(eqx.Module):
         return None
 
     def _wrong_side(self, f: Float[Array, "*b t n"], Y: Float[Array, "t n"]) -> Float[Array, "*b #t n"]:
-        """Positive in the rows whose loss grows without end along f, and else 0. Only if `_classifies`."""
+        """Positive in the rows whose loss grows without end along f, and else 0. Only if `_recedes`."""
         raise NotImplementedError
+
+    def _excess(self, f: Inexact[Array, "*b t n"], Y: Inexact[Array, "t n"]) -> Float[Array, "*b t n"]:
+        """The loss, less its least value where that is known. Of a `_likelihood`, half the deviance."""
+        return self._value(f, Y)
+
+    def _saturated(self, Y: Float[Array, "*b n"], precision: Float[Array, " n"]) -> Float[Array, "*b n"]:
+        """−log p(y) at the best f, given weight/dispersion. Only of a `_likelihood`."""
+        raise NotImplementedError
+
+    def _information(self, f: Inexact[Array, "*b t n"], Y: Inexact[Array, "t n"]) -> Float[Array, "*b t n"]:
+        """Fisher's: the mean of the curvature over y."""
+        return self._curvature(f, Y)
 
     def _smoothness(
         self, start: Inexact[Array, "t n"], Y: Inexact[Array, "t n"], weights: Float[Array, " n"]
@@ -208,7 +223,7 @@ class _BuiltIn(Loss):
     def _public(self, f: Array, y: Array) -> Array:
         return self._value(f, y)
 
-    def _smoothness(self, start: Array, Y: Array, weights: Array) -> float:
+    def _smoothness(self, start: Array, Y: Array, weights: Array) -> Array | float:
         return self._bound
 
     def __init_subclass__(cls, **kwargs: Any) -> None:

@@ -11,7 +11,8 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._base import arrays
 from .._base.derivatives import frozen
-from .._numerics.linalg import adjoint, diagonal, eigh, flushed, inverse_cholesky, matmul, safe_divide
+from .._numerics.linalg import flushed, matmul, safe_divide
+from .._numerics.roots import rewhitening
 from ._diagonal import Diagonal
 from ._penalty import Penalty, Scaled, near_null
 
@@ -125,20 +126,9 @@ class Sum(Penalty):
         return doubt
 
     def _whiten(self, d: int, dtype: np.dtype) -> tuple[Inexact[Array, "d d"], Bool[Array, " d"]]:
-        """The balanced sum is whitened, then turned so that strong and weak directions do not mix."""
+        """The balanced sum is whitened first, and the weights come in after."""
         if self._separable:
             return self._merged(d, dtype)._whiten(d, dtype)
         (T, free), (roots, _, factors) = super()._whiten(d, dtype), self._balanced(d, dtype)
-        top = jnp.where(jnp.any(factors > 0), jnp.max(factors), 1)
-
-        def gram(T: Array, weights: Array) -> Array:
-            LT = matmul(jnp.concatenate([L * s for L, s in zip(roots, weights, strict=True)]), T * ~free)
-            return matmul(adjoint(LT), LT)
-
-        # With the roots of the weights, the eigenvalues span half as many decades. The free ones come last.
-        turn = eigh(gram(T, jnp.sqrt(factors / top)) - jnp.diag(free))[1]
-        T = jnp.where(free, T, matmul(T * ~free, turn))
-        M = gram(T, factors / top) + jnp.diag(free)
-        size = jnp.sqrt(diagonal(M).real)
-        whitened = matmul(T / size, inverse_cholesky(M / size / size[:, None])) / top
-        return jnp.where(free, T, whitened), free
+        factors = jnp.concatenate([jnp.full(len(L), s) for L, s in zip(roots, factors, strict=True)])
+        return matmul(T, rewhitening(matmul(jnp.concatenate(roots), T * ~free), factors, free)), free

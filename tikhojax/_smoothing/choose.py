@@ -1,0 +1,186 @@
+"""From a problem whose penalty is a `Sum` to a λ for each term, with its implicit derivative."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from .._base.arrays import eps
+from .._base.derivatives import directional, frozen, implicit, known, with_value
+from .._base.status import Status, flag, worst
+from .._convex.frame import Plain
+from .._linear.factor import ABSENT, ACTIVE, FREE
+from .._linear.problem import Problem
+from .._numerics.linalg import inner, matmul, safe_divide, times
+from ..criteria import Criterion
+from ..filters import _tikhonov
+from ..losses import Loss
+from ..penalties import Sum
+from .laplace import Modes, Point, Rows, laplace, solve
+from .newton import Look, minimum
+from .score import Score
+
+# Up to so many multiplications for each Hessian, a likelihood's is exact. Beyond, where the fit has little
+# say in the curvature, the steps take that of the least-squares problem that matches it.
+_EXACT = 2**28
+
+
+class Choice(NamedTuple):
+    weights: Float[Array, " J"]
+    score: Float[Array, ""]
+    at_edge: Bool[Array, " J"]
+    status: Int[Array, ""]
+
+
+def with_weights(problem: Problem, weights: Float[Array, " J"]) -> Problem:
+    """A cleaned problem, with these weights in its `Sum`."""
+    model: Any = problem.model
+    model = model.replace(penalty=Sum(model.penalty.terms, weights))
+    return problem.replace(model=model).on(problem.data)
+
+
+def _start(problem: Problem, loss: Loss, roots: list[Array]) -> Float[Array, " J"]:
+    """The weights at which each term is as strong as the data, in the geometric mean over its columns."""
+    data, model = frozen((problem.data, problem.model))
+    level = loss._typical_curvature(loss._encode(data.Y), data.weights, model.intercept) / 2
+    gram = level * Plain.of(frozen(problem.system.design), None).gram[: model.width]
+    squares = jnp.stack([inner(L.T, L.T) for L in roots])
+    counted = (squares > eps(gram) * jnp.max(squares, 1, keepdims=True)) & (gram > 0)
+    logs = jnp.log(jnp.where(counted, gram, 1)) - jnp.log(jnp.where(counted, squares, 1))
+    return jnp.exp(safe_divide(jnp.sum(logs, 1), jnp.sum(counted, 1, dtype=gram.dtype)))
+
+
+def _in_modes(problem: Problem, loss: Loss, roots: list[Array]) -> tuple[Rows, Modes]:
+    """A factored problem in the coordinates of its modes and its intercept. `roots` are its terms'."""
+    data, factor, k = problem.data, problem.factor, int(problem.model.intercept)
+    penalty: Any = problem.model.penalty
+    kind = jnp.pad(factor.kind, (0, k), constant_values=FREE)
+    order = jnp.argsort((kind == FREE) | (kind == ABSENT), stable=True)
+    lengths = jnp.sqrt(
+        jnp.where(kind == FREE, 1, (kind == ACTIVE) * jnp.pad(jnp.maximum(factor.mu, 0), (0, k)))
+    )
+    kind, lengths, W = kind[order], lengths[order], jnp.pad(factor.basis, ((0, 0), (0, k)))[:, order]
+    free, absent = kind == FREE, kind == ABSENT
+
+    Z = problem.system.design.apply((W * ~absent).T).T + (order == len(W))
+    Y = loss._encode(data.Y)
+    offset = None if data.offset is None else jnp.broadcast_to(data.offset, Y.shape)
+    rows = Rows(loss, with_value(Z, Z * (lengths > 0)), Y, data.weights, offset, jnp.zeros_like(Y[:, 0]))
+
+    most = max(map(len, roots))
+    stack = jnp.stack([jnp.pad(L, ((0, most - len(L)), (0, 0))) for L in roots])
+    scale = frozen(penalty.weights)[:, None, None]
+    terms = scale * jnp.stack([matmul(term._times(W.T), W) for term in penalty.terms])
+    stack = matmul(jnp.sqrt(scale) * stack, W * ~(free | absent))
+    return rows, Modes(stack, with_value(terms, jnp.zeros_like(terms)), lengths, free, absent)
+
+
+def _each(function: Any, rows: Rows, *more: Any, out_axes: Any = 0) -> Any:
+    """`function` of each target's rows. What they share is computed once."""
+
+    def one(y: Array, offset: Array | None, rest: Array, *more: Any) -> Any:
+        return function(rows.replace(y=y, offset=offset, rest=rest), *more)
+
+    return jax.vmap(one, out_axes=out_axes)(rows.y, rows.offset, rows.rest, *more)
+
+
+def _fits(rows: Rows, modes: Modes, rho: Array, points: Point) -> Any:
+    if not rows.loss._quadratic:
+        return _each(lambda rows, point: laplace(rows, modes, rho, point), rows, points)
+    return _each(lambda rows, z: laplace(rows, modes, rho, points._replace(z=z)), rows, points.z)
+
+
+def _solved(rows: Rows, modes: Modes, rho: Array, x: Array, C: Array) -> Point:
+    """Under the squared loss the targets share a basis and a root."""
+    if not rows.loss._quadratic:
+        return _each(lambda rows, x, C: solve(rows, modes, rho, x, C), rows, x, C)
+    axes = Point(0, None, None, 0, None)  # pyright: ignore[reportArgumentType]
+    return _each(lambda rows, x: solve(rows, modes, rho, x, C), rows, x, out_axes=axes)
+
+
+def _search(rows: Rows, modes: Modes, score: Score) -> tuple[Look, Bool[Array, ""]]:
+    """Frozen. The state of a look is its minimum."""
+    (n, m), J, lengths, loss = rows.Z.shape, len(modes.roots), modes.lengths, rows.loss
+    x, C = jnp.zeros((len(rows.y), m), lengths.dtype), jnp.eye(m, dtype=lengths.dtype)
+    if loss._quadratic:
+        # The rows are read here for the last time, near the least-squares fit so that nothing cancels.
+        gains = safe_divide(lengths > 0, lengths**2 + eps(x) * ~modes.free)
+        nearest = -gains * _each(Rows.half_gradient, rows, x)
+        axes = Rows(loss, None, 0, None, None, 0)  # pyright: ignore[reportArgumentType]
+        rows = _each(lambda rows, x: rows.working(x, C, lengths), rows, nearest, out_axes=axes)
+    else:
+        C = _each(modes.root, rows, x)
+
+    def look(rho: Array, last: Point) -> Look:
+        points = _solved(rows, modes, rho, x if loss._quadratic else last.x, last.C)
+
+        def exact(rho: Array) -> Array:
+            return score.nats(_fits(rows, modes, rho, points))
+
+        def by_least_squares(rho: Array) -> Array:
+            one = lambda rows, at: laplace(rows.working(at.x, at.C, lengths), modes, rho, at)  # noqa: E731
+            return score.nats(_each(one, rows, points))
+
+        def slope(rho: Array) -> tuple[Array, tuple[Array, Array]]:
+            value, gradient = jax.value_and_grad(exact)(rho)
+            return gradient, (value, gradient)
+
+        if loss._quadratic or n * m * m * J <= _EXACT:
+            hessian, (value, gradient) = jax.jacfwd(slope, has_aux=True)(rho)
+        else:
+            hessian, (value, gradient) = jax.hessian(by_least_squares)(rho), slope(rho)[1]
+        value = jnp.where(jnp.max(points.status) == Status.OK, value, jnp.inf)
+        return Look(rho, value, gradient, hessian, points)
+
+    rho = jnp.zeros(J, x.dtype)
+    blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(_solved, rows, modes, rho, x, C))
+    first = Look(rho, rho[0], rho, jnp.diag(rho), blank._replace(C=C))
+    return minimum(look, first, score.n)
+
+
+def _rho_tangent(params: tuple[Any, ...], dparams: tuple[Any, ...], rho: Array) -> Array:
+    """The score's gradient stays zero. A λ at an edge stays where it is."""
+    inside = ~params[-1]
+
+    def gradient(params: tuple[Any, ...], rho: Array) -> Array:
+        rows, modes, score, points, _ = params
+        return jax.grad(lambda rho: score.nats(_fits(rows, modes, rho, points)))(rho)
+
+    H = jnp.where(inside & inside[:, None], jax.jacfwd(gradient, 1)(params, rho), jnp.diag(~inside))
+    H += 16 * eps(H) * jnp.diag(jnp.diag(H))  # Terms may repeat.
+    change = directional(lambda params: gradient(params, rho), params, dparams)
+    return -times(jnp.linalg.inv(H), jnp.where(inside, change, 0))
+
+
+def choose(problem: Problem, loss: Loss, criterion: Criterion) -> Choice:
+    """The weights of a cleaned problem's `Sum` that score least."""
+    data, d, dtype = problem.data, problem.model.width, problem.dtype
+    penalty: Any = problem.model.penalty
+    roots = [term._root(d, dtype)[0] for term in penalty.terms]
+    start = _start(problem, loss, roots)
+    problem = with_weights(problem, start).factored(_tikhonov(jnp.zeros((), dtype)))
+    rows, modes = _in_modes(problem, loss, roots)
+    weights = jnp.ones(len(data), dtype) if data.sample_weight is None else data.sample_weight
+    unit = 1.0 if data.unit is None else data.unit[0]
+    counts = data.count.astype(dtype), jnp.sum(modes.free, dtype=dtype)
+    score = Score(criterion, loss, *counts, unit, rows.y, weights)
+
+    still = frozen((rows, modes.replace(change=None), score))
+    end, reached = _search(*still)
+    points: Point = end.state
+    rho = implicit(_rho_tangent, (rows, modes, score, points, end.at_edge), end.rho)
+    args = rows, modes, score, rho, points
+    value = known(_scored, args, still[2].from_nats(end.value))
+
+    bad = loss._status(data.Y, data.weights > 0), flag(~criterion._is_valid(), Status.BAD_PARAMETER)
+    status = worst(problem.status(), *bad, jnp.max(points.status), flag(~reached, Status.NOT_CONVERGED))
+    if criterion._reads_rank:
+        doubt = Sum(penalty.terms, start)._rank_in_doubt(d, dtype)
+        status = worst(status, flag(doubt, Status.UNRESOLVED))
+    return Choice(start * jnp.exp(rho), value, end.at_edge, status)
+
+
+def _scored(args: tuple[Rows, Modes, Score, Array, Point]) -> Array:
+    rows, modes, score, rho, points = args
+    return score(_fits(rows, modes, rho, points))

@@ -1,0 +1,196 @@
+"""A fit with a λ for each term, and its Laplace approximation, differentiable to any order.
+
+The coordinates are the modes of the problem at its starting weights. At each ρ = log(λ/start) a frozen basis
+makes the Hessian the identity, so no ratio of the λ costs digits, in a solve or in a determinant.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from .._base.arrays import eps
+from .._base.derivatives import directional, implicit
+from .._base.record import Record
+from .._base.status import Status, flag
+from .._base.stop import Stop
+from .._convex.frame import Frame
+from .._convex.minimize import minimize
+from .._convex.objective import Objective
+from .._numerics import linalg
+from .._numerics.linalg import adjoint_times, inner, matmul, safe_divide, times
+from .._numerics.roots import rewhitening
+from ..losses import Loss, Squared
+
+
+class Rows(Record):
+    """The mean loss of one target, less its least value: Σ p ℓ(Zx + offset, y) + rest."""
+
+    loss: Loss
+    Z: Float[Array, "n m"]
+    y: Float[Array, " n"]
+    weights: Float[Array, " n"]
+    offset: Float[Array, " n"] | None = None
+    rest: Float[Array, ""] | float = 0.0
+
+    def predict(self, x: Float[Array, " m"]) -> Float[Array, " n"]:
+        f = times(self.Z, x) if self.offset is None else times(self.Z, x) + self.offset
+        return jnp.where(self.weights == 0, 0, f) if self.loss._likelihood else f  # There it may overflow.
+
+    def value(self, x: Float[Array, " m"]) -> Float[Array, ""]:
+        return inner(self.weights, self.loss._excess(self.predict(x), self.y)) + self.rest
+
+    def half_gradient(self, x: Float[Array, " m"]) -> Float[Array, " m"]:
+        return adjoint_times(self.Z, self.weights * self.loss._slope(self.predict(x), self.y)) / 2
+
+    def half_hessian(self, x: Float[Array, " m"], *, fisher: bool = False) -> Float[Array, "m m"]:
+        curvature = (self.loss._information if fisher else self.loss._curvature)(self.predict(x), self.y)
+        return matmul(self.Z.T, (self.weights * curvature / 2)[:, None] * self.Z)
+
+    def working(self, x: Float[Array, " m"], C: Float[Array, "m m"], lengths: Float[Array, " m"]) -> "Rows":
+        """The least-squares problem of m rows with this value and gradient at x. See `Modes.root`."""
+        pull = linalg.solve_lower(C, safe_divide(self.half_gradient(x), lengths), adjoint=False)
+        R, rest = C.T * lengths, jnp.maximum(self.value(x) - inner(pull, pull), 0)
+        return Rows(Squared(), R, times(R, x) - pull, jnp.ones_like(x), None, rest)
+
+
+class Modes(Record):
+    """The terms in coordinates where their sum is diag(penalized). Those that are not come last."""
+
+    roots: Float[Array, "J k m"]  # Frozen.
+    change: Float[Array, "J m m"] | None  # Zero, with the derivatives of the terms, if those are wanted.
+    lengths: Float[Array, " m"]  # The root mean square of each mode's values.
+    free: Bool[Array, " m"]
+    absent: Bool[Array, " m"]  # Seen by neither the data nor a term. A unit penalty holds them.
+
+    def root(self, rows: Rows, x: Float[Array, " m"]) -> Float[Array, "m m"]:
+        """A lower triangle C, such that Cᵀ·diag(lengths) is a root of half the Hessian of the loss."""
+        if rows.loss._quadratic:
+            return jnp.eye(len(x), dtype=x.dtype)
+        scale = safe_divide(1, self.lengths)
+        G = rows.half_hessian(x) * scale * scale[:, None]
+        return linalg.cholesky(linalg.add_diagonal(G, 16 * eps(G) * jnp.max(G) + (self.lengths == 0)))
+
+
+class Basis(NamedTuple):
+    """For one ρ. V whitens the penalty and the loss together. Its first columns are not penalized."""
+
+    T: Float[Array, "m m"]  # Whitens the penalty alone.
+    R: Float[Array, "m m"]  # Upper triangular, and V = TR⁻¹.
+    V: Float[Array, "m m"]
+    terms: Float[Array, "J m m"]  # In that basis, each at ρⱼ = 0.
+    held: Float[Array, "m m"]  # What holds the absent modes.
+
+    @staticmethod
+    def of(modes: Modes, rho: Float[Array, " J"], C: Float[Array, "m m"]) -> "Basis":
+        J, k, m = modes.roots.shape
+        factors = jnp.repeat(jnp.exp(rho / 2), k)
+        T = rewhitening(modes.roots.reshape(J * k, m), factors, modes.free | modes.absent)[:, ::-1]
+        stacked = jnp.vstack([matmul(C.T * modes.lengths, T), jnp.diag(~modes.free[::-1]).astype(T.dtype)])
+        R = linalg.qr(stacked)[1]
+        V = linalg.solve_lower(R.T, T, adjoint=False)
+        roots, held = matmul(modes.roots, V), modes.absent[:, None] * V
+        return Basis(T, R, V, matmul(roots.mT, roots), matmul(held.T, held))
+
+    def penalty(self, rho: Float[Array, " J"], change: Float[Array, "m m"] | None = None) -> Array:
+        P = jnp.sum(jnp.exp(rho)[:, None, None] * self.terms, 0) + self.held
+        return P if change is None else P + matmul(self.V.T, matmul(change, self.V))
+
+
+class Point(NamedTuple):
+    """A minimum. Frozen."""
+
+    x: Float[Array, " m"]
+    C: Float[Array, "m m"]  # See `Modes.root`.
+    basis: Basis
+    z: Float[Array, " m"]  # x = Vz.
+    status: Int[Array, ""]
+
+
+class _Turned(Frame):
+    """The coordinates z, in which the Hessian is about the identity."""
+
+    Z: Float[Array, "n m"]
+    V: Float[Array, "m m"]
+    P: Float[Array, "m m"]
+
+    def apply(self, x: Array) -> Array:
+        return times(self.Z, times(self.V, x))
+
+    def adjoint(self, r: Array) -> Array:
+        return adjoint_times(self.V, adjoint_times(self.Z, r))
+
+    def metric(self, x: Array) -> Array:
+        return times(self.P, x)
+
+
+def solve(rows: Rows, modes: Modes, rho: Float[Array, " J"], x: Array, C: Array) -> Point:
+    """The minimum at ρ, from a nearby point x with its root C."""
+
+    def nearest(C: Array, x: Array) -> tuple[Basis, Array, Array]:
+        """The basis, the loss's root in it, and the coordinates of a minimum that is known to be x."""
+        basis = Basis.of(modes, rho, C)
+        B = matmul(C.T * modes.lengths, basis.V)
+        # There the penalty's gradient is minus the loss's, so no rounding of x meets a large λ.
+        return (
+            basis,
+            B,
+            adjoint_times(B, times(C.T, modes.lengths * x)) - times(basis.V.T, rows.half_gradient(x)),
+        )
+
+    basis, B, z = nearest(C, x)  # For any other x, that is a step of Newton's method.
+    if rows.loss._quadratic:
+        return Point(times(basis.V, z), C, basis, z, flag(False, Status.OK))
+
+    P, f, one = basis.penalty(rho), rows.predict(x), jnp.ones((1, 1, 1), x.dtype)
+    level = inner(rows.weights, rows.loss._curvature(f, rows.y))
+    omega = jnp.where(modes.free[::-1], 0, linalg.diagonal(P))
+    frame = _Turned(rows.weights, 2 * inner(B.T, B.T) / level, omega, None, rows.Z, basis.V, P)
+    Y, offset = jax.tree.map(lambda v: v[None, None], (rows.y, rows.offset))
+    objective = Objective(rows.loss, Y, offset, None, frame, one, None)
+    # A step from far away may overflow, and is then shortened.
+    reach = jnp.max(jnp.abs(rows.predict(times(basis.V, z))))
+    start = objective.start((z * jnp.minimum(1, (jnp.max(jnp.abs(f)) + 4) / reach))[None, None])
+    found = minimize(objective, start, Stop(), one > 0)
+    x = times(basis.V, found.x[0, 0])
+    basis, _, z = nearest(C := modes.root(rows, x), x)
+    return Point(times(basis.V, z), C, basis, z, found.status[0, 0, 0])
+
+
+class Laplace(NamedTuple):
+    """What the criteria read. The compiler drops the rest."""
+
+    misfit: Float[Array, ""]  # The mean loss, less its least value.
+    objective: Float[Array, ""]  # That and the penalty.
+    dof: Float[Array, ""]
+    volume: Float[Array, ""]  # log det of half the Hessian, less that of the prior's precision.
+
+
+def laplace(rows: Rows, modes: Modes, rho: Float[Array, " J"], point: Point) -> Laplace:
+    """At the minimum that `solve` found for this ρ."""
+    basis, weights = point.basis, jnp.exp(rho)[:, None, None]
+    identity = jnp.eye(len(basis.V), dtype=rho.dtype)
+    change = None if modes.change is None else jnp.sum(weights * modes.change, 0)
+    turned, P = rows.replace(Z=matmul(rows.Z, basis.V)), basis.penalty(rho, change)
+    z = implicit(_minimum_tangent, (turned, P), point.z)
+    misfit, G = rows.value(times(basis.V, z)), turned.half_hessian(z, fisher=True)
+
+    roots, penalized = matmul(modes.roots, basis.T), ~(modes.free | modes.absent)[::-1]
+    prior = jnp.sum(weights * matmul(roots.mT, roots), 0)
+    prior = prior if change is None else prior + matmul(basis.T.T, matmul(change, basis.T))
+    mask = jnp.diag(penalized).astype(rho.dtype)
+    volume = 2 * jnp.sum(jnp.log(jnp.abs(linalg.diagonal(basis.R))))
+    volume += linalg.log_det(turned.half_hessian(z) + P, identity) - linalg.log_det(prior, mask)
+    if change is not None:  # The flat prior is measured by the free functions' values, and those turn.
+        inverse = linalg.inverse(prior * (penalized & penalized[:, None]), mask)
+        free = jnp.diag(modes.free[::-1]).astype(rho.dtype)
+        N = matmul(rows.Z, matmul(basis.T, matmul(identity - matmul(inverse, prior), free)))
+        volume -= linalg.log_det(matmul(N.T * rows.weights, N), free)
+    return Laplace(misfit, misfit + inner(z, times(P, z)), jnp.trace(jnp.linalg.solve(G + P, G)), volume)
+
+
+def _minimum_tangent(params: tuple[Rows, Array], dparams: Any, z: Array) -> Array:
+    (rows, P), identity = params, jnp.eye(len(z), dtype=z.dtype)
+    change = directional(lambda params: params[0].half_gradient(z) + times(params[1], z), params, dparams)
+    return -times(linalg.inverse(rows.half_hessian(z) + P, identity), change)

@@ -1,0 +1,97 @@
+"""Newton's method for a score of a few log λ, any of which may head for ±∞. Scores are in nats."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from .._base.arrays import eps
+from .._base.batching import anywhere
+from .._base.loop import choose
+from .._numerics import linalg
+from .._numerics.linalg import adjoint_times, inner, times
+
+_MOST_STEPS = 200
+_LONGEST = 4  # Of a step in one log λ, before it is stretched along a tail.
+_TAIL = 0.02  # A curvature below which a score is taken to near its limit as exp(∓ρ).
+
+
+class Look(NamedTuple):
+    """A score at one ρ."""
+
+    rho: Float[Array, " J"]
+    value: Float[Array, ""]
+    gradient: Float[Array, " J"]
+    hessian: Float[Array, "J J"]
+    state: Any  # What the next look starts from.
+
+    @property
+    def flat(self) -> float:
+        """A slope or a curvature that counts as none."""
+        return 3 * eps(self.rho) ** 0.5
+
+    @property
+    def bound(self) -> Float[Array, ""]:
+        return jnp.asarray(-1.25 * jnp.log(eps(self.rho)), self.rho.dtype)
+
+    @property
+    def at_edge(self) -> Bool[Array, " J"]:
+        """Where the score does not rise on both sides."""
+        return (linalg.diagonal(self.hessian) < 4 * self.flat) | (jnp.abs(self.rho) >= self.bound)
+
+    @property
+    def moving(self) -> Bool[Array, " J"]:
+        blocked = (jnp.abs(self.rho) >= self.bound) & (self.gradient * self.rho < 0)
+        return ~blocked & ((jnp.abs(self.gradient) > self.flat) | ~self.at_edge)
+
+    def step(self) -> Float[Array, " J"]:
+        """Newton's, made to descend and kept short."""
+        moving, curvature = self.moving, jnp.abs(linalg.diagonal(self.hessian))
+        g, least = moving * self.gradient, jnp.abs(self.gradient) / _LONGEST
+        size = jnp.sqrt(jnp.where(moving, jnp.maximum(curvature, least), 1))
+        H = jnp.where(moving & moving[:, None], self.hessian, 0) / size / size[:, None]
+        mu, V = linalg.eigh(H)
+        pull = adjoint_times(V, g / size)
+        # No direction is followed further than its curvature can be trusted.
+        reach = jnp.max(jnp.abs(V) / size[:, None] * moving[:, None], 0)
+        mu = jnp.maximum(jnp.maximum(jnp.abs(mu), jnp.abs(pull) * reach / _LONGEST), self.flat)
+        step = -times(V, pull / mu) / size * moving
+        on_tail = (curvature < _TAIL) & (jnp.abs(jnp.abs(step) - 1) < 0.2) & (g * step < 0)
+        return jnp.where(on_tail, 3 * step, step)
+
+
+class _State(NamedTuple):
+    best: Look
+    length: Float[Array, ""]
+    going: Bool[Array, ""]
+    steps: Int[Array, ""]
+
+
+def minimum(look: Callable[[Array, Any], Look], first: Look, terms: Array) -> tuple[Look, Bool[Array, ""]]:
+    """The least score near `first`, of which only `rho` and `state` are read, and whether it was reached.
+
+    The score is a sum of so many `terms`, which sets its rounding.
+    """
+
+    def rounding(at: Look) -> Array:
+        return 16 * eps(at.rho) * (jnp.abs(at.value) + terms)
+
+    def advance(state: _State) -> _State:
+        best, fresh = state.best, state.steps == 0
+        step = jnp.where(fresh, 0, state.length * best.step())
+        new = look(jnp.clip(best.rho + step, -best.bound, best.bound), best.state)
+        # Where values tell nothing, a step must at least lessen the slope.
+        slopes = [jnp.max(jnp.abs(at.gradient) * best.moving) for at in (new, best)]
+        level = (new.value <= best.value + rounding(best)) & (slopes[0] < slopes[1])
+        better = (new.value < best.value - rounding(best)) | level
+        better = fresh | (better & jnp.all(jnp.isfinite(new.hessian)))
+        best, length = choose(better, new, best), jnp.where(better, 1, state.length / 3)
+        going = jnp.any(best.moving & (jnp.abs(best.gradient) > best.flat)) & (length > 1e-3)
+        ahead = _State(best, length, going & (state.steps < _MOST_STEPS), state.steps + 1)
+        return choose(state.going, ahead, state)
+
+    start = _State(first, jnp.ones_like(first.value), jnp.array(True), jnp.zeros((), int))
+    end = lax.while_loop(lambda state: anywhere(state.going), advance, start).best
+    return end, -inner(end.gradient, end.step()) < 100 * end.flat + rounding(end)

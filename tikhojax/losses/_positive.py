@@ -1,0 +1,97 @@
+"""The ready-made losses of counts and of positive amounts: likelihoods with a log link."""
+
+import jax.numpy as jnp
+from jax.scipy.special import gammaln, xlogy
+from jaxtyping import Array
+
+from .._base.status import Status, flag
+from ._loss import Loss, _BuiltIn
+
+
+class _LogLink(_BuiltIn):
+    """The mean is exp(f), so the curvature has no bound."""
+
+    _analytic = _likelihood = True
+    _bound = float("inf")
+
+    def _smoothness(self, start: Array, Y: Array, weights: Array) -> Array | float:
+        return Loss._smoothness(self, start, Y, weights)
+
+
+class Poisson(_LogLink):
+    """exp(f) − y·f, for counts y ≥ 0 whose mean is exp(f).
+
+    For rates, give count/exposure as y, and the exposure as `sample_weight`.
+    """
+
+    _recedes = True
+
+    def _encode(self, Y: Array) -> Array:
+        return jnp.where(Y < 0, 0, Y)
+
+    def _status(self, Y: Array, counted: Array) -> Array:
+        return flag(jnp.any((Y < 0) & counted), Status.BAD_LABELS)
+
+    def _value(self, f: Array, Y: Array) -> Array:
+        return jnp.exp(f) - Y * jnp.where((Y == 0) & jnp.isinf(f), 0, f)
+
+    def _slope(self, f: Array, Y: Array) -> Array:
+        return jnp.exp(f) - Y
+
+    def _curvature(self, f: Array, Y: Array) -> Array:
+        return jnp.exp(f) + 0 * Y
+
+    def _typical_curvature(self, Y: Array, weights: Array, intercept: bool) -> Array:
+        mean = jnp.mean(jnp.sum(weights * Y, -1))
+        return jnp.where(mean > 0, mean, 1)
+
+    def _wrong_side(self, f: Array, Y: Array) -> Array:
+        return jnp.abs(f) * ((f > 0) | (Y > 0))
+
+    def _excess(self, f: Array, Y: Array) -> Array:
+        r = f - jnp.log(jnp.where(Y > 0, Y, 1))
+        return jnp.where(Y > 0, Y * (jnp.expm1(r) - r), jnp.exp(f))
+
+    def _saturated(self, Y: Array, precision: Array) -> Array:
+        count = Y * precision
+        return count - xlogy(count, jnp.where(count > 0, count, 1)) + gammaln(count + 1)
+
+
+class Gamma(_LogLink):
+    """y·exp(−f) + f, for amounts y > 0 whose mean is exp(f), and whose spread is proportional to that."""
+
+    _dispersed = True
+
+    def _encode(self, Y: Array) -> Array:
+        return jnp.where(Y <= 0, 1, Y)
+
+    def _status(self, Y: Array, counted: Array) -> Array:
+        return flag(jnp.any((Y <= 0) & counted), Status.BAD_LABELS)
+
+    def _value(self, f: Array, Y: Array) -> Array:
+        return Y * jnp.exp(-f) + f
+
+    def _slope(self, f: Array, Y: Array) -> Array:
+        return 1 - Y * jnp.exp(-f)
+
+    def _curvature(self, f: Array, Y: Array) -> Array:
+        return Y * jnp.exp(-f)
+
+    def _typical_curvature(self, Y: Array, weights: Array, intercept: bool) -> Array:
+        return jnp.ones((), weights.dtype)
+
+    def _information(self, f: Array, Y: Array) -> Array:
+        return jnp.ones_like(f)
+
+    def _excess(self, f: Array, Y: Array) -> Array:
+        r = jnp.log(Y) - f
+        return jnp.expm1(r) - r
+
+    def _saturated(self, Y: Array, precision: Array) -> Array:
+        # Beyond a shape of 30 the terms would cancel, and Stirling's series has every digit.
+        small, large = jnp.where(precision < 30, precision, 30), jnp.where(precision < 30, 30, precision)
+        series = (
+            jnp.polyval(jnp.array([-1 / 1680, 1 / 1260, -1 / 360, 1 / 12], large.dtype), large**-2) / large
+        )
+        stirling = jnp.log(2 * jnp.pi / large) / 2 + series
+        return jnp.log(Y) + jnp.where(precision < 30, gammaln(small) + small * (1 - jnp.log(small)), stirling)
