@@ -1,184 +1,26 @@
-"""Feature maps. `features(X)` is the matrix that a linear model is then fitted on.
-
-A plain function `features(X)` serves as one too.
-
->>> import tikhojax as tj
->>> print(tj.features.Polynomial(2)([[2.0, 3.0]]))
-[[1. 2. 3. 4. 6. 9.]]
-"""
+"""Features whose inner products approximate a kernel."""
 
 import abc
-import itertools
 import math
-from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Inexact
+from jaxtyping import Array, Float, Inexact
 
-from . import kernels
-from ._base import arrays
-from ._base.arrays import within
-from ._base.closure import Adapter, flat, is_function, row_shape
-from ._base.derivatives import frozen
-from ._base.jit import compiled, own_settings
-from ._numerics import pivoting
-from ._numerics.linalg import matmul, times
-from ._numerics.roots import inverse_root
-from .kernels import Kernel
-
-__all__ = ["Dictionary", "FeatureMap", "Nystrom", "Polynomial", "RandomFourier", "choose_centers"]
-
-_MOST_MONOMIALS = 1_000_000
-
-
-class FeatureMap(eqx.Module):
-    """A map from inputs to features that treats each row alone. A subclass defines `__call__`.
-
-    Its rows may have any shape, such as that of an image, and its fields may hold a network.
-    """
-
-    # If so, the features are `_columns` that are cheap to compute, times a small Hermitian T. A squared-loss
-    # fit then goes through the columns in blocks of rows, and mixes only the small sums.
-    _approximates_kernel: ClassVar[bool] = False
-
-    @abc.abstractmethod
-    def __call__(self, X: Inexact[Array, "n d"], /) -> Inexact[Array, "n m"]:
-        """The features of each row."""
-
-    def _width(self, X: Inexact[Array, "n d"]) -> int:
-        """The number of features. It raises unless they take these inputs."""
-        return jax.eval_shape(_expand, self, X).shape[1]
-
-    def _is_valid(self) -> Bool[Array, ""]:
-        return jnp.array(True)
-
-    def _ready(self) -> Self:
-        """This map, with whatever does not depend on the rows computed once."""
-        return self
-
-    def _columns(self, X: Inexact[Array, "n d"]) -> Inexact[Array, "n m"]:
-        """The features before they are mixed, at X's precision."""
-        B = arrays.as_inexact(self(X), "features(X)", X.dtype)
-        if B.ndim != 2 or len(B) != len(X):
-            raise ValueError(f"`features` must map shape {X.shape} to ({len(X)}, m), but gave {B.shape}.")
-        return B
-
-    def _mix(self, B: Inexact[Array, "*b m"]) -> Inexact[Array, "*b m"]:
-        """BT."""
-        return B
-
-    def _unmix(self, w: Inexact[Array, "*b m"]) -> Inexact[Array, "*b m"]:
-        """Tw for each vector w."""
-        return jnp.conj(self._mix(jnp.conj(w)))
-
-    def _times(self, w: Inexact[Array, "*b m"]) -> Callable[[Array], Array]:
-        """The function from rows to their features times each vector w, with the rows on the last axis."""
-        alpha = self._ready()._unmix(w)
-        return lambda X: times(self._columns(X), alpha)
-
-
-@compiled()
-def _expand(features: FeatureMap, X: Inexact[Array, "n d"]) -> Inexact[Array, "n m"]:
-    features = arrays.cast(features, X.dtype)._ready()
-    return features._mix(features._columns(X))
-
-
-_FeaturesLike = FeatureMap | Callable[[Array], Array]
-
-
-class _Adapted(Adapter, FeatureMap):
-    def _is_valid(self) -> Bool[Array, ""]:
-        return self.option._is_valid() if isinstance(self.option, FeatureMap) else jnp.array(True)
-
-
-def _adapted(features: Any, X: Inexact[Array, "n *row"]) -> FeatureMap:
-    """A feature map of arrays alone, for the `flat` rows of X. It raises unless this is a feature map."""
-    if not is_function(features):
-        example = "tj.features.Polynomial(2), or a function of a batch of rows"
-        arrays.require(features, FeatureMap, "features", example)
-    if isinstance(features, Nystrom):
-        kernel = kernels._adapted(features.kernel, arrays.as_inexact(features.centers, "centers", X.dtype))
-        return eqx.tree_at(lambda f: (f.kernel, f.centers), features, (kernel, flat(features.centers)))
-    takes_any_row = type(features).__module__ != __name__ or (type(features) is Dictionary and X.ndim > 2)
-    return _Adapted.of(features, X, 1) if takes_any_row else features
-
-
-def _points(X: Any, *, any_row: bool = False) -> Inexact[Array, "n *row"]:
-    X = arrays.as_inexact(X, "X", arrays.precision(X=X))
-    if X.ndim != 2 and not (any_row and X.ndim > 2):
-        raise ValueError(f"`X` must have shape (n, d), got {X.shape}.")
-    return X
-
-
-class Dictionary(FeatureMap):
-    """The values of the given functions, side by side.
-
-    Each function takes one point, of shape (d,), and returns a number or an array of them. One that
-    indexes columns, as in `X[:, 0]`, is given the point as a matrix of one row. The functions are static,
-    so make them once: a new `lambda` compiles anew. For parameters to differentiate, subclass `FeatureMap`.
-
-    >>> import jax.numpy as jnp, tikhojax as tj
-    >>> print(tj.features.Dictionary(jnp.abs, lambda x: x[0] * x[1])([[2.0, -3.0]]))
-    [[ 2.  3. -6.]]
-    """
-
-    functions: tuple[Callable[[Array], Any], ...] = eqx.field(static=True)
-
-    def __init__(self, *functions: Callable[[Array], Any]) -> None:
-        if not functions or not all(map(callable, functions)):
-            raise TypeError(
-                f"Dictionary takes one or more functions, as separate arguments; got {functions}."
-            )
-        self.functions = functions
-
-    def __call__(self, X: Any, /) -> Inexact[Array, "n m"]:
-        def values(function: Callable[[Array], Any], x: Array) -> Array:
-            try:
-                out = function(x)
-            except IndexError:
-                out = function(x[None])
-            return arrays.as_inexact(out, "A Dictionary function's value", x.dtype).ravel()
-
-        X = _points(X, any_row=True)
-        with own_settings():
-            return jax.vmap(lambda x: jnp.concatenate([values(f, x) for f in self.functions]))(X)
-
-
-class Polynomial(FeatureMap):
-    """Every monomial up to `degree`, lowest degree first, in scikit-learn's order.
-
-    The first is the constant 1. With `intercept=True` its coefficient is 0; `constant=False` leaves it out.
-    """
-
-    degree: int = eqx.field(static=True)
-    constant: bool = eqx.field(static=True)
-
-    def __init__(self, degree: int, *, constant: bool = True) -> None:
-        self.degree = arrays.as_static_count(degree, "degree", least=0 if constant else 1)
-        self.constant = bool(constant)
-
-    def __call__(self, X: Any, /) -> Inexact[Array, "n m"]:
-        X = _points(X)
-        d = X.shape[1]
-        if (count := math.comb(d + self.degree, d)) > _MOST_MONOMIALS:
-            raise ValueError(
-                f"Degree {self.degree} in {d} inputs makes {count:,} features. "
-                f"Use kernel=tj.kernels.Polynomial({self.degree}) instead."
-            )
-        # Each monomial is a product of `degree` columns of [1, X].
-        monomials = itertools.combinations_with_replacement(range(d + 1), self.degree)
-        factors = np.array(list(monomials), int)[0 if self.constant else 1 :]
-        return _products(X, factors)
-
-
-@compiled()
-def _products(X: Inexact[Array, "n d"], factors: Any) -> Inexact[Array, "n m"]:
-    columns = jnp.hstack([jnp.ones((len(X), 1), X.dtype), X])
-    return math.prod((columns[:, j] for j in factors.T), start=jnp.ones((len(X), len(factors)), X.dtype))
+from .. import kernels
+from .._base import arrays
+from .._base.arrays import within
+from .._base.closure import flat, row_shape
+from .._base.derivatives import frozen
+from .._base.jit import compiled
+from .._numerics import pivoting
+from .._numerics.linalg import matmul, times
+from .._numerics.roots import inverse_root
+from ..kernels import Kernel
+from ._map import FeatureMap, _expand, _points
 
 
 class _Expansion(FeatureMap):
@@ -205,7 +47,7 @@ class _Expansion(FeatureMap):
 
     def __call__(self, X: Any, /) -> Inexact[Array, "n m"]:
         X = _points(X, any_row=True)
-        features = _adapted(self, X) if isinstance(self, Nystrom) else self
+        features = self._for_rows(X) if isinstance(self, Nystrom) else self
         X = _points(flat(X) if row_shape(features) == X.shape[1:] else X)
         features._width(X)
         return _expand(features, X)
@@ -249,6 +91,10 @@ class Nystrom(_Expansion):
     @property
     def _shape(self) -> tuple[int, int]:
         return len(self.centers), self.centers.shape[1]
+
+    def _for_rows(self, X: Inexact[Array, "n *row"]) -> FeatureMap:
+        kernel = kernels._adapted(self.kernel, arrays.as_inexact(self.centers, "centers", X.dtype))
+        return eqx.tree_at(lambda f: (f.kernel, f.centers), self, (kernel, flat(self.centers)))
 
     def _columns(self, X: Array) -> Array:
         return self.kernel._checked(X, self.centers)
