@@ -49,6 +49,7 @@ FIELDS = {
         "datasets.InverseProblem": "A b x",
         "datasets.Regression": "X y coef",
         "datasets.Sample": "X y f",
+        "features.Additive": "smooth linear _sizes _cyclic _names _low _span _mean",
         "features.Dictionary": "functions",
         "features.Nystrom": "kernel centers _root",
         "features.Polynomial": "degree constant",

@@ -35,7 +35,7 @@ _PUBLIC = {
     "criteria.": "ApproximateLOO Diagnostics Discrepancy Evidence GCV Holdout KFold LCurve LOO "
     "QuasiOptimality UPRE",
     "datasets.": "InverseProblem Regression Sample",
-    "features.": "Dictionary Nystrom Polynomial RandomFourier",
+    "features.": "Additive Dictionary Nystrom Polynomial RandomFourier",
     "filters.": "ConjugateGradient Cutoff DualTikhonov GradientFlow IteratedTikhonov Landweber "
     "MinimalResidual Nu Tikhonov Truncated",
     "kernels.": "CubicSpline Exponential Linear Matern Polynomial Precomputed RBF",

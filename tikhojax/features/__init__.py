@@ -7,6 +7,7 @@ A plain function `features(X)` serves as one too.
 [[1. 2. 3. 4. 6. 9.]]
 """
 
+from ._additive import Additive
 from ._expansions import Nystrom, RandomFourier, choose_centers
 from ._expansions import _as_key as _as_key
 from ._explicit import Dictionary, Polynomial
@@ -15,4 +16,4 @@ from ._map import _Adapted as _Adapted
 from ._map import _adapted as _adapted
 from ._map import _FeaturesLike as _FeaturesLike
 
-__all__ = ["Dictionary", "FeatureMap", "Nystrom", "Polynomial", "RandomFourier", "choose_centers"]
+__all__ = ["Additive", "Dictionary", "FeatureMap", "Nystrom", "Polynomial", "RandomFourier", "choose_centers"]
