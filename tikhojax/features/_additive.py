@@ -208,7 +208,7 @@ class Additive(FeatureMap):
 
     def _columns(self, X: Inexact[Array, "n d"]) -> Inexact[Array, "n m"]:
         self = arrays.cast(self, _real(X).dtype)
-        B = _splines(X[:, _flat(self.smooth)] - self._low, self._span, self._bases) - self._mean
+        B = _splines(X[:, _flat(self.smooth)] - self._low, self._span, self._bases, self._mean)
         return jnp.hstack([B, X[:, list(self.linear)]]) if self.linear else B
 
     def __call__(self, X: Any, /) -> Float[Array, "n m"]:
@@ -224,15 +224,21 @@ class Additive(FeatureMap):
 
 
 def _splines(
-    x: Float[Array, "n margins"], span: Float[Array, " margins"], bases: tuple[_Basis, ...]
-) -> Array:
-    """Every smooth's features, not yet centred. Neighbours with the same basis are computed together."""
-    parts, start = [], 0
+    x: Float[Array, "n margins"],
+    span: Float[Array, " margins"],
+    bases: tuple[_Basis, ...],
+    mean: Float[Array, " m"] | None = None,
+) -> Float[Array, "n m"]:
+    """Every smooth's features, less their `mean`. Neighbours with the same basis are computed together."""
+    parts, margin, feature = [], 0, 0
     for basis, run in itertools.groupby(bases):
-        shape = len(list(run)), len(basis.margins)
-        here = slice(start, start := start + shape[0] * shape[1])
-        B = basis(x[:, here].reshape(len(x), *shape), span[here].reshape(shape))
-        parts.append(B.reshape(len(x), B.shape[1] * B.shape[2]))
+        count, (d, k) = len(list(run)), basis.factors.shape
+        margins, features = slice(margin, margin + count * d), slice(feature, feature + count * k)
+        B = basis(x[:, margins].reshape(len(x), count, d), span[margins].reshape(count, d))
+        # Before the reshape, so that XLA's innermost loop runs over the functions at one point.
+        B = B if mean is None else B - mean[features].reshape(count, k)
+        parts.append(B.reshape(len(x), count * k))
+        margin, feature = margins.stop, features.stop
     return jnp.hstack(parts)
 
 
