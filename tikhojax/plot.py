@@ -1,6 +1,7 @@
-"""Pictures of paths, filters and choices. They need matplotlib: `pip install "tikhojax[plot]"`.
+"""Pictures of paths, filters, choices and smooths. They need matplotlib: `pip install "tikhojax[plot]"`.
 
 Each function draws on `ax`, or on a new figure, and returns the axes. Other keywords go to `ax.plot`.
+`terms` takes and returns several axes.
 
 >>> import jax, jax.numpy as jnp, tikhojax as tj, tikhojax.plot
 >>> X, y, _ = tj.datasets.regression(50, [4.0, 1.0, 0.25], jax.random.key(0))
@@ -10,6 +11,7 @@ Each function draws on `ax`, or on a new figure, and returns the axes. Other key
 """
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,18 +22,22 @@ from ._model.fit import Fit
 from ._selection.select import Selection
 from ._selection.tune import Tuned
 from ._solvers.spectrum import Spectrum, decompose
+from .features import Additive
 from .filters import Filter, Truncated
 
 try:
     from matplotlib import pyplot
     from matplotlib.axes import Axes
+    from matplotlib.colors import CenteredNorm
     from matplotlib.ticker import LogLocator, MaxNLocator
 except ImportError as error:
     raise ImportError('tikhojax.plot needs matplotlib: pip install "tikhojax[plot]".') from error
 
-__all__ = ["convergence", "filters", "lcurve", "path", "picard", "selection"]
+__all__ = ["convergence", "filters", "lcurve", "path", "picard", "selection", "terms"]
 
 _MOST_LABELS = 12  # A longer legend would hide the picture.
+_STEPS = 201, 41  # The points along a curve, and along each side of a contour plot.
+_MOST_MARKS = 2000  # Of the rows in a rug.
 _MARK: dict[str, Any] = dict(marker="o", linestyle="", color="black", markerfacecolor="none", markersize=9)
 
 
@@ -298,3 +304,93 @@ def convergence(
     ax.plot(x[order], values.reshape(len(x), -1)[order], **style)
     _scale(ax, x)
     return _legend(ax)
+
+
+def terms(fit: Fit, X: Any, *, target: int | None = None, ax: Any = None, **style: Any) -> list[Axes]:
+    """Each smooth of an additive model, on axes of its own, with the rows of X marked.
+
+    A curve has a pointwise band of two posterior standard deviations to either side, if the fit has a
+    posterior. A cyclic one is drawn over one period. A tensor product is a filled contour in its first two
+    columns, with any others at their medians.
+
+    Args:
+        fit: one fit, made with `features=tj.features.Additive(...)`.
+        X: the inputs to mark, whose range is drawn. Usually those that it was fitted to.
+        target: which target or class to show, if there are several.
+        ax: the axes to draw on, one for each smooth.
+
+    >>> import numpy as np, tikhojax as tj, tikhojax.plot
+    >>> X = np.random.default_rng(0).uniform(size=(200, 2))
+    >>> f = tj.features.Additive(X, smooth=[0], linear=[1])
+    >>> fit = tj.ridge(X, np.sin(6 * X[:, 0]), 1e-6, features=f, penalty=f.penalty, intercept=True)
+    >>> [ax.get_ylabel() for ax in tikhojax.plot.terms(fit, X)]
+    ['f(x0)']
+    """
+    arrays.require(fit, Fit, "fit", "tj.ridge(X, y, lam, features=f, penalty=f.penalty, intercept=True)")
+    if not isinstance(features := fit._model.features, Additive):
+        raise TypeError("`fit` must have been made with features=tj.features.Additive(...).")
+    if fit.shape:
+        raise ValueError(f"`fit` must be one fit, not a path of shape {fit.shape}. Index it, as fit[0].")
+    if target is None and fit.coef.ndim > 1 and fit.coef.shape[1] > 1:
+        raise ValueError(f"`fit` has {fit.coef.shape[1]} targets or classes. Choose one with `target`.")
+    if np.iscomplexobj(coef := _target(fit.coef, 1, target or 0)):
+        raise TypeError("`terms` draws real functions, but `fit` is complex.")
+    X = np.array(fit._as_inputs(X)).reshape(-1, fit._model.columns)
+    X = X[np.isfinite(X[:, features._used]).all(1)]
+    if not len(X):
+        raise ValueError("`X` must have a row that is finite in all the columns of the model.")
+    names = [name if isinstance(name, str) else f"x{name}" for name in features._names]
+    typical = np.zeros(X.shape[1], X.dtype)
+    typical[features._used] = np.median(X[:, features._used], 0)
+    limits = np.stack([X.min(0), X.max(0)], 1)
+    for j, (start, period) in features._cycles.items():
+        X[:, j], limits[j] = start + (X[:, j] - start) % period, (start, start + period)
+    marks, panels = X[:: math.ceil(len(X) / _MOST_MARKS)], _panels(ax, len(features.smooth))
+    origin = np.asarray(features(typical[None]))
+
+    for ax, columns, place in zip(panels, features.smooth, features.slices, strict=True):
+        shown, label = list(columns[:2]), f"f({', '.join(names[j] for j in columns)})"
+        sides = [np.linspace(*limits[j], _STEPS[len(shown) - 1], dtype=X.dtype) for j in shown]
+        grid = np.meshgrid(*sides)
+        points = np.tile(typical, (grid[0].size, 1))
+        points[:, shown] = np.stack(grid, -1).reshape(len(points), -1)
+        B = np.zeros((len(points), len(coef)), X.dtype)
+        B[:, place] = np.asarray(features(points))[:, place]
+        f = B @ coef
+        if len(shown) == 1:
+            (line,) = _axes(ax, names[shown[0]], label).plot(sides[0], f, **style)
+            if fit._model.posterior is not None:
+                band = 2 * _std_of_difference(fit, origin, B, target or 0)
+                ax.fill_between(sides[0], f - band, f + band, color=line.get_color(), alpha=0.2, linewidth=0)
+            x, rug = marks[:, shown[0]], dict(color="black", alpha=0.3, markeredgewidth=0.6)
+            ax.plot(x, np.full(len(x), 0.02), "|", transform=ax.get_xaxis_transform(), **rug)
+        else:
+            _axes(ax, names[shown[0]], names[shown[1]])
+            filled = ax.contourf(*grid, f.reshape(grid[0].shape), 12, cmap="RdBu_r", norm=CenteredNorm())
+            ax.figure.colorbar(filled, ax=ax, label=label)
+            ax.plot(*marks[:, shown].T, ".", color="black", alpha=0.3, markersize=2, markeredgewidth=0)
+            ax.set_title(", ".join(f"{names[j]} = {typical[j]:.4g}" for j in columns[2:]), fontsize="medium")
+    return panels
+
+
+def _panels(ax: Any, count: int) -> list[Axes]:
+    """The given axes, or those of a new figure."""
+    if ax is None:
+        rows = math.ceil(count / max(3, math.sqrt(count)))
+        columns = math.ceil(count / rows)
+        figure = pyplot.figure(figsize=(4 * columns, 3 * rows), layout="constrained")
+        return [figure.add_subplot(rows, columns, i + 1) for i in range(count)]
+    if len(panels := list(np.ravel(ax))) < count:
+        raise ValueError(f"`ax` must hold axes for each of the {count} smooths, got {len(panels)}.")
+    return panels[:count]
+
+
+def _std_of_difference(fit: Fit, origin: np.ndarray, B: np.ndarray, target: int) -> np.ndarray:
+    """The posterior standard deviation of Bw, as that of f(origin + B) − f(origin), both given as features.
+
+    The intercept drops out of the difference. An `origin` among the data keeps the two variances small.
+    """
+    model = fit._model.replace(features=None, names=None, columns=B.shape[1])
+    C = dataclasses.replace(fit, _model=model).predict_cov(np.vstack([origin, origin + B]))
+    C = _target(C, 2, target)
+    return np.sqrt(np.maximum(np.diag(C)[1:] - 2 * C[0, 1:] + C[0, 0], 0))
