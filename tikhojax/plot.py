@@ -350,7 +350,7 @@ def terms(fit: Fit, X: Any, *, target: int | None = None, ax: Any = None, **styl
 
     for ax, columns, place in zip(panels, features.smooth, features.slices, strict=True):
         shown, label = list(columns[:2]), f"f({', '.join(names[j] for j in columns)})"
-        sides = [np.linspace(*limits[j], _STEPS[len(shown) - 1], dtype=X.dtype) for j in shown]
+        sides = np.linspace(limits[shown, 0], limits[shown, 1], _STEPS[len(shown) - 1], dtype=X.dtype).T
         grid = np.meshgrid(*sides)
         points = np.tile(typical, (grid[0].size, 1))
         points[:, shown] = np.stack(grid, -1).reshape(len(points), -1)
