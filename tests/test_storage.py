@@ -40,7 +40,7 @@ FIELDS = {
         "criteria.Discrepancy": "noise",
         "criteria.Evidence": "",
         "criteria.GCV": "probes key",
-        "criteria.Holdout": "metric X y sample_weight _names",
+        "criteria.Holdout": "metric X y sample_weight _names offset",
         "criteria.KFold": "metric k ids key _sizes",
         "criteria.LCurve": "",
         "criteria.LOO": "metric",
@@ -95,7 +95,7 @@ FIELDS = {
         "theory.LossConstants": "lipschitz range",
         "theory.OperationCounts": "closed_form iteration matrix_free",
         "theory.SampleBound": "value eta",
-        "Data": "X y sample_weight offset summarized unit names pairwise",
+        "Data": "X y sample_weight offset summarized unit names pairwise given_offset",
         "Model": "kernel features penalty prior_mean intercept width many_free unit_noise",
         "Predictor": "kernel features inputs posterior mapped columns knots names groups unit_noise",
         "datasets.Separable": "down along",
@@ -114,6 +114,7 @@ FIELDS = {
         "operator.Sparse": "shape values rows columns",
         "posterior.FromData": "data model total spare huge kept",
         "posterior.FromFactor": "factor mean penalty total spare intercept",
+        "posterior.Linearized": "factor mean penalty total spare intercept dispersion",
         "posterior.Unknown": "",
     }
 }

@@ -266,19 +266,23 @@ def _size_bounds(sizes: np.ndarray) -> tuple[int, int]:
 
 
 class Holdout(_Validation):
-    """The score on other rows: X, y and optional weights. With `Precomputed()`, X is n_new × n."""
+    """The score on other rows: X, y, any weights and any offset. With `Precomputed()`, X is n_new × n."""
 
     X: Any
     y: Inexact[Array, "n *t"]
     sample_weight: Float[Array, " n"] | None
     _names: Names = eqx.field(default=None, repr=False)
+    offset: Inexact[Array, "n *c"] | None = None
 
-    def __init__(self, X: Any, y: Any, sample_weight: Any = None, *, metric: Any = None) -> None:
+    def __init__(
+        self, X: Any, y: Any, sample_weight: Any = None, *, metric: Any = None, offset: Any = None
+    ) -> None:
         super().__init__(metric)
-        require_aligned(X, y=y, sample_weight=sample_weight)
+        require_aligned(X, y=y, sample_weight=sample_weight, offset=offset)
         self.X, self._names = as_matrix(X, y=y), names_of(X)
         self.y = arrays.as_inexact(y, "y", self.X.dtype)
         self.sample_weight = as_weights(sample_weight, len(self.X), self.X.dtype)
+        self.offset = None if offset is None else arrays.as_inexact(offset, "offset", self.X.dtype)
 
 
 class GCV(_BuiltIn):

@@ -66,6 +66,7 @@ _PRIVATE: dict[str, type] = {
     "operator.Sparse": operator._Sparse,
     "posterior.FromData": posterior.FromData,
     "posterior.FromFactor": posterior.FromFactor,
+    "posterior.Linearized": posterior.Linearized,
     "posterior.Unknown": posterior.Unknown,
 }
 _NAMES = [prefix + name for prefix, names in _PUBLIC.items() for name in names.split()] + list(_PRIVATE)

@@ -93,8 +93,8 @@ _MESSAGES = {
         "y / y.sum(1, keepdims=True). Poisson takes y ≥ 0, and Gamma y > 0."
     ),
     Status.BAD_DATA: (
-        "The data hold NaN or infinity (in X, y, the features or the kernel matrix), or a precomputed "
-        "kernel matrix is not symmetric. Mend those rows, or give them a `sample_weight` of 0."
+        "The data hold NaN or infinity (in X, y, the offset, the features or the kernel matrix), or a "
+        "precomputed kernel matrix is not symmetric. Mend those rows, or give them a `sample_weight` of 0."
     ),
     Status.BAD_WEIGHTS: "`sample_weight` must be finite and not negative, with at least one positive entry.",
 }

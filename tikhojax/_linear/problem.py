@@ -67,6 +67,8 @@ class Problem(Record):
             sizes = data.sizes
             if model.prior_mean is not None:
                 sizes = jnp.maximum(sizes, jnp.max(jnp.abs(model.prior_mean), -1))
+            if data.given_offset is not None:
+                sizes = jnp.maximum(sizes, data.replace(y=data.given_offset.T).sizes)
             if rescale == "all" and len(sizes) > 1:  # Halfway, if that leaves the largest in range.
                 most, least = jnp.max(sizes, keepdims=True), jnp.min(jnp.where(sizes > 0, sizes, jnp.inf))
                 room = jnp.finfo(most.dtype).max ** 0.3
@@ -79,7 +81,9 @@ class Problem(Record):
                 if y.size < 2**16
                 else lax.cond(anywhere(unit != 1), jnp.divide, lambda y, _: y, y, unit)
             )
-            data, each = data.replace(y=y, unit=unit), unit[0] if data.one_target else unit[:, None]
+            offset = jax.tree.map(lambda x: x / unit[:, None], data.given_offset)
+            data = data.replace(y=y, given_offset=offset, unit=unit)
+            each = unit[0] if data.one_target else unit[:, None]
             model = model.replace(prior_mean=jax.tree.map(lambda w: w / each, model.prior_mean))
         model = model.ready()
         return self.replace(model=model).on(model.clean(data), data).replace(bands=self.bands)._with(factor)
@@ -95,7 +99,8 @@ class Problem(Record):
     def fitting(self, Y: Inexact[Array, "*t n"]) -> Self:
         """This problem for other targets, which are measured from the prior mean."""
         return self.replace(
-            data=self.data.replace(y=Y.T, offset=None), model=self.model.replace(prior_mean=None)
+            data=self.data.replace(y=Y.T, offset=None, given_offset=None),
+            model=self.model.replace(prior_mean=None),
         )
 
     def _with(self, factor: Any) -> Self:

@@ -27,6 +27,7 @@ class Options(NamedTuple):
     penalty: Penalty | None = None
     prior_mean: Any = None
     method: Any = "auto"
+    offset: Any = None
 
 
 def as_inputs(X: Any, name: str, dtype: np.dtype) -> Inexact[Array, "n d"]:
@@ -75,6 +76,17 @@ def with_targets(data: Data, y: Any) -> Data:
     return data.replace(y=as_targets(y, len(data), data.dtype))
 
 
+def with_offset(data: Data, offset: Any, outputs: tuple[int, ...]) -> Data:
+    """The data with an offset, of shape (n,) or (n, *outputs)."""
+    if offset is None:
+        return data
+    data.require_rows("`offset`")
+    offset, n = arrays.as_inexact(offset, "offset", data.dtype), len(data)
+    if offset.shape not in [(n,), (n, *outputs)]:
+        raise ValueError(f"`offset` must have shape ({n},) or that of the predictions, got {offset.shape}.")
+    return data.replace(given_offset=offset.reshape(n, -1).T)
+
+
 def with_prior_mean(model: Model, prior_mean: Any, outputs: tuple[int, ...], dtype: np.dtype) -> Model:
     """The model with a prior mean, of shape (d,) or (d, *outputs)."""
     if prior_mean is None:
@@ -89,8 +101,8 @@ def with_prior_mean(model: Model, prior_mean: Any, outputs: tuple[int, ...], dty
 
 def prepare(X: Any, y: Any, options: Options) -> tuple[Data, Model]:
     """The data, still without targets, and the model. `y` only has a say in the precision."""
-    intercept, sample_weight, kernel, features, penalty, _, _ = options
-    require_aligned(X, y=y, sample_weight=sample_weight)
+    intercept, sample_weight, kernel, features, penalty, *_ = options
+    require_aligned(X, y=y, sample_weight=sample_weight, offset=options.offset)
     names, X = names_of(X), as_matrix(X) if y is None else as_matrix(X, y=y)
     for name, value in {"kernel": kernel, "features": features}.items():
         if value is not None and isinstance(X, Operator):

@@ -36,11 +36,12 @@ class Data(Record):
     X: Any  # An array of shape (n, d), or an `Operator`.
     y: Inexact[Array, "n *t"] | None
     sample_weight: Float[Array, " n"] | None
-    offset: Inexact[Array, "#t n"] | None = None  # Added to f inside the loss.
+    offset: Inexact[Array, "#t n"] | None = None  # Added to f inside the loss. See `Model.clean`.
     summarized: Summarized | None = None
     unit: Float[Array, " #t"] | None = None  # What y has been divided by. See `Problem.cleaned`.
     names: Names = None  # Of X's columns.
     pairwise: bool = eqx.field(static=True, default=False)  # Whether X's columns are its rows too.
+    given_offset: Inexact[Array, "#t n"] | None = None  # The caller's part of it, which `predict` leaves out.
 
     def __len__(self) -> int:
         return len(self.X)
@@ -113,7 +114,8 @@ class Data(Record):
         if self.pairwise:
             X = X[:, rows if columns is None else columns]
         y, s = jax.tree.map(lambda x: x[rows], (self.y, self.sample_weight))
-        return self.replace(X=X, y=y, sample_weight=s, offset=jax.tree.map(lambda x: x[:, rows], self.offset))
+        offset, given = jax.tree.map(lambda x: x[:, rows], (self.offset, self.given_offset))
+        return self.replace(X=X, y=y, sample_weight=s, offset=offset, given_offset=given)
 
     def mask(self, kept: Bool[Array, " n"]) -> Self:
         """Every row where it is, with a weight of zero for those that are not `kept`."""
@@ -137,11 +139,16 @@ class Data(Record):
             X = jnp.where((idle & ~usable(frozen(X)))[:, None], blocks.heaviest(X, s), X)
         if y is not None:
             y = jnp.where((idle & ~ordinary(y).T).T, blocks.heaviest(y, s), y)
-        return self.replace(X=X, y=y, sample_weight=s)
+        given = jax.tree.map(lambda x: jnp.where(idle & ~ordinary(x), 0, x), self.given_offset)
+        return self.replace(X=X, y=y, sample_weight=s, given_offset=given)
+
+    def shifted(self, predictions: Inexact[Array, "*b t n"]) -> Inexact[Array, "*b t n"]:
+        """What the loss sees, given what `predict` gives."""
+        return predictions if self.given_offset is None else predictions + self.given_offset
 
     def status(self) -> Int[Array, ""]:
         """The status of the targets and the weights. X is judged by the design that is made of it."""
-        status = flag(~all_finite(self.y), Status.BAD_DATA)
+        status = flag(~all_finite((self.y, self.given_offset)), Status.BAD_DATA)
         if self.pairwise:  # Loose enough to let finite differences through.
             lopsided = jnp.max(jnp.abs(self.X - adjoint(self.X))) > 0.01 * jnp.max(jnp.abs(self.X))
             status = worst(status, flag(lopsided, Status.BAD_DATA))

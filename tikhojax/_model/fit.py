@@ -194,7 +194,7 @@ class Fit(eqx.Module):
     def noise(self) -> Float[Array, "..."]:
         """The noise's standard deviation at weight 1 that maximizes the evidence, in the shape of `norm`.
 
-        It is 1 for a classifier, whose loss has no free scale.
+        It is 1 for a classifier and for counts, whose losses have no free scale.
         """
         if self._model.unit_noise:
             return poison(jnp.ones_like(self.norm), is_bad(self.status))
@@ -215,10 +215,11 @@ class Fit(eqx.Module):
     def predict_std(
         self, X: Any, noise: Any = None, *, observation: bool = False, prior: Any = None
     ) -> Float[Array, "..."]:
-        """The posterior standard deviation of f at the rows of X, in the shape of `predict`. For ridge only.
+        """The posterior standard deviation of f at the rows of X, in the shape of `predict`.
 
         Ridge is the posterior mean under Gaussian noise and a Gaussian prior on f. The unpenalized part has
-        a flat prior, and its uncertainty is included.
+        a flat prior, and its uncertainty is included. For a likelihood whose terms' λ were chosen by
+        `select`, this is Laplace's approximation.
 
         Args:
             X: as in `predict`, but dense.
@@ -228,6 +229,8 @@ class Fit(eqx.Module):
             prior: with `Precomputed()`, k(x, x) at each new point, or their whole kernel matrix.
         """
         arguments = self._as_question("predict_std", X, noise, prior)
+        if observation and not getattr(self._model.posterior, "observable", True):
+            raise ValueError("`observation` is for the squared loss. Here f is on the scale of a link.")
         return uncertainty.std(self, *arguments, arrays.as_flag(observation, "observation"))
 
     def predict_cov(self, X: Any, noise: Any = None, *, prior: Any = None) -> Inexact[Array, "..."]:
@@ -253,7 +256,8 @@ class Fit(eqx.Module):
             raise ValueError(
                 f"`{name}` needs a Fit from {also}`ridge`, `ivanov` or `morozov` that factored a dense X for "
                 "the squared loss: not an operator, a sparse matrix or method='cg', nor a choice among "
-                "Groups candidates, and only one λ if method='cholesky'."
+                "Groups candidates, and only one λ if method='cholesky'. For Logistic, Poisson and Gamma, it "
+                "needs the Fit of a `select` over the terms of a Sum."
             )
 
     def _as_question(self, name: str, X: Any, noise: Any, prior: Any) -> tuple[Array, Any, Any]:

@@ -47,11 +47,12 @@ class Model(Record):
         return self.replace(features=features, penalty=penalty)
 
     def clean(self, data: Data) -> Data:
-        """The data with no junk in rows of weight zero, and with the prior mean's predictions as offset."""
+        """The data with no junk in rows of weight zero, and the prior mean's predictions in its offset."""
         data = data.cleaned(self._usable)
         if self.prior_mean is None:
-            return data
-        return data.replace(offset=linear_values(self.features, data.X, jnp.atleast_2d(self.prior_mean)))
+            return data.replace(offset=data.given_offset)
+        prior = linear_values(self.features, data.X, jnp.atleast_2d(self.prior_mean))
+        return data.replace(offset=data.shifted(prior))
 
     def _usable(self, X: Inexact[Array, "n d"]) -> Bool[Array, " n"]:
         usable = jnp.all(ordinary(X), 1)

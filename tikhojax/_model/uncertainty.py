@@ -3,7 +3,7 @@
 import abc
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -57,6 +57,8 @@ Covariance = Callable[[Inexact[Array, "k d"], Array | None], Inexact[Array, "l .
 
 class Posterior(eqx.Module):
     """What the uncertainty of a fit is found from, for the solvers that offer it."""
+
+    observable: ClassVar[bool] = True  # Whether y is f plus noise.
 
     @abc.abstractmethod
     def covariance(

@@ -40,6 +40,7 @@ def evaluate(
     features: _FeaturesLike | None = None,
     penalty: Penalty | None = None,
     prior_mean: Any = None,
+    offset: Any = None,
     loss: Loss = Squared(),
     method: Method = "auto",
     per_target: bool = False,
@@ -68,7 +69,7 @@ def evaluate(
     """
     if grid is None:
         raise TypeError("`grid` must be λ or a filter, got None. `select` can search without a grid.")
-    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, method)
+    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, method, offset=offset)
     scorer, candidates = make_scorer(X, y, grid, criterion, per_target, batch_size, options, loss)
     return with_status(*_evaluate(scorer, candidates, bool(per_target)))
 
@@ -104,6 +105,7 @@ def cross_predict(
     features: _FeaturesLike | None = None,
     penalty: Penalty | None = None,
     prior_mean: Any = None,
+    offset: Any = None,
     loss: Loss = Squared(),
     method: Method = "auto",
     per_target: bool = False,
@@ -111,9 +113,9 @@ def cross_predict(
 ) -> Inexact[Array, "..."]:
     """Each row's prediction by a fit that has not seen it, in the shape of the path's `predict(X)`.
 
-    These are the predictions that `evaluate` scores, so λΣs stays fixed as rows leave. A row of weight zero
-    is predicted too, unless its X is not finite. What cannot be trusted is NaN, and outside `jit` a warning
-    says why.
+    These are the predictions that `evaluate` scores, so they include any `offset`, and λΣs stays fixed as
+    rows leave. A row of weight zero is predicted too, unless its X is not finite. What cannot be trusted is
+    NaN, and outside `jit` a warning says why.
 
     Args:
         criterion: `LOO`, `ApproximateLOO` or `KFold`, whose `metric` plays no part. The default is that of
@@ -129,7 +131,7 @@ def cross_predict(
     """
     if grid is None:
         raise TypeError("`grid` must be λ or a filter, got None. Pass the `parameter` that `select` chose.")
-    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, method)
+    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, method, offset=offset)
     scorer, candidates = make_scorer(X, y, grid, criterion, per_target, batch_size, options, loss, True)
     shape, targets = scorer.filter._parameter.shape, scorer.problem.data.targets
     if per_target and shape[-1:] != targets:
@@ -154,7 +156,7 @@ def _cross_predict(scorer: Scorer, candidates: Array | None, per_target: bool) -
             lone = jnp.asarray(criterion.ids) == criterion.k
         elif not isinstance(criterion, KFold) and given.sample_weight is not None:
             fit = scorer.fit(parameter if per_target else parameter[:, 0], per_target)
-            f = jnp.where(data.weights > 0, f, predictions(fit, data.X))
+            f = jnp.where(data.weights > 0, f, data.shifted(predictions(fit, data.X)))
         f = poison(scorer.in_units(f), status != Status.OK)
         # Trouble in a single row spoils no other.
         status = first(status, flag(jnp.any(lone & (data.weights > 0)), Status.SEPARABLE))

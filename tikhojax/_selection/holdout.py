@@ -13,7 +13,7 @@ from .._base.derivatives import frozen, known
 from .._base.status import Status, flag, worst
 from .._linear.problem import Problem
 from .._linear.wide import Differenced
-from .._model.checks import as_targets, flat_rows
+from .._model.checks import as_targets, flat_rows, with_offset
 from .._model.data import Data
 from .._model.design import range_status
 from .._model.fit import Predictor
@@ -81,7 +81,7 @@ def _by_fits(scorer: Scorer, split: Split, by_row: bool) -> Scored:
         else:
             filter = split.filter._with(parameter if paired else parameter[:, 0])
             fit = fit_path(train, filter, scorer.loss, paired, scorer.limit)
-            f, status = predictions(fit, test.X), fit.status
+            f, status = test.shifted(predictions(fit, test.X)), fit.status
         sums = scorer.summed(f, test.Y, split.weights, split.anchor, by_row, r)
         return sums, jnp.broadcast_to(status[:, None], parameter.shape)
 
@@ -130,7 +130,11 @@ def _test_rows(scorer: Scorer) -> tuple[Data, Model]:
     if y.shape[1:] != data.y.shape[1:]:
         raise ValueError(f"Holdout's `y` must have shape {(len(y), *data.y.shape[1:])}, got {y.shape}.")
     model = model.replace(kernel=None, features=predictor.features)
-    return model.clean(Data(X, y / scorer.unit, held.sample_weight)), model
+    if held.offset is None and data.given_offset is not None:
+        raise ValueError("With `offset`, the Holdout needs its own: Holdout(X, y, offset=...).")
+    outputs = data.targets if scorer.loss._outputs is None else (scorer.loss._outputs,)
+    offset = None if held.offset is None else held.offset / scorer.unit
+    return model.clean(with_offset(Data(X, y / scorer.unit, held.sample_weight), offset, outputs)), model
 
 
 def on_holdout(scorer: Scorer, parameter: Array, by_row: bool) -> Scored:

@@ -18,8 +18,7 @@ from .._linear.plan import Method
 from .._linear.problem import Problem
 from .._model.checks import Options
 from .._model.fit import Fit, Predictor
-from .._smoothing.choose import choose, with_weights
-from .._solvers.tikhonov import tikhonov_fit
+from .._smoothing.choose import choose, refit
 from ..criteria import Criterion, Evidence
 from ..features import _FeaturesLike
 from ..kernels import _KernelLike
@@ -78,6 +77,7 @@ def select(
     features: _FeaturesLike | None = None,
     penalty: Penalty | None = None,
     prior_mean: Any = None,
+    offset: Any = None,
     loss: Loss = Squared(),
     method: Method = "auto",
     per_target: bool = False,
@@ -108,7 +108,7 @@ def select(
         raise ValueError(
             "`grid=None` cannot be combined with `method='cholesky'`: the search reads the spectrum."
         )
-    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, method)
+    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, method, offset=offset)
     if grid is None and isinstance(penalty, Sum) and penalty.weights is None:
         criterion = Evidence() if criterion is None else criterion
         problem = of_terms(X, y, criterion, rule, per_target, options, loss)
@@ -125,12 +125,12 @@ def _select_terms(problem: Problem, loss: Loss, criterion: Criterion) -> Selecti
     if criterion._reads_rank:
         problem = problem.replace(model=problem.model.replace(penalty=penalty._truncated()))
     problem = problem.cleaned("all" if loss._quadratic else None)
-    weights, score, at_edge, status = choose(problem, loss, criterion)
-    fit = tikhonov_fit(with_weights(problem, weights), jnp.ones_like(score), loss, False)
+    weights, score, at_edge, _, status = choice = choose(problem, loss, criterion)
+    fit = refit(problem, loss, choice)
     status = worst(fit.status, status)
     fit = dataclasses.replace(fit._mapped(lambda x: poison(x, is_bad(status))), status=status)
     if problem.data.unit is not None:
-        score *= problem.data.unit[0] ** criterion._degree(loss)
+        score *= problem.data.unit[0] ** (criterion._degree(loss) or 0)
     weights, score = poison(weights, is_bad(status)), poison(score, is_bad(status))
     return Selection(
         problem.in_units(fit), weights, score, weights[None], score[None], at_edge, jnp.ones((), int)

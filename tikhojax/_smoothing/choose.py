@@ -1,18 +1,22 @@
 """From a problem whose penalty is a `Sum` to a λ for each term, with its implicit derivative."""
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from .._base.arrays import eps
-from .._base.derivatives import directional, frozen, implicit, known, with_value
-from .._base.status import Status, flag, worst
+from .._base.arrays import cast, eps
+from .._base.derivatives import directional, frozen, implicit, with_value
+from .._base.status import RETRY, Status, flag, worst
 from .._convex.frame import Plain
 from .._linear.factor import ABSENT, ACTIVE, FREE
 from .._linear.problem import Problem
+from .._model.fit import Fit, Solution
 from .._numerics.linalg import inner, matmul, safe_divide, times
+from .._solvers.posterior import Linearized, posterior
+from .._solvers.tikhonov import tikhonov_fit
 from ..criteria import Criterion
 from ..filters import _tikhonov
 from ..losses import Loss
@@ -30,13 +34,14 @@ class Choice(NamedTuple):
     weights: Float[Array, " J"]
     score: Float[Array, ""]
     at_edge: Bool[Array, " J"]
+    dispersion: Float[Array, " t"]
     status: Int[Array, ""]
 
 
 def with_weights(problem: Problem, weights: Float[Array, " J"]) -> Problem:
     """A cleaned problem, with these weights in its `Sum`."""
     model: Any = problem.model
-    model = model.replace(penalty=Sum(model.penalty.terms, weights))
+    model = model.replace(penalty=cast(Sum(model.penalty.terms, weights), problem.dtype))
     return problem.replace(model=model).on(problem.data)
 
 
@@ -79,7 +84,7 @@ def _in_modes(problem: Problem, loss: Loss, roots: list[Array]) -> tuple[Rows, M
 def _each(function: Any, rows: Rows, *more: Any, out_axes: Any = 0) -> Any:
     """`function` of each target's rows. What they share is computed once."""
 
-    def one(y: Array, offset: Array | None, rest: Array, *more: Any) -> Any:
+    def one(y: Array, offset: Array | None, rest: Any, *more: Any) -> Any:
         return function(rows.replace(y=y, offset=offset, rest=rest), *more)
 
     return jax.vmap(one, out_axes=out_axes)(rows.y, rows.offset, rows.rest, *more)
@@ -170,17 +175,27 @@ def choose(problem: Problem, loss: Loss, criterion: Criterion) -> Choice:
     end, reached = _search(*still)
     points: Point = end.state
     rho = implicit(_rho_tangent, (rows, modes, score, points, end.at_edge), end.rho)
-    args = rows, modes, score, rho, points
-    value = known(_scored, args, still[2].from_nats(end.value))
+    fits = _fits(rows, modes, rho, points)
 
     bad = loss._status(data.Y, data.weights > 0), flag(~criterion._is_valid(), Status.BAD_PARAMETER)
     status = worst(problem.status(), *bad, jnp.max(points.status), flag(~reached, Status.NOT_CONVERGED))
     if criterion._reads_rank:
-        doubt = Sum(penalty.terms, start)._rank_in_doubt(d, dtype)
+        doubt = penalty._rank_in_doubt(d, dtype)
         status = worst(status, flag(doubt, Status.UNRESOLVED))
-    return Choice(start * jnp.exp(rho), value, end.at_edge, status)
+    return Choice(start * jnp.exp(rho), score(fits), end.at_edge, score.dispersion(fits), status)
 
 
-def _scored(args: tuple[Rows, Modes, Score, Array, Point]) -> Array:
-    rows, modes, score, rho, points = args
-    return score(_fits(rows, modes, rho, points))
+def refit(problem: Problem, loss: Loss, choice: Choice) -> Fit:
+    """The fit at the chosen weights. That of a likelihood to one target has its Laplace approximation."""
+    data, one = problem.data, jnp.ones_like(choice.score)
+    fit = tikhonov_fit(with_weights(problem, choice.weights), one, loss, False)
+    if loss._quadratic or not data.one_target:
+        return fit
+    f = data.shifted(fit._model.values(data.X, Solution(fit.coef[None], fit.intercept[None], fit.norm)))
+    information = loss._information(jnp.where(data.weights > 0, f, 0), loss._encode(data.Y))[0]
+    weighted = data.replace(sample_weight=data.total_weight * data.weights * information)
+    weights = choice.weights * 2 / inner(data.weights, information)
+    ridge = with_weights(problem.replace(data=weighted), weights).factored(_tikhonov(one))
+    belief = Linearized(**vars(posterior(ridge, None)), dispersion=choice.dispersion[0])
+    status = worst(fit.status, flag(~ridge.factor.trusted, RETRY))
+    return dataclasses.replace(fit, status=status, _misfit=one, _model=fit._model.replace(posterior=belief))

@@ -54,10 +54,9 @@ class Score(Record):
         # UPRE is at least −noise².
         return self.n / 2 * jnp.log(self(fit) + (self._variance if isinstance(self.criterion, UPRE) else 0))
 
-    def from_nats(self, nats: Float[Array, ""]) -> Float[Array, ""]:
-        if isinstance(self.criterion, Evidence):
-            return nats / self.n
-        return jnp.exp(2 * nats / self.n) - (self._variance if isinstance(self.criterion, UPRE) else 0)
+    def dispersion(self, fit: Laplace) -> Float[Array, " t"]:
+        """That of a likelihood, at which the evidence is greatest."""
+        return jnp.exp(-jax.vmap(self._log_precision)(fit, self.Y))
 
     @property
     def _exposure(self) -> Float[Array, ""]:
@@ -69,25 +68,31 @@ class Score(Record):
 
     def _evidence(self, fit: Laplace, y: Float[Array, " n"]) -> Float[Array, ""]:
         """Minus the log of the restricted likelihood, at the best dispersion."""
-        spare, live = self.n - self.free, self.sample_weight > 0
-        if self.loss._quadratic:
-            variance = self.n / spare * fit.objective
-            return (fit.volume + spare * (1 + jnp.log(2 * jnp.pi * variance) + 2 * jnp.log(self.unit))) / 2
+        if not self.loss._quadratic:
+            return self._restricted(fit, y, self._log_precision(fit, y))
+        spare = self.n - self.free
+        variance = self.n / spare * fit.objective
+        return (fit.volume + spare * (1 + jnp.log(2 * jnp.pi * variance) + 2 * jnp.log(self.unit))) / 2
 
-        def at(log_precision: Array) -> Array:
-            precision = jnp.exp(log_precision)
-            rows = live * self.loss._saturated(y, jnp.where(live, self.sample_weight, 1) * precision)
-            flat = self.free * (log_precision - jnp.log(jnp.pi))
-            return self._exposure * fit.objective * precision + jnp.sum(rows) + (fit.volume + flat) / 2
+    def _restricted(self, fit: Laplace, y: Float[Array, " n"], log_precision: Array) -> Float[Array, ""]:
+        precision, live = jnp.exp(log_precision), self.sample_weight > 0
+        rows = live * self.loss._saturated(y, jnp.where(live, self.sample_weight, 1) * precision)
+        flat = self.free * (log_precision - jnp.log(jnp.pi))
+        return self._exposure * fit.objective * precision + jnp.sum(rows) + (fit.volume + flat) / 2
 
+    def _log_precision(self, fit: Laplace, y: Float[Array, " n"]) -> Float[Array, ""]:
         if not self.loss._dispersed:
-            return at(jnp.zeros_like(fit.objective))
+            return jnp.zeros_like(fit.objective)
 
-        def newton(_: Any, x: Array) -> Array:
-            slope, curvature = jax.jvp(jax.grad(at), (x,), (jnp.ones_like(x),))
+        def newton(args: tuple[Score, Laplace, Array], x: Array) -> Array:
+            score, fit, y = args
+            slope, curvature = jax.jvp(
+                jax.grad(lambda x: score._restricted(fit, y, x)), (x,), (jnp.ones_like(x),)
+            )
             return x - jnp.clip(slope / curvature, -1, 1)
 
-        # The Gaussian's value is within a factor 2. A step from the minimum has its first derivative, which
+        # A Gaussian's is within a factor 2. One more step from the minimum has its first derivative, and so
         # gives the score its first three.
-        start = frozen(jnp.log(spare / (2 * self._exposure * fit.objective)))
-        return at(newton(0, frozen(lax.fori_loop(0, 6, newton, start))))
+        args = self, fit, y
+        start, still = frozen((jnp.log((self.n - self.free) / (2 * self._exposure * fit.objective)), args))
+        return newton(args, lax.fori_loop(0, 6, lambda _, x: newton(still, x), start))

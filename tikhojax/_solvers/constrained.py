@@ -45,6 +45,7 @@ def ivanov(
     features: _FeaturesLike | None = None,
     penalty: Penalty | None = None,
     prior_mean: Any = None,
+    offset: Any = None,
     tol: Any = None,
     max_steps: Any = None,
 ) -> Fit:
@@ -63,7 +64,7 @@ def ivanov(
     [[0.6 0.8]
      [3.  4. ]] [2. 0.]
     """
-    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean)
+    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, offset=offset)
     need = "search" if getattr(loss, "_quadratic", False) else "modes"
     problem = gather(X, y, need, options, loss)
     radius, stop = arrays.as_real(radius, "radius", problem.dtype), Stop.of(tol, max_steps, problem.dtype)
@@ -84,6 +85,7 @@ def morozov(
     features: _FeaturesLike | None = None,
     penalty: Penalty | None = None,
     prior_mean: Any = None,
+    offset: Any = None,
 ) -> Fit:
     """Minimize ‖f‖ subject to (1/n) Σ |f(xᵢ) − yᵢ|² ≤ noise², for each target.
 
@@ -99,7 +101,7 @@ def morozov(
     >>> print(fit.coef.round(3), round(float(fit.lam), 3))
     [1.5] 0.333
     """
-    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean)
+    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, offset=offset)
     problem = gather(X, y, "search", options)
     return _ridge_within(problem, arrays.as_real(noise, "noise", problem.dtype), "noise")
 

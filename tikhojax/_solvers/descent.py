@@ -237,6 +237,7 @@ def gradient_descent(
     kernel: _KernelLike | None = None,
     features: _FeaturesLike | None = None,
     prior_mean: Any = None,
+    offset: Any = None,
 ) -> Fit:
     """w ← w − σ∇F(w), with F(w) = (1/n) Σ ℓ(f(xᵢ), yᵢ) + λ‖w‖². Returns iterate number `steps`.
 
@@ -257,7 +258,7 @@ def gradient_descent(
      [1.  0.5]
      [1.  2. ]]
     """
-    options = Options(intercept, sample_weight, kernel, features, prior_mean=prior_mean)
+    options = Options(intercept, sample_weight, kernel, features, prior_mean=prior_mean, offset=offset)
     method = _GradientDescent(loss, step_size, momentum, None, init)
     return fit_iterates(method, X, y, lam, steps, options, loss, init)
 
@@ -281,6 +282,7 @@ def projected_gradient_descent(
     kernel: _KernelLike | None = None,
     features: _FeaturesLike | None = None,
     prior_mean: Any = None,
+    offset: Any = None,
 ) -> Fit:
     """w ← Π(w − σ∇F(w)), where Π projects onto the ball ‖f‖ ≤ radius. Returns iterate number `steps`.
 
@@ -300,6 +302,6 @@ def projected_gradient_descent(
         raise TypeError(f"`projection` must be a function of (w, radius), got {type(projection).__name__}.")
     if projection is not None and kernel is not None:
         raise ValueError("`kernel` and `projection` cannot be combined: `projection` is for linear models.")
-    options = Options(intercept, sample_weight, kernel, features, prior_mean=prior_mean)
+    options = Options(intercept, sample_weight, kernel, features, prior_mean=prior_mean, offset=offset)
     method = _GradientDescent(loss, step_size, momentum, projection, init)
     return fit_iterates(method, X, y, lam, steps, options, loss, init, arrays.numbers(radius, "radius"))

@@ -6,7 +6,7 @@ from typing import Any
 from .._base import arrays
 from .._linear.plan import Need
 from .._linear.problem import Problem
-from .._model.checks import Options, prepare, with_prior_mean, with_targets
+from .._model.checks import Options, prepare, with_offset, with_prior_mean, with_targets
 from .._model.model import Model
 from .._model.stand_in import stand_in
 from .._model.summary import Summary
@@ -27,7 +27,7 @@ def gather(
             raise ValueError(
                 f"This Spectrum holds {X.status.shape} problems. Pass it through jax.vmap again."
             )
-        for name, value in options._replace(prior_mean=None)._asdict().items():
+        for name, value in options._replace(prior_mean=None, offset=None)._asdict().items():
             if value is not None and value is not False and (name != "method" or value != "auto"):
                 raise ValueError(
                     f"`{name}` cannot be combined with a Spectrum as `X`: give it to `decompose`."
@@ -36,11 +36,12 @@ def gather(
     else:
         data, model = prepare(X, y, options)
         data = with_targets(data, y)
-    assert data.y is not None
     outputs = data.targets if loss._outputs is None else (loss._outputs,)
+    data = with_offset(data, options.offset, outputs)
     model = with_prior_mean(model, options.prior_mean, outputs, data.dtype)
     model = model.replace(unit_noise=loss._classifies or (loss._likelihood and not loss._dispersed))
-    loss._check(data.y, data.X, model.prior_mean, model.penalty)
+    assert data.y is not None
+    loss._check(data.y, data.X, data.given_offset, model.prior_mean, model.penalty)
     if not loss._quadratic:
         data.require_rows(f"`loss` {type(loss).__name__}")
     problem = Problem.of(data, model, options.method, need(model) if callable(need) else need, gigabytes)

@@ -184,7 +184,7 @@ def run_iteration(
 def _origin(problem: Problem, design: Design, Y: Array, init: Array | None, one_target: bool) -> Array:
     """Where each target's w starts, measured from the prior mean."""
     shape = (len(Y), design.size)
-    given = [x for x in (Y, init, problem.model.prior_mean) if x is not None]
+    given = [x for x in (Y, init, problem.data.offset) if x is not None]
     dtype = jnp.result_type(*given, jax.eval_shape(design.adjoint, Y))
     if init is None:
         return jnp.zeros(shape, dtype)

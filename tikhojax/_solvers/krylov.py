@@ -89,6 +89,7 @@ def conjugate_gradient(
     kernel: _KernelLike | None = None,
     features: _FeaturesLike | None = None,
     prior_mean: Any = None,
+    offset: Any = None,
 ) -> Fit:
     """Conjugate gradients on (XᵀX + nλI)w = Xᵀy, or on (K + nλI)α = y. Returns iterate number `steps`.
 
@@ -108,7 +109,7 @@ def conjugate_gradient(
      [1.    2.   ]
      [1.    2.   ]]
     """
-    options = Options(intercept, sample_weight, kernel, features, prior_mean=prior_mean)
+    options = Options(intercept, sample_weight, kernel, features, prior_mean=prior_mean, offset=offset)
     method = KrylovIteration(False, as_flag(reorthogonalize, "reorthogonalize"))
     return fit_iterates(method, X, y, lam, steps, options)
 
@@ -127,6 +128,7 @@ def minimal_residual(
     kernel: _KernelLike | None = None,
     features: _FeaturesLike | None = None,
     prior_mean: Any = None,
+    offset: Any = None,
 ) -> Fit:
     """The least ‖Xᵀy − (XᵀX + nλI)w‖, or ‖y − (K + nλI)α‖, over the Krylov space of dimension `steps`.
 
@@ -138,6 +140,6 @@ def minimal_residual(
     [[1.046 0.523]
      [1.    2.   ]]
     """
-    options = Options(intercept, sample_weight, kernel, features, prior_mean=prior_mean)
+    options = Options(intercept, sample_weight, kernel, features, prior_mean=prior_mean, offset=offset)
     method = KrylovIteration(True, as_flag(reorthogonalize, "reorthogonalize"))
     return fit_iterates(method, X, y, lam, steps, options)

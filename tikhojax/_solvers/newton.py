@@ -146,6 +146,7 @@ def newton(
     kernel: _KernelLike | None = None,
     features: _FeaturesLike | None = None,
     prior_mean: Any = None,
+    offset: Any = None,
 ) -> Fit:
     """w ← w − t(∇²F)⁻¹∇F, with the first t of 1, ½, ¼, ... that lowers F enough. Returns iterate `steps`.
 
@@ -158,5 +159,5 @@ def newton(
     [0.    1.    1.099]
     """
     require_smooth(loss)
-    options = Options(intercept, sample_weight, kernel, features, prior_mean=prior_mean)
+    options = Options(intercept, sample_weight, kernel, features, prior_mean=prior_mean, offset=offset)
     return fit_iterates(_NewtonsMethod(), X, y, lam, steps, options, loss, init)

@@ -46,7 +46,8 @@ def posterior(
     spare = jnp.asarray(system.count - system.free_count(factor), data.dtype)
     if system.dual:
         at_infinity: Any = factor.finite(jnp.array(jnp.inf, data.dtype)) if huge is None else huge
-        inputs, model = data.replace(y=None, offset=None, unit=None), problem.model.replace(prior_mean=None)
+        inputs = data.replace(y=None, offset=None, given_offset=None, unit=None)
+        model = problem.model.replace(prior_mean=None)
         found = FromData(inputs, model, data.total_weight, spare, at_infinity)
         fits = len(data) ** 2 * factor.basis.dtype.itemsize <= _KEPT * problem.plan.gigabytes * 1e9
         if lam is None or not (keep and type(system) is Dual and len(data) > INVERTED and fits):
@@ -144,6 +145,20 @@ class FromFactor(Posterior):
             return with_value(live, jnp.sum(shares))
 
         return self.intercept + for_each(one, lam, d * d)
+
+
+class Linearized(FromFactor):
+    """Laplace's approximation for one fit of a likelihood: the posterior of ridge with Fisher's weights."""
+
+    dispersion: Float[Array, ""]
+    observable = False
+
+    def noise(self, lam: Array) -> Array:
+        return safe_sqrt(self.dispersion)
+
+    def covariance(self, predictor: Predictor, lam: Array, pairs: Pairs, estimated: bool) -> Covariance:
+        unit = super().covariance(predictor, lam, pairs, False)
+        return (lambda X, prior: self.dispersion * unit(X, prior)) if estimated else unit
 
 
 def _spread(pairs: Pairs, args: tuple[FromFactor, Array, Array]) -> Inexact[Array, "l ..."]:

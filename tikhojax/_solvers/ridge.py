@@ -41,6 +41,7 @@ def ridge(
     features: _FeaturesLike | None = None,
     penalty: Penalty | None = None,
     prior_mean: Any = None,
+    offset: Any = None,
     method: Method = "auto",
     per_target: bool = False,
     tol: Any = None,
@@ -64,6 +65,7 @@ def ridge(
         features: from `tj.features`, or a function of a batch of rows.
         penalty: from `tj.penalties`, in place of ‖w‖².
         prior_mean: the w to shrink toward.
+        offset: of shape (n,), or that of `predict(X)`. The loss adds it to f, and `predict` does not.
         method: "auto", or "cholesky", "gram" or "svd" to force a route. "cg" uses only products with X,
             or with blocks of the kernel matrix, which is never held whole.
         per_target: whether the last axis of `lam` pairs with the targets.
@@ -75,7 +77,7 @@ def ridge(
     [[0.5  0.5 ]
      [0.25 0.25]]
     """
-    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, method)
+    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, method, offset=offset)
     problem = gather(X, y, "ridge", options)
     y = problem.data.y
     lam = arrays.as_real(lam, "lam", problem.dtype)

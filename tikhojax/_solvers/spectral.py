@@ -41,6 +41,7 @@ def spectral(
     features: _FeaturesLike | None = None,
     penalty: Penalty | None = None,
     prior_mean: Any = None,
+    offset: Any = None,
     method: Method = "auto",
 ) -> Fit:
     """α = (1/n) U g(D) Uᵀy, where K/n = UDUᵀ and g(μ) = φ(μ)/μ. A linear model has K = XXᵀ and w = Xᵀα.
@@ -55,7 +56,7 @@ def spectral(
      [1. 3.]]
     """
     arrays.require(filter, Filter, "filter", "tj.filters.Tikhonov(0.1)")
-    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, method)
+    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, method, offset=offset)
     need = lambda model: need_of(filter, model, method, "filter")  # noqa: E731
     problem = gather(X, y, need, options)
     return _spectral(problem, filter, step_limit(filter))

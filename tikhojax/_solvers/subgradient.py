@@ -85,6 +85,7 @@ def subgradient_descent(
     kernel: _KernelLike | None = None,
     features: _FeaturesLike | None = None,
     prior_mean: Any = None,
+    offset: Any = None,
 ) -> Fit:
     """w ← w − σₖg, where g is a subgradient of F and k = 1, 2, .... Returns iterate number `steps`.
 
@@ -100,6 +101,6 @@ def subgradient_descent(
     >>> print(fit.coef.round())  # The median.
     [2.]
     """
-    options = Options(intercept, sample_weight, kernel, features, prior_mean=prior_mean)
+    options = Options(intercept, sample_weight, kernel, features, prior_mean=prior_mean, offset=offset)
     method = _SubgradientDescent(as_step_size(step_size))
     return fit_iterates(method, X, y, lam, steps, options, loss, init)

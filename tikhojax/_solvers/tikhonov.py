@@ -43,6 +43,7 @@ def tikhonov(
     features: _FeaturesLike | None = None,
     penalty: Penalty | None = None,
     prior_mean: Any = None,
+    offset: Any = None,
     init: Any = None,
     tol: Any = None,
     max_steps: Any = None,
@@ -76,7 +77,7 @@ def tikhonov(
         raise TypeError(f"`bounds` must be a pair (lower, upper), such as (0, None); got {bounds!r}.")
     bounded = bounds is not None and any(bound is not None for bound in bounds)
     need = "products" if bounded else "ridge" if getattr(loss, "_quadratic", False) else "modes"
-    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean)
+    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, offset=offset)
     problem = gather(X, y, need, options, loss)
     lam, outputs = arrays.as_real(lam, "lam", problem.dtype), problem.data.targets
     shape = problem.model.size(problem.data), *(outputs if loss._outputs is None else (loss._outputs,))

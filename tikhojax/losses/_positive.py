@@ -21,7 +21,7 @@ class _LogLink(_BuiltIn):
 class Poisson(_LogLink):
     """exp(f) − y·f, for counts y ≥ 0 whose mean is exp(f).
 
-    For rates, give count/exposure as y, and the exposure as `sample_weight`.
+    For rates, give the log of the exposure as `offset`.
     """
 
     _recedes = True

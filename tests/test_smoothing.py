@@ -1,0 +1,152 @@
+"""A λ for each term of a `Sum`: against mgcv, the one-λ criteria, and finite differences."""
+
+import pickle
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import tikhojax as tj
+from tikhojax.criteria import GCV, UPRE, Evidence
+from tikhojax.losses import Gamma, Logistic, Poisson, Squared
+from tikhojax.penalties import Diagonal, Matrix, Quadratic, Sum
+
+from .helpers import error, finite_difference, reference
+
+LOSSES = {"gaussian": Squared(), "poisson": Poisson(), "binomial": Logistic(), "Gamma": Gamma()}
+MODELS = "gaussian_mcycle adaptive_mcycle gaussian_airquality poisson_seatbelts binomial_menarche gamma_trees"
+
+
+def padded(model):
+    """Gaussian models get one shape, by rows of weight zero, columns of zeros and terms that are zero."""
+    X, S = model["X"][:, 1:], model["S"][:, 1:, 1:]
+    rows, columns, terms = (
+        (140 - len(X), 42 - X.shape[1], 4 - len(S)) if model["family"] == "gaussian" else (1, 0, 0)
+    )
+    X = np.pad(np.pad(X, ((0, 0), (0, columns))), ((0, rows), (0, 0)), constant_values=np.nan)
+    y, offset = (np.pad(model[name], (0, rows), constant_values=np.nan) for name in ("y", "offset"))
+    S = np.pad(S, ((0, terms), (0, columns), (0, columns)))
+    return X, y, np.pad(model["weights"], (0, rows)), offset, Sum(map(Quadratic, S))
+
+
+@pytest.mark.parametrize("method", ["reml", "gcv"])
+@pytest.mark.parametrize("name", MODELS.split())
+def test_the_choice_of_mgcv(name, method):
+    model = np.load(reference(f"mgcv/{name}.npz"))
+    theirs = {key.removeprefix(f"{method}_"): value for key, value in model.items()}
+    X, y, s, offset, penalty = padded(model)
+    family, n, J = str(model["family"]), len(model["y"]), len(model["S"])
+    criterion = Evidence() if method == "reml" else UPRE(1.0) if family in ("poisson", "binomial") else GCV()
+    options = dict(intercept=True, sample_weight=s, offset=offset, penalty=penalty, loss=LOSSES[family])
+    best = tj.select(X, y, None, criterion, method="svd", **options)
+
+    score = best.score
+    if method == "reml":  # Our flat prior is on the free functions' values, and mgcv's on their coefficients.
+        total = model["S"].sum(0)
+        free = model["X"] @ np.linalg.eigh(total)[1][:, : len(total) - np.linalg.matrix_rank(total)]
+        score = n * score + np.linalg.slogdet(free.T * model["weights"] @ free)[1] / 2
+    assert abs(score / theirs["score"] - 1) < 1e-7
+    assert np.max(np.abs(best.fit.predict(X[:n]) + offset[:n] - theirs["eta"]) / theirs["se_eta"]) < 1e-4
+    assert error(best.fit.predict_std(X[:n], np.sqrt(theirs["scale"])), theirs["se_eta"]) < 1e-5
+    assert abs(best.fit.dof - theirs["edf_total"]) < 1e-4
+    if method == "reml":
+        assert abs(best.fit.noise**2 / theirs["score_scale"] - 1) < 1e-5
+
+    sp, inside = best.parameter[:J] * s.sum() * (1 if family == "gaussian" else 2), ~best.at_edge[:J]
+    assert inside.tolist() == {"adaptive_mcycle": [1, 0, 0, 1], "gamma_trees": [1, 0]}.get(name, [1] * J)
+    assert np.allclose(sp[inside], theirs["sp"][inside], rtol=1e-4) and np.all(best.at_edge[J:])
+    if family != "gaussian":
+        again = pickle.loads(pickle.dumps(best.fit))
+        assert error(again.predict_std(X[:n], np.sqrt(theirs["scale"])), theirs["se_eta"]) < 1e-5
+        with pytest.raises(ValueError, match="`observation` is for the squared loss"):
+            best.fit.predict_std(X[:n], observation=True)
+
+
+@pytest.fixture(scope="module")
+def curves():
+    """Two wiggly effects and a straight one."""
+    rng = np.random.default_rng(0)
+    X = rng.random((120, 3))
+    f = np.sin(6 * X[:, 0]) + 4 * (X[:, 1] - 0.5) ** 2 + X[:, 2]
+    basis = tj.features.Additive(X, [0, 1, 2], size=6)
+    return np.asarray(basis(X)), f + 0.3 * rng.standard_normal(120), basis.penalty
+
+
+def test_the_choice_and_its_derivatives_in_the_data_and_the_terms(curves, rng):
+    """One term has a root that overlaps the others', and whose null space turns."""
+    B, y, penalty = curves
+
+    def penalty_of(L, weights=None):
+        return Sum([*penalty.terms, Matrix(L)], weights)
+
+    def chosen(args):
+        best = tj.select(args[0], args[1], intercept=True, penalty=penalty_of(args[2]), method="svd")
+        return jnp.log(best.parameter), best.score, best.fit.coef, best.at_edge
+
+    at = B, y, (sum(term.p for term in penalty.terms) == 0) + rng.standard_normal((1, B.shape[1])) / 30
+    along = jax.tree.map(lambda x: rng.standard_normal(x.shape) / 10, at)
+    both = jax.jit(lambda at: jax.jvp(chosen, (at,), (along,)))
+    (rho, score, _, at_edge), slopes = both(at)
+    expected = finite_difference(lambda at: both(at)[0][:3], at, along, 1e-4)
+    assert at_edge.tolist() == [False, False, True, False] and slopes[0][2] == 0
+    assert error(slopes[0][~at_edge], expected[0][~at_edge]) < 1e-5
+    assert error(slopes[1], expected[1]) < 1e-6 and error(slopes[2], expected[2]) < 1e-5
+
+    def evidence(rho):
+        options = dict(intercept=True, penalty=penalty_of(at[2], np.exp(rho)), method="svd")
+        return tj.evaluate(B, y, 1.0, Evidence(), **options)
+
+    assert abs(evidence(rho) - score) < 1e-10
+    assert all(evidence(rho + step) > score - 1e-9 for step in np.vstack([np.eye(4), -np.eye(4)]) / 20)
+
+
+def test_many_samples_in_one_call_in_float32(curves, rng):
+    """Bootstrap samples of counts, each as if alone. One is spoilt, and one has no count at all."""
+    B, y, penalty = curves
+    B, counts = B.astype(np.float32), rng.poisson(3 * np.exp(y)).astype(np.float32)
+    s = rng.multinomial(120, np.full(120, 1 / 120), 4).astype(np.float32)
+    Y = np.stack([counts, counts, -counts, 0 * counts])
+
+    def chosen(y, s):
+        return tj.select(B, y, intercept=True, sample_weight=s, penalty=penalty, loss=Poisson(), method="svd")
+
+    best = jax.jit(jax.vmap(chosen))(Y, s)
+    assert best.parameter.dtype == np.float32 and np.all(np.isnan(best.parameter[2]))
+    assert best.fit.status.tolist() == [0, 0, tj.Status.BAD_LABELS, tj.Status.SEPARABLE]
+
+    def restricted(lam, s):
+        """Laplace's approximation, by Newton's method in float64."""
+        A, p = (
+            np.c_[B, np.ones(120)],
+            2 * s.sum() * sum(w * np.asarray(t.p) for w, t in zip(lam, penalty.terms, strict=True)),
+        )
+        P, w = np.diag(np.append(p, 0)), np.append(0 * p, np.log(counts.mean()))
+        for _ in range(20):
+            H = A.T * (s * np.exp(A @ w)) @ A + P
+            w -= np.linalg.solve(H, A.T @ (s * (np.exp(A @ w) - counts)) + P @ w)
+        volume = np.linalg.slogdet(H)[1] - np.log(p[p > 0]).sum()
+        return s @ (np.exp(A @ w) - counts * (A @ w)) + (w @ P @ w + volume) / 2, w[:-1]
+
+    for k in range(2):
+        lam = np.asarray(best.parameter[k], float)
+        least, w = restricted(lam, s[k])
+        assert error(best.fit.coef[k], w) < 3e-4
+        assert all(
+            restricted(lam * np.exp(step), s[k])[0] > least - 1e-3
+            for step in np.r_[np.eye(3), -np.eye(3)] / 4
+        )
+
+
+def test_what_cannot_be_chosen_is_refused(curves):
+    B, y, penalty = curves
+    for options, message in [
+        (dict(criterion=tj.criteria.LOO()), "must be Evidence, GCV or UPRE, not LOO"),
+        (dict(loss=tj.losses.Huber()), "not Huber"),
+        (dict(rule="one_se"), "`rule`"),
+        (dict(method="cg"), "A λ for each term"),
+    ]:
+        with pytest.raises((ValueError, TypeError), match=message):
+            tj.select(B, y, penalty=penalty, **options)
+    with pytest.raises(ValueError, match=r"a square matrix|GB"):
+        tj.select(np.ones((2, 10**5)), [1, 2], penalty=Sum([Diagonal(np.ones(10**5))]))
