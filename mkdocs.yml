@@ -16,6 +16,7 @@ nav:
       - choosing.md
       - tuning.md
       - penalties.md
+      - additive.md
       - losses-and-constraints.md
       - posterior.md
       - recipes.md
