@@ -45,12 +45,10 @@ def rng():
 
 @pytest.fixture(autouse=True, scope="module")
 def _compiler(request):
-    name = request.path.stem.removeprefix("test_")
-    quick = name not in ACCURACY.split()
+    quick = request.path.stem.removeprefix("test_") not in ACCURACY.split()
     jax.config.update("jax_disable_most_optimizations", quick)
     with pytest.MonkeyPatch.context() as patch:
-        # An emulated accelerator has no use for a CPU's own code generator.
-        if (quick or name == "accelerators") and jax.__version_info__ < (0, 11):
+        if quick and jax.__version_info__ < (0, 11):
             use_older_emitters(patch)
         yield
     jax.clear_caches()  # Thousands of live executables exhaust the memory maps of a process.
