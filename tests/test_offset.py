@@ -54,6 +54,28 @@ def test_rates_against_scikit_learn(rng, loss, size):
     )
 
 
+@pytest.mark.parametrize("name", ["ApproximateLOO", "KFold", "Holdout"])
+def test_an_intercept_takes_up_a_constant_offset(rng, name):
+    X = regression(rng, 60, 3)[0]
+    y = rng.poisson(np.exp(X @ [0.5, -0.3, 0.1]))
+
+    def scores(offset):
+        criterion = {"KFold": KFold(2), "Holdout": Holdout(X[:9], y[:9], offset=offset[:9])}.get(name)
+        return tj.evaluate(X, y, [0.01, 1.0], criterion, loss=Poisson(), offset=offset, intercept=True)
+
+    assert error(scores(np.full(60, 3.0)), scores(np.zeros(60))) < 1e-8
+
+
+def test_large_counts_in_float32(rng):
+    """Their curvature makes λ count for less, so the factor must be good to far below it."""
+    X = (np.linspace(0, 1, 200)[:, None] ** np.arange(1, 8)).astype(np.float32)
+    y = rng.poisson(1e5 * np.exp(np.sin(5 * X[:, 0]))).astype(np.float32)
+    peer = PoissonRegressor(alpha=0.2, solver="newton-cholesky", tol=1e-6).fit(
+        X.astype(float), y.astype(float)
+    )
+    assert error(tj.tikhonov(X, y, 0.1, loss=Poisson(), intercept=True).coef, peer.coef_) < 1e-4
+
+
 def test_bad_counts_get_their_status(rng):
     X, group = regression(rng, 60, 2)[0], np.arange(60) < 10
     y = np.stack([1 + rng.poisson(3, 60), ~group * (1 + rng.poisson(3, 60)), rng.poisson(3, 60) - 3])

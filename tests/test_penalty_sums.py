@@ -1,5 +1,7 @@
 """`Quadratic`, `Sum` and a stated rank, against stacked least squares and mpmath."""
 
+import pickle
+
 import jax
 import jax.numpy as jnp
 import mpmath
@@ -52,6 +54,27 @@ def test_units_and_rounding_decide_no_rank(rng):
     values, V = np.linalg.eigh(S)
     for penalty in (Quadratic(1e15 * S, 4), Matrix(V * np.sqrt(1e15 * np.abs(values)) @ V.T, 4)):
         assert error(fit(X, y, penalty).coef, w) < 1e-10
+
+
+def test_a_rank_that_rounding_hides_is_flagged_or_known(rng):
+    X, y = regression(rng, 30, 6)
+    L = rng.standard_normal((5, 6))
+    values, V = np.linalg.eigh(L.T @ L)
+    S = V * np.maximum(values, 3e-8 * values[-1]) @ V.T  # As float32 might leave it.
+    with pytest.warns(tj.TroubleWarning, match="UNRESOLVED"):
+        tj.evaluate(X, y, 0.1, tj.criteria.Evidence(), penalty=Quadratic(S))
+    free = jax.jit(lambda: Sum([Difference(3)])._free_count(400, np.float32))()
+    assert free == 3
+
+
+def test_a_pickle_from_before_rank_existed(rng):
+    class Older:
+        def __reduce__(self):
+            return object.__new__, (Matrix,), {"L": D2}
+
+    X, y = regression(rng, 30, 6)
+    for old in pickle.loads(pickle.dumps(Older())), tj.storage.restore(1, "penalties.Matrix", {"L": D2}):
+        assert error(fit(X, y, old).coef, direct_ridge(X, y, 3.0, intercept=True, L=D2)[0]) < 1e-10
 
 
 def test_derivatives_in_the_weights_and_in_the_matrix(rng):

@@ -93,6 +93,9 @@ def test_the_choice_and_its_derivatives_in_the_data_and_the_terms(curves, rng):
     assert error(slopes[0][~at_edge], expected[0][~at_edge]) < 1e-5
     assert error(slopes[1], expected[1]) < 1e-6 and error(slopes[2], expected[2]) < 1e-5
 
+    for level in 0.0, 0.1:  # Nothing is left for any term to fit.
+        assert np.all(both((B, 0 * y + level, at[2]))[0][3])
+
     def evidence(rho):
         options = dict(intercept=True, penalty=penalty_of(at[2], np.exp(rho)), method="svd")
         return tj.evaluate(B, y, 1.0, Evidence(), **options)

@@ -22,7 +22,8 @@ from .stored.answers import LAMS, X, Y, made_up, names, read
 
 pytestmark = pytest.mark.filterwarnings("ignore:Trying to unpickle estimator")
 
-# The fields of each stored class, in each format. Never edit a format: add one, and convert in `restore`.
+# The fields of each stored class, in each format. It may gain a field that has a default. For any other
+# change, add a format, and convert in `restore`.
 FIELDS = {
     1: {
         "Fit": "coef intercept lam norm status objective slope _misfit _model _spline _dof",

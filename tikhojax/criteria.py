@@ -22,6 +22,7 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from ._base import arrays
+from ._base.record import set_fields
 from ._linear.diagnostics import View
 from ._model.checks import as_matrix, as_weights
 from ._model.labels import Names, names_of, require_aligned
@@ -273,6 +274,7 @@ class Holdout(_Validation):
     sample_weight: Float[Array, " n"] | None
     _names: Names = eqx.field(default=None, repr=False)
     offset: Inexact[Array, "n *c"] | None = None
+    __setstate__ = set_fields
 
     def __init__(
         self, X: Any, y: Any, sample_weight: Any = None, *, metric: Any = None, offset: Any = None

@@ -2,7 +2,7 @@
 
 Every pickle calls `tikhojax.storage.restore`, so that function never moves. A class may move or be renamed,
 but its stable name stays. When a stored field changes its name or meaning, raise `FORMAT`, and let `restore`
-convert the fields of the formats before.
+convert the fields of the formats before. A new field needs a default, which older pickles are given.
 """
 
 import contextlib
@@ -19,6 +19,7 @@ import jax
 
 from . import datasets, features, kernels
 from ._base.closure import Adapter, Traced, import_path
+from ._base.record import set_fields
 from ._linear import factor
 from ._model.data import Data
 from ._model.fit import Predictor
@@ -88,7 +89,7 @@ def restore(format: int, name: str, fields: dict[str, Any]) -> Any:
         option = fields["option"]
         return cls.holding(_traced(**option) if isinstance(option, dict) else option, fields["row"])
     thing = object.__new__(cls)
-    vars(thing).update(fields)
+    set_fields(thing, fields)
     if cls is posterior.FromData and (lam := fields["kept"]) is not None:
         vars(thing)["kept"] = posterior.refactored(dataclasses.replace(thing, kept=None), lam)
     return thing

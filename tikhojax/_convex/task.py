@@ -63,7 +63,7 @@ class Task(eqx.Module, Generic[F]):
             status = worst(status, flag(jnp.any(jnp.sum(data.weights * Y, -1) <= 0), Status.SEPARABLE))
         if problem.plan.spectral:
             # The ridge that gives the coefficients runs at 2λ over the curvature.
-            lowest = lowest if isinstance(loss, _BuiltIn) and loss._smooth else jnp.zeros_like(lowest)
+            lowest = lowest if isinstance(loss, _BuiltIn) and loss._bound <= 2 else jnp.zeros_like(lowest)
             problem = problem.factored(_tikhonov(lowest), rows=True)
             frame = Modal.of(problem.system, problem.factor)
             status = worst(status, problem.status())

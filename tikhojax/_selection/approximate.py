@@ -60,7 +60,7 @@ def by_newton_step(scorer: Scorer, parameter: Array, by_row: bool) -> tuple[Sums
 
     def chunk(lam: Array) -> tuple[Sums, Array]:
         fit = scorer.fit(lam if paired else lam[:, 0], paired)
-        f = predictions(fit, data.X)
+        f = data.shifted(predictions(fit, data.X))
         # One problem for each λ and target. A coupled loss has a single target, of several rows.
         groups = f.reshape(-1, len(labels) if loss._coupled else 1, f.shape[-1])
         targets = jnp.broadcast_to(labels, f.shape).reshape(groups.shape)

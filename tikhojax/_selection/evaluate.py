@@ -176,9 +176,11 @@ def _kept(given: Data, cleaned: Data) -> Bool[Array, " n"]:
         return jnp.ones(len(given), bool)
     live = given.sample_weight != 0
     if isinstance(given.X, Operator):
-        return live | ordinary(given.X.apply(jnp.ones(given.X.shape[1], given.X.dtype)))
-    same = given.X == cleaned.X
-    return live | jnp.all(same | ~live if given.pairwise else same, 1)
+        kept = ordinary(given.X.apply(jnp.ones(given.X.shape[1], given.X.dtype)))
+    else:
+        same = given.X == cleaned.X
+        kept = jnp.all(same | ~live if given.pairwise else same, 1)
+    return live | (kept if given.given_offset is None else kept & jnp.all(ordinary(given.given_offset), 0))
 
 
 def with_candidate(function: Callable[[Scorer], Any], scorer: Scorer, count: int) -> Callable[[Array], Any]:

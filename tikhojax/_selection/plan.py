@@ -133,8 +133,8 @@ def of_terms(
     problem = gather(X, y, "search", options, loss)
     arrays.require(criterion, Criterion, "criterion", "tj.criteria.Evidence()")
     check(criterion, loss)
-    if jnp.iscomplexobj(problem.data.y) or problem.data.X.dtype != problem.dtype:
-        raise TypeError(f"{what} needs real data, and `X` or `y` is complex.")
+    if any(map(jnp.iscomplexobj, jax.tree.leaves((problem.data, problem.model)))):
+        raise TypeError(f"{what} needs real data and real terms, and some are complex.")
     # The search holds a value of each mode at each row, and a d × d matrix for each term.
     model, gigabytes = problem.model.replace(many_free=True), problem.plan.gigabytes
     limit.check_held(len(problem.data), model.width, problem.dtype, gigabytes)

@@ -51,7 +51,9 @@ class Rows(Record):
     def working(self, x: Float[Array, " m"], C: Float[Array, "m m"], lengths: Float[Array, " m"]) -> "Rows":
         """The least-squares problem of m rows with this value and gradient at x. See `Modes.root`."""
         pull = linalg.solve_lower(C, safe_divide(self.half_gradient(x), lengths), adjoint=False)
-        R, rest = C.T * lengths, jnp.maximum(self.value(x) - inner(pull, pull), 0)
+        # Below the rounding of y there is nothing to fit.
+        least = (eps(x) * jnp.max(jnp.abs(self.y) * (self.weights > 0))) ** 2 + jnp.finfo(x.dtype).tiny ** 0.5
+        R, rest = C.T * lengths, jnp.maximum(self.value(x) - inner(pull, pull), least)
         return Rows(Squared(), R, times(R, x) - pull, jnp.ones_like(x), None, rest)
 
 

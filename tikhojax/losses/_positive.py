@@ -50,7 +50,7 @@ class Poisson(_LogLink):
 
     def _excess(self, f: Array, Y: Array) -> Array:
         r = f - jnp.log(jnp.where(Y > 0, Y, 1))
-        return jnp.where(Y > 0, Y * (jnp.expm1(r) - r), jnp.exp(f))
+        return jnp.where(Y > 0, Y * (jnp.expm1(r) - r), self._value(f, Y) - Y)
 
     def _saturated(self, Y: Array, precision: Array) -> Array:
         count = Y * precision

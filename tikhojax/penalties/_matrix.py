@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._base import arrays
 from .._base.derivatives import frozen
+from .._base.record import set_fields
 from .._numerics.linalg import adjoint, diagonal, eigh, inner, matmul, safe_divide, times
 from .._numerics.operator import Operator, as_operator, is_operator
 from ._penalty import Penalty, Scaled, near_null
@@ -57,9 +58,13 @@ class Matrix(_Ranked):
     L: Any
     rank: int | None = eqx.field(static=True, default=None)
 
+    __setstate__ = set_fields
+
     def __init__(self, L: Any, rank: int | None = None) -> None:
         self.L = as_operator(L, "L") if is_operator(L) else arrays.as_inexact(L, "L", arrays.precision(L=L))
         self.rank = _as_rank(rank)
+        if rank is not None and is_operator(L):
+            raise ValueError("`rank` is for a dense `L`, not for a sparse matrix or an operator.")
 
     def __call__(self, w: Inexact[Array, " d"], /) -> Inexact[Array, " k"]:
         return self.L.apply(w) if isinstance(self.L, Operator) else times(self.L, w)
@@ -144,6 +149,9 @@ class Quadratic(_Ranked):
             which = jnp.where(definite[0], 0, 1)
             rank = ranks[which]
             doubt = (rank != ranks[1]) | ((rank > 0) & (mu[which, rank - 1] < 100 * noise[which, 0]))
+            # Zeros that have been through float32, or seven digits, stand apart at about that level.
+            low, high = mu[which, 1:], mu[which, :-1]
+            doubt |= jnp.any((low > noise[which]) & (low < 1e-6 * mu[which, 0]) & (high > 100 * low))
         else:
             which = jnp.argmax(_gap(mu, self.rank) * definite)
             rank, doubt = self.rank, jnp.array(False)

@@ -113,11 +113,13 @@ class Sum(Penalty):
         return Scaled.of(jnp.concatenate(roots), sizes)
 
     def _rank(self, sigma: Float[Array, " d"]) -> Int[Array, ""] | int:
-        rank = super()._rank(sigma)
-        if not self._rounded:
-            return rank
-        # Terms that share a null space each know it only so well.
-        return jnp.minimum(rank, jnp.sum(~near_null(sigma, rank, 1000)))
+        d, rank = len(sigma), super()._rank(sigma)
+        if self._rounded:  # Terms that share a null space each know it only so well.
+            rank = jnp.minimum(rank, jnp.sum(~near_null(sigma, rank, 1000)))
+        for weight, term in self._pairs():
+            if not term._separable and (free := term._known_free(d)):
+                rank = jnp.maximum(rank, (weight > 0) * (d - free))
+        return rank
 
     def _rank_in_doubt(self, d: int, dtype: np.dtype) -> Bool[Array, ""] | bool:
         doubt = super()._rank_in_doubt(d, dtype)
