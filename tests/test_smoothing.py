@@ -39,7 +39,7 @@ def test_the_choice_of_mgcv(name, method):
     family, n, J = str(model["family"]), len(model["y"]), len(model["S"])
     criterion = Evidence() if method == "reml" else UPRE(1.0) if family in ("poisson", "binomial") else GCV()
     options = dict(intercept=True, sample_weight=s, offset=offset, penalty=penalty, loss=LOSSES[family])
-    best = tj.select(X, y, None, criterion, method="svd", **options)
+    best = tj.select(X, y, None, criterion, method="svd" if family == "gaussian" else "auto", **options)
 
     score = best.score
     if method == "reml":  # Our flat prior is on the free functions' values, and mgcv's on their coefficients.

@@ -85,6 +85,12 @@ class Plan(NamedTuple):
         """Whether each λ takes a Cholesky factor of its own."""
         return self.path is None and self.single is not None
 
+    def for_terms(self) -> "Plan":
+        """This plan, for a factor that serves any weights of the terms of a `Sum`."""
+        return self._replace(
+            single=None, path=routes.primal_root if self.path is routes.primal_eigh else self.path
+        )
+
     def check_size(self, side: int, dtype: Any, **how: Any) -> None:
         """Raise if a dense square matrix of this side is out of reach."""
         advice = _KERNEL_ROUTE if self.design.dual else _LINEAR_ROUTE

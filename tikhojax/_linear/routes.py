@@ -22,7 +22,7 @@ from . import dual
 from .dual import Dual
 from .factor import ACTIVE, NOISE, UNEXPLORED, Cholesky, Left, Spectral, finite
 from .primal import Primal, Sums
-from .svd import Whitening, whitening
+from .svd import Whitening, from_root, whitening
 from .wide import Wide
 
 Route = Callable[[Any, Any, Any, bool], Any]
@@ -142,6 +142,16 @@ def primal_eigh(system: Primal, sums: Sums, filter: Filter, rows: bool, forced: 
     cancels = ~orthonormal & jnp.any(least_misfit(factor, filter, total) < 10 * eps(p) * condition * total)
     trusted = factor.trusted if forced else factor.trusted & ~(condition > limit * room) & ~cancels
     return factor.replace(moments=None, left=left, trusted=trusted)
+
+
+def primal_root(system: Primal, sums: Sums, filter: Filter, rows: bool) -> Spectral:
+    """The stable route from the Gram matrix's own triangle: for any weights of a penalty, but no `rows`."""
+    size = jnp.sqrt(linalg.diagonal(sums.G).real + eps(sums.G) * abs2(sums.mean))
+    condition = _cholesky(sums.G, jnp.max(size) ** 2, size)[1] * sums.excess
+    trusted = condition < gram_limit(size)
+    R = jnp.where(trusted, adjoint(linalg.cholesky(sums.G)), 0)
+    factor = from_root(R, sums.mean, whitening(system, sums))[0]
+    return factor.replace(moments=factor.analyse(sums.moments), trusted=trusted)
 
 
 def primal_eigh_forced(system: Primal, sums: Sums, filter: Filter, rows: bool) -> Spectral:

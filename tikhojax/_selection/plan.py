@@ -138,7 +138,7 @@ def of_terms(
     # The search holds a value of each mode at each row, and a d × d matrix for each term.
     model, gigabytes = problem.model.replace(many_free=True), problem.plan.gigabytes
     limit.check_held(len(problem.data), model.width, problem.dtype, gigabytes)
-    return Problem.of(problem.data, model, options.method, "search")
+    return Problem.of(problem.data, model, options.method, "ridge")
 
 
 def _is_matrix_free(problem: Problem) -> bool:

@@ -125,7 +125,7 @@ def _select_terms(problem: Problem, loss: Loss, criterion: Criterion) -> Selecti
     if criterion._reads_rank:
         problem = problem.replace(model=problem.model.replace(penalty=penalty._truncated()))
     problem = problem.cleaned("all" if loss._quadratic else None)
-    weights, score, at_edge, _, status = choice = choose(problem, loss, criterion)
+    weights, score, at_edge, _, status, *_ = choice = choose(problem, loss, criterion)
     fit = refit(problem, loss, choice)
     status = worst(fit.status, status)
     fit = dataclasses.replace(fit._mapped(lambda x: poison(x, is_bad(status))), status=status)

@@ -13,10 +13,11 @@ from .._base.status import RETRY, Status, flag, worst
 from .._convex.frame import Plain
 from .._linear.factor import ABSENT, ACTIVE, FREE
 from .._linear.problem import Problem
-from .._model.fit import Fit, Solution
+from .._model.design import out_of_range
+from .._model.fit import Fit
 from .._numerics.linalg import inner, matmul, safe_divide, times
 from .._solvers.posterior import Linearized, posterior
-from .._solvers.tikhonov import tikhonov_fit
+from .._solvers.ridge import ridge_fit
 from ..criteria import Criterion
 from ..filters import _tikhonov
 from ..losses import Loss
@@ -36,6 +37,8 @@ class Choice(NamedTuple):
     at_edge: Bool[Array, " J"]
     dispersion: Float[Array, " t"]
     status: Int[Array, ""]
+    coef: Float[Array, "t d"]
+    level: Float[Array, " t"]  # The intercept of the centred design.
 
 
 def with_weights(problem: Problem, weights: Float[Array, " J"]) -> Problem:
@@ -56,8 +59,11 @@ def _start(problem: Problem, loss: Loss, roots: list[Array]) -> Float[Array, " J
     return jnp.exp(safe_divide(jnp.sum(logs, 1), jnp.sum(counted, 1, dtype=gram.dtype)))
 
 
-def _in_modes(problem: Problem, loss: Loss, roots: list[Array]) -> tuple[Rows, Modes]:
-    """A factored problem in the coordinates of its modes and its intercept. `roots` are its terms'."""
+def _in_modes(problem: Problem, loss: Loss, roots: list[Array]) -> tuple[Rows, Modes, Array]:
+    """A factored problem in the coordinates of its modes and its intercept. `roots` are its terms'.
+
+    With it comes each mode's coefficients, and in a last row its constant.
+    """
     data, factor, k = problem.data, problem.factor, int(problem.model.intercept)
     penalty: Any = problem.model.penalty
     kind = jnp.pad(factor.kind, (0, k), constant_values=FREE)
@@ -68,7 +74,8 @@ def _in_modes(problem: Problem, loss: Loss, roots: list[Array]) -> tuple[Rows, M
     kind, lengths, W = kind[order], lengths[order], jnp.pad(factor.basis, ((0, 0), (0, k)))[:, order]
     free, absent = kind == FREE, kind == ABSENT
 
-    Z = problem.system.design.apply((W * ~absent).T).T + (order == len(W))
+    W, constant = W * ~absent, order == len(W)
+    Z = problem.system.design.apply(W.T).T + constant
     Y = loss._encode(data.Y)
     offset = None if data.offset is None else jnp.broadcast_to(data.offset, Y.shape)
     rows = Rows(loss, with_value(Z, Z * (lengths > 0)), Y, data.weights, offset, jnp.zeros_like(Y[:, 0]))
@@ -78,7 +85,11 @@ def _in_modes(problem: Problem, loss: Loss, roots: list[Array]) -> tuple[Rows, M
     scale = frozen(penalty.weights)[:, None, None]
     terms = scale * jnp.stack([matmul(term._times(W.T), W) for term in penalty.terms])
     stack = matmul(jnp.sqrt(scale) * stack, W * ~(free | absent))
-    return rows, Modes(stack, with_value(terms, jnp.zeros_like(terms)), lengths, free, absent)
+    return (
+        rows,
+        Modes(stack, with_value(terms, jnp.zeros_like(terms)), lengths, free, absent),
+        jnp.vstack([W, constant]),
+    )
 
 
 def _each(function: Any, rows: Rows, *more: Any, out_axes: Any = 0) -> Any:
@@ -164,8 +175,10 @@ def choose(problem: Problem, loss: Loss, criterion: Criterion) -> Choice:
     penalty: Any = problem.model.penalty
     roots = [term._root(d, dtype)[0] for term in penalty.terms]
     start = _start(problem, loss, roots)
-    problem = with_weights(problem, start).factored(_tikhonov(jnp.zeros((), dtype)))
-    rows, modes = _in_modes(problem, loss, roots)
+    problem = with_weights(problem.replace(plan=problem.plan.for_terms()), start).factored(
+        _tikhonov(jnp.zeros((), dtype))
+    )
+    rows, modes, basis = _in_modes(problem, loss, roots)
     weights = jnp.ones(len(data), dtype) if data.sample_weight is None else data.sample_weight
     unit = 1.0 if data.unit is None else data.unit[0]
     counts = data.count.astype(dtype), jnp.sum(modes.free, dtype=dtype)
@@ -177,25 +190,35 @@ def choose(problem: Problem, loss: Loss, criterion: Criterion) -> Choice:
     rho = implicit(_rho_tangent, (rows, modes, score, points, end.at_edge), end.rho)
     fits = _fits(rows, modes, rho, points)
 
-    bad = loss._status(data.Y, data.weights > 0), flag(~criterion._is_valid(), Status.BAD_PARAMETER)
+    large = jnp.any(out_of_range(loss._magnitudes(data.sizes)))
+    bad = (
+        flag(large, Status.OUT_OF_RANGE),
+        loss._status(data.Y, data.weights > 0),
+        flag(~criterion._is_valid(), Status.BAD_PARAMETER),
+    )
     status = worst(problem.status(), *bad, jnp.max(points.status), flag(~reached, Status.NOT_CONVERGED))
     if criterion._reads_rank:
         doubt = penalty._rank_in_doubt(d, dtype)
         status = worst(status, flag(doubt, Status.UNRESOLVED))
-    return Choice(start * jnp.exp(rho), score(fits), end.at_edge, score.dispersion(fits), status)
+    w = times(basis, fits.x)
+    found = score(fits), end.at_edge, score.dispersion(fits), status
+    return Choice(start * jnp.exp(rho), *found, w[:, :-1], w[:, -1])
 
 
 def refit(problem: Problem, loss: Loss, choice: Choice) -> Fit:
     """The fit at the chosen weights. That of a likelihood to one target has its Laplace approximation."""
-    data, one = problem.data, jnp.ones_like(choice.score)
-    fit = tikhonov_fit(with_weights(problem, choice.weights), one, loss, False)
-    if loss._quadratic or not data.one_target:
+    data, one, chosen = problem.data, jnp.ones_like(choice.score), with_weights(problem, choice.weights)
+    if loss._quadratic:
+        return ridge_fit(chosen, one, False)
+    fit = chosen.fit(chosen.system.solution(choice.coef, choice.level), one, choice.status)
+    if not data.one_target:
         return fit
-    f = data.shifted(fit._model.values(data.X, Solution(fit.coef[None], fit.intercept[None], fit.norm)))
+    f = chosen.system.design.apply(choice.coef) + choice.level[:, None]
+    f = f if data.offset is None else f + data.offset
     information = loss._information(jnp.where(data.weights > 0, f, 0), loss._encode(data.Y))[0]
     weighted = data.replace(sample_weight=data.total_weight * data.weights * information)
     weights = choice.weights * 2 / inner(data.weights, information)
     ridge = with_weights(problem.replace(data=weighted), weights).factored(_tikhonov(one))
-    belief = Linearized(**vars(posterior(ridge, None)), dispersion=choice.dispersion[0])
+    belief = Linearized(**vars(posterior(ridge, one)), dispersion=choice.dispersion[0])
     status = worst(fit.status, flag(~ridge.factor.trusted, RETRY))
     return dataclasses.replace(fit, status=status, _misfit=one, _model=fit._model.replace(posterior=belief))

@@ -163,6 +163,7 @@ def solve(rows: Rows, modes: Modes, rho: Float[Array, " J"], x: Array, C: Array)
 class Laplace(NamedTuple):
     """What the criteria read. The compiler drops the rest."""
 
+    x: Float[Array, " m"]
     misfit: Float[Array, ""]  # The mean loss, less its least value.
     objective: Float[Array, ""]  # That and the penalty.
     dof: Float[Array, ""]
@@ -176,7 +177,7 @@ def laplace(rows: Rows, modes: Modes, rho: Float[Array, " J"], point: Point) -> 
     change = None if modes.change is None else jnp.sum(weights * modes.change, 0)
     turned, P = rows.replace(Z=matmul(rows.Z, basis.V)), basis.penalty(rho, change)
     z = implicit(_minimum_tangent, (turned, P), point.z)
-    misfit, G = rows.value(times(basis.V, z)), turned.half_hessian(z, fisher=True)
+    misfit, G = rows.value(x := times(basis.V, z)), turned.half_hessian(z, fisher=True)
 
     roots, penalized = matmul(modes.roots, basis.T), ~(modes.free | modes.absent)[::-1]
     prior = jnp.sum(weights * matmul(roots.mT, roots), 0)
@@ -189,7 +190,7 @@ def laplace(rows: Rows, modes: Modes, rho: Float[Array, " J"], point: Point) -> 
         free = jnp.diag(modes.free[::-1]).astype(rho.dtype)
         N = matmul(rows.Z, matmul(basis.T, matmul(identity - matmul(inverse, prior), free)))
         volume -= linalg.log_det(matmul(N.T * rows.weights, N), free)
-    return Laplace(misfit, misfit + inner(z, times(P, z)), jnp.trace(jnp.linalg.solve(G + P, G)), volume)
+    return Laplace(x, misfit, misfit + inner(z, times(P, z)), jnp.trace(jnp.linalg.solve(G + P, G)), volume)
 
 
 def _minimum_tangent(params: tuple[Rows, Array], dparams: Any, z: Array) -> Array:
