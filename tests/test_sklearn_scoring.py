@@ -169,7 +169,8 @@ def test_metadata_routing_in_the_classifiers(name):
 @pytest.mark.filterwarnings("ignore:The least populated class")
 @pytest.mark.parametrize("scoring", ["neg_log_loss", "neg_brier_score", "f1_macro"])
 def test_a_class_that_some_test_sets_lack(scoring):
-    params = dict(EXACT, cv=5, scoring=scoring)
+    # On some CPUs "newton-cg" drifts along the shift of all intercepts, which no data determine.
+    params = dict(EXACT, cv=5, scoring=scoring, solver="newton-cholesky")
     assert_drop_in("LogisticRegressionCV", params, X[:30], np.repeat([2, 0, 1], [14, 13, 3]), None, 1e-6)
 
 
