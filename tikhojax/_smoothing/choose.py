@@ -22,12 +22,12 @@ from ..criteria import Criterion
 from ..filters import _tikhonov
 from ..losses import Loss
 from ..penalties import Sum
-from .laplace import Modes, Point, Rows, laplace, solve
+from .laplace import Laplace, Modes, Point, Rows, laplace, solve
 from .newton import Look, minimum
 from .score import Score
 
 # Up to so many multiplications for each Hessian, a likelihood's is exact. Beyond, where the fit has little
-# say in the curvature, the steps take that of the least-squares problem that matches it.
+# say in the curvature, the start and the Hessians are those of the least-squares problem that matches it.
 _EXACT = 2**28
 
 
@@ -128,31 +128,31 @@ def _search(rows: Rows, modes: Modes, score: Score) -> tuple[Look, Bool[Array, "
     else:
         C = _each(modes.root, rows, x)
 
+    def by_least_squares(rho: Array, about: Point, at: Point) -> Array:
+        def one(rows: Rows, about: Point, at: Point) -> Laplace:
+            return laplace(rows.working(about.x, about.C, lengths), modes, rho, at)
+
+        return score.nats(_each(one, rows, about, at))
+
     def look(rho: Array, last: Point) -> Look:
         points = _solved(rows, modes, rho, x if loss._quadratic else last.x, last.C)
+        rough = (lambda rho: by_least_squares(rho, points, points)) if large else None
+        found = Look.of(lambda rho: score.nats(_fits(rows, modes, rho, points)), rho, points, rough)
+        return found._replace(value=jnp.where(jnp.max(points.status) == Status.OK, found.value, jnp.inf))
 
-        def exact(rho: Array) -> Array:
-            return score.nats(_fits(rows, modes, rho, points))
+    def glance(rho: Array, about: Point) -> Look:
+        def one(rows: Rows, about: Point) -> Point:
+            return solve(rows.working(about.x, about.C, lengths), modes, rho, about.x, about.C)
 
-        def by_least_squares(rho: Array) -> Array:
-            one = lambda rows, at: laplace(rows.working(at.x, at.C, lengths), modes, rho, at)  # noqa: E731
-            return score.nats(_each(one, rows, points))
+        points = _each(one, rows, about)
+        return Look.of(lambda rho: by_least_squares(rho, about, points), rho, about)
 
-        def slope(rho: Array) -> tuple[Array, tuple[Array, Array]]:
-            value, gradient = jax.value_and_grad(exact)(rho)
-            return gradient, (value, gradient)
-
-        if loss._quadratic or n * m * m * J <= _EXACT:
-            hessian, (value, gradient) = jax.jacfwd(slope, has_aux=True)(rho)
-        else:
-            hessian, (value, gradient) = jax.hessian(by_least_squares)(rho), slope(rho)[1]
-        value = jnp.where(jnp.max(points.status) == Status.OK, value, jnp.inf)
-        return Look(rho, value, gradient, hessian, points)
-
-    rho = jnp.zeros(J, x.dtype)
+    rho, large = jnp.zeros(J, x.dtype), not loss._quadratic and n * m * m * J > _EXACT
+    if large:
+        near = minimum(glance, rho, _solved(rows, modes, rho, x, C), score.n)[0]
+        return minimum(look, near.rho, near.state, score.n)
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(_solved, rows, modes, rho, x, C))
-    first = Look(rho, rho[0], rho, jnp.diag(rho), blank._replace(C=C))
-    return minimum(look, first, score.n)
+    return minimum(look, rho, blank._replace(C=C), score.n)
 
 
 def _rho_tangent(params: tuple[Any, ...], dparams: tuple[Any, ...], rho: Array) -> Array:

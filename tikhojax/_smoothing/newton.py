@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
@@ -26,6 +27,19 @@ class Look(NamedTuple):
     gradient: Float[Array, " J"]
     hessian: Float[Array, "J J"]
     state: Any  # What the next look starts from.
+
+    @staticmethod
+    def of(score: Callable, rho: Array, state: Any, rough: Callable | None = None) -> "Look":
+        """A `rough` score, if there is one, gives the Hessian."""
+
+        def slope(rho: Array) -> tuple[Array, tuple[Array, Array]]:
+            value, gradient = jax.value_and_grad(score)(rho)
+            return gradient, (value, gradient)
+
+        if rough is not None:
+            return Look(rho, *slope(rho)[1], jax.hessian(rough)(rho), state)
+        hessian, (value, gradient) = jax.jacfwd(slope, has_aux=True)(rho)
+        return Look(rho, value, gradient, hessian, state)
 
     @property
     def flat(self) -> float:
@@ -59,7 +73,9 @@ class Look(NamedTuple):
         mu = jnp.maximum(jnp.maximum(jnp.abs(mu), jnp.abs(pull) * reach / _LONGEST), self.flat)
         step = -times(V, pull / mu) / size * moving
         on_tail = (curvature < _TAIL) & (jnp.abs(jnp.abs(step) - 1) < 0.2) & (g * step < 0)
-        return jnp.where(on_tail, 3 * step, step)
+        # Above its minimum a score is like a·exp(ρ) − bρ, where Newton's step is never as long as 1.
+        exact = jnp.minimum(step, jnp.log1p(jnp.maximum(step, -0.9)))
+        return jnp.where(on_tail, 3 * step, jnp.where((step < 0) & (g > 0), exact, step))
 
 
 class _State(NamedTuple):
@@ -69,8 +85,10 @@ class _State(NamedTuple):
     steps: Int[Array, ""]
 
 
-def minimum(look: Callable[[Array, Any], Look], first: Look, terms: Array) -> tuple[Look, Bool[Array, ""]]:
-    """The least score near `first`, of which only `rho` and `state` are read, and whether it was reached.
+def minimum(
+    look: Callable[[Array, Any], Look], rho: Array, state: Any, terms: Array
+) -> tuple[Look, Bool[Array, ""]]:
+    """The least score near ρ, and whether it was reached.
 
     The score is a sum of so many `terms`, which sets its rounding.
     """
@@ -92,6 +110,7 @@ def minimum(look: Callable[[Array, Any], Look], first: Look, terms: Array) -> tu
         ahead = _State(best, length, going & (state.steps < _MOST_STEPS), state.steps + 1)
         return choose(state.going, ahead, state)
 
+    first = Look(rho, rho[0], rho, jnp.diag(rho), state)  # Only ρ and the state are read.
     start = _State(first, jnp.ones_like(first.value), jnp.array(True), jnp.zeros((), int))
     end = lax.while_loop(lambda state: anywhere(state.going), advance, start).best
     return end, -inner(end.gradient, end.step()) < 100 * end.flat + rounding(end)

@@ -149,9 +149,10 @@ class Quadratic(_Ranked):
             which = jnp.where(definite[0], 0, 1)
             rank = ranks[which]
             doubt = (rank != ranks[1]) | ((rank > 0) & (mu[which, rank - 1] < 100 * noise[which, 0]))
-            # Zeros that have been through float32, or seven digits, stand apart at about that level.
+            # If all its zeros have been through float32, or seven digits, they stand apart at that level.
             low, high = mu[which, 1:], mu[which, :-1]
-            doubt |= jnp.any((low > noise[which]) & (low < 1e-6 * mu[which, 0]) & (high > 100 * low))
+            apart = (low > noise[which]) & (low < 1e-6 * mu[which, 0]) & (high > 100 * low)
+            doubt |= jnp.any(apart) & (rank == jnp.sum(sizes[0] > 0))
         else:
             which = jnp.argmax(_gap(mu, self.rank) * definite)
             rank, doubt = self.rank, jnp.array(False)
