@@ -88,6 +88,13 @@ class Problem(Record):
         model = model.ready()
         return self.replace(model=model).on(model.clean(data), data).replace(bands=self.bands)._with(factor)
 
+    def truncated(self) -> Self:
+        """This problem, not yet cleaned, for a score that reads the rank. See `Penalty._truncated`."""
+        penalty = arrays.cast(self.model.penalty, self.dtype)
+        if penalty is None or self.factor is not None:
+            return self
+        return self.replace(model=self.model.replace(penalty=penalty._truncated()))
+
     def on(self, data: Data, given: Data | None = None) -> Self:
         """The same model on other, cleaned, data. `given` is what those were cleaned from."""
         plan, model, system = self.plan, self.model, None

@@ -162,7 +162,7 @@ def _cross_predict(scorer: Scorer, candidates: Array | None, per_target: bool) -
         status = first(status, flag(jnp.any(lone & (data.weights > 0)), Status.SEPARABLE))
         status = first(status, flag(jnp.any(known & ~jnp.isfinite(f), (1, 2)), Status.OUT_OF_RANGE))
         f = jnp.where(known & ~lone & jnp.isfinite(f), f, jnp.nan).mT
-        outputs = data.targets if scorer.loss._outputs is None else (scorer.loss._outputs,)
+        outputs = scorer.loss._predicted(data.targets)
         return f.reshape(*path, len(data), *outputs), status.reshape(path)
 
     if candidates is None:

@@ -132,7 +132,7 @@ def _test_rows(scorer: Scorer) -> tuple[Data, Model]:
     model = model.replace(kernel=None, features=predictor.features)
     if held.offset is None and data.given_offset is not None:
         raise ValueError("With `offset`, the Holdout needs its own: Holdout(X, y, offset=...).")
-    outputs = data.targets if scorer.loss._outputs is None else (scorer.loss._outputs,)
+    outputs = scorer.loss._predicted(data.targets)
     offset = None if held.offset is None else held.offset / scorer.unit
     return model.clean(with_offset(Data(X, y / scorer.unit, held.sample_weight), offset, outputs)), model
 

@@ -55,9 +55,7 @@ class Scorer(Record):
         """This scorer, cleaned and with a scalar in its filter, and the grid that was there."""
         loss, criterion, filter = arrays.cast((self.loss, self.criterion, self.filter), self.problem.dtype)
         blank = filter._with(jnp.zeros((), filter._parameter.dtype))
-        problem, penalty = self.problem, arrays.cast(self.problem.model.penalty, self.problem.dtype)
-        if criterion._reads_rank and penalty is not None and problem.factor is None:
-            problem = problem.replace(model=problem.model.replace(penalty=penalty._truncated()))
+        problem = self.problem.truncated() if criterion._reads_rank else self.problem
         problem = problem.cleaned(None if criterion._degree(loss) is None else "all")
         return self.replace(problem=problem, loss=loss, criterion=criterion, filter=blank), filter._parameter
 

@@ -120,10 +120,8 @@ def select(
 
 @compiled()
 def _select_terms(problem: Problem, loss: Loss, criterion: Criterion) -> Selection:
-    loss, criterion, penalty = arrays.cast((loss, criterion, problem.model.penalty), problem.dtype)
-    assert penalty is not None
-    if criterion._reads_rank:
-        problem = problem.replace(model=problem.model.replace(penalty=penalty._truncated()))
+    loss, criterion = arrays.cast((loss, criterion), problem.dtype)
+    problem = problem.truncated() if criterion._reads_rank else problem
     problem = problem.cleaned("all" if loss._quadratic else None)
     weights, score, at_edge, _, status, *_ = choice = choose(problem, loss, criterion)
     fit = refit(problem, loss, choice)

@@ -36,7 +36,7 @@ def gather(
     else:
         data, model = prepare(X, y, options)
         data = with_targets(data, y)
-    outputs = data.targets if loss._outputs is None else (loss._outputs,)
+    outputs = loss._predicted(data.targets)
     data = with_offset(data, options.offset, outputs)
     model = with_prior_mean(model, options.prior_mean, outputs, data.dtype)
     model = model.replace(unit_noise=loss._classifies or (loss._likelihood and not loss._dispersed))

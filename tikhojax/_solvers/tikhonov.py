@@ -80,7 +80,7 @@ def tikhonov(
     options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, offset=offset)
     problem = gather(X, y, need, options, loss)
     lam, outputs = arrays.as_real(lam, "lam", problem.dtype), problem.data.targets
-    shape = problem.model.size(problem.data), *(outputs if loss._outputs is None else (loss._outputs,))
+    shape = problem.model.size(problem.data), *(loss._predicted(outputs))
     limits = _as_bounds(bounds, problem, shape) if bounded else None
     init = _as_init(init, problem, lam.shape, shape)
     return _tikhonov(problem.replace(stop=Stop.of(tol, max_steps, problem.dtype)), lam, loss, limits, init)

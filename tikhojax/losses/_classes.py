@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 from .._base import arrays
 from .._base.derivatives import frozen
 from .._base.status import Status, flag
-from ._loss import Curvature, Gauge, Ramp, _BuiltIn
+from ._loss import Curvature, Gauge, Ramp, _BuiltIn, _weighed
 
 # By how much a probability may leave [0, 1], and a row's sum miss 1. That lets through the rounding of
 # float16, a bfloat16 softmax that has been smoothed, and finite differences.
@@ -22,11 +22,6 @@ _SUM_IN_BFLOAT16 = 2**-6
 
 def _is_probability(y: Float[Array, "*s"]) -> Bool[Array, "*s"]:
     return jnp.abs(y - 0.5) <= 0.5 + _STRAY
-
-
-def _weighed(y: Float[Array, "*s"], f: Float[Array, "*s"]) -> Float[Array, "*s"]:
-    """y·f, with 0·∞ = 0."""
-    return y * jnp.where((y == 0) & jnp.isinf(f), 0, f)
 
 
 def _entropy(y: Float[Array, "*s"]) -> Float[Array, "*s"]:

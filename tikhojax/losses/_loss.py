@@ -108,6 +108,10 @@ class Loss(eqx.Module):
         """How many predictions go with each row, if the loss says so and not the shape of y."""
         return None
 
+    def _predicted(self, targets: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of a row's predictions, if a row of y has this shape."""
+        return targets if self._outputs is None else (self._outputs,)
+
     def _width(self, targets: tuple[int, ...]) -> int:
         """The outputs of one problem, if a row of y has this shape."""
         return (self._outputs or targets[0]) if self._coupled else 1
@@ -203,6 +207,11 @@ def _acts_by_entry(loss: Loss, shape: tuple[int, ...]) -> Bool[Array, ""]:
         lambda f: arrays.cast(loss, f.dtype)._value(f, Y), (f,), (jnp.zeros_like(f).at[0, 0].set(1),)
     )[1]
     return ~jnp.any(jnp.abs(slopes.ravel()[1:]) > 0)
+
+
+def _weighed(y: Float[Array, "*s"], f: Float[Array, "*s"]) -> Float[Array, "*s"]:
+    """y·f, with 0·∞ = 0."""
+    return y * jnp.where((y == 0) & jnp.isinf(f), 0, f)
 
 
 class _BuiltIn(Loss):

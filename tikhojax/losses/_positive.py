@@ -5,7 +5,7 @@ from jax.scipy.special import gammaln, xlogy
 from jaxtyping import Array
 
 from .._base.status import Status, flag
-from ._loss import Loss, _BuiltIn
+from ._loss import Loss, _BuiltIn, _weighed
 
 
 class _LogLink(_BuiltIn):
@@ -33,7 +33,7 @@ class Poisson(_LogLink):
         return flag(jnp.any((Y < 0) & counted), Status.BAD_LABELS)
 
     def _value(self, f: Array, Y: Array) -> Array:
-        return jnp.exp(f) - Y * jnp.where((Y == 0) & jnp.isinf(f), 0, f)
+        return jnp.exp(f) - _weighed(Y, f)
 
     def _slope(self, f: Array, Y: Array) -> Array:
         return jnp.exp(f) - Y
