@@ -20,6 +20,8 @@ LAYERS = [
     ["kernels", "features", "penalties", "losses", "filters", "metrics"],
     ["_model"],
     ["_linear"],
+    ["_structured"],
+    ["_plan"],
     ["_convex"],
     ["_solvers"],
     ["criteria"],

@@ -51,5 +51,5 @@ def test_a_typical_program_stays_small(name, monkeypatch):
     function, plain, jitted = PROGRAMS[name]
     assert 50 < operations(function) <= jitted
     if plain is not None:
-        monkeypatch.setattr("tikhojax._linear.problem.rung", contextvars.ContextVar("rung", default="fast"))
+        monkeypatch.setattr("tikhojax._plan.problem.rung", contextvars.ContextVar("rung", default="fast"))
         assert 50 < operations(function) <= plain

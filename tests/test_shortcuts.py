@@ -10,9 +10,10 @@ from scipy.spatial.distance import cdist
 from sklearn.linear_model import LogisticRegression
 
 import tikhojax as tj
-from tikhojax._linear import plan, routes
+from tikhojax._linear import routes
 from tikhojax._model.checks import Options
 from tikhojax._numerics import rational
+from tikhojax._plan import plan
 from tikhojax._selection import kfold
 from tikhojax._selection.plan import make_scorer
 

@@ -19,10 +19,10 @@ from .._base.derivatives import directional, frozen, implicit, linear_solve, wit
 from .._base.jit import own_settings
 from .._base.status import Status, flag, worst
 from .._linear.factor import finite
-from .._linear.problem import Problem
 from .._model.design import out_of_range
 from .._model.fit import Solution
 from .._numerics.linalg import inner, safe_divide, safe_sqrt
+from .._plan.problem import Problem
 from ..filters import _tikhonov
 from ..losses._loss import Gauge, Loss, _BuiltIn
 from .frame import Frame, Modal, Plain

@@ -1,1 +1,1 @@
-"""The linear system (AᴴDA + λΩ)x = b, its factorizations, and the plan that chooses among them."""
+"""The linear systems of ridge, and their factors."""

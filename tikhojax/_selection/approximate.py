@@ -18,10 +18,10 @@ from .._base.batching import in_batches, in_chunks, one_at_a_time
 from .._base.derivatives import frozen
 from .._base.status import Status, flag, worst
 from .._convex.newton_step import Blocks, bordered_gram, column_matrix, row_matrix
-from .._linear.problem import Problem
 from .._model.design import Dense
 from .._numerics import linalg
 from .._numerics.linalg import inverse, matmul
+from .._plan.problem import Problem
 from ..losses._loss import Gauge, Loss
 from ..penalties import Penalty
 from .scorer import Scorer, Sums, predictions

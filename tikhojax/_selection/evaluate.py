@@ -12,11 +12,11 @@ from .._base.batching import in_batches
 from .._base.jit import compiled
 from .._base.public import public, with_status
 from .._base.status import Status, first, flag, poison, worst
-from .._linear.plan import Method
 from .._model.checks import Options
 from .._model.data import Data
 from .._model.design import out_of_range
 from .._numerics.operator import Operator
+from .._plan.plan import Method
 from ..criteria import Criterion, KFold
 from ..features import _FeaturesLike
 from ..kernels import _KernelLike

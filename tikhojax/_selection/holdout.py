@@ -11,7 +11,6 @@ from .._base import arrays
 from .._base.batching import anywhere, in_chunks
 from .._base.derivatives import frozen, known
 from .._base.status import Status, flag, worst
-from .._linear.problem import Problem
 from .._linear.wide import Differenced
 from .._model.checks import as_targets, flat_rows, with_offset
 from .._model.data import Data
@@ -20,6 +19,7 @@ from .._model.fit import Predictor
 from .._model.model import Model
 from .._numerics.linalg import times
 from .._numerics.operator import Operator
+from .._plan.problem import Problem
 from .._solvers.ridge import solve_ridge
 from ..filters import Filter, Tikhonov
 from . import fractions

@@ -13,8 +13,8 @@ from .._base.derivatives import attach, frozen
 from .._base.status import Status, flag, worst
 from .._linear.diagnostics import View
 from .._linear.factor import Cholesky, Joined
-from .._linear.problem import Problem
 from .._numerics.linalg import inner, safe_divide
+from .._plan.problem import Problem
 from ..criteria import GCV, _Probe
 from ..filters import Filter
 from .scorer import Scorer, over_grid, predictions

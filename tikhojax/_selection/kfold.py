@@ -17,11 +17,11 @@ from .._base.status import Status, flag
 from .._linear import routes
 from .._linear.diagnostics import Modes
 from .._linear.factor import ACTIVE, FREE, NOISE, NULL
-from .._linear.problem import Problem
 from .._linear.system import System
 from .._model.data import Data
 from .._numerics import linalg
 from .._numerics.linalg import adjoint, matmul, safe_divide, times
+from .._plan.problem import Problem
 from ..criteria import KFold
 from ..filters import Filter, Tikhonov, _tikhonov
 from .holdout import Split, has_spectrum, score_split

@@ -14,14 +14,14 @@ from .._base.sharding import parts
 from .._linear import routes
 from .._linear.dual import Dual
 from .._linear.factor import INVERTED
-from .._linear.plan import Need, need_of
-from .._linear.problem import Problem
 from .._model.checks import Options
 from .._model.design import Dense
 from .._model.labels import require_same_order
 from .._model.model import Model
 from .._model.streamed_design import Streamed
 from .._numerics.operator import is_operator, refusal
+from .._plan.plan import Need, need_of
+from .._plan.problem import Problem
 from .._smoothing.score import check
 from .._solvers.gather import gather
 from .._solvers.spectral import step_limit

@@ -14,10 +14,10 @@ from .._base.batching import in_batches, in_chunks
 from .._base.derivatives import frozen
 from .._base.record import Record
 from .._base.status import Status, first, flag, worst
-from .._linear.problem import Problem
 from .._model.design import out_of_range
 from .._model.fit import Fit, Predictor
 from .._numerics.linalg import safe_divide, safe_sqrt
+from .._plan.problem import Problem
 from .._solvers.spectral import spectral_fit
 from .._solvers.tikhonov import tikhonov_fit
 from ..filters import Filter, Tikhonov

@@ -14,10 +14,10 @@ from .._base.derivatives import frozen, known
 from .._base.jit import compiled
 from .._base.public import public, with_status
 from .._base.status import RETRY, Status, describe, flag, is_bad, poison, worst
-from .._linear.plan import Method
-from .._linear.problem import Problem
 from .._model.checks import Options
 from .._model.fit import Fit, Predictor
+from .._plan.plan import Method
+from .._plan.problem import Problem
 from .._smoothing.choose import choose, refit
 from ..criteria import Criterion, Evidence
 from ..features import _FeaturesLike

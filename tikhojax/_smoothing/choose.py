@@ -12,10 +12,10 @@ from .._base.derivatives import directional, frozen, implicit, with_value
 from .._base.status import RETRY, Status, flag, worst
 from .._convex.frame import Plain
 from .._linear.factor import ABSENT, ACTIVE, FREE
-from .._linear.problem import Problem
 from .._model.design import out_of_range
 from .._model.fit import Fit
 from .._numerics.linalg import inner, matmul, safe_divide, times
+from .._plan.problem import Problem
 from .._solvers.posterior import Linearized, posterior
 from .._solvers.ridge import ridge_fit
 from ..criteria import Criterion

@@ -15,10 +15,10 @@ from .._base.status import Status, flag, is_bad, poison, worst
 from .._base.stop import Stop
 from .._convex.search import search, vanishing
 from .._convex.task import Task, by_target
-from .._linear.problem import Problem
 from .._model.checks import Options
 from .._model.fit import Fit, Solution
 from .._numerics.linalg import inner, safe_sqrt
+from .._plan.problem import Problem
 from ..features import _FeaturesLike
 from ..filters import _tikhonov
 from ..kernels import _KernelLike

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from .._base import arrays
-from .._linear.plan import Need
-from .._linear.problem import Problem
 from .._model.checks import Options, prepare, with_offset, with_prior_mean, with_targets
 from .._model.model import Model
 from .._model.stand_in import stand_in
 from .._model.summary import Summary
+from .._plan.plan import Need
+from .._plan.problem import Problem
 from ..losses import Loss, Squared
 from .spectrum import Spectrum
 

@@ -20,11 +20,11 @@ from .._base.jit import compiled
 from .._base.loop import Steps
 from .._base.status import Status, flag, worst
 from .._convex.risk import Point, Pointwise, Risk
-from .._linear.problem import Problem
 from .._model.checks import Options
 from .._model.design import Design, out_of_range, range_status
 from .._model.fit import Fit, Solution
 from .._numerics.linalg import safe_sqrt
+from .._plan.problem import Problem
 from ..losses import Loss, Squared
 from .gather import gather
 

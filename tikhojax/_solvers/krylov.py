@@ -14,10 +14,10 @@ from .._base.public import public
 from .._base.status import worst
 from .._convex.risk import Point, Pointwise
 from .._linear.factor import ACTIVE
-from .._linear.problem import Problem
 from .._model.checks import Options
 from .._model.fit import Fit
 from .._numerics.krylov import GolubKahan, Lanczos, krylov, krylov_gains
+from .._plan.problem import Problem
 from ..features import _FeaturesLike
 from ..filters import _Krylov, _tikhonov
 from ..kernels import _KernelLike

@@ -15,11 +15,11 @@ from .._base.public import public
 from .._base.status import Status, flag
 from .._convex.newton_step import model_minimum, row_gram_if_smaller
 from .._convex.risk import Point, Pointwise, zeros_like
-from .._linear.problem import Problem
 from .._model.checks import Options
 from .._model.design import Design
 from .._model.fit import Fit
 from .._numerics.linalg import inner, safe_divide
+from .._plan.problem import Problem
 from ..features import _FeaturesLike
 from ..kernels import _KernelLike
 from ..losses import Loss, Squared

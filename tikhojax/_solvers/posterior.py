@@ -18,8 +18,6 @@ from .._base.loop import choose
 from .._linear import routes
 from .._linear.dual import Dual, for_each
 from .._linear.factor import ACTIVE, FREE, INVERTED, NULL, UNEXPLORED, Joined, Spectral
-from .._linear.plan import Need, make_plan
-from .._linear.problem import Problem
 from .._model.data import Data
 from .._model.fit import Predictor
 from .._model.model import Model
@@ -27,6 +25,8 @@ from .._model.uncertainty import Covariance, Pairs, Posterior
 from .._numerics import linalg
 from .._numerics.linalg import adjoint, inner, matmul, safe_sqrt, times
 from .._numerics.rational import CAPACITY
+from .._plan.plan import Need, make_plan
+from .._plan.problem import Problem
 from ..filters import _tikhonov
 from ..penalties import Penalty
 from .spectrum import _decompose, _read

@@ -15,12 +15,12 @@ from .._base.jit import compiled
 from .._base.public import public
 from .._base.status import worst
 from .._base.stop import Stop
-from .._linear.plan import Method
-from .._linear.problem import Problem
 from .._model.checks import Options
 from .._model.fit import Fit, Solution
 from .._model.stand_in import quick_ridge
 from .._model.summary import Summary
+from .._plan.plan import Method
+from .._plan.problem import Problem
 from ..features import _FeaturesLike
 from ..filters import _tikhonov
 from ..kernels import _KernelLike

@@ -15,11 +15,11 @@ from .._base.loop import round_up
 from .._base.public import public
 from .._base.status import worst
 from .._linear.factor import ACTIVE, Spectral
-from .._linear.plan import Method, need_of
-from .._linear.problem import Problem
 from .._linear.system import System
 from .._model.checks import Options
 from .._model.fit import Fit, Solution
+from .._plan.plan import Method, need_of
+from .._plan.problem import Problem
 from ..features import _FeaturesLike
 from ..filters import Filter, Tikhonov, _Krylov
 from ..kernels import _KernelLike

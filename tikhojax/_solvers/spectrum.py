@@ -15,14 +15,14 @@ from .._base.jit import compiled
 from .._base.public import public
 from .._base.status import Status, flag, is_bad, poison, report, worst
 from .._linear.factor import ACTIVE, FREE, Spectral
-from .._linear.plan import Method
-from .._linear.problem import Problem
 from .._linear.system import System
 from .._model.checks import Options, as_targets, prepare
 from .._model.data import Data
 from .._model.model import Model
 from .._model.summary import Summary
 from .._numerics.krylov import krylov_factors
+from .._plan.plan import Method
+from .._plan.problem import Problem
 from ..filters import Filter, _Krylov, _tikhonov
 
 

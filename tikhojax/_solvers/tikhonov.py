@@ -15,10 +15,10 @@ from .._base.status import Status, flag, is_bad, worst
 from .._base.stop import Stop
 from .._convex.minimize import in_turn, minimize
 from .._convex.task import Task, by_target, grouped
-from .._linear.problem import Problem
 from .._model.checks import Options
 from .._model.fit import Fit
 from .._numerics.linalg import least_valid
+from .._plan.problem import Problem
 from ..features import _FeaturesLike
 from ..kernels import _KernelLike
 from ..losses import Loss, Squared

@@ -12,8 +12,8 @@ from sklearn.metrics import get_scorer
 
 from .._base.jit import compiled
 from .._base.status import Status, first, flag, worst
-from .._linear.problem import Problem
 from .._model.checks import Options
+from .._plan.problem import Problem
 from .._selection.select import select
 from .._solvers.gather import gather
 from .._solvers.ridge import ridge

@@ -14,8 +14,8 @@ from .._base.derivatives import frozen
 from .._base.jit import compiled
 from .._base.status import is_bad, poison, report, worst
 from .._convex.risk import Point, Pointwise
-from .._linear.problem import Problem
 from .._model.checks import Options
+from .._plan.problem import Problem
 from .._solvers.gather import gather
 from ..features import _FeaturesLike
 from ..kernels import _KernelLike

@@ -15,6 +15,15 @@ from .._base.batching import anywhere, lone, redone
 from .._base.public import Rung
 from .._base.sharding import parts
 from .._base.stop import Stop
+from .._linear import routes, streamed, svd
+from .._linear.dual import Dual
+from .._linear.factor import INVERTED, Factor
+from .._linear.iterative import MatrixFree, krylov_route
+from .._linear.primal import Primal
+from .._linear.routes import Route, Shortcut
+from .._linear.system import System
+from .._linear.tiled import tiled_route
+from .._linear.wide import Differenced, Spline, Wide
 from .._model.data import Data
 from .._model.design import Dense, Design, OperatorDesign
 from .._model.kernel_design import KernelDesign, Tiled
@@ -26,15 +35,6 @@ from .._numerics.operator import Operator, refusal
 from ..features import Nystrom
 from ..filters import Filter, Tikhonov
 from ..penalties import Difference
-from . import routes, streamed, svd
-from .dual import Dual
-from .factor import INVERTED, Factor
-from .iterative import MatrixFree, krylov_route
-from .primal import Primal
-from .routes import Route, Shortcut
-from .system import System
-from .tiled import tiled_route
-from .wide import Differenced, Spline, Wide
 
 Method = Literal["auto", "cholesky", "gram", "svd", "cg"]
 

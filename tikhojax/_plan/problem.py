@@ -17,6 +17,8 @@ from .._base.public import rung
 from .._base.record import Record
 from .._base.status import RETRY, Status, first, flag, worst
 from .._base.stop import Stop
+from .._linear import routes
+from .._linear.wide import Wide
 from .._model.data import Data
 from .._model.design import Design
 from .._model.fit import Fit, Solution, assemble
@@ -24,9 +26,7 @@ from .._model.model import Model
 from .._numerics.linalg import matmul, power_of_two, safe_divide, times
 from ..filters import Filter
 from ..penalties import Groups
-from . import routes
 from .plan import Method, Need, Plan, factorize, make_plan
-from .wide import Wide
 
 
 class Problem(Record):

@@ -1,0 +1,1 @@
+"""Systems and factors for matrices with structure: bands, convolutions and sparsity."""
