@@ -23,7 +23,7 @@ from .._base.arrays import eps
 from .._base.batching import one_at_a_time, redone
 from .._base.derivatives import frozen, linear_solve
 from .._base.jit import compiled
-from .._base.status import Status, flag
+from .._base.status import Status, flag, worst
 from .._model.design import Dense, Design
 from .._numerics import linalg
 from .._numerics.cg import conjugate_gradients
@@ -83,14 +83,19 @@ def model_minimum(
         system, source = _InRows(risk, D, 2 * lam, K), jnp.hstack([source, jnp.zeros_like(x.b)])
         here = jnp.zeros_like(source)
 
+    def unsolved(z: Unknowns) -> Bool[Array, ""]:
+        missed, size = (_dot(v, v) for v in frozen((system(z) - source, source)))
+        return ~(missed <= eps(lam) * size)
+
     if risk.design.held:
         # Solving for the change from x mends the rounding errors of the last step.
-        inverse, status = _invert(frozen(system), source.dtype)
+        inverse, singular, status = _invert(frozen(system), source.dtype)
         z = here + linear_solve(system, source - system(here), inverse, inverse.adjoint)
+        if risk.penalty is not None:  # Beside a large λΩ, what Ω leaves free can pass for a null space.
+            status = worst(status, flag(singular & unsolved(z), Status.UNRESOLVED))
     else:
         z = linear_solve(system, source, frozen(system).solve_by_cg)
-        missed, size = (_dot(v, v) for v in frozen((system(z) - source, source)))
-        status = flag(~(missed <= eps(lam) * size), Status.NOT_CONVERGED)
+        status = flag(unsolved(z), Status.NOT_CONVERGED)
     w, b = system.split(z)
     return Point(w if K is None else risk.design.adjoint(w), b), status
 
@@ -143,11 +148,15 @@ class _InColumns(_System):
 
     def _penalty(self, z: Inexact[Array, "*b c m"]) -> Inexact[Array, "*b c m"]:
         w, b = self.split(z)
-        return jnp.concatenate([self.shift * w, jnp.zeros_like(b)], -1) + self.fix_gauge(z)
+        return jnp.concatenate([self.shift * self.risk.metric(w), jnp.zeros_like(b)], -1) + self.fix_gauge(z)
 
     def matrix(self) -> Array:
-        design, N = cast(Dense, self.risk.design), self.risk.free.basis
-        return column_matrix(lambda d: bordered_gram(design, N, d), self.D, self._penalty)
+        design, N, dtype = cast(Dense, self.risk.design), self.risk.free.basis, self.risk.Y.dtype
+
+        def transposed(z: Array) -> Array:  # `column_matrix` reads products as rows, and Ω may be complex.
+            return self._penalty(z) if self.risk.penalty is None else jnp.conj(self._penalty(z.astype(dtype)))
+
+        return column_matrix(lambda d: bordered_gram(design, N, d), self.D, transposed)
 
     def scales(self, M: Array) -> tuple[Array, Array]:
         size = jnp.sqrt(jnp.abs(jnp.diagonal(M)))
@@ -234,8 +243,8 @@ def _solve_lu(lu: Inexact[Array, "m m"], v: Inexact[Array, "m *b"], *, adjoint: 
 
 
 @compiled("dtype")
-def _invert(system: _System, dtype: np.dtype) -> tuple[_Inverse, Int[Array, ""]]:
-    """The inverse of least norm of a frozen system, and whether rounding errors decide it."""
+def _invert(system: _System, dtype: np.dtype) -> tuple[_Inverse, Bool[Array, ""], Int[Array, ""]]:
+    """The inverse of least norm of a frozen system, whether that is singular, and if rounding decides it."""
     M = system.matrix().astype(dtype)
     left, right = system.scales(M)
     M, eye = left[:, None] * M * right, jnp.eye(len(M), dtype=dtype)
@@ -251,7 +260,7 @@ def _invert(system: _System, dtype: np.dtype) -> tuple[_Inverse, Int[Array, ""]]
         return (eye, jnp.arange(len(M), dtype=order.dtype), S), unresolved
 
     (lu, order, S), unresolved = redone(by_svd, singular, M[0, 0], ((lu, order, eye), jnp.array(False)))
-    return _Inverse(left, lu, order, S, right), flag(unresolved, Status.UNRESOLVED)
+    return _Inverse(left, lu, order, S, right), singular, flag(unresolved, Status.UNRESOLVED)
 
 
 def _pseudo_inverse(M: Inexact[Array, "m m"], units: Float[Array, " m"]) -> tuple[Array, Bool[Array, ""]]:

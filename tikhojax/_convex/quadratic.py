@@ -39,8 +39,8 @@ class GramRisk(Risk):
         modes = safe_divide(adjoint_times(V, frozen(moment)), mu + eps(mu) ** 0.5 * mu[0])
         anchor = times(V, modes)
         base = jnp.sum(design.weights * abs2(design.apply(anchor) - risk.Y))
-        if not rotate:
-            return GramRisk(G, moment, largest, anchor, base, None, None)
+        if not rotate or risk.penalty is not None:
+            return GramRisk(G, moment, largest, anchor, base, None, None, penalty=risk.penalty)
         G = matmul(linalg.adjoint(V), matmul(G, V))
         return GramRisk(G, adjoint_times(V, moment), largest, modes, base, mu, V)
 
@@ -72,7 +72,7 @@ class GramRisk(Risk):
 class EigenRisk(Risk):
     """The same for a kernel or for wide X, in the eigenvectors of the n × n matrix. It is frozen.
 
-    Only a descent from 0 stays among the functions that these coordinates describe.
+    Only a descent from 0, with no `penalty`, stays among the functions that these coordinates describe.
     """
 
     design: Design

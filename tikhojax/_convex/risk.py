@@ -15,7 +15,8 @@ from .._base.arrays import eps
 from .._base.record import Record
 from .._model.design import Design, Free
 from ..losses._loss import Curvature, Gauge, Loss
-from .top import top
+from ..penalties import Penalty
+from .top import penalty_top, top
 
 
 class Point(NamedTuple):
@@ -57,7 +58,9 @@ class MeanLoss(Record):
 
 
 class Risk(eqx.Module):
-    """The mean loss R, so that the objective is R + λ⟨w, w⟩."""
+    """The mean loss R, so that the objective is R + λ⟨w, Ωw⟩. With no `penalty`, Ω is the identity."""
+
+    penalty: Penalty | None = eqx.field(default=None, kw_only=True)
 
     @abc.abstractmethod
     def __call__(self, x: Point) -> Float[Array, ""]: ...
@@ -81,8 +84,20 @@ class Risk(eqx.Module):
         """The inverse of `inward`."""
         return x
 
+    def metric(self, w: Inexact[Array, "*b c m"]) -> Inexact[Array, "*b c m"]:
+        """Ωw."""
+        return w if self.penalty is None else self.penalty._times(w)
+
+    def square(self, w: Inexact[Array, "c m"]) -> Float[Array, ""]:
+        """⟨w, Ωw⟩."""
+        return self.inner(w, w) if self.penalty is None else jnp.sum(self.penalty._value(w))
+
+    def penalty_smoothness(self, start: Point, lam: Float[Array, ""]) -> Float[Array, ""]:
+        """2λ‖Ω‖, the Lipschitz constant of the penalty's gradient."""
+        return 2 * lam if self.penalty is None else 2 * lam * penalty_top(self.penalty, start.w[0])
+
     def objective(self, x: Point, lam: Float[Array, ""]) -> Float[Array, ""]:
-        return self(x) + lam * self.inner(x.w, x.w)
+        return self(x) + lam * self.square(x.w)
 
 
 class Pointwise(Risk, MeanLoss):

@@ -1,4 +1,4 @@
-"""The largest eigenvalue of the data, which sets the default step size."""
+"""The largest eigenvalues of the data and of the penalty, which set the default step size."""
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,8 @@ from .._base.derivatives import first_order, frozen
 from .._model.design import Design, Free
 from .._numerics.lanczos import top_eigenpair
 from .._numerics.linalg import eigh, inner, matmul, safe_divide
+from .._numerics.operator import probe
+from ..penalties import Penalty
 
 DENSE = 512  # Up to this size, a whole eigendecomposition costs less than finding one vector by products.
 
@@ -46,6 +48,18 @@ def _top_function(design: Design, free: Free) -> tuple[Float[Array, ""], Inexact
     if design.held and len(p) <= DENSE // 2:
         mu, V = eigh(root[:, None] * (design.row_gram() + matmul(free.basis.T, free.basis)) * root)
         return mu[0], extend(V[:, 0])
-    probe = np.random.default_rng(0).standard_normal(len(p)).astype(jax.eval_shape(extend, root).dtype)
-    value, v = top_eigenpair(lambda v: root * extend(v), jnp.asarray(probe))
+    start = np.random.default_rng(0).standard_normal(len(p)).astype(jax.eval_shape(extend, root).dtype)
+    value, v = top_eigenpair(lambda v: root * extend(v), jnp.asarray(start))
     return value, extend(v)
+
+
+def penalty_top(penalty: Penalty, like: Inexact[Array, " d"]) -> Float[Array, ""]:
+    """‖Ω‖, for coefficients `like` these."""
+    d, times = len(like), frozen(penalty)._times
+    if penalty._separable:
+        return jnp.max(penalty._times(jnp.ones_like(like.real)))
+    if d <= DENSE:
+        value, v = (x[..., 0] for x in eigh(times(jnp.eye(d, dtype=like.dtype)).T))
+    else:
+        value, v = top_eigenpair(times, probe(d, like.dtype))
+    return top_with_slope(value, penalty._value(v))

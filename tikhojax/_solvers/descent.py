@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
-from .._base import arrays
-from .._base.derivatives import frozen, with_value
+from .._base import arrays, limit
+from .._base.derivatives import frozen, linear_solve, with_value
 from .._base.loop import Stepper, Steps, choose, iterate
 from .._base.public import public
 from .._base.status import Status, flag, worst
@@ -20,15 +20,59 @@ from .._convex.risk import Point, Pointwise, Risk, zeros_like
 from .._convex.top import DENSE
 from .._model.checks import Options
 from .._model.fit import Fit
-from .._numerics.linalg import safe_divide, safe_sqrt
+from .._numerics.linalg import abs2, adjoint_times, safe_divide, safe_sqrt, times
+from .._plan.problem import Problem
 from ..features import _FeaturesLike
 from ..kernels import _KernelLike
 from ..losses import Loss, Squared
+from ..penalties import Penalty
+from ..penalties._penalty import Scaled
 from .iteration import Iteration, Trail, each, fit_iterates
+from .secular import Secular, matched
 
 Projection = Callable[[Array, Array], Array]
 
 _WIDEST = 8192  # No matrix with a longer side is factored.
+
+
+class _Ellipsoid(eqx.Module):
+    """The sets ‖Lw‖ ≤ radius. The nearest point to z is (I + νΩ)⁻¹z, where ν solves a secular equation."""
+
+    penalty: Penalty
+    omega: Float[Array, " m"]  # Ω's eigenvalues and eigenvectors, frozen.
+    V: Inexact[Array, "m m"] | None
+
+    @staticmethod
+    def of(penalty: Penalty, like: Inexact[Array, " m"]) -> "_Ellipsoid":
+        still, m, ones = frozen(penalty), len(like), jnp.ones_like(like.real)
+        if penalty._separable:
+            return _Ellipsoid(penalty, still._times(ones), None)
+        sigma, V, _ = Scaled.of(still._root(m, like.dtype)[0], ones)
+        rank = m - still._free_count(m, like.dtype)
+        return _Ellipsoid(penalty, jnp.where(jnp.arange(m) < rank, sigma**2, 0), V)
+
+    def _modes(self, z: Inexact[Array, "c m"]) -> Inexact[Array, "c m"]:
+        return z if self.V is None else adjoint_times(self.V, z)
+
+    def _shrunk(self, nu: Float[Array, ""], z: Inexact[Array, "c m"]) -> Inexact[Array, "c m"]:
+        def solve(z: Array) -> Array:
+            modes = self._modes(z) / (1 + jnp.where(self.omega > 0, frozen(nu) * self.omega, 0))
+            return modes if self.V is None else times(self.V, modes)
+
+        return linear_solve(lambda w: w + nu * self.penalty._times(w), z, solve)
+
+    @staticmethod
+    def _gap(params: tuple["_Ellipsoid", Array, Array], nu: Array) -> Array:
+        ellipsoid, z, radius = params
+        return safe_sqrt(jnp.sum(ellipsoid.penalty._value(ellipsoid._shrunk(nu, z)))) - radius
+
+    def project(self, z: Inexact[Array, "c m"], radius: Float[Array, ""]) -> Inexact[Array, "c m"]:
+        mu, sizes = safe_divide(1, self.omega), jnp.sqrt(jnp.sum(abs2(self._modes(frozen(z))), 0))
+        root = Secular(mu, sizes, jnp.zeros_like(radius)).for_radius(frozen(radius))
+        # At radius 0, ν is ∞. One that is merely large carries the derivative.
+        nu = jnp.minimum(root, jnp.max(mu) / arrays.eps(mu) ** 0.5)
+        nu = matched(self._gap, (self, z, radius), nu, root > 0)
+        return jnp.where(root > 0, with_value(self._shrunk(nu, z), frozen(self)._shrunk(root, frozen(z))), z)
 
 
 class _State(NamedTuple):
@@ -45,6 +89,7 @@ class _Descent(Stepper):
     sigma: tuple[Float[Array, ""], Float[Array, ""]]  # For w and for b.
     momentum: Array | None
     radius: Float[Array, ""] | None
+    ellipsoid: _Ellipsoid | None
     projection: Projection | None = eqx.field(static=True)
 
     def start(self) -> _State:
@@ -55,7 +100,7 @@ class _Descent(Stepper):
         if state.previous is not None:
             z = x.plus(self._beta(k), x.plus(-1, state.previous))
         g = self.risk.gradient(z)
-        w = z.w - self.sigma[0] * (g.w + 2 * self.lam * z.w)
+        w = z.w - self.sigma[0] * (g.w + 2 * self.lam * self.risk.metric(z.w))
         return _State(Point(self.project(w), z.b - self.sigma[1] * g.b), state.previous and x)
 
     def keep(self, state: _State) -> Point:
@@ -77,6 +122,8 @@ class _Descent(Stepper):
             if out.shape != given.shape:
                 raise ValueError(f"`projection` must keep w's shape {given.shape}, but gave {out.shape}.")
             return out.T.reshape(w.shape).astype(w.dtype)
+        if self.ellipsoid is not None:
+            return self.ellipsoid.project(w, self.radius)
         norm = safe_sqrt(self.risk.inner(w, w))
         outside = norm > self.radius
         return w * jnp.where(outside, jnp.where(outside, self.radius, 1) / jnp.where(outside, norm, 1), 1)
@@ -126,12 +173,13 @@ class _GradientDescent(Iteration):
     momentum: Array | None
     projection: Projection | None = eqx.field(static=True)
     from_zero: bool = eqx.field(static=True)
+    bounds_norm: bool = eqx.field(static=True)
 
     def __init__(
-        self, loss: Loss, step_size: Any, momentum: Any, projection: Projection | None, init: Any
+        self, loss: Loss, step_size: Any, momentum: Any, projection: Projection | None, init: Any, radius: Any
     ) -> None:
         require_smooth(loss)
-        self.from_zero = init is None
+        self.from_zero, self.bounds_norm = init is None, radius is not None and projection is None
         self.step_size, self.projection = as_step_size(step_size), projection
         if momentum is None or momentum is False:
             self.momentum = None
@@ -144,6 +192,11 @@ class _GradientDescent(Iteration):
         beta = 0.0 if self.momentum is None or self.momentum.dtype == bool else self.momentum
         in_range = jnp.logical_and(beta >= 0, beta < 1)
         return worst(step_size_status(self.step_size), flag(~in_range, Status.BAD_PARAMETER))
+
+    def check_size(self, problem: Problem, steps: Steps, shape: tuple[int, int]) -> None:
+        if self.bounds_norm and (penalty := problem.model.penalty) is not None and not penalty._separable:
+            route = "The projection takes the SVD of L. Use `ivanov`, with X as an operator."
+            limit.check(problem.model.width, problem.data.X.dtype, problem.plan.gigabytes, route, copies=11)
 
     def run(self, risk: Pointwise, start: Point, steps: Steps, lam: Array, radius: Array | None) -> Trail:
         # Nothing can diverge at the default step of a loss whose smoothness is known.
@@ -162,7 +215,8 @@ class _GradientDescent(Iteration):
             return descend(risk)
         if not design.dual and design.size <= min(n, max(DENSE, 8 * steps.limit), _WIDEST):
             return descend(GramRisk.of(risk, rotate=self.projection is None))
-        if self.from_zero and self.projection is None and n <= min(design.size, 4 * steps.limit, _WIDEST):
+        among_rows = self.from_zero and self.projection is None and risk.penalty is None
+        if among_rows and n <= min(design.size, 4 * steps.limit, _WIDEST):
             return with_value(descend(risk), descend(EigenRisk.of(frozen(risk))))
         return descend(risk)
 
@@ -173,10 +227,12 @@ class _GradientDescent(Iteration):
         if self.step_size is None:
             # The penalty adds no curvature along the free functions, so a large λ need not slow them.
             L = risk.smoothness(start)
-            sigma = safe_divide(1, L + 2 * lam), safe_divide(1, L)
+            sigma = safe_divide(1, L + risk.penalty_smoothness(start, lam)), safe_divide(1, L)
         else:
             sigma = self.step_size, self.step_size
-        descent = _Descent(risk, start, lam, sigma, self.momentum, radius, self.projection)
+        penalty = risk.penalty if self.bounds_norm else None
+        ellipsoid = None if penalty is None else _Ellipsoid.of(penalty, start.w[0])
+        descent = _Descent(risk, start, lam, sigma, self.momentum, radius, ellipsoid, self.projection)
         if safe:
             return Trail.of(risk, iterate(descent, steps), flag(steps.counts < 0, Status.BAD_PARAMETER))
         still = frozen(descent)
@@ -236,12 +292,14 @@ def gradient_descent(
     sample_weight: Any = None,
     kernel: _KernelLike | None = None,
     features: _FeaturesLike | None = None,
+    penalty: Penalty | None = None,
     prior_mean: Any = None,
     offset: Any = None,
 ) -> Fit:
     """w ← w − σ∇F(w), with F(w) = (1/n) Σ ℓ(f(xᵢ), yᵢ) + λ‖w‖². Returns iterate number `steps`.
 
-    With a kernel the gradient is taken in the kernel's design: α ← α − σ(ℓ′/n + 2λα).
+    With a kernel the gradient is taken in the kernel's design: α ← α − σ(ℓ′/n + 2λα). With a `penalty`,
+    ‖Lw‖² takes the place of ‖w‖² in F, and the gradient is still the Euclidean one.
 
     Args:
         lam: λ, or an array of them. Each has one trajectory.
@@ -258,8 +316,8 @@ def gradient_descent(
      [1.  0.5]
      [1.  2. ]]
     """
-    options = Options(intercept, sample_weight, kernel, features, prior_mean=prior_mean, offset=offset)
-    method = _GradientDescent(loss, step_size, momentum, None, init)
+    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, offset=offset)
+    method = _GradientDescent(loss, step_size, momentum, None, init, None)
     return fit_iterates(method, X, y, lam, steps, options, loss, init)
 
 
@@ -281,13 +339,15 @@ def projected_gradient_descent(
     sample_weight: Any = None,
     kernel: _KernelLike | None = None,
     features: _FeaturesLike | None = None,
+    penalty: Penalty | None = None,
     prior_mean: Any = None,
     offset: Any = None,
 ) -> Fit:
     """w ← Π(w − σ∇F(w)), where Π projects onto the ball ‖f‖ ≤ radius. Returns iterate number `steps`.
 
     The path's shape is `radius.shape + steps.shape + lam.shape`. The intercept is not constrained, and the
-    set is centred on `prior_mean`. The other arguments are those of `gradient_descent`.
+    set is centred on `prior_mean`. With a `penalty`, Π gives the nearest point with ‖Lw‖ ≤ radius. The other
+    arguments are those of `gradient_descent`.
 
     Args:
         projection: `projection(w, radius)` in place of the ball's, as in `optax.projections`. It is given
@@ -302,6 +362,6 @@ def projected_gradient_descent(
         raise TypeError(f"`projection` must be a function of (w, radius), got {type(projection).__name__}.")
     if projection is not None and kernel is not None:
         raise ValueError("`kernel` and `projection` cannot be combined: `projection` is for linear models.")
-    options = Options(intercept, sample_weight, kernel, features, prior_mean=prior_mean, offset=offset)
-    method = _GradientDescent(loss, step_size, momentum, projection, init)
+    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, offset=offset)
+    method = _GradientDescent(loss, step_size, momentum, projection, init, radius)
     return fit_iterates(method, X, y, lam, steps, options, loss, init, arrays.numbers(radius, "radius"))

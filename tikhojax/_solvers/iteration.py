@@ -12,10 +12,11 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from .._base import arrays
 from .._base.batching import in_batches
+from .._base.derivatives import frozen
 from .._base.jit import compiled
 from .._base.loop import Steps
 from .._base.status import Status, flag, worst
@@ -23,12 +24,14 @@ from .._convex.risk import Point, Pointwise, Risk
 from .._model.checks import Options
 from .._model.design import Design, out_of_range, range_status
 from .._model.fit import Fit, Solution
-from .._numerics.linalg import safe_sqrt
+from .._numerics.linalg import abs2, safe_sqrt
+from .._numerics.operator import probe
 from .._plan.problem import Problem
 from ..losses import Loss, Squared
 from .gather import gather
 
 _ENTRIES = 2**16  # The predictions of this many rows are held at once, for each λ.
+_MATRIX_ENTRIES = 2**24  # The most entries of Hessians, or of Krylov bases, to hold at once.
 
 
 class Trail(NamedTuple):
@@ -36,13 +39,13 @@ class Trail(NamedTuple):
 
     x: Point
     risk: Float[Array, " s"]
-    square: Float[Array, " s"]  # ⟨w, w⟩.
+    square: Float[Array, " s"]  # ⟨w, Ωw⟩.
     status: Int[Array, " s"]
 
     @staticmethod
     def of(risk: Risk, x: Point, status: Int[Array, " s"]) -> "Trail":
         """The trail of iterates that are given in the coordinates of `risk`."""
-        value, square = each(risk, lambda x: (risk(x), risk.inner(x.w, x.w)), x)
+        value, square = each(risk, lambda x: (risk(x), risk.square(x.w)), x)
         return Trail(risk.outward(x), value, square, status)
 
 
@@ -67,9 +70,20 @@ class Iteration(eqx.Module):
     def check_size(self, problem: Problem, steps: Steps, shape: tuple[int, int]) -> None:
         """Raise if the memory needed for (targets, classes) is out of reach."""
 
-    def width(self, design: Design, classes: int) -> int | None:
+    def width(self, problem: Problem, classes: int) -> int | None:
         """How many λ may run side by side, if memory limits that."""
         return None
+
+
+def dimension(problem: Problem) -> int:
+    """That of the space in which w moves. With no penalty, the rows span it."""
+    size = problem.model.size(problem.data)
+    return min(size, len(problem.data)) if problem.model.penalty is None else size
+
+
+def side_by_side(entries: int) -> int:
+    """How many λ may run at once, if each holds a matrix of so many entries."""
+    return max(_MATRIX_ENTRIES // entries, 1)
 
 
 def fit_iterates(
@@ -85,8 +99,6 @@ def fit_iterates(
 ) -> Fit:
     """Check the arguments and run."""
     problem = gather(X, y, "products", options, loss)
-    if problem.model.penalty is not None:
-        raise ValueError("The iterations take no `penalty`, and this `X` was made with one. Use `tikhonov`.")
     dtype = problem.dtype
     init = None if init is None else arrays.as_inexact(init, "init", dtype)
     loss._check(jnp.asarray(problem.data.y), init)
@@ -125,12 +137,15 @@ def run_iteration(
     flat = Steps(steps.counts.ravel(), steps.limit)
 
     def one(lam: Array, radius: Array | None, Y: Array, offset: Array | None, w: Array) -> tuple:
-        risk = Pointwise.of(design, loss, Y, offset)
+        risk = Pointwise.of(design, loss, Y, offset).replace(penalty=problem.model.penalty)
         start = Point(w, jnp.zeros((classes, len(risk.free)), w.dtype))
         # λ = ∞ runs as a number that dwarfs all else, and what is then left of w is dropped.
         infinite = lam == jnp.inf
         huge = float(jnp.finfo(lam.dtype).max) ** 0.4
         trail = method.run(risk, start, flat, jnp.where(infinite, huge, lam), radius)
+        if risk.penalty is not None:
+            lost = _loses_null_space(*frozen((risk, lam))) & (flat.counts > 0)
+            trail = trail._replace(status=worst(trail.status, flag(lost, Status.UNRESOLVED)))
         gone = infinite & (flat.counts > 0) & (trail.status == Status.OK)
         w = jnp.where((flat.counts == 0)[:, None, None], start.w, trail.x.w)
         x = Point(jnp.where(gone[:, None, None], 0, w), trail.x.b)
@@ -146,7 +161,7 @@ def run_iteration(
     grid = radii + lam.shape
     knobs = (lam, None if radius is None else arrays.pad_axes(radius, len(grid)))
     knobs = jax.tree.map(lambda x: jnp.broadcast_to(x, grid).ravel(), knobs)
-    results = in_batches(each_target, knobs, method.width(design, classes) or math.prod(grid))
+    results = in_batches(each_target, knobs, method.width(problem, classes) or math.prod(grid))
 
     def to_path(x: Array) -> Array:
         """From (grid, steps, ...) to the path's axes. The first argument's lead, then come the steps."""
@@ -181,10 +196,20 @@ def run_iteration(
     )
 
 
+def _loses_null_space(risk: Pointwise, lam: Float[Array, ""]) -> Bool[Array, ""]:
+    """Whether the data are mere rounding beside λΩ, and Ω may leave something for them alone to decide."""
+    z = probe(risk.design.size, lam.dtype)
+    swamped = arrays.eps(lam) * lam * risk.square(z) > jnp.sum(risk.weights * abs2(risk.design.apply(z)))
+    definite = risk.penalty is not None and risk.penalty._separable and jnp.all(risk.metric(z) != 0)
+    return (swamped | (lam == jnp.inf)) & jnp.logical_not(definite)
+
+
 def _origin(problem: Problem, design: Design, Y: Array, init: Array | None, one_target: bool) -> Array:
     """Where each target's w starts, measured from the prior mean."""
     shape = (len(Y), design.size)
     given = [x for x in (Y, init, problem.data.offset) if x is not None]
+    if (penalty := problem.model.penalty) is not None:  # L may be complex.
+        given.append(jax.eval_shape(lambda: penalty(jnp.zeros(design.size, problem.dtype))))
     dtype = jnp.result_type(*given, jax.eval_shape(design.adjoint, Y))
     if init is None:
         return jnp.zeros(shape, dtype)

@@ -4,8 +4,9 @@ import dataclasses
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Float, Inexact
 
 from .._base.arrays import as_flag
 from .._base.derivatives import no_derivative, with_value
@@ -15,6 +16,7 @@ from .._base.status import worst
 from .._convex.risk import Point, Pointwise
 from .._linear.factor import ACTIVE
 from .._model.checks import Options
+from .._model.design import Design
 from .._model.fit import Fit
 from .._numerics.krylov import GolubKahan, Lanczos, krylov, krylov_gains
 from .._plan.problem import Problem
@@ -22,7 +24,36 @@ from ..features import _FeaturesLike
 from ..filters import _Krylov, _tikhonov
 from ..kernels import _KernelLike
 from ..losses import Squared
-from .iteration import Iteration, Trail, fit_iterates, run_iteration
+from ..penalties import Penalty
+from .iteration import Iteration, Trail, dimension, fit_iterates, run_iteration, side_by_side
+
+
+class _Stacked(eqx.Module):
+    """A above L. λ is the weight of L's rows, and not a factor √λ, which has no derivative at 0."""
+
+    design: Design
+    penalty: Penalty
+    lam: Float[Array, ""]
+
+    @property
+    def weights(self) -> Float[Array, " rows"]:
+        below = self.penalty._rows(jnp.zeros(self.size, self.lam.dtype))[1]
+        return jnp.append(self.design.weights, self.lam * below)
+
+    @property
+    def size(self) -> int:
+        return self.design.size
+
+    def _below(self, w: Inexact[Array, "*b d"]) -> Inexact[Array, "*b k"]:
+        return jnp.vectorize(lambda w: self.penalty._rows(w)[0], signature="(d)->(k)")(w)
+
+    def apply(self, w: Inexact[Array, "*b d"]) -> Inexact[Array, "*b rows"]:
+        return jnp.concatenate([self.design.apply(w), self._below(w)], -1)
+
+    def adjoint(self, r: Inexact[Array, "*b rows"]) -> Inexact[Array, "*b d"]:
+        above, below = jnp.split(r, [len(self.design.weights)], -1)
+        w = self.design.adjoint(above)
+        return w + jnp.conj(jax.vjp(self._below, jnp.zeros_like(w))[1](jnp.conj(below))[0])
 
 
 class KrylovIteration(Iteration):
@@ -30,9 +61,13 @@ class KrylovIteration(Iteration):
     reorthogonalize: bool = eqx.field(static=True)
 
     def run(self, risk: Pointwise, start: Point, steps: Steps, lam: Array, radius: Array | None) -> Trail:
-        A, y = risk.design, risk.Y[0]
-        process = Lanczos(A, y, A.free) if A.dual else GolubKahan(A, y, A.held)
-        w, objective, status = krylov(process, lam, steps, self.minimal, self.reorthogonalize)
+        A, y, shift = risk.design, risk.Y[0], lam
+        if risk.penalty is None:
+            process = Lanczos(A, y, A.free) if A.dual else GolubKahan(A, y, A.held)
+        else:  # λΩ is no shift, so each λ has a Krylov space of its own.
+            stacked, shift = _Stacked(A, risk.penalty, lam), jnp.zeros_like(lam)
+            process = GolubKahan(stacked, jnp.pad(y, (0, len(stacked.weights) - len(y))), A.held)
+        w, objective, status = krylov(process, shift, steps, self.minimal, self.reorthogonalize)
         trail = Trail.of(risk, Point(w[:, None], jnp.zeros((len(w), *start.b.shape), w.dtype)), status)
         if objective is None:
             return trail
@@ -40,7 +75,7 @@ class KrylovIteration(Iteration):
 
     def check_size(self, problem: Problem, steps: Steps, shape: tuple[int, int]) -> None:
         length = problem.model.size(problem.data)
-        count = shape[0] * min(steps.limit, length, len(problem.data))
+        count = shape[0] * min(steps.limit, dimension(problem))
         size = count * length * problem.data.X.dtype.itemsize / 1e9
         if self.reorthogonalize and size > problem.plan.gigabytes:
             raise ValueError(
@@ -49,6 +84,10 @@ class KrylovIteration(Iteration):
                 "pass reorthogonalize=False to `conjugate_gradient` or `minimal_residual`, or raise "
                 "`tj.dense_limit`."
             )
+
+    def width(self, problem: Problem, classes: int) -> int | None:
+        own_bases = self.reorthogonalize and problem.model.penalty is not None
+        return side_by_side(problem.data.Y.shape[0] * dimension(problem) ** 2) if own_bases else None
 
 
 def krylov_fit(problem: Problem, filter: _Krylov, limit: int | None) -> Fit:
@@ -88,13 +127,15 @@ def conjugate_gradient(
     sample_weight: Any = None,
     kernel: _KernelLike | None = None,
     features: _FeaturesLike | None = None,
+    penalty: Penalty | None = None,
     prior_mean: Any = None,
     offset: Any = None,
 ) -> Fit:
     """Conjugate gradients on (XᵀX + nλI)w = Xᵀy, or on (K + nλI)α = y. Returns iterate number `steps`.
 
     For a linear model this is CGLS, and at λ = 0 partial least squares with `steps` components. One run
-    serves every λ. Past convergence the iterate stays at the ridge solution.
+    serves every λ, unless a `penalty` puts LᵀL in place of I. Past convergence the iterate stays at the
+    ridge solution.
 
     Args:
         lam: λ, or an array of them.
@@ -109,7 +150,7 @@ def conjugate_gradient(
      [1.    2.   ]
      [1.    2.   ]]
     """
-    options = Options(intercept, sample_weight, kernel, features, prior_mean=prior_mean, offset=offset)
+    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, offset=offset)
     method = KrylovIteration(False, as_flag(reorthogonalize, "reorthogonalize"))
     return fit_iterates(method, X, y, lam, steps, options)
 
@@ -127,6 +168,7 @@ def minimal_residual(
     sample_weight: Any = None,
     kernel: _KernelLike | None = None,
     features: _FeaturesLike | None = None,
+    penalty: Penalty | None = None,
     prior_mean: Any = None,
     offset: Any = None,
 ) -> Fit:
@@ -140,6 +182,6 @@ def minimal_residual(
     [[1.046 0.523]
      [1.    2.   ]]
     """
-    options = Options(intercept, sample_weight, kernel, features, prior_mean=prior_mean, offset=offset)
+    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, offset=offset)
     method = KrylovIteration(True, as_flag(reorthogonalize, "reorthogonalize"))
     return fit_iterates(method, X, y, lam, steps, options)

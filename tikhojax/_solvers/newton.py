@@ -16,19 +16,18 @@ from .._base.status import Status, flag
 from .._convex.newton_step import model_minimum, row_gram_if_smaller
 from .._convex.risk import Point, Pointwise, zeros_like
 from .._model.checks import Options
-from .._model.design import Design
 from .._model.fit import Fit
 from .._numerics.linalg import inner, safe_divide
 from .._plan.problem import Problem
 from ..features import _FeaturesLike
 from ..kernels import _KernelLike
 from ..losses import Loss, Squared
+from ..penalties import Penalty
 from .descent import require_smooth
-from .iteration import Iteration, Trail, fit_iterates
+from .iteration import Iteration, Trail, dimension, fit_iterates, side_by_side
 
 _ARMIJO = 1e-4
 _SETTLED = 2  # After this many steps that change F by rounding alone, x and its derivatives have converged.
-_ENTRIES = 2**24  # The most entries of Hessians to hold at once.
 
 
 class _State(NamedTuple):
@@ -78,8 +77,8 @@ class _Newton(Stepper):
         """The first of 1, ½, ¼, ... that lowers F enough, and whether F has stopped falling."""
         risk, lam, tiny = self.risk, self.lam, eps(self.lam)
         change = risk.apply(direction)
-        along, square = risk.inner(x.w, direction.w), risk.inner(direction.w, direction.w)
-        value, rest = risk.at(f), lam * jnp.abs(risk.inner(x.w, x.w)) + tiny * self.scale
+        along, square = risk.inner(risk.metric(x.w), direction.w), risk.square(direction.w)
+        value, rest = risk.at(f), lam * jnp.abs(risk.square(x.w)) + tiny * self.scale
 
         def slope(t: Array | float) -> Array:
             return jnp.sum(inner(risk.slopes(f + t * change), change)) + 2 * lam * (along + t * square)
@@ -113,7 +112,7 @@ class _NewtonsMethod(Iteration):
         centred, origin = risk.centred(start)
         f = risk.predict(zeros_like(start))
         steepest = _greatest(risk, jnp.abs(risk.loss._slope(f, risk.Y)))
-        K = row_gram_if_smaller(centred.design)
+        K = row_gram_if_smaller(centred.design) if risk.penalty is None else None
         stepper = _Newton(centred, K, origin, lam, jnp.abs(risk.at(f)), steepest)
         x, status = iterate(stepper, steps)
         trail = Trail.of(centred, x, status)
@@ -123,12 +122,10 @@ class _NewtonsMethod(Iteration):
 
     def check_size(self, problem: Problem, steps: Steps, shape: tuple[int, int]) -> None:
         if problem.plan.design.held:
-            side = min(len(problem.data), problem.model.size(problem.data))
-            problem.plan.check_size(shape[1] * side, problem.data.X.dtype)
+            problem.plan.check_size(shape[1] * dimension(problem), problem.data.X.dtype)
 
-    def width(self, design: Design, classes: int) -> int | None:
-        side = classes * min(design.size, len(design.weights))
-        return max(_ENTRIES // side**2, 1) if design.held else None
+    def width(self, problem: Problem, classes: int) -> int | None:
+        return side_by_side((classes * dimension(problem)) ** 2) if problem.plan.design.held else None
 
 
 @public
@@ -145,6 +142,7 @@ def newton(
     sample_weight: Any = None,
     kernel: _KernelLike | None = None,
     features: _FeaturesLike | None = None,
+    penalty: Penalty | None = None,
     prior_mean: Any = None,
     offset: Any = None,
 ) -> Fit:
@@ -159,5 +157,5 @@ def newton(
     [0.    1.    1.099]
     """
     require_smooth(loss)
-    options = Options(intercept, sample_weight, kernel, features, prior_mean=prior_mean, offset=offset)
+    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, offset=offset)
     return fit_iterates(_NewtonsMethod(), X, y, lam, steps, options, loss, init)

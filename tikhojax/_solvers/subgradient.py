@@ -18,6 +18,7 @@ from .._numerics.linalg import abs2, safe_divide
 from ..features import _FeaturesLike
 from ..kernels import _KernelLike
 from ..losses import Hinge, Loss
+from ..penalties import Penalty
 from .descent import as_step_size, guarded_trail, step_size_status
 from .iteration import Iteration, Trail, fit_iterates
 
@@ -27,7 +28,7 @@ class _Subgradient(Stepper):
     origin: Point
     lam: Float[Array, ""]
     sigma: Float[Array, ""]
-    convexity: Float[Array, ""]  # 2λ if the step sizes are to make use of it, else 0.
+    curvature: Float[Array, ""]  # 2λ‖Ω‖ if the step sizes are to allow for it, else 0.
 
     def start(self) -> Point:
         return self.origin
@@ -36,7 +37,9 @@ class _Subgradient(Stepper):
         count = (k + 1).astype(self.lam.dtype)
         sigma = self.sigma / jnp.sqrt(count)
         g = self.risk.gradient(state)
-        w = state.w - sigma / (1 + sigma * self.convexity * count) * (g.w + 2 * self.lam * state.w)
+        # Steps that fall as 1/k need strong convexity, which a penalty may not give.
+        damping = sigma * self.curvature * count if self.risk.penalty is None else sigma * self.curvature
+        w = state.w - sigma / (1 + damping) * (g.w + 2 * self.lam * self.risk.metric(state.w))
         return Point(w, state.b - sigma * g.b)
 
     def keep(self, state: Point) -> Point:
@@ -52,7 +55,9 @@ class _SubgradientDescent(Iteration):
     def run(self, risk: Pointwise, start: Point, steps: Steps, lam: Array, radius: Array | None) -> Trail:
         zero = zeros_like(start)
         if self.step_size is None:
-            stepper = _Subgradient(risk, start, lam, _polyak_step(risk, zero), 2 * lam)
+            stepper = _Subgradient(
+                risk, start, lam, _polyak_step(risk, zero), risk.penalty_smoothness(start, lam)
+            )
         else:
             stepper = _Subgradient(risk, start, lam, self.step_size, jnp.zeros_like(lam))
         # The objective need not fall at each step, so only an explosion counts as divergence.
@@ -84,6 +89,7 @@ def subgradient_descent(
     sample_weight: Any = None,
     kernel: _KernelLike | None = None,
     features: _FeaturesLike | None = None,
+    penalty: Penalty | None = None,
     prior_mean: Any = None,
     offset: Any = None,
 ) -> Fit:
@@ -94,13 +100,13 @@ def subgradient_descent(
 
     Args:
         step_size: σ, which makes σₖ = σ/√k. By default σₖ = 1/(√k/σ + 2λk), with σ = 1/μmax for the hinge
-            and mean|y|/μmax for the absolute loss.
+            and mean|y|/μmax for the absolute loss. With a `penalty`, 2λ‖LᵀL‖ takes the place of 2λk.
 
     >>> import tikhojax as tj
     >>> fit = tj.subgradient_descent([[1.0], [1.0], [1.0]], [1, 2, 90], 0, 10**5, loss=tj.losses.Absolute())
     >>> print(fit.coef.round())  # The median.
     [2.]
     """
-    options = Options(intercept, sample_weight, kernel, features, prior_mean=prior_mean, offset=offset)
+    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, offset=offset)
     method = _SubgradientDescent(as_step_size(step_size))
     return fit_iterates(method, X, y, lam, steps, options, loss, init)

@@ -47,6 +47,9 @@ class _Weighted(Penalty):
     def _value(self, w: Inexact[Array, "*b d"]) -> Float[Array, "*b"]:
         return inner(w, self._times(w))
 
+    def _rows(self, w: Inexact[Array, " d"]) -> tuple[Inexact[Array, " k"], Float[Array, " k"]]:
+        return w, self._diagonal()
+
     def _whiten(self, d: int, dtype: np.dtype) -> tuple[Inexact[Array, "d d"], Bool[Array, " d"]]:
         p = frozen(self._diagonal())
         return jnp.diag(jnp.where(p == 0, 1, p) ** -0.5).astype(dtype), p == 0

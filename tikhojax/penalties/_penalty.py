@@ -84,6 +84,10 @@ class Penalty(eqx.Module):
         Lw = jnp.vectorize(self, signature="(d)->(k)")(w)
         return inner(Lw, Lw)
 
+    def _rows(self, w: Inexact[Array, " d"]) -> tuple[Inexact[Array, " k"], Float[Array, " k"]]:
+        """Values r and weights s, with wᴴΩw = Σ s|r|². Unlike L, s has a derivative where it is 0."""
+        return (Lw := self(w)), jnp.ones_like(Lw.real)
+
     def _smoother(self, v: Inexact[Array, " d"], lam: Float[Array, ""]) -> Inexact[Array, " d"] | None:
         """About (I + λΩ)^(−½)v, by a Hermitian operator, if there is a cheap one."""
         return None

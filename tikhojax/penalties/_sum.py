@@ -91,6 +91,10 @@ class Sum(Penalty):
     def _value(self, w: Inexact[Array, "*b d"]) -> Float[Array, "*b"]:
         return jnp.sum(jnp.stack([weight * term._value(w) for weight, term in self._pairs()]), 0)
 
+    def _rows(self, w: Inexact[Array, " d"]) -> tuple[Inexact[Array, " k"], Float[Array, " k"]]:
+        parts = [(weight, *term._rows(w)) for weight, term in self._pairs()]
+        return jnp.concatenate([r for _, r, _ in parts]), jnp.concatenate([c * s for c, _, s in parts])
+
     def _balanced(
         self, d: int, dtype: np.dtype
     ) -> tuple[list[Array], Float[Array, " d"], Float[Array, " J"]]:
