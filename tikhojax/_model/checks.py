@@ -10,8 +10,9 @@ from .. import features as feature_maps
 from .. import kernels
 from .._base import arrays
 from .._base.closure import flat, row_shape
+from .._base.jit import compiled
 from .._numerics.operator import Operator, as_operator, is_operator, refusal
-from ..penalties import Penalty
+from ..penalties import Diagonal, Groups, Penalty
 from .data import Data
 from .labels import names_of, require_aligned
 from .model import MOST_FREE, Model
@@ -99,6 +100,30 @@ def with_prior_mean(model: Model, prior_mean: Any, outputs: tuple[int, ...], dty
     return model.replace(prior_mean=prior_mean.T)
 
 
+def require_stack(X: Any, m: int, name: str) -> None:
+    """Raise unless X holds new rows of each of m kernels."""
+    if len(X.shape) < 3 or X.shape[0] != m:
+        raise ValueError(
+            f"{name} must be a stack of {m} kernels, as in training, of shape ({m}, n_new, n); got {X.shape}."
+        )
+
+
+def _stack_weights(X: Inexact[Array, "m n n"], penalty: Any) -> Groups:
+    m = len(X)
+    if X.shape[1] != X.shape[2]:
+        raise ValueError(f"With kernel=Precomputed(), a stack `X` must have shape (m, n, n), got {X.shape}.")
+    if isinstance(penalty, Diagonal):
+        penalty._check(m)
+    if penalty is None or isinstance(penalty, Diagonal):
+        penalty = Groups(np.arange(m), np.ones(m) if penalty is None else penalty.p)
+    arrays.require(penalty, Groups, "penalty", "Groups(range(m), p), or a Diagonal, for a stack of kernels")
+    penalty._check(m)
+    return penalty
+
+
+mixed = compiled()(Groups._mix)
+
+
 def prepare(X: Any, y: Any, options: Options) -> tuple[Data, Model]:
     """The data, still without targets, and the model. `y` only has a say in the precision."""
     intercept, sample_weight, kernel, features, penalty, *_ = options
@@ -109,6 +134,10 @@ def prepare(X: Any, y: Any, options: Options) -> tuple[Data, Model]:
             raise refusal(f"`{name}`")
     if 0 in X.shape:
         raise ValueError(f"`X` must have at least one row and one column, got shape {X.shape}.")
+    stack = stacked = None
+    if isinstance(kernel, kernels.Precomputed) and X.ndim == 3:
+        stack, stacked, penalty = X, _stack_weights(X, penalty), None
+        X = mixed(stacked, stack)
     if kernel is not None:
         kernels._require_kernel(kernel)
         for name, value in {"features": features, "penalty": penalty}.items():
@@ -129,5 +158,5 @@ def prepare(X: Any, y: Any, options: Options) -> tuple[Data, Model]:
         arrays.require(penalty, Penalty, "penalty", "tj.penalties.Difference(2)")
         penalty._check(width)
     many_free = penalty is not None and width > len(X) and penalty._known_free(width) > MOST_FREE
-    model = Model(kernel, features, penalty, None, intercept, width, many_free)
-    return Data(X, None, weights, names=names, pairwise=pairwise), model
+    model = Model(kernel, features, None, None, intercept, width, many_free, stacked=stacked)
+    return Data(X, None, weights, names=names, pairwise=pairwise, stack=stack), model.penalized(penalty)

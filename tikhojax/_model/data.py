@@ -42,6 +42,7 @@ class Data(Record):
     names: Names = None  # Of X's columns.
     pairwise: bool = eqx.field(static=True, default=False)  # Whether X's columns are its rows too.
     given_offset: Inexact[Array, "#t n"] | None = None  # The caller's part of it, which `predict` leaves out.
+    stack: Inexact[Array, "m n n"] | None = None  # The kernels that X is mixed from. Cleaning drops them.
 
     def __len__(self) -> int:
         return len(self.X)

@@ -9,7 +9,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Inexact, Int
+from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._base import arrays
 from .._base.closure import row_shape
@@ -24,9 +24,10 @@ from ..features import FeatureMap, _as_key
 from ..kernels import Kernel, Precomputed
 from ..penalties import Groups
 from . import spline, uncertainty
+from .checks import mixed, require_stack
 from .data import Data
 from .labels import Names, names_of, require_same_order
-from .model import Model, linear_values
+from .model import Model, linear_values, zeroed
 from .uncertainty import Posterior
 
 
@@ -41,8 +42,11 @@ class Predictor(Record):
     columns: int = eqx.field(static=True)
     knots: Float[Array, " n"] | None = None  # A spline's.
     names: Names = None
-    groups: Groups | None = None  # Of the features, by which a linear model is split.
+    groups: Groups | None = (
+        None  # Of the features, or of a stack's kernels. Those may have weights by target.
+    )
     unit_noise: bool = eqx.field(static=True, default=False)
+    off: Bool[Array, " m"] | None = None  # See `Model.off`.
 
     @staticmethod
     def of(data: Data, model: Model, posterior: Posterior | None = None) -> "Predictor":
@@ -52,8 +56,7 @@ class Predictor(Record):
             features, columns = data.summarized.features, data.summarized.columns
         features = None if features is None else features._ready()
         knots = spline.knots(data) if model.is_spline else None
-        groups = model.penalty if isinstance(model.penalty, Groups) else None
-        more = columns, knots, data.names, groups, model.unit_noise
+        more = columns, knots, data.names, model.groups, model.unit_noise, model.off
         return Predictor(model.kernel, features, inputs, posterior, jnp.zeros((), bool), *more)
 
     @property
@@ -61,6 +64,11 @@ class Predictor(Record):
         """The shape of one input, as the caller holds it."""
         row = row_shape((self.kernel, self.features))
         return (self.columns,) if row is None else row
+
+    @property
+    def stacked(self) -> Groups | None:
+        """The weights, if the caller's inputs are a stack of kernels. `design` and `values` take it mixed."""
+        return None if self.kernel is None else self.groups
 
     def flattened(self, X: Any) -> tuple[Any, tuple[int, ...]]:
         """The caller's inputs as a matrix, and the shape that its rows came in."""
@@ -70,7 +78,8 @@ class Predictor(Record):
     def design(self, X: Inexact[Array, "k d"]) -> Inexact[Array, "k m"]:
         """The matrix that multiplies `coef`."""
         if self.kernel is None or self.inputs is None:
-            return X if self.features is None else self.features._mix(self.features._columns(X))
+            X = X if self.features is None else self.features._mix(self.features._columns(X))
+            return zeroed(X, self.off)
         if isinstance(self.kernel, Precomputed):
             return jnp.where(self.inputs | jnp.isfinite(X), X, 0)
         return self.kernel._checked(X, self.inputs)
@@ -91,13 +100,19 @@ class Predictor(Record):
 
     def shares(self, X: Any, solution: "Solution") -> Inexact[Array, "parts *path t k"]:
         """`values` of each part of the model, without the intercept."""
+        if (stacked := self.stacked) is not None:
+            bare = solution.replace(intercept=jnp.zeros_like(solution.intercept))
+            parts = jax.vmap(lambda K, factor: self.values(K, bare) * factor[..., None])(
+                X, stacked._inverse()
+            )
+            return jax.ops.segment_sum(parts, stacked.ids, len(stacked.p))
         if self.groups is not None:
             member = self.groups.ids == jnp.arange(len(self.groups.p))[:, None]
             return linear_values(self.features, X, jax.vmap(lambda mask: mask * solution.coef)(member))
         terms = [] if self.kernel is None else self.kernel._terms()
         if len(terms) < 2:
             raise ValueError(
-                "`split` needs a model of several parts: penalty=Groups(...), or a sum of kernels."
+                "`split` needs a model of several parts: penalty=Groups(...), or a sum or a stack of kernels."
             )
         bare = solution.replace(intercept=jnp.zeros_like(solution.intercept), slope=None)
         parts = [self.replace(kernel=term).values(X, bare) for term in terms]
@@ -187,6 +202,7 @@ class Fit(eqx.Module):
 
         For a linear model, X may be a lineax operator or a sparse matrix. With `split`, an axis after the
         path's holds the share of each of `Groups`, or of each kernel in a sum. Those leave out the intercept.
+        A fit to a stack of `Precomputed()` kernels takes a stack, of shape (m, n_new, n).
         """
         return _predict(self, self._as_inputs(X), arrays.as_flag(split, "split"))
 
@@ -226,19 +242,20 @@ class Fit(eqx.Module):
             noise: the noise's standard deviation at weight 1: a scalar, one for each target, or in the
                 shape of `fit.noise`, which is the default.
             observation: whether to give that of a new y of weight 1 instead, whose noise is included.
-            prior: with `Precomputed()`, k(x, x) at each new point, or their whole kernel matrix.
+            prior: with `Precomputed()`, k(x, x) at each new point, or their whole kernel matrix. For a stack,
+                a stack of those.
         """
         arguments = self._as_question("predict_std", X, noise, prior)
         if observation and not getattr(self._model.posterior, "observable", True):
             raise ValueError("`observation` is for the squared loss. Here f is on the scale of a link.")
-        return uncertainty.std(self, *arguments, arrays.as_flag(observation, "observation"))
+        return uncertainty.std(*arguments, arrays.as_flag(observation, "observation"))
 
     def predict_cov(self, X: Any, noise: Any = None, *, prior: Any = None) -> Inexact[Array, "..."]:
         """The posterior covariance of f between the rows of X, of shape `path + rows + rows`, and `+ (t,)`.
 
         With `Precomputed()`, `prior` is the new points' own kernel matrix. See `predict_std`.
         """
-        return uncertainty.covariance(self, *self._as_question("predict_cov", X, noise, prior))
+        return uncertainty.covariance(*self._as_question("predict_cov", X, noise, prior))
 
     def sample(
         self, key: Any, X: Any, shape: Any = (), *, noise: Any = None, prior: Any = None
@@ -249,19 +266,20 @@ class Fit(eqx.Module):
         draws have first derivatives. See `predict_cov`.
         """
         shape = tuple(arrays.as_static_count(k, "shape") for k in (shape if np.ndim(shape) else [shape]))
-        return uncertainty.draws(self, _as_key(key), *self._as_question("sample", X, noise, prior), shape)
+        fit, *arguments = self._as_question("sample", X, noise, prior)
+        return uncertainty.draws(fit, _as_key(key), *arguments, shape)
 
     def _require_posterior(self, name: str, also: str = "") -> None:
         if self._model.posterior is None:
             raise ValueError(
                 f"`{name}` needs a Fit from {also}`ridge`, `ivanov` or `morozov` that factored a dense X for "
-                "the squared loss: not an operator, a sparse matrix or method='cg', nor a choice among "
-                "Groups candidates, and only one λ if method='cholesky'. For Logistic, Poisson and Gamma, it "
+                "the squared loss: not an operator, a sparse matrix or method='cg', nor Groups weights "
+                "for each target, and only one λ if method='cholesky'. For Logistic, Poisson and Gamma, it "
                 "needs the Fit of a `select` over the terms of a Sum."
             )
 
-    def _as_question(self, name: str, X: Any, noise: Any, prior: Any) -> tuple[Array, Any, Any]:
-        """The arguments of a question to the posterior, checked."""
+    def _as_question(self, name: str, X: Any, noise: Any, prior: Any) -> tuple["Fit", Array, Any, Any]:
+        """The fit to ask a question of the posterior, and the arguments, checked."""
         self._require_posterior(name)
         if is_operator(X):
             raise refusal(f"`{name}`")
@@ -283,14 +301,27 @@ class Fit(eqx.Module):
                 else "`prior` is for kernel=Precomputed(). This model knows its own."
             )
         if prior is not None:
-            prior, rows = arrays.as_inexact(prior, "prior", self.coef.dtype), X.shape[:-1]
+            prior = arrays.as_inexact(prior, "prior", self.coef.dtype)
+            if (stacked := self._model.stacked) is not None:
+                if self._model.mapped.ndim or prior.shape[:1] != X.shape[:1]:
+                    raise ValueError(
+                        f"For a stack, `prior` must lead with its {len(X)} kernels, and `{name}` must be "
+                        f"called inside any jax.vmap that made the fit. `prior` has shape {prior.shape}."
+                    )
+                X, prior = mixed(stacked, X), mixed(stacked, prior)
+            rows = X.shape[:-1]
             prior = jnp.broadcast_to(prior, rows) if name == "predict_std" and not prior.ndim else prior
             shapes = [rows] * (name == "predict_std") + [rows + rows]
             if prior.shape not in shapes:
                 raise ValueError(
                     f"`prior` must have shape {' or '.join(map(str, shapes))}, got {prior.shape}."
                 )
-        return X, noise, prior
+        return self._mixed(), X, noise, prior
+
+    def _mixed(self) -> "Fit":
+        """This fit, for inputs in which any stack of kernels is mixed already."""
+        model = self._model
+        return self if model.stacked is None else dataclasses.replace(self, _model=model.replace(groups=None))
 
     def check(self) -> "Fit":
         """Raise `ValueError` if any entry had a bad value, warn if any had trouble, and return this fit."""
@@ -319,6 +350,8 @@ class Fit(eqx.Module):
         X = (as_operator if is_operator(X) else arrays.as_inexact)(X, "X", self.coef.dtype)
         if isinstance(X, Operator) and not (model.features is None and model.kernel is None):
             raise refusal("a model with `kernel` or `features`")
+        if model.stacked is not None:
+            require_stack(X, model.stacked.ids.shape[-1], "`X`")
         if row and X.shape[-len(row) :] != row:
             wanted = f"{row[0]} columns" if len(row) == 1 else f"rows of shape {row}"
             hint = " For a single feature, pass X[:, None]." if row == (1,) and len(X.shape) == 1 else ""
@@ -334,12 +367,19 @@ def _take(tree: Any, index: Any, axes: int) -> Any:
 @compiled("split")
 def _predict(fit: Fit, X: Any, split: bool) -> Inexact[Array, "..."]:
     X, rows = fit._model.flattened(X)
+    if fit._model.stacked is not None:
+        X, rows = X.reshape(rows[0], math.prod(rows[1:]), X.shape[1]), rows[1:]
 
     def one(fit: Fit) -> Array:
-        axis = len(fit.shape)
+        axis, model, stacked = len(fit.shape), fit._model, fit._model.stacked
         coef, pieces = jax.tree.map(lambda x: jnp.moveaxis(x, axis, -1), (fit.coef, fit._spline))
         solution = Solution(coef, fit.intercept, fit.norm, fit.slope, spline=pieces)
-        f = jnp.moveaxis(fit._model.shares(X, solution), 0, axis) if split else fit._model.values(X, solution)
+        if split:
+            f = jnp.moveaxis(model.shares(X, solution), 0, axis)
+        elif stacked is not None and stacked.p.ndim > 1:
+            f = jnp.sum(model.shares(X, solution), 0) + solution.intercept[..., None]
+        else:
+            f = model.values(X if stacked is None else stacked._mix(X), solution)
         lead = axis + split
         return jnp.moveaxis(f, -1, lead).reshape(f.shape[:lead] + rows + f.shape[lead:-1])
 
@@ -376,7 +416,8 @@ def assemble(
 
     `lam` and `objective` are taken as they are. If `coupled`, the targets of the solution are classes.
     """
-    coef = solution.coef if model.prior_mean is None else solution.coef + model.prior_mean
+    coef = zeroed(solution.coef, model.off)
+    coef = coef if model.prior_mean is None else coef + model.prior_mean
     status = jnp.broadcast_to(status, coef.shape[:-2])
     finite = jnp.sum(0 * frozen(coef + solution.intercept[..., None]), (-2, -1)) == 0
     status = first(status, flag(~finite, Status.OUT_OF_RANGE))

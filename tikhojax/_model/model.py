@@ -1,10 +1,11 @@
 """The functions that a fit chooses among, and how their size is measured."""
 
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Inexact, Int
+import numpy as np
+from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._base.arrays import all_finite, ordinary
 from .._base.derivatives import frozen
@@ -15,7 +16,7 @@ from .._numerics.linalg import times
 from .._numerics.operator import Operator
 from ..features import FeatureMap
 from ..kernels import CubicSpline, Kernel
-from ..penalties import Penalty
+from ..penalties import Diagonal, Groups, Penalty
 from .data import Data
 
 MOST_FREE = 32  # Shapes are static, so wide X keeps this much room for features whose penalty is zero.
@@ -32,6 +33,8 @@ class Model(Record):
     width: int = eqx.field(static=True)  # The number of features, or of a kernel's inputs.
     many_free: bool = eqx.field(static=True, default=False)  # If so, wide X is solved as if tall.
     unit_noise: bool = eqx.field(static=True, default=False)  # Whether the loss has no free scale.
+    off: Bool[Array, " d"] | None = None  # The features whose weight is ∞. See `penalized`.
+    stacked: Groups | None = None  # The weights of a stack of kernels, which the data hold mixed.
 
     @property
     def is_spline(self) -> bool:
@@ -41,14 +44,44 @@ class Model(Record):
         """The number of coefficients."""
         return self.width if self.kernel is None else len(data)
 
+    @property
+    def groups(self) -> Groups | None:
+        """Those of the features, or of a stack's kernels."""
+        return self.penalty if isinstance(self.penalty, Groups) else self.stacked
+
+    def penalized(self, penalty: Penalty | None) -> Self:
+        """This model with a penalty. A weight of ∞ becomes a finite one (`ready`) on zeros (`masked`)."""
+        off = penalty._off() if isinstance(penalty, Diagonal | Groups) else None
+        return self.replace(penalty=penalty, off=off)
+
+    def weighted(self, p: Float[Array, " groups"]) -> Self:
+        """This model with other weights for its `groups`."""
+        groups = Groups(cast(Groups, self.groups).ids, p)
+        return self.penalized(groups) if self.stacked is None else self.replace(stacked=groups)
+
+    def for_targets(self, P: Float[Array, "groups t"]) -> Self:
+        """This model, to predict with once each target is fitted at its own weights. A stack needs those."""
+        return self if self.stacked is None else self.weighted(P)
+
+    def masked(self, data: Data) -> tuple[Data, Self]:
+        """What the design is made of: the data and the model, with zeros for the features that are `off`."""
+        if self.off is None:
+            return data, self
+        if self.features is not None:
+            return data, self.replace(features=_MaskedFeatures(self.features, self.off))
+        X = data.X
+        X = _MaskedOperator(X.shape, X, self.off) if isinstance(X, Operator) else zeroed(X, self.off)
+        return data.replace(X=X), self
+
     def ready(self) -> Self:
         """This model, with whatever does not depend on the rows computed once."""
         features, penalty = (None if x is None else x._ready() for x in (self.features, self.penalty))
+        penalty = penalty if self.off is None else cast(Groups, penalty)._finite()
         return self.replace(features=features, penalty=penalty)
 
     def clean(self, data: Data) -> Data:
         """The data with no junk in rows of weight zero, and the prior mean's predictions in its offset."""
-        data = data.cleaned(self._usable)
+        data = data.cleaned(self._usable).replace(stack=None)
         if self.prior_mean is None:
             return data.replace(offset=data.given_offset)
         prior = linear_values(self.features, data.X, jnp.atleast_2d(self.prior_mean))
@@ -75,7 +108,36 @@ class Model(Record):
             points = data.X, getattr(self.features, "centers", None)
             found.append(flag(~all_finite(points), Status.BAD_DATA))
         status = first(worst(*found), matrix)
+        if self.stacked is not None:
+            status = first(flag(~all_finite(self.stacked._inverse()), Status.BAD_PARAMETER), status)
         return status if data.summarized is None else first(data.summarized.status, status)
+
+
+def zeroed(x: Inexact[Array, "*b d"], off: Bool[Array, " d"] | None) -> Inexact[Array, "*b d"]:
+    """Rows or coefficients, with zeros for the features that are `off`. A NaN stays, to be reported."""
+    return x if off is None else x * ~off
+
+
+class _MaskedFeatures(FeatureMap):
+    features: FeatureMap
+    off: Bool[Array, " m"]
+
+    def __call__(self, X: Array, /) -> Array:
+        return zeroed(self.features._mix(self.features._columns(X)), self.off)
+
+
+class _MaskedOperator(Operator):
+    X: Operator
+    off: Bool[Array, " d"]
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.X.dtype
+
+    def _product(self, v: Array, transpose: bool) -> Array:
+        if transpose:
+            return zeroed(self.X._product(v, True), self.off)
+        return self.X._product(zeroed(v, self.off), False)
 
 
 def linear_values(features: FeatureMap | None, X: Any, w: Inexact[Array, "*b m"]) -> Inexact[Array, "*b n"]:

@@ -22,8 +22,8 @@ from .._linear.wide import Wide
 from .._model.data import Data
 from .._model.design import Design
 from .._model.fit import Fit, Solution, assemble
-from .._model.model import Model
-from .._numerics.linalg import matmul, power_of_two, safe_divide, times
+from .._model.model import Model, zeroed
+from .._numerics.linalg import matmul, power_of_two, times
 from ..filters import Filter
 from ..penalties import Groups
 from .plan import Method, Need, Plan, factorize, make_plan
@@ -99,7 +99,7 @@ class Problem(Record):
         """The same model on other, cleaned, data. `given` is what those were cleaned from."""
         plan, model, system = self.plan, self.model, None
         if plan.system is not None:
-            design = plan.design.of(data, model)
+            design = self.replace(data=data).design()
             system = plan.system.of(design if given is None else design.uncleaned(data, given), data, model)
         return self.replace(data=data, factor=None, sums=None, bands=None, system=system)
 
@@ -115,15 +115,22 @@ class Problem(Record):
 
     def banded(self, candidates: int) -> Self:
         """This problem, not yet cleaned, with each group's AAᴴ if that pays for so many `Groups`."""
-        groups, (n, d) = cast(Groups, self.model.penalty), self.data.X.shape
+        groups, n, d = cast(Groups, self.model.groups), len(self.data), self.model.width
         if self.plan.system is not Wide or len(groups.p) > min(candidates - 1, 2 * d / n):
             return self
         A = frozen(self.cleaned().system.design.A)
         band = lambda k: times(jnp.conj(A), jnp.where(groups.ids == k, A, 0))  # noqa: E731
         return self.replace(bands=lax.map(band, jnp.arange(len(groups.p))))
 
+    def weighted(self, p: Float[Array, " groups"]) -> Self:
+        """This problem, not yet cleaned, with other weights for its `Groups`."""
+        data, model = self.data, self.model.weighted(p)
+        if model.stacked is not None and data.stack is not None:
+            data = data.replace(X=model.stacked._mix(data.stack))
+        return self.replace(data=data, model=model)
+
     def design(self) -> Design:
-        return self.plan.design.of(self.data, self.model)
+        return self.plan.design.of(*self.model.masked(self.data))
 
     def factored(self, filter: Filter, *, rows: bool = False, sums: Any = None) -> Self:
         """This problem with a factor that keeps the accuracy promise along `filter`'s whole path.
@@ -137,7 +144,8 @@ class Problem(Record):
         if self.plan.iterative is not None:
             return self._with(self.plan.iterative(system, frozen(self.stop)))
         if self.bands is not None:
-            prior = safe_divide(1, frozen(system.penalty.p))
+            groups = system.penalty
+            prior = jnp.zeros_like(groups.p).at[groups.ids].set(zeroed(system.prior, self.model.off))
             K = matmul(prior, self.bands.reshape(len(prior), -1)).reshape(self.bands.shape[1:])
             sums = system.sums(frozen(self.data.response), K)
         sums = system.sums(frozen(self.data.response)) if sums is None else sums
@@ -148,6 +156,11 @@ class Problem(Record):
     @property
     def factor_is_for_these_targets(self) -> bool:
         return getattr(self.factor, "moments", None) is not None
+
+    def ridge(self, lam: Float[Array, "*path #t"]) -> tuple[Solution, Int[Array, "*path #t"]]:
+        """The solution of a factored problem, and its status. λ may differ from target to target."""
+        solution, status = self.system.ridge(self.factor, self.data.response, lam)
+        return solution.replace(coef=zeroed(solution.coef, self.model.off)), status
 
     def status(self) -> Int[Array, ""]:
         """The status of the data, the options and the factor."""

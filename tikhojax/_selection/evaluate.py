@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import Any
 
-import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Inexact
 
@@ -185,5 +184,5 @@ def _kept(given: Data, cleaned: Data) -> Bool[Array, " n"]:
 
 def with_candidate(function: Callable[[Scorer], Any], scorer: Scorer, count: int) -> Callable[[Array], Any]:
     """`function` of the scorer, as a function of the weights of its `Groups`, for so many calls."""
-    scorer = scorer.replace(problem=scorer.problem.banded(count))
-    return lambda p: function(eqx.tree_at(lambda s: s.problem.model.penalty.p, scorer, p))
+    problem = scorer.problem.banded(count)
+    return lambda p: function(scorer.replace(problem=problem.weighted(p)))

@@ -12,7 +12,7 @@ from .._base.batching import anywhere, in_chunks
 from .._base.derivatives import frozen, known
 from .._base.status import Status, flag, worst
 from .._linear.wide import Differenced
-from .._model.checks import as_targets, flat_rows, with_offset
+from .._model.checks import as_targets, flat_rows, require_stack, with_offset
 from .._model.data import Data
 from .._model.design import range_status
 from .._model.fit import Predictor
@@ -118,8 +118,11 @@ def _by_modes(scorer: Scorer, split: Split, by_row: bool) -> Sums:
 def _test_rows(scorer: Scorer) -> tuple[Data, Model]:
     """A Holdout's rows with a model of their own, so that they are cleaned and checked as any are."""
     held, data, model = scorer.criterion, scorer.problem.data, scorer.problem.model
-    predictor, y = Predictor.of(data, model), as_targets(held.y, len(held.X), data.dtype)
-    X = flat_rows(held.X, (predictor.kernel, predictor.features))
+    predictor, X = Predictor.of(data, model), held.X
+    if model.stacked is not None:
+        require_stack(X, len(model.stacked.ids), "Holdout's `X`")
+        X = model.stacked._mix(X)
+    y, X = as_targets(held.y, len(X), data.dtype), flat_rows(X, (predictor.kernel, predictor.features))
     if X.shape[1] != predictor.columns:
         raise ValueError(
             f"Holdout's `X` must have {predictor.columns} columns, as in training; got shape {held.X.shape}."

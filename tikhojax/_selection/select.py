@@ -47,6 +47,7 @@ class Selection(eqx.Module):
             the scores do not rise on both sides of the choice.
         n_minima: how many local minima the scores have. More than one is a reason to look at them.
         group_weights: of the candidates in `Groups`, the row chosen; otherwise None. `scores` are its.
+            With `parameter`, `ridge` takes it back, for each target too.
     """
 
     fit: Fit
@@ -181,9 +182,22 @@ def _select(
     blank, status = jax.tree.map(jnp.zeros_like, jax.eval_shape(candidate, candidates[0]))
     start = dataclasses.replace(blank, score=blank.score + jnp.nan), status
     (best, status), _ = lax.scan(jax.checkpoint(keep_better), start, candidates)
-    whole = scorer.cleaned()[0]
-    fit = dataclasses.replace(best.fit, _model=Predictor.of(whole.problem.data, whole.problem.model))
-    return _in_units(whole, dataclasses.replace(best, fit=fit)), status
+    problem, fit = scorer.problem, best.fit
+    whole = scorer.replace(problem=problem if per_target else problem.weighted(best.group_weights)).cleaned()[
+        0
+    ]
+    if per_target or not scorer.loss._quadratic:
+        model = whole.problem.model.for_targets(best.group_weights)
+        fit = dataclasses.replace(fit, _model=Predictor.of(whole.problem.data, model))
+    else:  # Once more, for the posterior, which is too large to copy for each candidate.
+        fit = _with_reason(whole.fit(best.parameter, False), fit.status)
+    return _in_units(whole, dataclasses.replace(best, fit=fit)), worst(status, fit.status)
+
+
+def _with_reason(fit: Fit, reason: Int[Array, ""]) -> Fit:
+    """The fit, with a status that was found elsewhere."""
+    fit = fit._mapped(lambda x: poison(x, is_bad(reason)))
+    return dataclasses.replace(fit, status=worst(fit.status, reason))
 
 
 def _in_units(scorer: Scorer, found: Selection) -> Selection:
@@ -222,9 +236,9 @@ def _choose(
 
     # With no score at all, the most regularized fit stands in, and its status says so.
     reason = jnp.max(jnp.where(failed, worst(jnp.min(status, 0), flag(True, Status.UNRESOLVED)), 0))
-    fit = scorer.fit(choice.parameter if per_target else choice.parameter[0], per_target)
-    fit = fit._mapped(lambda x: poison(x, is_bad(reason)))
-    fit = dataclasses.replace(fit, status=worst(fit.status, reason))
+    fit = _with_reason(
+        scorer.fit(choice.parameter if per_target else choice.parameter[0], per_target), reason
+    )
 
     results = choice.parameter, score, choice.at_edge | scorer.criterion._is_doubtful(score), found.number
     parameter, score, at_edge, count = results if per_target else (x[0] for x in results)

@@ -19,12 +19,13 @@ from .._model.checks import Options
 from .._model.fit import Fit, Solution
 from .._model.stand_in import quick_ridge
 from .._model.summary import Summary
+from .._plan.groups import ridge_by_target
 from .._plan.plan import Method
 from .._plan.problem import Problem
 from ..features import _FeaturesLike
 from ..filters import _tikhonov
 from ..kernels import _KernelLike
-from ..penalties import Penalty
+from ..penalties import Groups, Penalty
 from .gather import gather
 from .posterior import posterior
 
@@ -68,7 +69,8 @@ def ridge(
         offset: of shape (n,), or that of `predict(X)`. The loss adds it to f, and `predict` does not.
         method: "auto", or "cholesky", "gram" or "svd" to force a route. "cg" uses only products with X,
             or with blocks of the kernel matrix, which is never held whole.
-        per_target: whether the last axis of `lam` pairs with the targets.
+        per_target: whether the last axis of `lam` pairs with the targets. The weights of `Groups` may
+            then have a column for each target too, as `select` leaves its `group_weights`.
         tol: for the routes that iterate, the relative error of `coef` to stop at. By default √eps or less.
         max_steps: for the same routes, the most steps to take. By default 20,000, or 1,000 with a kernel.
 
@@ -77,11 +79,14 @@ def ridge(
     [[0.5  0.5 ]
      [0.25 0.25]]
     """
+    columns = None
+    if arrays.as_flag(per_target, "per_target") and isinstance(penalty, Groups) and penalty.p.ndim == 2:
+        columns, penalty = penalty.p, penalty._loosest(1)
     options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, method, offset=offset)
     problem = gather(X, y, "ridge", options)
     y = problem.data.y
     lam = arrays.as_real(lam, "lam", problem.dtype)
-    if arrays.as_flag(per_target, "per_target") and y.ndim == 2 and lam.shape[-1:] != y.shape[1:]:
+    if per_target and y.ndim == 2 and lam.shape[-1:] != y.shape[1:]:
         raise ValueError(
             f"With `per_target`, the last axis of `lam` must pair with the {y.shape[1]} targets; "
             f"got shape {lam.shape}."
@@ -92,7 +97,15 @@ def ridge(
     growing = isinstance(X, Summary) and X._recent is not None and problem.model.penalty is None
     if growing and lam.ndim == 0 and plan.single is not None and plan.fallback is not None:
         return _online(X, lam, problem.model.prior_mean, problem.model.intercept)
-    return _ridge(problem.replace(stop=Stop.of(tol, max_steps, problem.dtype, 0)), lam, bool(per_target))
+    problem = problem.replace(stop=Stop.of(tol, max_steps, problem.dtype, 0))
+    if columns is None:
+        return _ridge(problem, lam, bool(per_target))
+    if columns.shape[1] != y.shape[1]:
+        raise ValueError(
+            f"With `per_target`, the weights of `Groups` must have shape (groups,) or "
+            f"(groups, {y.shape[1]}), a column for each target; got {columns.shape}."
+        )
+    return ridge_by_target(problem, arrays.cast(columns, problem.dtype), lam)
 
 
 @compiled("intercept")
@@ -138,8 +151,8 @@ def ridge_fit(problem: Problem, lam: Float[Array, "..."], per_target: bool, *, k
 
 
 def solve_ridge(problem: Problem, lam: Float[Array, "*path #t"]) -> tuple[Solution, Int[Array, "*path"]]:
-    """The solution of a factored problem, and its status. λ may differ from target to target."""
-    solution, status = problem.system.ridge(problem.factor, problem.data.response, lam)
+    """`Problem.ridge`, with one status for all targets."""
+    solution, status = problem.ridge(lam)
     return solution, jnp.max(status, -1)
 
 
