@@ -122,6 +122,7 @@ def test_a_stack_is_its_feature_spaces():
     assert error(best.fit.predict_std(across, 1.0, prior=own) ** 2, np.diag(B @ inverse @ B.T)) < 1e-8
 
 
+@pytest.mark.filterwarnings("ignore:divide by zero encountered in log")
 @pytest.mark.parametrize("kernels", [True, False], ids=["stack", "feature spaces"])
 def test_against_himalaya(kernels):
     himalaya = pytest.importorskip("himalaya.kernel_ridge")

@@ -266,8 +266,8 @@ class Fit(eqx.Module):
         draws have first derivatives. See `predict_cov`.
         """
         shape = tuple(arrays.as_static_count(k, "shape") for k in (shape if np.ndim(shape) else [shape]))
-        fit, *arguments = self._as_question("sample", X, noise, prior)
-        return uncertainty.draws(fit, _as_key(key), *arguments, shape)
+        fit, X, noise, prior = self._as_question("sample", X, noise, prior)
+        return uncertainty.draws(fit, _as_key(key), X, noise, prior, shape)
 
     def _require_posterior(self, name: str, also: str = "") -> None:
         if self._model.posterior is None:
