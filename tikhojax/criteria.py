@@ -283,7 +283,7 @@ class Holdout(_Validation):
         require_aligned(X, y=y, sample_weight=sample_weight, offset=offset)
         self.X, self._names = as_matrix(X, y=y), names_of(X)
         self.y = arrays.as_inexact(y, "y", self.X.dtype)
-        self.sample_weight = as_weights(sample_weight, len(self.X), self.X.dtype)
+        self.sample_weight = as_weights(sample_weight, len(jnp.atleast_1d(self.y)), self.X.dtype)
         self.offset = None if offset is None else arrays.as_inexact(offset, "offset", self.X.dtype)
 
 

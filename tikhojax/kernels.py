@@ -278,7 +278,10 @@ class CubicSpline(_BuiltIn):
 
 
 class Precomputed(Kernel):
-    """X is the n × n kernel matrix itself, and `predict` takes the n_new × n matrix."""
+    """X is the n × n kernel matrix itself, and `predict` takes the n_new × n matrix.
+
+    X may be a stack of m kernel matrices. With `penalty=Groups(range(m), p)` the kernel is then Σ Kⱼ/pⱼ.
+    """
 
     def __call__(self, A: Any, B: Any, /) -> Inexact[Array, "a b"]:
         return arrays.as_inexact(A, "A", arrays.precision(A=A))

@@ -127,6 +127,8 @@ class Dual(System):
     def split(self, x: Array) -> tuple[Array, Array]:
         """(u, β), which are the last unknowns."""
         n, end = len(self.N), x.shape[-1] - self.N.shape[1]
+        if end == x.shape[-1]:  # Inside a `while_loop`, XLA miscompiles an empty slice of a concatenation.
+            return x[..., end - n :], jnp.zeros((*x.shape[:-1], 0), x.dtype)
         return x[..., end - n : end], x[..., end:]
 
     def _packed(self, u: Array, beta: Array | None = None) -> Array:

@@ -116,7 +116,7 @@ def _response(problem: Problem) -> Response:
     system: Any = problem.system
     if system.dual:
         return functools.partial(_leverage_in_rows, system.matrix(), system.N, system.omega)
-    design = Dense.of(problem.data, problem.model).centred()
+    design = Dense.of(*problem.model.masked(problem.data)).centred()
     return functools.partial(_leverage_in_columns, design, problem.model.penalty)
 
 

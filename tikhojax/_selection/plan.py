@@ -61,9 +61,7 @@ def make_scorer(
     """
     penalty, method, candidates = options.penalty, options.method, None
     if isinstance(penalty, Groups) and penalty.p.ndim == 2 and len(penalty.p):
-        with jax.ensure_compile_time_eval():  # The route must suit the candidate with the most free features.
-            loosest = Groups(penalty.ids, jnp.min(penalty.p, 0))
-        candidates, options = penalty.p, options._replace(penalty=loosest)
+        candidates, options = penalty.p, options._replace(penalty=penalty._loosest(0))
     zero: Any = np.zeros(())
     given = grid if isinstance(grid, Filter) else _tikhonov(zero)
 

@@ -218,7 +218,7 @@ def fit_path(problem: Problem, filter: Filter, loss: Loss, per_target: bool, lim
 def predictions(fit: Fit, X: Array) -> Inexact[Array, "*path t k"]:
     """f at the rows of X, in the solvers' layout."""
     rows = X if len(fit._model.row) == 1 else X.reshape(len(X), *fit._model.row)
-    return fit.predict(rows).reshape(*fit.shape, len(X), -1).mT
+    return fit._mixed().predict(rows).reshape(*fit.shape, len(X), -1).mT
 
 
 def over_grid(

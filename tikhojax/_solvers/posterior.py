@@ -118,7 +118,10 @@ class FromFactor(Posterior):
 
         def at(X: Array, _: Array | None) -> Array:
             x = jnp.conj(predictor.design(X) - self.mean[0] - self.mean[1])
-            z = factor.denoised(*frozen((x, jnp.abs(x) + eps(lam) ** 0.5 * jnp.abs(self.mean[0]))))
+            size = jnp.abs(x) + eps(lam) ** 0.5 * jnp.abs(self.mean[0])
+            if predictor.off is not None:  # The null modes of those columns hold rounding errors of the rest.
+                size += predictor.off * jnp.sum(size, -1, keepdims=True)
+            z = factor.denoised(*frozen((x, size)))
             spread = pairs.weighted(z, factor.resolvent(frozen(lam)[:, None]))
             spread = known(functools.partial(_spread, pairs), (self, lam, x), spread)
             # With no prior at all, nothing is known along a direction that the data do not see.

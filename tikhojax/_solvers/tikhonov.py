@@ -17,6 +17,7 @@ from .._convex.minimize import in_turn, minimize
 from .._convex.task import Task, by_target, grouped
 from .._model.checks import Options
 from .._model.fit import Fit
+from .._model.model import zeroed
 from .._numerics.linalg import least_valid
 from .._plan.problem import Problem
 from ..features import _FeaturesLike
@@ -133,12 +134,14 @@ def tikhonov_fit(
     if loss._quadratic and bounds is None:
         return ridge_fit(problem, lam, per_target)
     stop, prior_mean = problem.stop, problem.model.prior_mean
+    if bounds is not None and (off := problem.model.off) is not None:  # Those features are not in the model.
+        bounds = jnp.where(off, -jnp.inf, bounds[0]), jnp.where(off, jnp.inf, bounds[1])
     task = Task.of(problem, loss, least_valid(lam), bounds)
     lams = lam if per_target else lam[..., None]
     path, (targets, classes, _) = lams.shape[:-1], task.Y.shape
     status = worst(task.status, stop.status(), flag(~jnp.all(lams >= 0, -1), Status.BAD_PARAMETER))
     if init is not None:
-        init = frozen(init if prior_mean is None else init - prior_mean).real
+        init = zeroed(frozen(init if prior_mean is None else init - prior_mean).real, problem.model.off)
         init = jnp.broadcast_to(init, path + init.shape[-2:])
         status = worst(status, flag(~jnp.all(jnp.isfinite(init), (-2, -1)), Status.BAD_PARAMETER))
         init = grouped(init, loss, targets * classes)
