@@ -152,6 +152,8 @@ def test_names_and_pickles(f, fit):
     assert named.smooth == f.smooth and np.array_equal(named(frame), f(X))
     with pytest.raises(ValueError, match="Column 'b' of `X` is at position 0, but was at 1"):
         named(frame[list("bacde")])
+    with pytest.raises(ValueError, match="Column 'b' of `X` is at position 0"):
+        tj.ridge(frame[list("bacde")], X[:, 0], 1.0, features=named)
     with pytest.raises(ValueError, match="names column 'z', but `X` has 0 of that name"):
         Additive(frame, ["z"])
     stored = pickle.dumps(fit)

@@ -23,6 +23,7 @@ LAYERS = [
     ["_structured"],
     ["_plan"],
     ["_convex"],
+    ["_laplace"],
     ["_solvers"],
     ["criteria"],
     ["_smoothing"],

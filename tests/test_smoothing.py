@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.stats
 
 import tikhojax as tj
 from tikhojax.criteria import GCV, UPRE, Evidence
@@ -61,6 +62,44 @@ def test_the_choice_of_mgcv(name, method):
         assert error(again.predict_std(X[:n], np.sqrt(theirs["scale"])), theirs["se_eta"]) < 1e-5
         with pytest.raises(ValueError, match="`observation` is for the squared loss"):
             best.fit.predict_std(X[:n], observation=True)
+
+
+@pytest.mark.parametrize("name", MODELS.split())
+def test_at_the_weights_of_mgcv(name):
+    model = np.load(reference(f"mgcv/{name}.npz"))
+    X, y, s, offset, penalty = padded(model)
+    family, (n, d) = str(model["family"]), model["X"].shape
+    options = dict(intercept=True, sample_weight=s, offset=offset, loss=LOSSES[family])
+    for method in "reml", "gcv":
+        sp = np.pad(model[f"{method}_sp"], (0, len(penalty.terms) - len(model["S"])), constant_values=1)
+        weights = sp / s.sum() / (1 if family == "gaussian" else 2)
+        fit = tj.tikhonov(X, y, 1.0, penalty=Sum(penalty.terms, weights), **options)
+        assert error(np.append(fit.intercept, fit.coef[: d - 1]), model[f"{method}_coef"]) < 1e-6
+        assert abs(fit.dof - model[f"{method}_edf_total"]) < 1e-6
+        assert (
+            error(fit.predict_std(X[:n], np.sqrt(model[f"{method}_scale"])), model[f"{method}_se_eta"]) < 1e-6
+        )
+
+
+@pytest.mark.parametrize("loss", [Squared(), Poisson()])
+def test_the_log_determinant_where_overlapping_terms_differ_by_1e12(loss, rng):
+    mp = pytest.importorskip("mpmath").mp.clone()
+    mp.dps = 60
+    X, y = rng.standard_normal((20, 6)), rng.poisson(3, 20).astype(float)
+    roots, weights = [np.diff(np.eye(6), 2, 0)[:3], np.diff(np.eye(6), 1, 0)], [1e9, 1e-3]
+    options = dict(penalty=Sum(map(Matrix, roots), weights), loss=loss)
+    score, fit = tj.evaluate(X, y, 1.0, Evidence(), **options), tj.tikhonov(X, y, 1.0, **options)
+
+    f = X @ np.asarray(fit.coef)
+    W = np.ones(20) if loss == Squared() else np.exp(f) / 2
+    S = sum((20 * w * mp.matrix(L.T @ L) for w, L in zip(weights, roots, strict=True)), mp.zeros(6))
+    ratio = mp.det(mp.matrix(X.T * W @ X) + S) / mp.det(S + mp.ones(6) / 6)  # Constants are free.
+    volume, penalty = float(mp.log(ratio)) - np.log(np.sum(X.sum(1) ** 2) / 6), 20 * float(fit.norm) ** 2
+    if loss == Squared():
+        expected = (volume + 19 * (1 + np.log(2 * np.pi * (np.sum((y - f) ** 2) + penalty) / 19))) / 2
+    else:
+        expected = penalty - scipy.stats.poisson.logpmf(y, np.exp(f)).sum() + (volume - np.log(np.pi)) / 2
+    assert abs(20 * score - expected) < 1e-7
 
 
 @pytest.fixture(scope="module")
@@ -145,12 +184,52 @@ def test_many_samples_in_one_call_in_float32(curves, rng, monkeypatch):
 def test_what_cannot_be_chosen_is_refused(curves):
     B, y, penalty = curves
     for options, message in [
-        (dict(criterion=tj.criteria.LOO()), "must be Evidence, GCV or UPRE, not LOO"),
-        (dict(loss=tj.losses.Huber()), "not Huber"),
+        (dict(criterion=tj.criteria.LCurve()), "as `criterion` Evidence, GCV, UPRE or"),
+        (dict(criterion=tj.criteria.KFold(), loss=tj.losses.Absolute()), "needs a smooth `loss`"),
         (dict(rule="one_se"), "`rule`"),
         (dict(method="cg"), "A λ for each term"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             tj.select(B, y, penalty=penalty, **options)
     with pytest.raises(ValueError, match=r"a square matrix|GB"):
-        tj.select(np.ones((2, 10**5)), [1, 2], penalty=Sum([Diagonal(np.ones(10**5))]))
+        tj.select(np.ones((2, 10**5)), [1, 2], penalty=Sum([tj.penalties.Difference(1)]))
+
+
+def _is_a_minimum(best, score):
+    """Of `score(weights)`, along each log λ."""
+    steps = np.vstack([np.eye(len(best.parameter)), -np.eye(len(best.parameter))]) / 10
+    assert abs(score(best.parameter) - best.score) < 1e-9
+    assert all(score(best.parameter * np.exp(step)) > best.score - 1e-9 for step in steps)
+
+
+@pytest.mark.parametrize("loss", [Squared(), tj.losses.Huber(0.5)])
+def test_other_criteria_and_losses(loss, curves):
+    B, y, penalty = curves
+    criterion = tj.criteria.LOO() if loss == Squared() else Evidence()
+    best = tj.select(B, y, None, criterion, intercept=True, penalty=penalty, loss=loss)
+    assert best.fit.status == tj.Status.OK and not np.any(best.at_edge[:2])
+    assert np.all(best.fit.predict_std(B) < 0.2)
+
+    def score(weights):
+        terms = Sum(penalty.terms, weights)
+        return tj.evaluate(B, y, 1.0, criterion, intercept=True, penalty=terms, loss=loss, method="svd")
+
+    if loss == Squared():
+        _is_a_minimum(best, score)
+    else:  # The score jumps as a row crosses delta.
+        assert all(score(best.parameter * step) > best.score for step in 1 + 9 * np.eye(3)[:2])
+
+
+def test_groups_of_wide_x_are_searched_in_the_rows(rng):
+    X = rng.standard_normal((30, 3_000)) / 30
+    X[:, 1_000:2_000] = rng.standard_normal((30, 3)) @ X[:3, :1_000]
+    y = 30 * X[:, 1_000] + rng.standard_normal(30) / 3
+    terms = [Diagonal(np.arange(3_000) // 1_000 == k) for k in (1, 2)] + [Diagonal(np.arange(3_000) < 1_000)]
+    best = tj.select(X, y, penalty=Sum(terms))
+    bands = [X[:, term.p > 0] @ X[:, term.p > 0].T for term in terms]
+
+    def evidence(weights):
+        C = np.eye(30) + sum(K / (30 * w) for K, w in zip(bands, weights, strict=True))
+        return (np.linalg.slogdet(C)[1] / 30 + 1 + np.log(2 * np.pi * y @ np.linalg.solve(C, y) / 30)) / 2
+
+    _is_a_minimum(best, lambda weights: evidence(np.asarray(weights)))

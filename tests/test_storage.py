@@ -110,12 +110,15 @@ FIELDS = {
         "kernels.Multiple": "parts factor",
         "kernels.Product": "parts",
         "kernels.Sum": "parts",
+        "laplace.Columns": "factor mean Omega intercept design prior",
+        "laplace.FromHessian": "precision observable space outputs summed",
+        "laplace.FromRows": "precision observable data model loss",
+        "laplace.Outputs": "basis",
         "operator.Array": "shape X",
         "operator.Lineax": "shape leaves rest dtypes",
         "operator.Sparse": "shape values rows columns",
         "posterior.FromData": "data model total spare huge kept",
         "posterior.FromFactor": "factor mean penalty total spare intercept",
-        "posterior.Linearized": "factor mean penalty total spare intercept dispersion",
         "posterior.Unknown": "",
     }
 }

@@ -20,6 +20,8 @@ import jax
 from . import datasets, features, kernels
 from ._base.closure import Adapter, Traced, import_path
 from ._base.record import set_fields
+from ._laplace import hessian
+from ._laplace import posterior as laplace
 from ._linear import factor
 from ._model.data import Data
 from ._model.fit import Predictor
@@ -27,6 +29,7 @@ from ._model.model import Model
 from ._model.recent import Recent
 from ._numerics import operator
 from ._solvers import posterior
+from .losses._loss import _BuiltIn
 
 FORMAT = 1
 
@@ -62,12 +65,15 @@ _PRIVATE: dict[str, type] = {
     "kernels.Multiple": kernels._Multiple,
     "kernels.Product": kernels._Product,
     "kernels.Sum": kernels._Sum,
+    "laplace.Columns": hessian.Columns,
+    "laplace.FromHessian": laplace.FromHessian,
+    "laplace.FromRows": laplace.FromRows,
+    "laplace.Outputs": hessian.Outputs,
     "operator.Array": operator.ArrayOperator,
     "operator.Lineax": operator._Lineax,
     "operator.Sparse": operator._Sparse,
     "posterior.FromData": posterior.FromData,
     "posterior.FromFactor": posterior.FromFactor,
-    "posterior.Linearized": posterior.Linearized,
     "posterior.Unknown": posterior.Unknown,
 }
 _NAMES = [prefix + name for prefix, names in _PUBLIC.items() for name in names.split()] + list(_PRIVATE)
@@ -144,13 +150,15 @@ def _reduce(name: str, thing: Any) -> tuple[Any, ...]:
         return restore, (FORMAT, name, {}), thing.__getstate__()
     if isinstance(thing, enum.Enum):
         return restore, (FORMAT, name, {"value": thing.value})
-    fields = thing._asdict() if issubclass(type(thing), tuple) else vars(thing)
+    fields: dict[str, Any] = thing._asdict() if issubclass(type(thing), tuple) else vars(thing)
     if isinstance(thing, Adapter):
         fields = {"option": _stored_option(thing.option), "row": thing.row}
     if (
         isinstance(thing, posterior.FromData) and thing.kept is not None
     ):  # It is n × n, and can be made again.
         fields = fields | {"kept": thing.kept.lam}
+    if isinstance(rows := fields.get("posterior"), laplace.FromRows) and not isinstance(rows.loss, _BuiltIn):
+        fields = fields | {"posterior": None}  # A fit must open where the class of its loss is unknown.
     if name == "operator.Lineax":
         # A tree stands in for its definition, which names classes by path and which Equinox cannot reopen.
         structure, others = fields["rest"]

@@ -62,9 +62,7 @@ class Task(eqx.Module, Generic[F]):
         if loss._coupled and loss._classifies and intercept:  # That of an absent class falls for ever.
             status = worst(status, flag(jnp.any(jnp.sum(data.weights * Y, -1) <= 0), Status.SEPARABLE))
         if problem.plan.spectral:
-            # The ridge that gives the coefficients runs at 2λ over the curvature.
-            lowest = lowest if isinstance(loss, _BuiltIn) and loss._bound <= 2 else jnp.zeros_like(lowest)
-            problem = problem.factored(_tikhonov(lowest), rows=True)
+            problem = factored_for(problem, loss, lowest)
             frame = Modal.of(problem.system, problem.factor)
             status = worst(status, problem.status())
             return ThroughRidge(problem, frame, loss, group(Y), offset, None, gauge, status)
@@ -129,6 +127,13 @@ class Task(eqx.Module, Generic[F]):
 
         out = in_chunks(batch, jnp.arange(max(count, 1)), max(_HELD // each, 1))
         return jax.tree.map(lambda x: x[:count].reshape(shape + x.shape[1:]), out)
+
+
+def factored_for(problem: Problem, loss: Loss, lowest: Float[Array, ""]) -> Problem:
+    """The problem with a factor whose modes serve this loss, for λ from `lowest` up."""
+    # The ridge that gives the coefficients runs at 2λ over the curvature.
+    lowest = lowest if isinstance(loss, _BuiltIn) and loss._bound <= 2 else jnp.zeros_like(lowest)
+    return problem.factored(_tikhonov(lowest), rows=True)
 
 
 def grouped(x: Float[Array, "*b #t k"], loss: Loss, rows: int) -> Float[Array, "*b targets c k"]:

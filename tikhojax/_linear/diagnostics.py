@@ -41,6 +41,12 @@ class View(NamedTuple):
     # For ridge with nothing free, each row's prediction when left out: right even where it is far below y.
     loo_prediction: Inexact[Array, "t n"] | None = None
 
+    @staticmethod
+    def of(dof: Array, **totals: Any) -> "View":
+        """A view that has nothing for each row or coefficient."""
+        unknown: Any = None
+        return View(unknown, unknown, dof, unknown, unknown, unknown, **totals)
+
 
 class Modes(eqx.Module):
     """The targets against the factor, so that a whole grid of residuals is one matrix product.

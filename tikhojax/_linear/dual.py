@@ -237,7 +237,7 @@ class Dual(System):
 
         The posterior's is the first over λ, plus the second, in units of the noise's variance.
         """
-        args = self, factor, lam, *self._kernel_at(pairs, predictor, X, prior)
+        args = self, factor, lam, *self.between(pairs, predictor, X, prior)
         if len(lam) == 1 or isinstance(factor, Joined):
             return _by_solves(pairs, args)
         still, _, lam, k, own = frozen(args)
@@ -251,7 +251,7 @@ class Dual(System):
         self, factor: Any, lam: Float[Array, " l"], pairs: Pairs, predictor: Predictor, X: Array, prior: Any
     ) -> tuple[Inexact[Array, "l ..."], Bool[Array, ""]]:
         """The first of those plus λ times the second, and whether half its digits are left. Frozen."""
-        k, own = self._kernel_at(pairs, predictor, X, prior)
+        k, own = self.between(pairs, predictor, X, prior)
         z, c, block = self._whitened(factor, pairs, k)
         explained = pairs.weighted(z, factor.resolvent(lam[:, None]))
         left, size = (
@@ -260,7 +260,7 @@ class Dual(System):
         )
         return left, jnp.all((pairs.diagonal(left - eps(lam) ** 0.5 * size) > 0) & (lam[:, None] > 0))
 
-    def _kernel_at(self, pairs: Pairs, predictor: Predictor, X: Array, prior: Any) -> tuple[Array, Array]:
+    def between(self, pairs: Pairs, predictor: Predictor, X: Array, prior: Any) -> tuple[Array, Array]:
         """The right-hand sides of new rows, and the kernel's values at their pairs."""
         assert predictor.kernel is not None
         if prior is None:

@@ -232,6 +232,14 @@ class Wide(Dual):
 
         return for_each(one, lam, v.size)
 
+    def between(self, pairs: Pairs, predictor: Predictor, X: Array, prior: Any) -> tuple[Array, Array]:
+        rows = predictor.design(X)
+        return self._between(pairs, self.centred_rows(rows), self.at(rows))
+
+    def _between(self, pairs: Pairs, rows: Array, block: Array) -> tuple[Array, Array]:
+        k = jnp.hstack([self.design.apply(self.prior * jnp.conj(rows)), jnp.conj(block)])
+        return k, pairs.inner(jnp.conj(rows), self.prior * jnp.conj(rows))
+
     def centred_rows(self, rows: Inexact[Array, "a d"]) -> Inexact[Array, "a d"]:
         return self.design.at(rows)
 
@@ -287,7 +295,7 @@ class Spline(Wide):
     def fitted(self, solution: Solution) -> Array:
         if solution.spline is None:  # A caller's α, for which the line is of no account.
             return self.kernel_times(solution.coef)
-        w, at_first, slope = jnp.split(solution.spline, [-2, -1], -1)
+        w, at_first, slope = jnp.split(solution.spline, [self.design.size, self.design.size + 1], -1)
         return self.design.apply(w) + at_first + slope * self.design.free.abscissae
 
     def uncertainty(
@@ -299,6 +307,10 @@ class Spline(Wide):
         beam = spline.remainder(self.knots, X if pairs.joint else X[:, 0], X[:, 0])
         guard = first_order("second derivatives of a spline's `predict_std` in its sites", self.design.A)
         return error + beam + 0 * guard[0, 0], passed
+
+    def between(self, pairs: Pairs, predictor: Predictor, X: Array, prior: Any) -> tuple[Array, Array]:
+        k, own = self._between(pairs, spline.features(self.knots, X), self.design.free.at(X - self.knots[0]))
+        return k, own + spline.remainder(self.knots, X if pairs.joint else X[:, 0], X[:, 0])
 
     eigenvectors = Dual.eigenvectors
 

@@ -128,6 +128,8 @@ def prepare(X: Any, y: Any, options: Options) -> tuple[Data, Model]:
     """The data, still without targets, and the model. `y` only has a say in the precision."""
     intercept, sample_weight, kernel, features, penalty, *_ = options
     require_aligned(X, y=y, sample_weight=sample_weight, offset=options.offset)
+    if isinstance(features, feature_maps.Additive):
+        features._check_order(X)
     names, X = names_of(X), as_matrix(X) if y is None else as_matrix(X, y=y)
     for name, value in {"kernel": kernel, "features": features}.items():
         if value is not None and isinstance(X, Operator):

@@ -42,9 +42,7 @@ class Predictor(Record):
     columns: int = eqx.field(static=True)
     knots: Float[Array, " n"] | None = None  # A spline's.
     names: Names = None
-    groups: Groups | None = (
-        None  # Of the features, or of a stack's kernels. Those may have weights by target.
-    )
+    groups: Groups | None = None  # Of the features, or of a stack's kernels, perhaps by target.
     unit_noise: bool = eqx.field(static=True, default=False)
     off: Bool[Array, " m"] | None = None  # See `Model.off`.
 
@@ -210,7 +208,8 @@ class Fit(eqx.Module):
     def noise(self) -> Float[Array, "..."]:
         """The noise's standard deviation at weight 1 that maximizes the evidence, in the shape of `norm`.
 
-        It is 1 for a classifier and for counts, whose losses have no free scale.
+        For `Gamma` it is the root of the dispersion. It is 1 for a classifier, for counts and for a loss of
+        your own, which have no free scale.
         """
         if self._model.unit_noise:
             return poison(jnp.ones_like(self.norm), is_bad(self.status))
@@ -221,7 +220,8 @@ class Fit(eqx.Module):
     def dof(self) -> Float[Array, "..."]:
         """The effective degrees of freedom Σφ(μ), plus one for each free dimension, in the shape of `lam`.
 
-        For `ivanov` and `morozov` they are ridge's at `lam`. A kernel or wide X is decomposed to find them.
+        With a loss other than the squared one, each target has its own. For `ivanov` and `morozov` they are
+        those at `lam`. A kernel or wide X is decomposed to find them.
         """
         if self._dof is not None:
             return self._dof
@@ -234,8 +234,8 @@ class Fit(eqx.Module):
         """The posterior standard deviation of f at the rows of X, in the shape of `predict`.
 
         Ridge is the posterior mean under Gaussian noise and a Gaussian prior on f. The unpenalized part has
-        a flat prior, and its uncertainty is included. For a likelihood whose terms' λ were chosen by
-        `select`, this is Laplace's approximation.
+        a flat prior, and its uncertainty is included. For another smooth loss this is Laplace's
+        approximation.
 
         Args:
             X: as in `predict`, but dense.
@@ -247,7 +247,9 @@ class Fit(eqx.Module):
         """
         arguments = self._as_question("predict_std", X, noise, prior)
         if observation and not getattr(self._model.posterior, "observable", True):
-            raise ValueError("`observation` is for the squared loss. Here f is on the scale of a link.")
+            raise ValueError(
+                "`observation` is for the squared loss and Huber's. Here f is on the scale of a link."
+            )
         return uncertainty.std(*arguments, arrays.as_flag(observation, "observation"))
 
     def predict_cov(self, X: Any, noise: Any = None, *, prior: Any = None) -> Inexact[Array, "..."]:
@@ -272,10 +274,11 @@ class Fit(eqx.Module):
     def _require_posterior(self, name: str, also: str = "") -> None:
         if self._model.posterior is None:
             raise ValueError(
-                f"`{name}` needs a Fit from {also}`ridge`, `ivanov` or `morozov` that factored a dense X for "
-                "the squared loss: not an operator, a sparse matrix or method='cg', nor Groups weights "
-                "for each target, and only one λ if method='cholesky'. For Logistic, Poisson and Gamma, it "
-                "needs the Fit of a `select` over the terms of a Sum."
+                f"`{name}` needs a Fit from {also}`ridge`, `tikhonov`, `ivanov`, `morozov` or `select` that "
+                "factored a dense X for a smooth loss: not an operator, a sparse matrix, method='cg' or "
+                "`bounds`, nor Groups weights for each target, and only one λ if method='cholesky'. With a "
+                "loss other than the squared one, a path or a large model needs its rows too. It loses them "
+                "under a vmap over λ or y if X is large, and in a pickle if the loss is your own."
             )
 
     def _as_question(self, name: str, X: Any, noise: Any, prior: Any) -> tuple["Fit", Array, Any, Any]:

@@ -30,6 +30,7 @@ class Pairs(NamedTuple):
     """
 
     joint: bool
+    across: bool = False  # Whether the outputs of a coupled loss are paired too, as k rows for each.
 
     def inner(self, a: Inexact[Array, "*#b k m"], b: Inexact[Array, "*#b k m"]) -> Inexact[Array, "..."]:
         """aᵢᴴbⱼ."""
@@ -54,6 +55,8 @@ class Pairs(NamedTuple):
 # From k rows, and their own kernel values if those are given, to f's covariance at the pairs, for each λ.
 Covariance = Callable[[Inexact[Array, "k d"], Array | None], Inexact[Array, "l ..."]]
 
+Read = Callable[["Posterior", "Predictor", Float[Array, " l"]], Inexact[Array, "l ..."]]
+
 
 class Posterior(eqx.Module):
     """What the uncertainty of a fit is found from, for the solvers that offer it."""
@@ -74,9 +77,31 @@ class Posterior(eqx.Module):
     def dof(self, lam: Float[Array, " l"]) -> Float[Array, " l"]:
         """The trace of the map from y to the fitted values."""
 
-    def unshared(self) -> "Posterior":
-        """This posterior for a mapped fit, less what is large and only saves time if it is not mapped."""
+    def read(self, fit: "Fit", read: Read) -> Inexact[Array, "..."]:
+        """`read` at the fit's λ, with the axes of its path, and one for the targets or of length 1."""
+        out = read(self, fit._model, fit.lam.ravel())
+        return out.reshape(*fit.shape, math.prod(fit.lam.shape[len(fit.shape) :]), *out.shape[1:])
+
+    def unshared(self) -> "Posterior | None":
+        """This posterior for a mapped fit, less what is large and would be copied for each entry."""
         return self
+
+
+def predictions(fit: "Fit", X: Array) -> Inexact[Array, "*path t k"]:
+    """f at the rows of X, in the solvers' layout."""
+    rows = X if len(fit._model.row) == 1 else X.reshape(len(X), *fit._model.row)
+    return fit._mixed().predict(rows).reshape(*fit.shape, len(X), -1).mT
+
+
+def centred_rows(
+    predictor: "Predictor", X: Array, mean: Inexact[Array, "2 d"]
+) -> tuple[Inexact[Array, "k d"], Float[Array, "k d"]]:
+    """New rows of a design, conjugated and less a mean in two parts; and the frozen size of their errors."""
+    x = jnp.conj(predictor.design(X) - mean[0] - mean[1])
+    size = frozen(jnp.abs(x) + eps(x) ** 0.5 * jnp.abs(mean[0]))
+    if predictor.off is not None:  # The null modes of those columns hold rounding errors of the rest.
+        size += predictor.off * jnp.sum(size, -1, keepdims=True)
+    return x, size
 
 
 def on_each_model(function: Callable[["Fit"], Any], fit: "Fit") -> Any:
@@ -86,16 +111,8 @@ def on_each_model(function: Callable[["Fit"], Any], fit: "Fit") -> Any:
     return function(fit)
 
 
-def _by_lam(fit: "Fit", read: Callable[[Any, "Predictor", Array], Array]) -> Inexact[Array, "..."]:
-    """`read(posterior, predictor, λ)`, with an axis for the targets if each has its own λ."""
-
-    def one(fit: "Fit") -> Array:
-        out, targets = (
-            read(fit._model.posterior, fit._model, fit.lam.ravel()),
-            fit.lam.shape[len(fit.shape) :],
-        )
-        return out.reshape(*fit.shape, math.prod(targets), *out.shape[1:])
-
+def _by_lam(fit: "Fit", read: Read) -> Inexact[Array, "..."]:
+    one = lambda fit: fit._model.posterior.read(fit, read)  # noqa: E731
     return poison(on_each_model(one, fit), is_bad(fit.status))
 
 
@@ -112,17 +129,18 @@ def _unit_noise(fit: "Fit") -> Float[Array, "*path #t"]:
 def _shaped(fit: "Fit", values: Array, rows: tuple[int, ...]) -> Array:
     """From path, targets and rows to the shape of `predict`."""
     axis = len(fit.shape)
-    return jnp.moveaxis(values, axis, -1).reshape(fit.shape + rows + fit.norm.shape[axis:])
+    return jnp.moveaxis(values, axis, -1).reshape(fit.shape + rows + fit.intercept.shape[axis:])
 
 
 @compiled()
 def noise_of(fit: "Fit") -> Float[Array, "..."]:
-    return _shaped(fit, _level(fit, None) * _unit_noise(fit), ())
+    return (_level(fit, None) * _unit_noise(fit)).reshape(fit.norm.shape)
 
 
 @compiled()
 def dof_of(fit: "Fit") -> Float[Array, "..."]:
-    return _by_lam(fit, lambda posterior, _, lam: posterior.dof(lam)).reshape(fit.lam.shape)
+    dof = _by_lam(fit, lambda posterior, _, lam: posterior.dof(lam))
+    return dof.reshape(fit.lam.shape if dof.size == fit.lam.size else fit.norm.shape)
 
 
 @compiled("observation")
@@ -144,14 +162,16 @@ def std(fit: "Fit", X: Array, noise: Array | None, prior: Array | None, observat
     return _shaped(fit, safe_sqrt(unit) * _level(fit, noise)[..., None], rows)
 
 
-def _joint(fit: "Fit", X: Array, estimated: bool, prior: Array | None) -> Inexact[Array, "*path #t k k"]:
+def _joint(
+    fit: "Fit", X: Array, estimated: bool, prior: Array | None, pairs: Pairs = Pairs(True)
+) -> Inexact[Array, "*path #t k k"]:
     prior = None if prior is None else prior.reshape(len(X), len(X))
-    unit = _by_lam(fit, lambda it, model, lam: it.covariance(model, lam, Pairs(True), estimated)(X, prior))
+    unit = _by_lam(fit, lambda it, model, lam: it.covariance(model, lam, pairs, estimated)(X, prior))
     unit = unit / 2 + adjoint(unit) / 2
     if prior is None:
         return unit
     # A correlation far beyond 1 shows that `prior` is not the matrix of the same kernel.
-    size = safe_sqrt(Pairs(True).diagonal(frozen(unit)))
+    size = safe_sqrt(pairs.diagonal(frozen(unit)))
     most = 2 * size[..., None] * size[..., None, :]
     return poison(unit, jnp.any((jnp.abs(unit) > most) & (most > 0), (-2, -1)))
 
@@ -170,15 +190,13 @@ def draws(
     mean, (X, rows), level = fit.predict(X), fit._model.flattened(X), _level(fit, noise)
     if not mean.size:
         return jnp.zeros(shape + mean.shape, mean.dtype)
-    root, count = (
-        jnp.vectorize(_root, signature="(k,k)->(k,k)")(_joint(fit, X, noise is None, prior)),
-        math.prod(shape),
-    )
+    C, count = _joint(fit, X, noise is None, prior, Pairs(True, across=True)), math.prod(shape)
+    root, k = jnp.vectorize(_root, signature="(k,k)->(k,k)")(C), C.shape[-1]
     narrow = jnp.complex64 if jnp.iscomplexobj(mean) else jnp.float32  # The same draws in either precision.
-    z = jax.random.normal(
-        key, (*root.shape[:-2], level.shape[-1] // root.shape[-3] * count, len(X)), narrow
-    ).astype(mean.dtype)
-    f = matmul(z, root.mT).reshape(*level.shape, count, len(X)) * level[..., None, None]
+    z = jax.random.normal(key, (*root.shape[:-2], level.shape[-1] // root.shape[-3] * count, k), narrow)
+    f = matmul(z.astype(mean.dtype), root.mT).reshape(*level.shape, count, k) * level[..., None, None]
+    f = f.reshape(*level.shape, count, k // len(X), len(X)).swapaxes(-2, -3)
+    f = f.reshape(*fit.shape, level.shape[-1] * k // len(X), count, len(X))
     return mean + jax.vmap(lambda f: _shaped(fit, f, rows), -2)(f).reshape(shape + mean.shape)
 
 

@@ -110,6 +110,7 @@ def make_plan(data: Data, model: Model, method: Method, need: Need, gigabytes: f
     streams = (
         features is not None and features._approximates_kernel and n > max(_FEW, d) and need != "products"
     )
+    streams &= not model.many_free
     if features is not None and (not streams or need == "modes"):
         limit.check_held(n, d, dtype, gigabytes)
 

@@ -14,6 +14,7 @@ from .._base.status import Status, first, flag, poison, worst
 from .._model.checks import Options
 from .._model.data import Data
 from .._model.design import out_of_range
+from .._model.uncertainty import predictions
 from .._numerics.operator import Operator
 from .._plan.plan import Method
 from ..criteria import Criterion, KFold
@@ -23,7 +24,7 @@ from ..losses import Loss, Squared
 from ..penalties import Penalty
 from .kfold import Stratified
 from .plan import make_scorer
-from .scorer import Scorer, predictions
+from .scorer import Scorer
 
 
 @public

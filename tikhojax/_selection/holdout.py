@@ -17,6 +17,7 @@ from .._model.data import Data
 from .._model.design import range_status
 from .._model.fit import Predictor
 from .._model.model import Model
+from .._model.uncertainty import predictions
 from .._numerics.linalg import times
 from .._numerics.operator import Operator
 from .._plan.problem import Problem
@@ -24,7 +25,7 @@ from .._solvers.ridge import solve_ridge
 from ..filters import Filter, Tikhonov
 from . import fractions
 from .in_sample import Scored
-from .scorer import Scorer, Sums, fit_path, over_grid, predictions
+from .scorer import Scorer, Sums, fit_path, over_grid
 
 
 class Split(eqx.Module):

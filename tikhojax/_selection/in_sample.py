@@ -13,11 +13,13 @@ from .._base.derivatives import attach, frozen
 from .._base.status import Status, flag, worst
 from .._linear.diagnostics import View
 from .._linear.factor import Cholesky, Joined
+from .._model.uncertainty import predictions
 from .._numerics.linalg import inner, safe_divide
 from .._plan.problem import Problem
-from ..criteria import GCV, _Probe
+from ..criteria import GCV
+from ..criteria._criterion import _Probe
 from ..filters import Filter
-from .scorer import Scorer, over_grid, predictions
+from .scorer import Scorer, over_grid
 
 # (scorer, probe, some targets' rows of `Targets`) ↦ arrays whose first axis is those targets.
 Read = Callable[[Scorer, _Probe, Any], Any]
@@ -176,13 +178,8 @@ def by_products(scorer: Scorer, parameter: Array) -> Scored:
         room, status = spare / n, worst(status, trouble)
     if isinstance(scorer.criterion, GCV):  # Where the fit interpolates, this is 0/0.
         status = worst(status, flag(room < eps(room) ** 0.4, Status.UNRESOLVED))
-    unknown: Any = None
-    view = View(
-        unknown, unknown, n * (1 - room), unknown, unknown, unknown, misfit=misfit, gcv=misfit / room**2
-    )
-    return scorer.criterion._statistic(
-        _Probe(lambda _: view, scorer.filter, unknown, n, unknown, scorer.unit)
-    ), status
+    view = View.of(n * (1 - room), misfit=misfit, gcv=misfit / room**2)
+    return scorer.criterion._statistic(_Probe.of(view, n, scorer.unit)), status
 
 
 def _misfit(problem: Problem, Y: Inexact[Array, "t n"], lam: Float[Array, "t l"]) -> tuple:

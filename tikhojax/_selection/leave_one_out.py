@@ -9,7 +9,7 @@ from jaxtyping import Array
 from .._base.arrays import eps
 from .._base.batching import in_chunks
 from .._base.derivatives import frozen
-from ..criteria import _Probe
+from ..criteria._criterion import _Probe
 from . import in_sample
 from .in_sample import Scored
 from .scorer import Scorer, Sums

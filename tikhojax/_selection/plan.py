@@ -11,21 +11,23 @@ from jaxtyping import Array, Float
 
 from .._base import arrays, limit
 from .._base.sharding import parts
+from .._laplace import hessian
 from .._linear import routes
 from .._linear.dual import Dual
 from .._linear.factor import INVERTED
+from .._linear.wide import Wide
 from .._model.checks import Options
 from .._model.design import Dense
 from .._model.labels import require_same_order
 from .._model.model import Model
 from .._model.streamed_design import Streamed
+from .._model.summary import Summary
 from .._numerics.operator import is_operator, refusal
 from .._plan.plan import Need, need_of
 from .._plan.problem import Problem
-from .._smoothing.score import check
 from .._solvers.gather import gather
 from .._solvers.spectral import step_limit
-from .._solvers.spectrum import as_filter
+from .._solvers.spectrum import Spectrum, as_filter
 from ..criteria import GCV, LOO, ApproximateLOO, Criterion, Evidence, Holdout, KFold, LCurve
 from ..filters import Filter, Tikhonov, _tikhonov
 from ..losses import Loss
@@ -118,9 +120,9 @@ def make_scorer(
 
 
 def of_terms(
-    X: Any, y: Any, criterion: Any, rule: str, per_target: Any, options: Options, loss: Any
-) -> Problem:
-    """Check the arguments of a search for a λ for each term of a `Sum`."""
+    X: Any, y: Any, criterion: Any, rule: str, per_target: Any, batch_size: Any, options: Options, loss: Any
+) -> tuple[Scorer, bool]:
+    """Check the arguments of a search for a λ for each term of a `Sum`. Say if it can run in the modes."""
     what = "A λ for each term of a Sum"
     if is_operator(X) or options.method == "cg":
         raise refusal(what)
@@ -128,15 +130,36 @@ def of_terms(
         raise ValueError(
             f"{what} cannot be combined with `rule` or `per_target`. For each target's own, use jax.vmap."
         )
-    problem = gather(X, y, "search", options, loss)
     arrays.require(criterion, Criterion, "criterion", "tj.criteria.Evidence()")
-    check(criterion, loss)
+    # Some weights on the way are sure to need the stable route.
+    stable = options._replace(method="svd") if options.method == "auto" else options
+    scorer = make_scorer(
+        X,
+        y,
+        1.0,
+        criterion,
+        False,
+        batch_size,
+        options if isinstance(X, Spectrum | Summary) else stable,
+        loss,
+    )[0]
+    problem = scorer.problem
+    if not loss._smooth or scorer.stepwise or not (criterion._by_laplace or criterion._holds_out):
+        raise ValueError(
+            f"{what} needs a smooth `loss` and `metric`, and as `criterion` Evidence, GCV, UPRE or one that "
+            "holds rows out. To choose one λ for all, give the Sum `weights`."
+        )
     if any(map(jnp.iscomplexobj, jax.tree.leaves((problem.data, problem.model)))):
         raise TypeError(f"{what} needs real data and real terms, and some are complex.")
-    # The search holds a value of each mode at each row, and a d × d matrix for each term.
-    model, gigabytes = problem.model.replace(many_free=True), problem.plan.gigabytes
-    limit.check_held(len(problem.data), model.width, problem.dtype, gigabytes)
-    return Problem.of(problem.data, model, options.method, "ridge")
+    data, model = problem.data, problem.model
+    wide = model.width > max(2 * len(data), INVERTED) and problem.plan.system is Wide
+    if wide or criterion._holds_out or loss._coupled or not loss._analytic:
+        return scorer.replace(problem=problem.replace(factor=None)), False
+    # That search holds a value of each mode at each row, and a d × d matrix for each term.
+    limit.check_held(len(data), model.width, problem.dtype, problem.plan.gigabytes)
+    return scorer.replace(
+        problem=Problem.of(data, model.replace(many_free=True), options.method, "ridge")
+    ), True
 
 
 def _is_matrix_free(problem: Problem) -> bool:
@@ -152,7 +175,7 @@ def _default(problem: Problem, filter: Filter, loss: Loss) -> Criterion:
         return LOO()
     if approximate.dearer_than_folds(problem, loss):
         return kfold.Stratified(5, loss._encode(problem.data.Y), problem.data.weights > 0)
-    size = approximate.COPIES * approximate.side(problem, loss) ** 2 * problem.dtype.itemsize
+    size = hessian.COPIES * hessian.side(problem, loss) ** 2 * problem.dtype.itemsize
     return ApproximateLOO() if limit.fits(size, problem.plan.gigabytes) else KFold(5)
 
 
@@ -167,7 +190,7 @@ def _scoring(problem: Problem, filter: Filter, criterion: Criterion, loss: Loss,
     if isinstance(criterion, KFold):
         return _folding(problem, filter if spectral else None, criterion, search)
     if _is_matrix_free(problem):
-        if not criterion._by_products:
+        if not (criterion._by_products and loss._quadratic):
             raise refusal(name)
         if not filter._depends_on_y:
             function = (
@@ -182,9 +205,11 @@ def _scoring(problem: Problem, filter: Filter, criterion: Criterion, loss: Loss,
     if filter._depends_on_y:
         return Scoring(in_sample.by_fits, 256)
     if not loss._quadratic:
-        side, advice = approximate.side(problem, loss), f"That is {name}'s Hessian. Use KFold."
-        limit.check(side, problem.dtype, plan.gigabytes, advice, copies=approximate.COPIES)
-        return Scoring(approximate.by_newton_step, 48)
+        side, advice = hessian.side(problem, loss), f"That is {name}'s Hessian. Use KFold."
+        limit.check(side, problem.dtype, plan.gigabytes, advice, copies=hessian.COPIES)
+        return Scoring(
+            approximate.by_newton_step if criterion._holds_out else approximate.by_laplace, 48, True
+        )
     if plan.each:
         if criterion._reads_spectrum:
             raise ValueError(f"{name} reads the spectrum, which `method='cholesky'` lacks.")

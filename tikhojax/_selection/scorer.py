@@ -14,9 +14,10 @@ from .._base.batching import in_batches, in_chunks
 from .._base.derivatives import frozen
 from .._base.record import Record
 from .._base.status import Status, first, flag, worst
+from .._convex.task import factored_for
 from .._model.design import out_of_range
 from .._model.fit import Fit, Predictor
-from .._numerics.linalg import safe_divide, safe_sqrt
+from .._numerics.linalg import least_valid, safe_divide, safe_sqrt
 from .._plan.problem import Problem
 from .._solvers.spectral import spectral_fit
 from .._solvers.tikhonov import tikhonov_fit
@@ -72,18 +73,22 @@ class Scorer(Record):
 
     def factored(self, parameter: Array) -> Self:
         """This scorer, with a factor of the whole problem that is accurate for these parameters."""
-        rows = self.scoring.rows or not self.loss._quadratic
-        return self.replace(problem=self.problem.factored(self.filter._with(parameter), rows=rows))
+        if not self.loss._quadratic:
+            return self.replace(problem=factored_for(self.problem, self.loss, least_valid(parameter)))
+        return self.replace(
+            problem=self.problem.factored(self.filter._with(parameter), rows=self.scoring.rows)
+        )
 
     def prepared(self, parameter: Array) -> Self:
         """This scorer, having done the work that all of these parameters, and the final fit, can share."""
         return self.factored(parameter) if self.scoring.shares_factor else self
 
-    def fit(self, parameter: Array, per_target: bool, problem: Problem | None = None) -> Fit:
-        """The fit to all rows, or to those of another problem."""
-        return fit_path(
-            problem or self.problem, self.filter._with(parameter), self.loss, per_target, self.limit
-        )
+    def fit(
+        self, parameter: Array, per_target: bool, problem: Problem | None = None, *, posterior: bool = False
+    ) -> Fit:
+        """The fit to all rows, or to those of another problem. See `tikhonov_fit` for `posterior`."""
+        problem, filter = problem or self.problem, self.filter._with(parameter)
+        return fit_path(problem, filter, self.loss, per_target, self.limit, posterior)
 
     def pairs(self, rows: int) -> int:
         """How many pairs of a parameter and a target to work on at once, if each takes so many rows."""
@@ -132,7 +137,7 @@ class Scorer(Record):
         """Whether a polynomial in log λ follows the statistic to the last digit, over a short stretch."""
         if self.criterion._holds_out:
             return self.metric._analytic and _MeanLoss(self.loss)._analytic
-        return self.criterion._analytic
+        return self.criterion._analytic and self.loss._analytic
 
     @property
     def stepwise(self) -> bool:
@@ -193,10 +198,12 @@ class Scorer(Record):
         return safe_sqrt(jnp.sum(safe_divide(pull**2, share), -1) / jnp.maximum(jnp.sum(share > 0) - 1, 1))
 
 
-def fit_path(problem: Problem, filter: Filter, loss: Loss, per_target: bool, limit: int | None) -> Fit:
+def fit_path(
+    problem: Problem, filter: Filter, loss: Loss, per_target: bool, limit: int | None, posterior: bool = False
+) -> Fit:
     """The fits along a filter's path. With `per_target`, its last axis pairs with the targets."""
     if isinstance(filter, Tikhonov):
-        return tikhonov_fit(problem, filter.lam, loss, per_target)
+        return tikhonov_fit(problem, filter.lam, loss, per_target, posterior=posterior)
     if not per_target:
         return spectral_fit(problem, filter, limit)
 
@@ -213,12 +220,6 @@ def fit_path(problem: Problem, filter: Filter, loss: Loss, per_target: bool, lim
     coef = each.coef if prior_mean is None else each.coef + jnp.atleast_2d(prior_mean).T
     predictor = Predictor.of(problem.data, problem.model)
     return dataclasses.replace(each, coef=coef, status=jnp.max(each.status, -1), _model=predictor)
-
-
-def predictions(fit: Fit, X: Array) -> Inexact[Array, "*path t k"]:
-    """f at the rows of X, in the solvers' layout."""
-    rows = X if len(fit._model.row) == 1 else X.reshape(len(X), *fit._model.row)
-    return fit._mixed().predict(rows).reshape(*fit.shape, len(X), -1).mT
 
 
 def over_grid(

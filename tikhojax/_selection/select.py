@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .._base import arrays
 from .._base.derivatives import frozen, known
 from .._base.jit import compiled
 from .._base.public import public, with_status
@@ -17,8 +16,7 @@ from .._base.status import RETRY, Status, describe, flag, is_bad, poison, worst
 from .._model.checks import Options
 from .._model.fit import Fit, Predictor
 from .._plan.plan import Method
-from .._plan.problem import Problem
-from .._smoothing.choose import choose, refit
+from .._smoothing.choose import by_modes, by_scores
 from ..criteria import Criterion, Evidence
 from ..features import _FeaturesLike
 from ..kernels import _KernelLike
@@ -112,28 +110,18 @@ def select(
     options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, method, offset=offset)
     if grid is None and isinstance(penalty, Sum) and penalty.weights is None:
         criterion = Evidence() if criterion is None else criterion
-        problem = of_terms(X, y, criterion, rule, per_target, options, loss)
-        found = _select_terms(problem, loss, criterion)
+        found = _select_terms(*of_terms(X, y, criterion, rule, per_target, batch_size, options, loss))
         return with_status(found, found.fit.status)
     scorer, candidates = make_scorer(X, y, grid, criterion, per_target, batch_size, options, loss)
     return with_status(*_select(scorer, candidates, grid is None, rule, bool(per_target)))
 
 
-@compiled()
-def _select_terms(problem: Problem, loss: Loss, criterion: Criterion) -> Selection:
-    loss, criterion = arrays.cast((loss, criterion), problem.dtype)
-    problem = problem.truncated() if criterion._reads_rank else problem
-    problem = problem.cleaned("all" if loss._quadratic else None)
-    weights, score, at_edge, _, status, *_ = choice = choose(problem, loss, criterion)
-    fit = refit(problem, loss, choice)
-    status = worst(fit.status, status)
-    fit = dataclasses.replace(fit._mapped(lambda x: poison(x, is_bad(status))), status=status)
-    if problem.data.unit is not None:
-        score *= problem.data.unit[0] ** (criterion._degree(loss) or 0)
+@compiled("in_modes")
+def _select_terms(scorer: Scorer, in_modes: bool) -> Selection:
+    weights, score, at_edge, fit = (by_modes if in_modes else by_scores)(scorer)
+    fit = _with_reason(fit, status := fit.status)
     weights, score = poison(weights, is_bad(status)), poison(score, is_bad(status))
-    return Selection(
-        problem.in_units(fit), weights, score, weights[None], score[None], at_edge, jnp.ones((), int)
-    )
+    return Selection(fit, weights, score, weights[None], score[None], at_edge, jnp.ones((), int))
 
 
 @compiled("search", "rule", "per_target")
@@ -183,14 +171,14 @@ def _select(
     start = dataclasses.replace(blank, score=blank.score + jnp.nan), status
     (best, status), _ = lax.scan(jax.checkpoint(keep_better), start, candidates)
     problem, fit = scorer.problem, best.fit
-    whole = scorer.replace(problem=problem if per_target else problem.weighted(best.group_weights)).cleaned()[
-        0
-    ]
-    if per_target or not scorer.loss._quadratic:
+    whole, _ = scorer.replace(
+        problem=problem if per_target else problem.weighted(best.group_weights)
+    ).cleaned()
+    if per_target:
         model = whole.problem.model.for_targets(best.group_weights)
         fit = dataclasses.replace(fit, _model=Predictor.of(whole.problem.data, model))
     else:  # Once more, for the posterior, which is too large to copy for each candidate.
-        fit = _with_reason(whole.fit(best.parameter, False), fit.status)
+        fit = _with_reason(whole.fit(best.parameter, False, posterior=True), fit.status)
     return _in_units(whole, dataclasses.replace(best, fit=fit)), worst(status, fit.status)
 
 
@@ -236,9 +224,8 @@ def _choose(
 
     # With no score at all, the most regularized fit stands in, and its status says so.
     reason = jnp.max(jnp.where(failed, worst(jnp.min(status, 0), flag(True, Status.UNRESOLVED)), 0))
-    fit = _with_reason(
-        scorer.fit(choice.parameter if per_target else choice.parameter[0], per_target), reason
-    )
+    chosen = choice.parameter if per_target else choice.parameter[0]
+    fit = _with_reason(scorer.fit(chosen, per_target, posterior=True), reason)
 
     results = choice.parameter, score, choice.at_edge | scorer.criterion._is_doubtful(score), found.number
     parameter, score, at_edge, count = results if per_target else (x[0] for x in results)

@@ -1,30 +1,33 @@
 """From a problem whose penalty is a `Sum` to a λ for each term, with its implicit derivative."""
 
 import dataclasses
-from typing import Any, NamedTuple
+import functools
+from typing import Any, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from .._base.arrays import cast, eps
-from .._base.derivatives import directional, frozen, implicit, with_value
-from .._base.status import RETRY, Status, flag, worst
+from .._base import arrays
+from .._base.arrays import eps
+from .._base.derivatives import frozen, with_value
+from .._base.status import Status, flag, poison, worst
 from .._convex.frame import Plain
+from .._laplace.likelihood import Likelihood
+from .._laplace.posterior import with_posterior
 from .._linear.factor import ABSENT, ACTIVE, FREE
 from .._model.design import out_of_range
 from .._model.fit import Fit
+from .._numerics import linalg
 from .._numerics.linalg import inner, matmul, safe_divide, times
 from .._plan.problem import Problem
-from .._solvers.posterior import Linearized, posterior
 from .._solvers.ridge import ridge_fit
-from ..criteria import Criterion
 from ..filters import _tikhonov
 from ..losses import Loss
-from ..penalties import Sum
-from .laplace import Laplace, Modes, Point, Rows, laplace, solve
-from .newton import Look, minimum
-from .score import Score
+from ..penalties import Penalty, Sum
+from .laplace import Modes, Point, Rows, laplace, solve
+from .newton import End, Look, minimum
+from .score import Laplace, Score
 
 # Up to so many multiplications for each Hessian, a likelihood's is exact. Beyond, where the fit has little
 # say in the curvature, the start and the Hessians are those of the least-squares problem that matches it.
@@ -32,35 +35,48 @@ _EXACT = 2**28
 
 
 class Choice(NamedTuple):
+    """In the caller's units."""
+
     weights: Float[Array, " J"]
     score: Float[Array, ""]
     at_edge: Bool[Array, " J"]
-    dispersion: Float[Array, " t"]
-    status: Int[Array, ""]
-    coef: Float[Array, "t d"]
-    level: Float[Array, " t"]  # The intercept of the centred design.
+    fit: Fit  # With the status of the search too.
+
+    @staticmethod
+    def of(scorer: Any, weights: Array, score: Array, end: End, fit: Fit, status: Array) -> "Choice":
+        settled = end.stationary | (end.blocked & (not scorer.analytic))
+        status = worst(fit.status, status, flag(~settled, Status.NOT_CONVERGED))
+        fit = scorer.problem.in_units(dataclasses.replace(fit, status=status))
+        return Choice(weights, scorer.in_units(score), end.look.at_edge, fit)
 
 
 def with_weights(problem: Problem, weights: Float[Array, " J"]) -> Problem:
     """A cleaned problem, with these weights in its `Sum`."""
     model: Any = problem.model
-    model = model.replace(penalty=cast(Sum(model.penalty.terms, weights), problem.dtype))
-    return problem.replace(model=model).on(problem.data)
+    model = model.replace(penalty=arrays.cast(Sum(model.penalty.terms, weights), problem.dtype))
+    if problem.system.dual:
+        return problem.replace(model=model).on(problem.data)
+    return problem.replace(model=model, system=problem.system.replace(penalty=model.penalty))
 
 
-def _start(problem: Problem, loss: Loss, roots: list[Array]) -> Float[Array, " J"]:
+def _start(problem: Problem, loss: Loss, gram: Float[Array, " d"]) -> Float[Array, " J"]:
     """The weights at which each term is as strong as the data, in the geometric mean over its columns."""
     data, model = frozen((problem.data, problem.model))
-    level = loss._typical_curvature(loss._encode(data.Y), data.weights, model.intercept) / 2
-    gram = level * Plain.of(frozen(problem.system.design), None).gram[: model.width]
-    squares = jnp.stack([inner(L.T, L.T) for L in roots])
+    gram *= loss._typical_curvature(loss._encode(data.Y), data.weights, model.intercept) / 2
+
+    def diagonal(term: Penalty) -> Float[Array, " d"]:
+        if term._separable:
+            return term._times(jnp.ones_like(gram))
+        return jnp.sum(term._root(model.width, gram.dtype)[0] ** 2, 0)
+
+    squares = jnp.stack([diagonal(term) for term in cast(Sum, model.penalty).terms])
     counted = (squares > eps(gram) * jnp.max(squares, 1, keepdims=True)) & (gram > 0)
     logs = jnp.log(jnp.where(counted, gram, 1)) - jnp.log(jnp.where(counted, squares, 1))
     return jnp.exp(safe_divide(jnp.sum(logs, 1), jnp.sum(counted, 1, dtype=gram.dtype)))
 
 
-def _in_modes(problem: Problem, loss: Loss, roots: list[Array]) -> tuple[Rows, Modes, Array]:
-    """A factored problem in the coordinates of its modes and its intercept. `roots` are its terms'.
+def _in_modes(problem: Problem, loss: Loss) -> tuple[Rows, Modes, Array]:
+    """A factored problem in the coordinates of its modes and its intercept.
 
     With it comes each mode's coefficients, and in a last row its constant.
     """
@@ -80,6 +96,7 @@ def _in_modes(problem: Problem, loss: Loss, roots: list[Array]) -> tuple[Rows, M
     offset = None if data.offset is None else jnp.broadcast_to(data.offset, Y.shape)
     rows = Rows(loss, with_value(Z, Z * (lengths > 0)), Y, data.weights, offset, jnp.zeros_like(Y[:, 0]))
 
+    roots = [term._root(len(W), W.dtype)[0] for term in penalty.terms]
     most = max(map(len, roots))
     stack = jnp.stack([jnp.pad(L, ((0, most - len(L)), (0, 0))) for L in roots])
     scale = frozen(penalty.weights)[:, None, None]
@@ -115,29 +132,38 @@ def _solved(rows: Rows, modes: Modes, rho: Array, x: Array, C: Array) -> Point:
     return _each(lambda rows, x: solve(rows, modes, rho, x, C), rows, x, out_axes=axes)
 
 
-def _search(rows: Rows, modes: Modes, score: Score) -> tuple[Look, Bool[Array, ""]]:
+def _reduced(problem: Problem, rows: Rows, modes: Modes, basis: Float[Array, "d+1 m"]) -> Rows:
+    """Frozen. Under the squared loss, m rows that stand for all. They are matched near the least-squares fit,
+    so that nothing cancels, and without the values of the modes, which take as long as the Gram matrix.
+    """
+    design, Y, p, lengths = problem.system.design.lean(), problem.data.response, rows.weights, modes.lengths
+
+    def half_gradient(r: Float[Array, "t n"]) -> Float[Array, "t m"]:
+        return matmul(jnp.hstack([design.gradient(r, None), -inner(p, r)[:, None]]), basis)
+
+    x = -safe_divide(lengths > 0, lengths**2 + eps(p) * ~modes.free) * half_gradient(Y)
+    w, C = times(basis, x), jnp.eye(len(lengths), dtype=p.dtype)
+    r, axes = Y - design.apply(w[:, :-1]) - w[:, -1:], Rows(rows.loss, None, 0, None, None, 0)  # pyright: ignore[reportArgumentType]
+    known = inner(r, p * r), half_gradient(r)
+    return _each(lambda rows, x, known: rows.working(x, C, lengths, known), rows, x, known, out_axes=axes)
+
+
+def _search(rows: Rows, modes: Modes, score: Score) -> End:
     """Frozen. The state of a look is its minimum."""
     (n, m), J, lengths, loss = rows.Z.shape, len(modes.roots), modes.lengths, rows.loss
-    x, C = jnp.zeros((len(rows.y), m), lengths.dtype), jnp.eye(m, dtype=lengths.dtype)
-    if loss._quadratic:
-        # The rows are read here for the last time, near the least-squares fit so that nothing cancels.
-        gains = safe_divide(lengths > 0, lengths**2 + eps(x) * ~modes.free)
-        nearest = -gains * _each(Rows.half_gradient, rows, x)
-        axes = Rows(loss, None, 0, None, None, 0)  # pyright: ignore[reportArgumentType]
-        rows = _each(lambda rows, x: rows.working(x, C, lengths), rows, nearest, out_axes=axes)
-    else:
-        C = _each(modes.root, rows, x)
+    Y, count, x = rows.y, score.likelihood.n, jnp.zeros((len(rows.y), m), lengths.dtype)
+    C = jnp.eye(m, dtype=x.dtype) if loss._quadratic else _each(modes.root, rows, x)
 
     def by_least_squares(rho: Array, about: Point, at: Point) -> Array:
         def one(rows: Rows, about: Point, at: Point) -> Laplace:
-            return laplace(rows.working(about.x, about.C, lengths), modes, rho, at)
+            return laplace(rows.working(about.x, about.C, lengths), modes, rho, at)[1]
 
-        return score.nats(_each(one, rows, about, at))
+        return score.nats(_each(one, rows, about, at), Y)
 
     def look(rho: Array, last: Point) -> Look:
         points = _solved(rows, modes, rho, x if loss._quadratic else last.x, last.C)
         rough = (lambda rho: by_least_squares(rho, points, points)) if large else None
-        found = Look.of(lambda rho: score.nats(_fits(rows, modes, rho, points)), rho, points, rough)
+        found = Look.of(lambda rho: score.nats(_fits(rows, modes, rho, points)[1], Y), rho, points, rough)
         return found._replace(value=jnp.where(jnp.max(points.status) == Status.OK, found.value, jnp.inf))
 
     def glance(rho: Array, about: Point) -> Look:
@@ -149,76 +175,78 @@ def _search(rows: Rows, modes: Modes, score: Score) -> tuple[Look, Bool[Array, "
 
     rho, large = jnp.zeros(J, x.dtype), not loss._quadratic and n * m * m * J > _EXACT
     if large:
-        near = minimum(glance, rho, _solved(rows, modes, rho, x, C), score.n)[0]
-        return minimum(look, near.rho, near.state, score.n)
+        near = minimum(glance, rho, _solved(rows, modes, rho, x, C), count).look
+        return minimum(look, near.rho, near.state, count)
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(_solved, rows, modes, rho, x, C))
-    return minimum(look, rho, blank._replace(C=C), score.n)
+    return minimum(look, rho, blank._replace(C=C), count)
 
 
-def _rho_tangent(params: tuple[Any, ...], dparams: tuple[Any, ...], rho: Array) -> Array:
-    """The score's gradient stays zero. A λ at an edge stays where it is."""
-    inside = ~params[-1]
-
-    def gradient(params: tuple[Any, ...], rho: Array) -> Array:
-        rows, modes, score, points, _ = params
-        return jax.grad(lambda rho: score.nats(_fits(rows, modes, rho, points)))(rho)
-
-    H = jnp.where(inside & inside[:, None], jax.jacfwd(gradient, 1)(params, rho), jnp.diag(~inside))
-    H += 16 * eps(H) * jnp.diag(jnp.diag(H))  # Terms may repeat.
-    change = directional(lambda params: gradient(params, rho), params, dparams)
-    return -times(jnp.linalg.inv(H), jnp.where(inside, change, 0))
+def _nats(params: tuple[Rows, Modes, Score, Point], rho: Array) -> Array:
+    rows, modes, score, points = params
+    return score.nats(_fits(rows, modes, rho, points)[1], rows.y)
 
 
-def choose(problem: Problem, loss: Loss, criterion: Criterion) -> Choice:
-    """The weights of a cleaned problem's `Sum` that score least."""
-    data, d, dtype = problem.data, problem.model.width, problem.dtype
-    penalty: Any = problem.model.penalty
-    roots = [term._root(d, dtype)[0] for term in penalty.terms]
-    start = _start(problem, loss, roots)
-    problem = with_weights(problem.replace(plan=problem.plan.for_terms()), start).factored(
-        _tikhonov(jnp.zeros((), dtype))
-    )
-    rows, modes, basis = _in_modes(problem, loss, roots)
-    weights = jnp.ones(len(data), dtype) if data.sample_weight is None else data.sample_weight
-    unit = 1.0 if data.unit is None else data.unit[0]
-    counts = data.count.astype(dtype), jnp.sum(modes.free, dtype=dtype)
-    score = Score(criterion, loss, *counts, unit, rows.y, weights)
+def by_modes(scorer: Any) -> Choice:
+    """For `Evidence`, `GCV` or `UPRE` of an analytic loss: one factorization serves every step."""
+    scorer = scorer.cleaned()[0]
+    problem, loss, one = scorer.problem, scorer.loss, jnp.ones((), scorer.problem.dtype)
 
-    still = frozen((rows, modes.replace(change=None), score))
-    end, reached = _search(*still)
-    points: Point = end.state
-    rho = implicit(_rho_tangent, (rows, modes, score, points, end.at_edge), end.rho)
-    fits = _fits(rows, modes, rho, points)
+    sums = frozen(problem.system).sums(frozen(problem.data.response))
+    start = _start(problem, loss, linalg.diagonal(sums.G))
 
-    large = jnp.any(out_of_range(loss._magnitudes(data.sizes)))
-    bad = (
-        flag(large, Status.OUT_OF_RANGE),
-        loss._status(data.Y, data.weights > 0),
-        flag(~criterion._is_valid(), Status.BAD_PARAMETER),
-    )
-    status = worst(problem.status(), *bad, jnp.max(points.status), flag(~reached, Status.NOT_CONVERGED))
-    if criterion._reads_rank:
-        doubt = penalty._rank_in_doubt(d, dtype)
-        status = worst(status, flag(doubt, Status.UNRESOLVED))
-    w = times(basis, fits.x)
-    found = score(fits), end.at_edge, score.dispersion(fits), status
-    return Choice(start * jnp.exp(rho), *found, w[:, :-1], w[:, -1])
+    def factored(weights: Array) -> Problem:
+        planned = problem.replace(plan=problem.plan.for_terms())
+        return with_weights(planned, weights).factored(_tikhonov(0 * one), sums=sums)
 
-
-def refit(problem: Problem, loss: Loss, choice: Choice) -> Fit:
-    """The fit at the chosen weights. That of a likelihood to one target has its Laplace approximation."""
-    data, one, chosen = problem.data, jnp.ones_like(choice.score), with_weights(problem, choice.weights)
+    rows, modes, basis = _in_modes(first := factored(start), loss)
+    score = Score(scorer.criterion, Likelihood.of(loss, problem.data, jnp.sum(modes.free)), scorer.unit)
+    still = frozen(modes.replace(change=None))
+    searched = _reduced(*frozen((first, rows, modes, basis))) if loss._quadratic else frozen(rows)
+    end = _search(searched, still, frozen(score))
+    points: Point = end.look.state
+    rho = end.rho(_nats, (rows, modes, score, points))
+    weights, (x, fits) = start * jnp.exp(rho), _fits(rows, modes, rho, points)
     if loss._quadratic:
-        return ridge_fit(chosen, one, False)
-    fit = chosen.fit(chosen.system.solution(choice.coef, choice.level), one, choice.status)
-    if not data.one_target:
-        return fit
-    f = chosen.system.design.apply(choice.coef) + choice.level[:, None]
-    f = f if data.offset is None else f + data.offset
-    information = loss._information(jnp.where(data.weights > 0, f, 0), loss._encode(data.Y))[0]
-    weighted = data.replace(sample_weight=data.total_weight * data.weights * information)
-    weights = choice.weights * 2 / inner(data.weights, information)
-    ridge = with_weights(problem.replace(data=weighted), weights).factored(_tikhonov(one))
-    belief = Linearized(**vars(posterior(ridge, one)), dispersion=choice.dispersion[0])
-    status = worst(fit.status, flag(~ridge.factor.trusted, RETRY))
-    return dataclasses.replace(fit, status=status, _misfit=one, _model=fit._model.replace(posterior=belief))
+        fits = with_value(fits, _fits(searched, still, frozen(rho), points)[1])
+
+    large = flag(jnp.any(out_of_range(loss._magnitudes(problem.data.sizes))), Status.OUT_OF_RANGE)
+    status = worst(scorer.replace(problem=first).status(), large, jnp.max(points.status))
+    if loss._quadratic:
+        fit = ridge_fit(with_weights(problem, weights).factored(_tikhonov(one), sums=sums), one, False)
+    else:
+        chosen, w = factored(weights), times(basis, x)
+        fit = chosen.fit(chosen.system.solution(w[:, :-1], w[:, -1]), one, status)
+        fit = with_posterior(chosen, loss, fit, summed=True)
+    return Choice.of(scorer, weights, score.pooled(fits, rows.y), end, fit, status)
+
+
+def _scored(scorer: Any, weights: Float[Array, " J"]) -> tuple[Any, Float[Array, ""], Int[Array, ""]]:
+    """The scorer at these weights, its statistic at λ = 1, and the status of that."""
+    one = jnp.ones((1, 1), weights.dtype)
+    scorer = scorer.replace(problem=with_weights(scorer.problem, weights)).prepared(one)
+    statistic, status = scorer.scores(one, False)
+    return scorer, statistic[0, 0], status[0, 0]
+
+
+def by_scores(scorer: Any) -> Choice:
+    """For all else: each step differentiates what `evaluate` would give."""
+    scorer = scorer.cleaned()[0]
+    problem = frozen(scorer.problem)
+    start = _start(problem, scorer.loss, Plain.of(problem.design(), None).gram[: problem.model.width])
+    n = problem.data.count.astype(problem.dtype)
+
+    def statistic(params: tuple[Any, Array], rho: Array) -> Array:
+        _, value, status = _scored(params[0], params[1] * jnp.exp(rho))
+        return poison(value, status != Status.OK)
+
+    def look(rho: Array, unit: Array) -> Look:
+        """The state is the nats in a unit of the statistic, which the first look fixes."""
+        found = Look.of(functools.partial(statistic, frozen((scorer, start))), rho, None)
+        first = n if scorer.criterion._reads_rank else safe_divide(n / 2, jnp.abs(found.value))
+        unit = jnp.where(unit > 0, unit, first)
+        return Look(rho, unit * found.value, unit * found.gradient, unit * found.hessian, unit)
+
+    end = minimum(look, jnp.zeros_like(start), 0 * n, n)
+    weights = start * jnp.exp(end.rho(statistic, (scorer, start)))
+    chosen, score, status = _scored(scorer, weights)
+    return Choice.of(scorer, weights, score, end, chosen.fit(jnp.ones_like(n), False, posterior=True), status)

@@ -22,6 +22,7 @@ from .._numerics import linalg
 from .._numerics.linalg import adjoint_times, inner, matmul, safe_divide, times
 from .._numerics.roots import rewhitening
 from ..losses import Loss, Squared
+from .score import Laplace
 
 
 class Rows(Record):
@@ -36,7 +37,7 @@ class Rows(Record):
 
     def predict(self, x: Float[Array, " m"]) -> Float[Array, " n"]:
         f = times(self.Z, x) if self.offset is None else times(self.Z, x) + self.offset
-        return jnp.where(self.weights == 0, 0, f) if self.loss._likelihood else f  # There it may overflow.
+        return f if self.loss._quadratic else jnp.where(self.weights == 0, 0, f)  # There it may overflow.
 
     def value(self, x: Float[Array, " m"]) -> Float[Array, ""]:
         return inner(self.weights, self.loss._excess(self.predict(x), self.y)) + self.rest
@@ -48,13 +49,21 @@ class Rows(Record):
         curvature = (self.loss._information if fisher else self.loss._curvature)(self.predict(x), self.y)
         return matmul(self.Z.T, (self.weights * curvature / 2)[:, None] * self.Z)
 
-    def working(self, x: Float[Array, " m"], C: Float[Array, "m m"], lengths: Float[Array, " m"]) -> "Rows":
-        """The least-squares problem of m rows with this value and gradient at x. See `Modes.root`."""
-        pull = linalg.solve_lower(C, safe_divide(self.half_gradient(x), lengths), adjoint=False)
+    def working(self, x: Array, C: Array, lengths: Array, known: tuple[Array, Array] | None = None) -> "Rows":
+        """The least-squares problem of m rows with this value and half gradient at x, which may be `known`.
+
+        See `Modes.root`.
+        """
+        value, gradient = known or (self.value(x), self.half_gradient(x))
+        pull = linalg.solve_lower(C, safe_divide(gradient, lengths), adjoint=False)
         # Below the rounding of y there is nothing to fit.
         least = (eps(x) * jnp.max(jnp.abs(self.y) * (self.weights > 0))) ** 2 + jnp.finfo(x.dtype).tiny ** 0.5
-        R, rest = C.T * lengths, jnp.maximum(self.value(x) - inner(pull, pull), least)
+        R, rest = C.T * lengths, jnp.maximum(value - inner(pull, pull), least)
         return Rows(Squared(), R, times(R, x) - pull, jnp.ones_like(x), None, rest)
+
+
+def _weighed(rho: Float[Array, " J"], terms: Float[Array, "J m m"]) -> Float[Array, "m m"]:
+    return matmul(jnp.exp(rho), terms.reshape(len(rho), -1)).reshape(terms.shape[1:])
 
 
 class Modes(Record):
@@ -96,7 +105,7 @@ class Basis(NamedTuple):
         return Basis(T, R, V, matmul(roots.mT, roots), matmul(held.T, held))
 
     def penalty(self, rho: Float[Array, " J"], change: Float[Array, "m m"] | None = None) -> Array:
-        P = jnp.sum(jnp.exp(rho)[:, None, None] * self.terms, 0) + self.held
+        P = _weighed(rho, self.terms) + self.held
         return P if change is None else P + matmul(self.V.T, matmul(change, self.V))
 
 
@@ -160,27 +169,19 @@ def solve(rows: Rows, modes: Modes, rho: Float[Array, " J"], x: Array, C: Array)
     return Point(times(basis.V, z), C, basis, z, found.status[0, 0, 0])
 
 
-class Laplace(NamedTuple):
-    """What the criteria read. The compiler drops the rest."""
-
-    x: Float[Array, " m"]
-    misfit: Float[Array, ""]  # The mean loss, less its least value.
-    objective: Float[Array, ""]  # That and the penalty.
-    dof: Float[Array, ""]
-    volume: Float[Array, ""]  # log det of half the Hessian, less that of the prior's precision.
-
-
-def laplace(rows: Rows, modes: Modes, rho: Float[Array, " J"], point: Point) -> Laplace:
-    """At the minimum that `solve` found for this ρ."""
-    basis, weights = point.basis, jnp.exp(rho)[:, None, None]
+def laplace(
+    rows: Rows, modes: Modes, rho: Float[Array, " J"], point: Point
+) -> tuple[Float[Array, " m"], Laplace]:
+    """The minimum that `solve` found for this ρ, and what the criteria read of it."""
+    basis = point.basis
     identity = jnp.eye(len(basis.V), dtype=rho.dtype)
-    change = None if modes.change is None else jnp.sum(weights * modes.change, 0)
+    change = None if modes.change is None else _weighed(rho, modes.change)
     turned, P = rows.replace(Z=matmul(rows.Z, basis.V)), basis.penalty(rho, change)
     z = implicit(_minimum_tangent, (turned, P), point.z)
     misfit, G = rows.value(x := times(basis.V, z)), turned.half_hessian(z, fisher=True)
 
     roots, penalized = matmul(modes.roots, basis.T), ~(modes.free | modes.absent)[::-1]
-    prior = jnp.sum(weights * matmul(roots.mT, roots), 0)
+    prior = _weighed(rho, matmul(roots.mT, roots))
     prior = prior if change is None else prior + matmul(basis.T.T, matmul(change, basis.T))
     mask = jnp.diag(penalized).astype(rho.dtype)
     volume = 2 * jnp.sum(jnp.log(jnp.abs(linalg.diagonal(basis.R))))
@@ -190,7 +191,7 @@ def laplace(rows: Rows, modes: Modes, rho: Float[Array, " J"], point: Point) -> 
         free = jnp.diag(modes.free[::-1]).astype(rho.dtype)
         N = matmul(rows.Z, matmul(basis.T, matmul(identity - matmul(inverse, prior), free)))
         volume -= linalg.log_det(matmul(N.T * rows.weights, N), free)
-    return Laplace(x, misfit, misfit + inner(z, times(P, z)), jnp.trace(jnp.linalg.solve(G + P, G)), volume)
+    return x, Laplace(misfit, misfit + inner(z, times(P, z)), jnp.trace(jnp.linalg.solve(G + P, G)), volume)
 
 
 def _minimum_tangent(params: tuple[Rows, Array], dparams: Any, z: Array) -> Array:

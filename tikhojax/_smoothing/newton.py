@@ -10,12 +10,15 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._base.arrays import eps
 from .._base.batching import anywhere
+from .._base.derivatives import directional, implicit
 from .._base.loop import choose
+from .._base.status import poison
 from .._numerics import linalg
 from .._numerics.linalg import adjoint_times, inner, times
 
 _MOST_STEPS = 200
 _LONGEST = 4  # Of a step in one log λ, before it is stretched along a tail.
+_SHORTEST = 1e-3  # The least share of a step that is tried.
 _TAIL = 0.02  # A curvature below which a score is taken to near its limit as exp(∓ρ).
 
 
@@ -85,10 +88,29 @@ class _State(NamedTuple):
     steps: Int[Array, ""]
 
 
-def minimum(
-    look: Callable[[Array, Any], Look], rho: Array, state: Any, terms: Array
-) -> tuple[Look, Bool[Array, ""]]:
-    """The least score near ρ, and whether it was reached.
+class End(NamedTuple):
+    look: Look
+    stationary: Bool[Array, ""]  # Whether its gradient vanishes.
+    blocked: Bool[Array, ""]  # Whether no step, however short, lowers it: as at a jump or a kink.
+
+    def rho(self, nats: Callable[[Any, Array], Array], params: Any) -> Float[Array, " J"]:
+        """ρ, with the derivative that keeps the gradient of `nats(params, ρ)` zero. At an edge it stays."""
+
+        def gradient(params: Any, rho: Array) -> Array:
+            return jax.grad(nats, 1)(params, rho)
+
+        def tangent(args: tuple[Any, Array, Array], dargs: tuple, rho: Array) -> Array:
+            params, inside, stationary = args
+            H = jnp.where(inside & inside[:, None], jax.jacfwd(gradient, 1)(params, rho), jnp.diag(~inside))
+            H += 16 * eps(H) * jnp.diag(jnp.diag(H))  # Terms may repeat.
+            change = directional(lambda params: gradient(params, rho), params, dargs[0])
+            return -times(poison(jnp.linalg.inv(H), ~stationary), jnp.where(inside, change, 0))
+
+        return implicit(tangent, (params, ~self.look.at_edge, self.stationary), self.look.rho)
+
+
+def minimum(look: Callable[[Array, Any], Look], rho: Array, state: Any, terms: Array) -> End:
+    """The least score near ρ.
 
     The score is a sum of so many `terms`, which sets its rounding.
     """
@@ -106,11 +128,11 @@ def minimum(
         better = (new.value < best.value - rounding(best)) | level
         better = fresh | (better & jnp.all(jnp.isfinite(new.hessian)))
         best, length = choose(better, new, best), jnp.where(better, 1, state.length / 3)
-        going = jnp.any(best.moving & (jnp.abs(best.gradient) > best.flat)) & (length > 1e-3)
+        going = jnp.any(best.moving & (jnp.abs(best.gradient) > best.flat)) & (length > _SHORTEST)
         ahead = _State(best, length, going & (state.steps < _MOST_STEPS), state.steps + 1)
         return choose(state.going, ahead, state)
 
     first = Look(rho, rho[0], rho, jnp.diag(rho), state)  # Only ρ and the state are read.
     start = _State(first, jnp.ones_like(first.value), jnp.array(True), jnp.zeros((), int))
-    end = lax.while_loop(lambda state: anywhere(state.going), advance, start).best
-    return end, -inner(end.gradient, end.step()) < 100 * end.flat + rounding(end)
+    end, length, *_ = lax.while_loop(lambda state: anywhere(state.going), advance, start)
+    return End(end, -inner(end.gradient, end.step()) < 100 * end.flat + rounding(end), length <= _SHORTEST)

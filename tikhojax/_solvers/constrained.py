@@ -15,6 +15,7 @@ from .._base.status import Status, flag, is_bad, poison, worst
 from .._base.stop import Stop
 from .._convex.search import search, vanishing
 from .._convex.task import Task, by_target
+from .._laplace.posterior import with_posterior
 from .._model.checks import Options
 from .._model.fit import Fit, Solution
 from .._numerics.linalg import inner, safe_sqrt
@@ -198,7 +199,8 @@ def _any_loss(problem: Problem, radius: Array, loss: Loss) -> Fit:
     solution, lam, found = task.over_problems(solve, radius.shape, inputs)
     status = worst(status, jnp.max(found, -1))
     lam = poison(lam[..., 0] if problem.data.one_target or loss._coupled else lam, is_bad(status))
-    return problem.fit(by_target(solution, task.gauge), lam, status, coupled=loss._coupled)
+    fit = problem.fit(by_target(solution, task.gauge), lam, status, coupled=loss._coupled)
+    return with_posterior(task.problem, loss, fit)
 
 
 def _task_gap(params: Any, lam: Array) -> Array:

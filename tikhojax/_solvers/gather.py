@@ -39,7 +39,7 @@ def gather(
     outputs = loss._predicted(data.targets)
     data = with_offset(data, options.offset, outputs)
     model = with_prior_mean(model, options.prior_mean, outputs, data.dtype)
-    model = model.replace(unit_noise=loss._classifies or (loss._likelihood and not loss._dispersed))
+    model = model.replace(unit_noise=not loss._dispersed)
     assert data.y is not None
     loss._check(data.y, data.X, data.given_offset, model.prior_mean, model.penalty)
     if not loss._quadratic:

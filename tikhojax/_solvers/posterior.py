@@ -21,7 +21,7 @@ from .._linear.factor import ACTIVE, FREE, INVERTED, NULL, UNEXPLORED, Joined, S
 from .._model.data import Data
 from .._model.fit import Predictor
 from .._model.model import Model
-from .._model.uncertainty import Covariance, Pairs, Posterior
+from .._model.uncertainty import Covariance, Pairs, Posterior, centred_rows
 from .._numerics import linalg
 from .._numerics.linalg import adjoint, inner, matmul, safe_sqrt, times
 from .._numerics.rational import CAPACITY
@@ -117,11 +117,8 @@ class FromFactor(Posterior):
         lam = factor.finite(lam)
 
         def at(X: Array, _: Array | None) -> Array:
-            x = jnp.conj(predictor.design(X) - self.mean[0] - self.mean[1])
-            size = jnp.abs(x) + eps(lam) ** 0.5 * jnp.abs(self.mean[0])
-            if predictor.off is not None:  # The null modes of those columns hold rounding errors of the rest.
-                size += predictor.off * jnp.sum(size, -1, keepdims=True)
-            z = factor.denoised(*frozen((x, size)))
+            x, size = centred_rows(predictor, X, self.mean)
+            z = factor.denoised(frozen(x), size)
             spread = pairs.weighted(z, factor.resolvent(frozen(lam)[:, None]))
             spread = known(functools.partial(_spread, pairs), (self, lam, x), spread)
             # With no prior at all, nothing is known along a direction that the data do not see.
@@ -148,20 +145,6 @@ class FromFactor(Posterior):
             return with_value(live, jnp.sum(shares))
 
         return self.intercept + for_each(one, lam, d * d)
-
-
-class Linearized(FromFactor):
-    """Laplace's approximation for one fit of a likelihood: the posterior of ridge with Fisher's weights."""
-
-    dispersion: Float[Array, ""]
-    observable = False
-
-    def noise(self, lam: Array) -> Array:
-        return safe_sqrt(self.dispersion)
-
-    def covariance(self, predictor: Predictor, lam: Array, pairs: Pairs, estimated: bool) -> Covariance:
-        unit = super().covariance(predictor, lam, pairs, False)
-        return (lambda X, prior: self.dispersion * unit(X, prior)) if estimated else unit
 
 
 def _spread(pairs: Pairs, args: tuple[FromFactor, Array, Array]) -> Inexact[Array, "l ..."]:

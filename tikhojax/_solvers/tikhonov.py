@@ -15,6 +15,7 @@ from .._base.status import Status, flag, is_bad, worst
 from .._base.stop import Stop
 from .._convex.minimize import in_turn, minimize
 from .._convex.task import Task, by_target, grouped
+from .._laplace.posterior import with_posterior
 from .._model.checks import Options
 from .._model.fit import Fit
 from .._model.model import zeroed
@@ -119,7 +120,8 @@ def _as_init(init: Any, problem: Problem, path: tuple[int, ...], shape: tuple[in
 @compiled()
 def _tikhonov(problem: Problem, lam: Array, loss: Loss, bounds: Bounds | None, init: Array | None) -> Fit:
     problem = problem.cleaned("each" if loss._quadratic and bounds is None else None)
-    return problem.in_units(tikhonov_fit(problem, lam, arrays.cast(loss, problem.dtype), False, bounds, init))
+    loss = arrays.cast(loss, problem.dtype)
+    return problem.in_units(tikhonov_fit(problem, lam, loss, False, bounds, init, posterior=True))
 
 
 def tikhonov_fit(
@@ -129,8 +131,10 @@ def tikhonov_fit(
     per_target: bool,
     bounds: Bounds | None = None,
     init: Float[Array, "*#path t d"] | None = None,
+    *,
+    posterior: bool = False,
 ) -> Fit:
-    """`tikhonov`, on a cleaned problem."""
+    """`tikhonov`, on a cleaned problem. A loss other than the squared one has a `posterior` only if asked."""
     if loss._quadratic and bounds is None:
         return ridge_fit(problem, lam, per_target)
     stop, prior_mean = problem.stop, problem.model.prior_mean
@@ -163,6 +167,7 @@ def tikhonov_fit(
     solution, found = task.over_problems(solve, path, (lams, wanted, init))
     status = worst(status, jnp.max(found, -1))
     fit = problem.fit(by_target(solution, task.gauge), lam, status, coupled=loss._coupled)
+    fit = with_posterior(task.problem, loss, fit) if posterior else fit
     one_target = problem.data.one_target and not loss._coupled
     if bounds is None or prior_mean is None:
         return fit

@@ -203,23 +203,27 @@ class Additive(FeatureMap):
             )
         return self.slices[-1].stop + len(self.linear)
 
+    def _check_order(self, X: Any) -> None:
+        for j, name in enumerate(getattr(X, "columns", ())):
+            if isinstance(name, str) and name in self._names and self._names[j : j + 1] != (name,):
+                raise ValueError(
+                    f"Column {name!r} of `X` is at position {j}, but was at {self._names.index(name)} when "
+                    "this Additive was made. Select the columns in the same order, or pass an array."
+                )
+
     def _is_valid(self) -> Bool[Array, ""]:
         return arrays.all_finite(self)
 
     def _columns(self, X: Inexact[Array, "n d"]) -> Inexact[Array, "n m"]:
         self = arrays.cast(self, _real(X).dtype)
-        B = _splines(X[:, _flat(self.smooth)] - self._low, self._span, self._bases, self._mean)
+        splines = functools.partial(_splines, span=self._span, bases=self._bases, mean=self._mean)
+        B = blocks.while_cached(splines, X[:, _flat(self.smooth)] - self._low)
         return jnp.hstack([B, X[:, list(self.linear)]]) if self.linear else B
 
     def __call__(self, X: Any, /) -> Float[Array, "n m"]:
         points = _points(X)
         self._width(points)
-        for j, name in enumerate(_names_of(X, points.shape[1])):
-            if isinstance(name, str) and name != self._names[j] and name in self._names:
-                raise ValueError(
-                    f"Column {name!r} of `X` is at position {j}, but was at {self._names.index(name)} when "
-                    "this Additive was made. Select the columns in the same order, or pass an array."
-                )
+        self._check_order(X)
         return _expand(self, points)
 
 

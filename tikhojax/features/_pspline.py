@@ -11,8 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-# The coefficients of 1, t, t² and t³ (rows) in the four B-splines that are not zero on an interval.
-_CUBICS = np.array([[1, 4, 1, 0], [-3, 0, 3, 0], [3, -6, 3, 0], [-1, 3, -3, 1]]) / 6
+from .._numerics.linalg import matmul
 
 
 class Margin(NamedTuple):
@@ -28,12 +27,22 @@ class Margin(NamedTuple):
 
     def __call__(self, x: Float[Array, "*s"], span: Float[Array, "*#s"], first: int) -> Float[Array, "*s k"]:
         """The functions from `first` on, at x from the first knot. The knots cover `span`."""
-        table = jnp.asarray(_pieces(self)[..., first:], x.dtype)
-        position = jnp.mod(x, span) / span * self.size if self.cyclic else x / span * (self.size - 3) + 1
-        piece = jnp.clip(jnp.floor(position), 0, table.shape[1] - 1)
-        t = (position - piece)[..., None]
-        a, b, c, d = (jnp.take(power, piece.astype(jnp.int32), 0, mode="clip") for power in table)
-        return a + t * (b + t * (c + t * d))
+        U, j = _eigenbasis(self)[1][:, first:], np.arange(self.size, dtype=x.dtype) - 1
+        if self.cyclic:
+            gap = jnp.mod(x, span)[..., None] / span[..., None] * self.size - j
+            return matmul(_bell(gap - self.size * jnp.round(gap / self.size)), jnp.asarray(U, x.dtype))
+        # Beyond the ends, two more functions carry on the tangents.
+        u, end = (x / span * (self.size - 3))[..., None], self.size - 3
+        inside, place = jnp.where(u < 0, 0, jnp.where(u > end, end, u)), np.arange(self.size + 2)
+        beyond = jnp.where((u > end) == (place > self.size), u - inside, 0)
+        B = jnp.where(place < self.size, _bell(inside - np.pad(j, (0, 2))), beyond)
+        return matmul(B, jnp.asarray(np.vstack([U, (U[2] - U[0]) / 2, (U[-1] - U[-3]) / 2]), x.dtype))
+
+
+def _bell(gap: Float[Array, "*s"]) -> Float[Array, "*s"]:
+    """The cubic B-spline, at so many intervals from its centre."""
+    t = jnp.where(gap < 0, -gap, gap)
+    return jnp.where(t > 2, 0, jnp.where(t > 1, (2 - t) ** 3 / 6, 2 / 3 - t * t * (1 - t / 2)))
 
 
 @functools.cache
@@ -51,19 +60,3 @@ def _eigenbasis(margin: Margin) -> tuple[Float[np.ndarray, " size"], Float[np.nd
         U = np.column_stack([np.ones(margin.size), j - j.mean(), (V * np.sign(V[:, :1]))[::-1].T])
         e = np.concatenate([[0, 0], sigma[::-1] ** 2])
     return e, U / np.linalg.norm(U, axis=0)
-
-
-@functools.cache
-def _pieces(margin: Margin) -> Float[np.ndarray, "4 pieces size"]:
-    """Each function on each interval, as a cubic in t from 0 to 1.
-
-    Unless the margin is cyclic, the first and the last piece are the tangents at the two ends.
-    """
-    U, intervals = _eigenbasis(margin)[1], margin.size if margin.cyclic else margin.size - 3
-    cubics = np.einsum("pb,ibk->pik", _CUBICS, U[(np.arange(intervals)[:, None] + np.arange(4)) % len(U)])
-    if margin.cyclic:
-        return cubics
-    (value, slope, _, _), last, zero = cubics[:, 0], cubics[:, -1], np.zeros(len(U))
-    before = np.stack([value - slope, slope, zero, zero])
-    after = np.stack([last.sum(0), np.arange(4) @ last, zero, zero])
-    return np.concatenate([before[:, None], cubics, after[:, None]], 1)

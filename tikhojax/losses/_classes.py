@@ -24,8 +24,12 @@ def _is_probability(y: Float[Array, "*s"]) -> Bool[Array, "*s"]:
     return jnp.abs(y - 0.5) <= 0.5 + _STRAY
 
 
+def _x_log_x(y: Float[Array, "*s"]) -> Float[Array, "*s"]:
+    return y * jnp.log(jnp.where(y > 0, y, 1))
+
+
 def _entropy(y: Float[Array, "*s"]) -> Float[Array, "*s"]:
-    return -(y * jnp.log(jnp.where(y > 0, y, 1)) + (1 - y) * jnp.log1p(-jnp.where(y < 1, y, 0)))
+    return -(_x_log_x(y) + (1 - y) * jnp.log1p(-jnp.where(y < 1, y, 0)))
 
 
 class _TwoClass(_BuiltIn):
@@ -56,7 +60,7 @@ class Logistic(_BuiltIn):
     log(1 + exp(f)) − y·f.
     """
 
-    _analytic = _classifies = _recedes = _likelihood = _of_margin = True
+    _analytic = _classifies = _recedes = _of_margin = True
     _bound = 0.25
 
     def _public(self, f: Array, y: Array) -> Array:
@@ -218,6 +222,14 @@ class Softmax(_BuiltIn):
 
     def _hessian(self, f: Array, Y: Array) -> Curvature:
         return Curvature(jax.nn.softmax(f, -2), coupled=True)
+
+    def _excess(self, f: Array, Y: Array) -> Array:
+        return self._value(f, Y) + jnp.sum(_x_log_x(Y), -2, keepdims=True)
+
+    def _saturated(self, Y: Array, precision: Array) -> Array:
+        """The weights are trials."""
+        each = gammaln(precision * Y + 1) - precision * _x_log_x(Y)
+        return jnp.sum(each, -2, keepdims=True) - gammaln(precision + 1)
 
     def _gauge(self, Y: Array, weights: Array) -> Gauge:
         return Gauge()

@@ -6,6 +6,7 @@ from typing import Any, ClassVar, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._base import arrays
@@ -95,8 +96,9 @@ class Loss(eqx.Module):
     _coupled: ClassVar[bool] = False  # Whether the t rows are the outputs of one problem.
     _classifies: ClassVar[bool] = False
     _recedes: ClassVar[bool] = False  # Whether it may fall for ever along a direction. See `_wrong_side`.
-    _likelihood: ClassVar[bool] = False  # Whether it is a negative log likelihood. See `_excess`.
-    _dispersed: ClassVar[bool] = False  # Whether that likelihood has a dispersion to estimate.
+    # A smooth loss is taken for a negative log likelihood, or if `_gaussian` for twice one.
+    _gaussian: ClassVar[bool] = False
+    _dispersed: ClassVar[bool] = False  # Whether it has a free scale.
     _of_margin: ClassVar[bool] = False  # Whether it is a function of y·f, with y = ±1.
 
     @abc.abstractmethod
@@ -180,12 +182,28 @@ class Loss(eqx.Module):
         raise NotImplementedError
 
     def _excess(self, f: Inexact[Array, "*b t n"], Y: Inexact[Array, "t n"]) -> Float[Array, "*b t n"]:
-        """The loss, less its least value where that is known. Of a `_likelihood`, half the deviance."""
+        """The loss, less its least value where a formula gives that."""
         return self._value(f, Y)
 
-    def _saturated(self, Y: Float[Array, "*b n"], precision: Float[Array, " n"]) -> Float[Array, "*b n"]:
-        """−log p(y) at the best f, given weight/dispersion. Only of a `_likelihood`."""
-        raise NotImplementedError
+    def _least(self, Y: Float[Array, "t n"]) -> Float[Array, "#t n"]:
+        """The least `_excess` at each row, by bisection on the slope. If `_coupled`, it is taken to be 0."""
+        if self._coupled:
+            return jnp.zeros_like(Y[:1])
+        still, y = frozen((self, Y))
+        reach = jnp.full_like(y, 0.4 * jnp.log(jnp.finfo(y.dtype).max))
+
+        def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+            middle = (ends[0] + ends[1]) / 2
+            slope = still._slope(jnp.sinh(middle), y)
+            beyond = jnp.where(jnp.abs(slope) > 0, slope, middle) > 0  # Where it tells nothing, go toward 0.
+            return jnp.where(beyond, ends[0], middle), jnp.where(beyond, middle, ends[1])
+
+        best = jnp.sinh(lax.fori_loop(0, jnp.finfo(y.dtype).bits, halve, (-reach, reach))[0])
+        return self._value(best, Y)
+
+    def _saturated(self, Y: Float[Array, "t n"], precision: Float[Array, " n"]) -> Float[Array, "#t n"]:
+        """−log p(y) less `precision`, which is weight/dispersion, times the `_excess`."""
+        return jnp.zeros_like(Y[:1])
 
     def _information(self, f: Inexact[Array, "*b t n"], Y: Inexact[Array, "t n"]) -> Float[Array, "*b t n"]:
         """Fisher's: the mean of the curvature over y."""
@@ -234,6 +252,9 @@ class _BuiltIn(Loss):
 
     def _smoothness(self, start: Array, Y: Array, weights: Array) -> Array | float:
         return self._bound
+
+    def _least(self, Y: Array) -> Array:
+        return jnp.zeros_like(Y[:1])
 
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)

@@ -11,7 +11,7 @@ from ._loss import Loss, _BuiltIn, _weighed
 class _LogLink(_BuiltIn):
     """The mean is exp(f), so the curvature has no bound."""
 
-    _analytic = _likelihood = True
+    _analytic = True
     _bound = float("inf")
 
     def _smoothness(self, start: Array, Y: Array, weights: Array) -> Array | float:

@@ -15,7 +15,7 @@ class Squared(_BuiltIn):
     """|f − y|², with no factor ½."""
 
     _analytic = True
-    _quadratic = True
+    _quadratic = _gaussian = _dispersed = True
     _degree = 2
     _bound = 2.0
 
@@ -38,6 +38,8 @@ class Squared(_BuiltIn):
 class _Robust(_BuiltIn):
     """A function of f − y that is straight far from 0."""
 
+    _dispersed = True
+
     def _typical_curvature(self, Y: Array, weights: Array, intercept: bool) -> Array:
         # ℓ″ may be 0 on every row, so this is a secant: the size of the slopes over that of the residuals.
         start = jnp.sum(weights * Y, -1, keepdims=True) * intercept + jnp.zeros_like(Y)
@@ -53,6 +55,7 @@ class Huber(_Robust):
     """
 
     delta: Float[Array, ""]
+    _gaussian = True
     _bound = 2.0
 
     def __init__(self, delta: Any = 1.0) -> None:
