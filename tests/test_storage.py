@@ -97,7 +97,7 @@ FIELDS = {
         "theory.OperationCounts": "closed_form iteration matrix_free",
         "theory.SampleBound": "value eta",
         "Data": "X y sample_weight offset summarized unit names pairwise given_offset stack",
-        "Model": "kernel features penalty prior_mean intercept width many_free unit_noise off stacked",
+        "Model": "kernel features penalty prior_mean intercept width many_free unit_noise off stacked bounds",
         "Predictor": "kernel features inputs posterior mapped columns knots names groups unit_noise off",
         "datasets.Separable": "down along",
         "features.Adapted": "leaves rest row",

@@ -61,7 +61,7 @@ class Task(eqx.Module, Generic[F]):
         gauge = loss._gauge(Y, data.weights)
         if loss._coupled and loss._classifies and intercept:  # That of an absent class falls for ever.
             status = worst(status, flag(jnp.any(jnp.sum(data.weights * Y, -1) <= 0), Status.SEPARABLE))
-        if problem.plan.spectral:
+        if problem.plan.spectral and bounds is None:
             problem = factored_for(problem, loss, lowest)
             frame = Modal.of(problem.system, problem.factor)
             status = worst(status, problem.status())

@@ -42,7 +42,8 @@ def rank(problem: Problem, loss: Loss) -> int:
 def side(problem: Problem, loss: Loss) -> int:
     """That of the Hessian, but for the free functions."""
     system: Any = problem.plan.system
-    return rank(problem, loss) * (len(problem.data) if system.dual else problem.model.width)
+    in_rows = system.dual and problem.model.bounds is None
+    return rank(problem, loss) * (len(problem.data) if in_rows else problem.model.width)
 
 
 class Outputs(Record):
@@ -156,6 +157,18 @@ class Columns(Space):
         design = Dense(design.free, Z, None, Z)
         prior = problem.system._log_prior(factor, design.gram(), Omega)
         return Columns(factor.replace(basis=W), mean, Omega, problem.model.intercept, design, prior)
+
+    @staticmethod
+    def of_some(problem: Problem, kept: Bool[Array, " d"]) -> "Columns":
+        """Some of the model's own coefficients, as when the rest are at their bounds. It has no `volume`."""
+        design, zero = Dense.of(*problem.model.masked(problem.data)).centred(), jnp.zeros((), problem.dtype)
+        W, Z, penalty = jnp.diag(kept).astype(zero.dtype), design.A * kept, problem.model.penalty
+        factor = Spectral(jnp.array(True), W, kept * zero, jnp.where(kept, ACTIVE, ABSENT), zero, zero)
+        Omega, mean = (
+            W if penalty is None else penalty._times(W) * kept,
+            jnp.stack([design.centre, 0 * design.centre]),
+        )
+        return Columns(factor, mean, Omega, problem.model.intercept, Dense(design.free, Z, None, Z))
 
     def summed(self, W: Blocks) -> Float[Array, "rm rm"]:
         design: Any = self.design

@@ -29,6 +29,7 @@ class Options(NamedTuple):
     prior_mean: Any = None
     method: Any = "auto"
     offset: Any = None
+    bounds: Any = None  # From `as_pair`.
 
 
 def as_inputs(X: Any, name: str, dtype: np.dtype) -> Inexact[Array, "n d"]:
@@ -98,6 +99,34 @@ def with_prior_mean(model: Model, prior_mean: Any, outputs: tuple[int, ...], dty
     if prior_mean.shape not in [(d,), (d, *outputs)]:
         raise ValueError(f"`prior_mean` must have shape ({d},) or that of `coef`, got {prior_mean.shape}.")
     return model.replace(prior_mean=prior_mean.T)
+
+
+def as_pair(bounds: Any) -> tuple[Any, Any] | None:
+    """`bounds`, or None if they bound nothing."""
+    if bounds is not None and (not isinstance(bounds, tuple | list) or len(bounds) != 2):
+        raise TypeError(f"`bounds` must be a pair (lower, upper), such as (0, None); got {bounds!r}.")
+    return None if bounds is None or all(bound is None for bound in bounds) else (bounds[0], bounds[1])
+
+
+def with_bounds(model: Model, bounds: Any, outputs: tuple[int, ...], data: Data) -> Model:
+    """The model with bounds, each a number or of shape (d,) or (d, *outputs)."""
+    if bounds is None:
+        return model
+    if model.kernel is not None:
+        raise ValueError("`kernel` and `bounds` cannot be combined: `bounds` is for linear models.")
+    if jnp.iscomplexobj(data.y) or data.X.dtype != data.dtype:
+        raise TypeError("`bounds` need real data, and `X` or `y` is complex.")
+
+    def one(bound: Any, beyond: float) -> Array:
+        bound, d = arrays.as_real(beyond if bound is None else bound, "bounds", data.dtype), model.width
+        if bound.shape not in ((), (d,), (d, *outputs)):
+            raise ValueError(
+                f"Each of `bounds` must be None, a number, or have shape ({d},) or that of `coef`; "
+                f"got {bound.shape}."
+            )
+        return bound.T if bound.ndim == 2 else jnp.broadcast_to(bound, (1, d))
+
+    return model.replace(bounds=(one(bounds[0], -np.inf), one(bounds[1], np.inf)))
 
 
 def require_stack(X: Any, m: int, name: str) -> None:

@@ -16,7 +16,7 @@ from .._base.closure import row_shape
 from .._base.derivatives import frozen, known
 from .._base.jit import compiled
 from .._base.record import Record
-from .._base.status import Status, describe, first, flag, is_bad, poison, report
+from .._base.status import Status, describe, first, flag, is_bad, poison, report, worst
 from .._numerics import blocks
 from .._numerics.linalg import times
 from .._numerics.operator import Operator, as_operator, is_operator, refusal
@@ -339,6 +339,11 @@ class Fit(eqx.Module):
         return dataclasses.replace(
             self, **{name: jax.tree.map(function, getattr(self, name)) for name in names}
         )
+
+    def _with_status(self, status: Int[Array, "*path"]) -> "Fit":
+        """This fit, with a status that was found elsewhere too."""
+        fit = self._mapped(lambda x: poison(x, is_bad(status)))
+        return dataclasses.replace(fit, status=worst(fit.status, status))
 
     def _unshared(self) -> "Fit":
         """This fit, less any kept factor that leaving a `vmap` would copy for each entry."""

@@ -35,6 +35,7 @@ class Model(Record):
     unit_noise: bool = eqx.field(static=True, default=False)  # Whether the loss has no free scale.
     off: Bool[Array, " d"] | None = None  # The features whose weight is ∞. See `penalized`.
     stacked: Groups | None = None  # The weights of a stack of kernels, which the data hold mixed.
+    bounds: tuple[Float[Array, "#t d"], Float[Array, "#t d"]] | None = None  # On the coefficients.
 
     @property
     def is_spline(self) -> bool:

@@ -5,7 +5,6 @@ half the gradient and the Hessian of row i's term, and Cᵢ the response of its 
 leaving the row out moves that prediction by (I − CᵢWᵢ)⁻¹Cᵢgᵢ.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -16,9 +15,11 @@ from jaxtyping import Array, Bool, Float
 from .._base.arrays import eps
 from .._base.batching import in_batches, in_chunks
 from .._base.status import Status, flag, worst
-from .._laplace.hessian import Outputs, Space, inverted, rank, side
+from .._laplace.hessian import Columns, Outputs, Space, inverted, rank, side
 from .._laplace.likelihood import Likelihood
 from .._laplace.posterior import Entry, entries, objective
+from .._model.fit import Fit
+from .._model.model import Model
 from .._numerics.linalg import matmul
 from .._plan.problem import Problem
 from .._smoothing.score import Laplace, Score
@@ -39,16 +40,29 @@ def dearer_than_folds(problem: Problem, loss: Loss) -> bool:
 
 def _over_fits(scorer: Scorer, parameter: Array, read: Callable, finish: Callable[[Array], Any]) -> Scored:
     """`finish` of `read(scorer, space, outputs, entry, norm)`, which is given the axes (l, targets)."""
-    data, loss, paired = scorer.problem.data, scorer.loss, parameter.shape[1] > 1
-    one = functools.partial(read, scorer, Space.of(scorer.problem), Outputs.of(loss, data))
+    problem, loss, paired = scorer.problem, scorer.loss, parameter.shape[1] > 1
+    data, outputs = problem.data, Outputs.of(loss, problem.data)
+    whole = Space.of(problem) if problem.model.bounds is None else None
+
+    def one(item: tuple[Entry, Array, Any]) -> Any:
+        return read(scorer, whole or Columns.of_some(problem, item[2]), outputs, *item[:2])
 
     def chunk(lam: Array) -> Scored:
         fit = scorer.fit(lam if paired else lam[:, 0], paired)
-        found = in_batches(lambda pair: one(*pair), (entries(data, loss, fit), fit.norm.ravel()), 1)
+        found = in_batches(one, (entries(data, loss, fit), fit.norm.ravel(), _inside(problem.model, fit)), 1)
         value, unresolved = (x.reshape(len(lam), -1, *x.shape[1:]) for x in found)
         return finish(value), worst(fit.status[:, None], flag(unresolved, Status.UNRESOLVED))
 
     return in_chunks(chunk, parameter, max(scorer.pairs(len(data)) // len(loss._encode(data.Y)), 1))
+
+
+def _inside(model: Model, fit: Fit) -> Bool[Array, "e d"] | None:
+    """The coefficients that are not at a bound. Those alone respond to a small change of the data."""
+    if model.bounds is None:
+        return None
+    w = fit.coef.reshape(len(fit), model.width, -1).mT
+    margin = 0 if model.prior_mean is None else 4 * eps(w) * jnp.abs(model.prior_mean)
+    return ((w > model.bounds[0] + margin) & (w < model.bounds[1] - margin)).reshape(-1, model.width)
 
 
 def by_newton_step(scorer: Scorer, parameter: Array, by_row: bool) -> Scored:
@@ -86,5 +100,6 @@ def _laplace(
     W = outputs.weights(loss, problem.data.weights, f, Y, fisher=not scorer.criterion._reads_rank)
     inverse = space.inverse(space.summed(W), outputs, lam)
     fit = Laplace(*objective(problem.data, loss, entry, norm), inverse.dof, inverse.volume)
-    likelihood = Likelihood.of(loss, problem.data, outputs.count * problem.system.free_count(problem.factor))
+    free = problem.system.free_count(problem.factor) if scorer.criterion._reads_rank else 0
+    likelihood = Likelihood.of(loss, problem.data, outputs.count * free)
     return Score(scorer.criterion, likelihood, outputs=outputs.count)(fit, Y), inverse.unresolved

@@ -11,7 +11,7 @@ from .._base.batching import in_batches
 from .._base.jit import compiled
 from .._base.public import public, with_status
 from .._base.status import Status, first, flag, poison, worst
-from .._model.checks import Options
+from .._model.checks import Options, as_pair
 from .._model.data import Data
 from .._model.design import out_of_range
 from .._model.uncertainty import predictions
@@ -42,6 +42,7 @@ def evaluate(
     prior_mean: Any = None,
     offset: Any = None,
     loss: Loss = Squared(),
+    bounds: tuple[Any, Any] | None = None,
     method: Method = "auto",
     per_target: bool = False,
     batch_size: int | None = None,
@@ -58,6 +59,7 @@ def evaluate(
         penalty: as in `ridge`. `Groups` may hold a row of weights for each of several candidates, whose
             axis then leads the result.
         loss: the loss to fit, as in `tikhonov`.
+        bounds: as in `tikhonov`. The degrees of freedom are then those of the coefficients inside them.
         per_target: whether each target gets its own scores, on a last axis. Otherwise they are averaged.
         batch_size: how many pairs of a grid entry and a target to work on at once. It bounds memory.
 
@@ -69,7 +71,9 @@ def evaluate(
     """
     if grid is None:
         raise TypeError("`grid` must be λ or a filter, got None. `select` can search without a grid.")
-    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, method, offset=offset)
+    options = Options(
+        intercept, sample_weight, kernel, features, penalty, prior_mean, method, offset, as_pair(bounds)
+    )
     scorer, candidates = make_scorer(X, y, grid, criterion, per_target, batch_size, options, loss)
     return with_status(*_evaluate(scorer, candidates, bool(per_target)))
 
@@ -107,6 +111,7 @@ def cross_predict(
     prior_mean: Any = None,
     offset: Any = None,
     loss: Loss = Squared(),
+    bounds: tuple[Any, Any] | None = None,
     method: Method = "auto",
     per_target: bool = False,
     batch_size: int | None = None,
@@ -131,7 +136,9 @@ def cross_predict(
     """
     if grid is None:
         raise TypeError("`grid` must be λ or a filter, got None. Pass the `parameter` that `select` chose.")
-    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, method, offset=offset)
+    options = Options(
+        intercept, sample_weight, kernel, features, penalty, prior_mean, method, offset, as_pair(bounds)
+    )
     scorer, candidates = make_scorer(X, y, grid, criterion, per_target, batch_size, options, loss, True)
     shape, targets = scorer.filter._parameter.shape, scorer.problem.data.targets
     if per_target and shape[-1:] != targets:

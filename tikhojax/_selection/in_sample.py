@@ -1,10 +1,12 @@
 """Scores that read the fit to all rows: by one spectrum, a factor or fit for each entry, or Krylov runs."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
 
 from .._base.arrays import eps
@@ -16,7 +18,7 @@ from .._linear.factor import Cholesky, Joined
 from .._model.uncertainty import predictions
 from .._numerics.linalg import inner, safe_divide
 from .._plan.problem import Problem
-from ..criteria import GCV
+from ..criteria import GCV, LCurve
 from ..criteria._criterion import _Probe
 from ..filters import Filter
 from .scorer import Scorer, over_grid
@@ -172,14 +174,46 @@ def corner_by_products(scorer: Scorer, parameter: Array) -> Scored:
 
 def by_products(scorer: Scorer, parameter: Array) -> Scored:
     misfit, status = _over_targets(scorer, _misfit, parameter)
-    n, room = scorer.problem.data.count.astype(misfit.dtype), jnp.ones_like(parameter)
-    if scorer.criterion._reads_dof:
-        spare, trouble = (x.reshape(parameter.shape) for x in _spare(scorer, parameter.ravel()))
-        room, status = spare / n, worst(status, trouble)
+    if not scorer.criterion._reads_dof:
+        return _from_totals(scorer, misfit, None, status)
+    spare, trouble = (x.reshape(parameter.shape) for x in _spare(scorer, parameter.ravel()))
+    return _from_totals(scorer, misfit, spare, worst(status, trouble))
+
+
+def _from_totals(scorer: Scorer, misfit: Array, spare: Array | None, status: Array) -> Scored:
+    """`spare` is n − dof, if the criterion reads it."""
+    n = scorer.problem.data.count.astype(misfit.dtype)
+    room = jnp.ones_like(misfit) if spare is None else spare / n
     if isinstance(scorer.criterion, GCV):  # Where the fit interpolates, this is 0/0.
         status = worst(status, flag(room < eps(room) ** 0.4, Status.UNRESOLVED))
     view = View.of(n * (1 - room), misfit=misfit, gcv=misfit / room**2)
     return scorer.criterion._statistic(_Probe.of(view, n, scorer.unit)), status
+
+
+def within_bounds(scorer: Scorer, parameter: Array) -> Scored:
+    """From a fit at each λ. While the same bounds hold it is affine in y, and its derivative is that map."""
+    problem, data, paired = scorer.problem, scorer.problem.data, parameter.shape[1] > 1
+    p = data.weights
+
+    def read(lam: Array, Y: Array) -> tuple[tuple[Array, Array], Array]:
+        own = problem.replace(data=data.replace(y=Y.T.reshape(data.y.shape)))
+        fit = scorer.fit(lam if paired else lam[:, 0], paired, own)
+        residual = Y - data.shifted(predictions(fit, data.X))
+        return (residual, fit.norm.reshape(len(lam), -1) ** 2), fit.status[:, None]
+
+    def chunk(lam: Array) -> Scored:
+        if isinstance(scorer.criterion, LCurve):
+            along = functools.partial(read, Y=data.Y)
+            (r, size), (_, slope), status = jax.jvp(along, (lam,), (jnp.ones_like(lam),), has_aux=True)
+            return -_curvature(jnp.where(jnp.isinf(lam), 0, lam), inner(r, p * r), size, slope), status
+        if not scorer.criterion._reads_dof:
+            (r, _), status = read(lam, data.Y)
+            return _from_totals(scorer, inner(r, p * r), None, status)
+        (r, _), response, status = jax.linearize(functools.partial(read, lam), data.Y, has_aux=True)
+        form = lambda z: inner(response(jnp.broadcast_to(z, data.Y.shape))[0], p * z)  # noqa: E731
+        return _from_totals(scorer, inner(r, p * r), jnp.sum(lax.map(form, _probes(scorer)), 0), status)
+
+    return in_chunks(chunk, parameter, max(scorer.pairs(max(data.X.shape)) // len(data.Y), 1))
 
 
 def _misfit(problem: Problem, Y: Inexact[Array, "t n"], lam: Float[Array, "t l"]) -> tuple:
@@ -187,30 +221,26 @@ def _misfit(problem: Problem, Y: Inexact[Array, "t n"], lam: Float[Array, "t l"]
     return problem.system.misfit(Y, solution.coef).T, status.T
 
 
+def _curvature(lam: Array, misfit: Array, size: Array, slope: Array) -> Array:
+    """The L-curve's. Since dρ = −λ dη for misfit ρ and squared norm η, the `slope` η′ is enough."""
+    a, pace = safe_divide(lam * size, misfit), -safe_divide(lam * slope / 2, size)
+    return safe_divide(a * (1 - 2 * pace * (1 + a)), pace * (1 + a**2) ** 1.5)
+
+
 def _corner(problem: Problem, Y: Inexact[Array, "t n"], lam: Float[Array, "t l"]) -> tuple:
-    """Minus the L-curve's curvature. Since dρ = −λ dη for misfit ρ and squared norm η, η′ is enough."""
     system, finite = problem.system, jnp.where(jnp.isinf(lam), 0, lam).T
     solution, status = system.ridge(problem.factor, Y, lam.T)
     w, centred = solution.coef, system.centre(Y)[0]
     misfit, size = system.misfit(Y, w), system.squared_norm(w)
-    a = safe_divide(finite * size, misfit)
-    pace = -safe_divide(
-        finite * inner(system.metric(w), system.slope(problem.factor, centred, finite[..., None], w)), size
-    )
-    curvature = safe_divide(a * (1 - 2 * pace * (1 + a)), pace * (1 + a**2) ** 1.5)
+    slope = 2 * inner(system.metric(w), system.slope(problem.factor, centred, finite[..., None], w))
     # A residual that has sunk into rounding errors stops falling, which would look like a corner.
-    sunk = (finite > 0) & (misfit < eps(a) ** 1.2 * inner(Y, system.weights * Y))
-    return -curvature.T, worst(status, flag(sunk, Status.UNRESOLVED)).T
+    sunk = (finite > 0) & (misfit < eps(misfit) ** 1.2 * inner(Y, system.weights * Y))
+    return -_curvature(finite, misfit, size, slope).T, worst(status, flag(sunk, Status.UNRESOLVED)).T
 
 
-def _spare(scorer: Scorer, lam: Float[Array, " l"]) -> tuple[Array, Array]:
-    """n − dof = tr(I − H), by Hutchinson's estimate.
-
-    For targets z/√p, the least value of the objective is zᵀ(I − H)z. As a minimum it is insensitive to
-    the error of the solution, so these runs can be shorter.
-    """
-    system, factor = scorer.problem.system, scorer.problem.factor
-    p = system.weights
+def _probes(scorer: Scorer) -> Inexact[Array, "k n"]:
+    """Targets z/√p, for which Σ zzᵀ is the identity, or that on average: Hutchinson's trace estimate."""
+    p = scorer.problem.data.weights
     n, live = len(p), p > 0
     count, key = getattr(scorer.criterion, "probes", None), getattr(scorer.criterion, "key", None)
     count = count or (n if n <= _EXACT else min(max(2**15 // n, 4), 32))
@@ -219,13 +249,21 @@ def _spare(scorer: Scorer, lam: Float[Array, " l"]) -> tuple[Array, Array]:
     else:  # A row's signs do not depend on the rows of weight zero before it.
         signs = jax.random.rademacher(jax.random.key(0) if key is None else key, (n, count), jnp.int8)
         Z = signs[jnp.cumsum(live) - 1].T.astype(p.dtype) / count**0.5
-    if count < n:  # With a penalty, `tol` already has a margin of 100.
-        tol = eps(p) ** (3 / 8 if system.penalty is None else 1 / 4)
-        factor = factor.replace(tol=tol)
+    return (Z * live / jnp.sqrt(jnp.where(live, p, 1))).astype(scorer.problem.data.X.dtype)
+
+
+def _spare(scorer: Scorer, lam: Float[Array, " l"]) -> tuple[Array, Array]:
+    """n − dof = tr(I − H).
+
+    For targets z/√p, the least value of the objective is zᵀ(I − H)z. As a minimum it is insensitive to
+    the error of the solution, so these runs can be shorter.
+    """
+    system, factor, Z = scorer.problem.system, scorer.problem.factor, _probes(scorer)
+    if len(Z) < Z.shape[1]:  # With a penalty, `tol` already has a margin of 100.
+        factor = factor.replace(tol=eps(lam) ** (3 / 8 if system.penalty is None else 1 / 4))
 
     def some(Z: Array) -> tuple[Array, Array]:
-        targets = (Z * live / jnp.sqrt(jnp.where(live, p, 1))).astype(scorer.problem.data.X.dtype)
-        value, status = system.minimum(factor, targets, lam[:, None])
+        value, status = system.minimum(factor, Z, lam[:, None])
         return value.T, status.T
 
     value, status = _whole_paths(scorer, some, Z, lam)

@@ -28,9 +28,10 @@ from .._plan.problem import Problem
 from .._solvers.gather import gather
 from .._solvers.spectral import step_limit
 from .._solvers.spectrum import Spectrum, as_filter
-from ..criteria import GCV, LOO, ApproximateLOO, Criterion, Evidence, Holdout, KFold, LCurve
+from ..criteria import GCV, LOO, UPRE, ApproximateLOO, Criterion, Evidence, Holdout, KFold, LCurve
 from ..filters import Filter, Tikhonov, _tikhonov
-from ..losses import Loss
+from ..losses import Loss, Squared
+from ..losses._regression import SquaredInBounds
 from ..metrics import _Predictions
 from ..penalties import Groups
 from . import approximate, holdout, in_sample, kfold, leave_one_out
@@ -64,6 +65,7 @@ def make_scorer(
     penalty, method, candidates = options.penalty, options.method, None
     if isinstance(penalty, Groups) and penalty.p.ndim == 2 and len(penalty.p):
         candidates, options = penalty.p, options._replace(penalty=penalty._loosest(0))
+    loss = SquaredInBounds() if options.bounds and isinstance(loss, Squared) else loss
     zero: Any = np.zeros(())
     given = grid if isinstance(grid, Filter) else _tikhonov(zero)
 
@@ -74,13 +76,16 @@ def make_scorer(
                 raise refusal(f"`grid` {type(grid).__name__}")
             return found
         if not isinstance(given, Tikhonov):
+            other = "`bounds`" if options.bounds else f"`loss` {type(loss).__name__}"
             raise ValueError(
-                f"`grid` {type(grid).__name__} cannot be combined with `loss` {type(loss).__name__}: a "
-                "filter is for the squared loss. To stop early, score a path from `gradient_descent` on "
-                "held-out rows."
+                f"`grid` {type(grid).__name__} cannot be combined with {other}: a "
+                "filter is for the plain squared loss. To stop early, score a path from `gradient_descent` "
+                "on held-out rows."
             )
         return "modes"
 
+    if options.bounds and isinstance(X, Summary):
+        raise ValueError("`bounds` cannot be combined with a Summary as `X` here. Score the rows themselves.")
     problem = gather(X, y, need, options, loss)
     filter, data = as_filter(0.0 if grid is None else grid, problem.dtype), problem.data
     if filter._parameter.size == 0:
@@ -153,7 +158,7 @@ def of_terms(
         raise TypeError(f"{what} needs real data and real terms, and some are complex.")
     data, model = problem.data, problem.model
     wide = model.width > max(2 * len(data), INVERTED) and problem.plan.system is Wide
-    if wide or criterion._holds_out or loss._coupled or not loss._analytic:
+    if wide or criterion._holds_out or loss._coupled or not scorer.analytic:
         return scorer.replace(problem=problem.replace(factor=None)), False
     # That search holds a value of each mode at each row, and a d × d matrix for each term.
     limit.check_held(len(data), model.width, problem.dtype, problem.plan.gigabytes)
@@ -167,8 +172,10 @@ def _is_matrix_free(problem: Problem) -> bool:
 
 
 def _default(problem: Problem, filter: Filter, loss: Loss) -> Criterion:
-    if (_is_matrix_free(problem) or problem.data.summarized is not None) and loss._quadratic:
+    if (_is_matrix_free(problem) or problem.data.summarized is not None) and isinstance(loss, Squared):
         return GCV()
+    if problem.model.bounds is not None and loss._coupled:
+        return KFold(5)
     if not isinstance(filter, Tikhonov) or not loss._smooth or _is_matrix_free(problem):
         return KFold(5)
     if loss._quadratic:
@@ -189,6 +196,8 @@ def _scoring(problem: Problem, filter: Filter, criterion: Criterion, loss: Loss,
         problem.data.require_rows(name)
     if isinstance(criterion, KFold):
         return _folding(problem, filter if spectral else None, criterion, search)
+    if problem.model.bounds is not None:
+        return _bounded(problem, criterion, loss, name)
     if _is_matrix_free(problem):
         if not (criterion._by_products and loss._quadratic):
             raise refusal(name)
@@ -205,11 +214,7 @@ def _scoring(problem: Problem, filter: Filter, criterion: Criterion, loss: Loss,
     if filter._depends_on_y:
         return Scoring(in_sample.by_fits, 256)
     if not loss._quadratic:
-        side, advice = hessian.side(problem, loss), f"That is {name}'s Hessian. Use KFold."
-        limit.check(side, problem.dtype, plan.gigabytes, advice, copies=hessian.COPIES)
-        return Scoring(
-            approximate.by_newton_step if criterion._holds_out else approximate.by_laplace, 48, True
-        )
+        return _by_hessian(problem, criterion, loss, name)
     if plan.each:
         if criterion._reads_spectrum:
             raise ValueError(f"{name} reads the spectrum, which `method='cholesky'` lacks.")
@@ -224,6 +229,25 @@ def _scoring(problem: Problem, filter: Filter, criterion: Criterion, loss: Loss,
             leave_one_out.in_one_pass if plan.design is Streamed else leave_one_out.by_modes, 128, True, True
         )
     return Scoring(in_sample.by_modes, 256, True, True)
+
+
+def _by_hessian(problem: Problem, criterion: Criterion, loss: Loss, name: str) -> Scoring:
+    side, advice = hessian.side(problem, loss), f"That is {name}'s Hessian. Use KFold."
+    limit.check(side, problem.dtype, problem.plan.gigabytes, advice, copies=hessian.COPIES)
+    function = approximate.by_newton_step if criterion._holds_out else approximate.by_laplace
+    return Scoring(function, 48, problem.model.bounds is None)
+
+
+def _bounded(problem: Problem, criterion: Criterion, loss: Loss, name: str) -> Scoring:
+    dense = isinstance(criterion, ApproximateLOO | GCV | UPRE)
+    if dense and not (_is_matrix_free(problem) or loss._coupled):
+        return _by_hessian(problem, criterion, loss, name)
+    if not (criterion._by_products and isinstance(loss, Squared)):
+        raise ValueError(
+            f"{name} cannot be combined with `bounds` here. KFold and Holdout always can; GCV, UPRE, "
+            "Discrepancy and LCurve with the squared loss; and ApproximateLOO with dense X and one output."
+        )
+    return Scoring(in_sample.within_bounds, 48)
 
 
 def _folding(problem: Problem, filter: Filter | None, criterion: KFold, search: bool) -> Scoring:

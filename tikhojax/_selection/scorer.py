@@ -135,6 +135,8 @@ class Scorer(Record):
     @property
     def analytic(self) -> bool:
         """Whether a polynomial in log λ follows the statistic to the last digit, over a short stretch."""
+        if self.problem.model.bounds is not None:
+            return False
         if self.criterion._holds_out:
             return self.metric._analytic and _MeanLoss(self.loss)._analytic
         return self.criterion._analytic and self.loss._analytic

@@ -13,7 +13,7 @@ from .._base.derivatives import frozen, known
 from .._base.jit import compiled
 from .._base.public import public, with_status
 from .._base.status import RETRY, Status, describe, flag, is_bad, poison, worst
-from .._model.checks import Options
+from .._model.checks import Options, as_pair
 from .._model.fit import Fit, Predictor
 from .._plan.plan import Method
 from .._smoothing.choose import by_modes, by_scores
@@ -78,6 +78,7 @@ def select(
     prior_mean: Any = None,
     offset: Any = None,
     loss: Loss = Squared(),
+    bounds: tuple[Any, Any] | None = None,
     method: Method = "auto",
     per_target: bool = False,
     batch_size: int | None = None,
@@ -107,7 +108,9 @@ def select(
         raise ValueError(
             "`grid=None` cannot be combined with `method='cholesky'`: the search reads the spectrum."
         )
-    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, method, offset=offset)
+    options = Options(
+        intercept, sample_weight, kernel, features, penalty, prior_mean, method, offset, as_pair(bounds)
+    )
     if grid is None and isinstance(penalty, Sum) and penalty.weights is None:
         criterion = Evidence() if criterion is None else criterion
         found = _select_terms(*of_terms(X, y, criterion, rule, per_target, batch_size, options, loss))
@@ -119,7 +122,7 @@ def select(
 @compiled("in_modes")
 def _select_terms(scorer: Scorer, in_modes: bool) -> Selection:
     weights, score, at_edge, fit = (by_modes if in_modes else by_scores)(scorer)
-    fit = _with_reason(fit, status := fit.status)
+    fit = fit._with_status(status := fit.status)
     weights, score = poison(weights, is_bad(status)), poison(score, is_bad(status))
     return Selection(fit, weights, score, weights[None], score[None], at_edge, jnp.ones((), int))
 
@@ -178,14 +181,8 @@ def _select(
         model = whole.problem.model.for_targets(best.group_weights)
         fit = dataclasses.replace(fit, _model=Predictor.of(whole.problem.data, model))
     else:  # Once more, for the posterior, which is too large to copy for each candidate.
-        fit = _with_reason(whole.fit(best.parameter, False, posterior=True), fit.status)
+        fit = whole.fit(best.parameter, False, posterior=True)._with_status(fit.status)
     return _in_units(whole, dataclasses.replace(best, fit=fit)), worst(status, fit.status)
-
-
-def _with_reason(fit: Fit, reason: Int[Array, ""]) -> Fit:
-    """The fit, with a status that was found elsewhere."""
-    fit = fit._mapped(lambda x: poison(x, is_bad(reason)))
-    return dataclasses.replace(fit, status=worst(fit.status, reason))
 
 
 def _in_units(scorer: Scorer, found: Selection) -> Selection:
@@ -217,7 +214,7 @@ def _choose(
         choice = curve.within(choice, place, least, scorer.standard_error(choice.parameter[None], per_target))
 
     args = scorer, choice.parameter
-    exact = not search or scorer.analytic or scorer.stepwise
+    exact = not search or scorer.analytic or scorer.stepwise or scorer.criterion._level is not None
     failed = jnp.all(~(curve.scores < jnp.inf), 0)
     score = scorer.criterion._finish(known(statistic, args, choice.statistic) if exact else statistic(args))
     score = poison(score, jnp.isnan(curve.take(curve.scores, place)))
@@ -225,7 +222,7 @@ def _choose(
     # With no score at all, the most regularized fit stands in, and its status says so.
     reason = jnp.max(jnp.where(failed, worst(jnp.min(status, 0), flag(True, Status.UNRESOLVED)), 0))
     chosen = choice.parameter if per_target else choice.parameter[0]
-    fit = _with_reason(scorer.fit(chosen, per_target, posterior=True), reason)
+    fit = scorer.fit(chosen, per_target, posterior=True)._with_status(reason)
 
     results = choice.parameter, score, choice.at_edge | scorer.criterion._is_doubtful(score), found.number
     parameter, score, at_edge, count = results if per_target else (x[0] for x in results)

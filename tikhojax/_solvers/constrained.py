@@ -1,5 +1,6 @@
 """Ivanov's bound on the norm and Morozov's on the residual: a penalized fit at the λ that meets the bound."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -11,13 +12,15 @@ from .._base.arrays import eps
 from .._base.derivatives import frozen
 from .._base.jit import compiled
 from .._base.public import public
-from .._base.status import Status, flag, is_bad, poison, worst
+from .._base.status import Status, first, flag, is_bad, poison, worst
 from .._base.stop import Stop
+from .._convex.frame import Plain
 from .._convex.search import search, vanishing
 from .._convex.task import Task, by_target
 from .._laplace.posterior import with_posterior
-from .._model.checks import Options
+from .._model.checks import Options, as_pair
 from .._model.fit import Fit, Solution
+from .._model.model import linear_values
 from .._numerics.linalg import inner, safe_sqrt
 from .._plan.problem import Problem
 from ..features import _FeaturesLike
@@ -29,6 +32,7 @@ from .gather import gather
 from .posterior import posterior
 from .ridge import solve_ridge
 from .secular import Kind, Secular, matched, secant_root, size_of, with_nan_derivative, zero_at_radius_zero
+from .tikhonov import tikhonov_fit
 
 Found = tuple[Solution, Float[Array, "*path t"], Int[Array, "*path"]]  # With its λ, and its status.
 
@@ -80,6 +84,7 @@ def morozov(
     y: Any,
     noise: Any,
     *,
+    bounds: tuple[Any, Any] | None = None,
     intercept: bool = False,
     sample_weight: Any = None,
     kernel: _KernelLike | None = None,
@@ -94,17 +99,21 @@ def morozov(
     if the unpenalized part alone meets the bound. If no function does, the status is `INFEASIBLE` and the
     least-squares fit is returned.
 
-    `noise` is a root-mean-square residual, of any shape, whose axes lead the result. The other arguments
-    are those of `ridge`.
+    `noise` is a root-mean-square residual, of any shape, whose axes lead the result. With `bounds`, as in
+    `tikhonov`, each step of the search for λ is a fit within them. The other arguments are those of `ridge`.
 
     >>> import tikhojax as tj
     >>> fit = tj.morozov([[1.0], [1.0]], [2.0, 2.0], 0.5)
     >>> print(fit.coef.round(3), round(float(fit.lam), 3))
     [1.5] 0.333
     """
-    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, offset=offset)
-    problem = gather(X, y, "search", options)
-    return _ridge_within(problem, arrays.as_real(noise, "noise", problem.dtype), "noise")
+    bounds = as_pair(bounds)
+    options = Options(
+        intercept, sample_weight, kernel, features, penalty, prior_mean, offset=offset, bounds=bounds
+    )
+    problem = gather(X, y, "products" if bounds else "search", options)
+    noise = arrays.as_real(noise, "noise", problem.dtype)
+    return _within_bounds(problem, noise) if bounds else _ridge_within(problem, noise, "noise")
 
 
 @compiled("kind")
@@ -121,7 +130,7 @@ def _ridge_within(problem: Problem, bound: Float[Array, "*path"], kind: Kind) ->
 
 def _rounding(problem: Problem, grain: Array | float) -> Float[Array, " t"]:
     Y = problem.data.response
-    return grain * jnp.sqrt(inner(Y, problem.system.weights * Y))
+    return grain * jnp.sqrt(inner(Y, problem.data.weights * Y))
 
 
 def _by_spectrum(problem: Problem, bound: Float[Array, "*path t"], kind: Kind) -> Found:
@@ -149,7 +158,14 @@ def _ridge_gap(kind: Kind, params: tuple[Problem, Array], lam: Array) -> Array:
 
 
 def _by_products(problem: Problem, bound: Float[Array, "*path t"], kind: Kind) -> Found:
-    factor, (root, w, status) = problem.factor, secant_root(*frozen((problem, bound)), kind)
+    factor, still = problem.factor, frozen(problem)
+
+    def solve(lam: Array, _: Array) -> tuple[Array, Array, Array]:
+        solution, status = still.ridge(lam)
+        return solution.coef, size_of(still, solution, kind), status
+
+    w = jnp.zeros((*bound.shape, problem.model.width), problem.data.response.dtype)
+    root, w, status = secant_root(solve, w, factor.top, factor.tol, frozen(bound), kind)
     infinite = jnp.isinf(root)
     if kind == "radius":  # A radius of 0 still has a derivative, which a λ that is merely huge carries.
         lam, binds = jnp.where(infinite, vanishing(factor.top), root), root > 0
@@ -172,6 +188,42 @@ def _known_solution(problem: Problem, w: Array, lam: Array) -> Solution:
 def _known_gap(kind: Kind, params: tuple[Problem, Array, Array], lam: Array) -> Array:
     problem, bound, w = params
     return size_of(problem, _known_solution(problem, w, lam), kind) - bound
+
+
+def _bounded_fit(problem: Problem, lam: Array, start: Array) -> tuple[Fit, Array, Array]:
+    """The fit at each target's λ; and in the solvers' layout, its coefficients and its residual's size."""
+    fit, data = tikhonov_fit(problem, lam, Squared(), True, start), problem.data
+    w = fit.coef[..., None, :] if data.one_target else fit.coef.mT
+    r = data.Y - data.shifted(
+        linear_values(problem.model.features, data.X, w) + fit.intercept.reshape(*lam.shape, 1)
+    )
+    return fit, w, safe_sqrt(inner(r, data.weights * r))
+
+
+def _bounded_gap(params: tuple[Problem, Array, Array], lam: Array) -> Array:
+    problem, start, noise = params
+    return _bounded_fit(problem, lam, start)[2] - noise
+
+
+@compiled()
+def _within_bounds(problem: Problem, noise: Float[Array, "*path"]) -> Fit:
+    problem, valid = problem.cleaned(), noise >= 0
+    still, noise = frozen(problem), jnp.broadcast_to(noise[..., None], (*noise.shape, len(problem.data.Y)))
+
+    def solve(lam: Array, start: Array) -> tuple[Array, Array, Array]:
+        fit, w, size = _bounded_fit(still, lam, start)
+        return w, size, jnp.broadcast_to(fit.status[..., None], lam.shape)
+
+    top, tol = Plain.of(still.design(), still.model.penalty).top, problem.stop.tolerance(noise)
+    start = jnp.zeros((*noise.shape, problem.model.width), noise.dtype)
+    root, w, status = secant_root(solve, start, top, tol, frozen(noise), "noise")
+    lam = matched(_bounded_gap, (problem, w, noise), root, (root > 0) & (root < jnp.inf))
+    fit, _, size = _bounded_fit(problem, lam, jnp.nan_to_num(w))
+    unmet = flag((root == 0) & (size > noise + _rounding(problem, tol)), Status.INFEASIBLE)
+    status = jnp.max(first(flag(status == Status.NOT_CONVERGED, Status.NOT_CONVERGED), unmet), -1)
+    fit = fit._with_status(worst(status, flag(~valid, Status.BAD_PARAMETER)))
+    lam = poison(lam[..., 0] if problem.data.one_target else lam, is_bad(fit.status))
+    return dataclasses.replace(fit, lam=lam)
 
 
 @compiled()

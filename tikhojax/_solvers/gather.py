@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from .._base import arrays
-from .._model.checks import Options, prepare, with_offset, with_prior_mean, with_targets
+from .._model.checks import Options, prepare, with_bounds, with_offset, with_prior_mean, with_targets
 from .._model.model import Model
 from .._model.stand_in import stand_in
 from .._model.summary import Summary
@@ -27,7 +27,7 @@ def gather(
             raise ValueError(
                 f"This Spectrum holds {X.status.shape} problems. Pass it through jax.vmap again."
             )
-        for name, value in options._replace(prior_mean=None, offset=None)._asdict().items():
+        for name, value in options._replace(prior_mean=None, offset=None, bounds=None)._asdict().items():
             if value is not None and value is not False and (name != "method" or value != "auto"):
                 raise ValueError(
                     f"`{name}` cannot be combined with a Spectrum as `X`: give it to `decompose`."
@@ -39,6 +39,7 @@ def gather(
     outputs = loss._predicted(data.targets)
     data = with_offset(data, options.offset, outputs)
     model = with_prior_mean(model, options.prior_mean, outputs, data.dtype)
+    model = with_bounds(model, options.bounds, outputs, data)
     model = model.replace(unit_noise=not loss._dispersed)
     assert data.y is not None
     loss._check(data.y, data.X, data.given_offset, model.prior_mean, model.penalty)

@@ -135,20 +135,27 @@ class _Search(NamedTuple):
     active: Bool[Array, "*s"]
 
 
-def secant_root(problem: Problem, bound: Array, kind: Kind) -> tuple[Array, Array, Array]:
-    """The secant method on log size against log λ, for all bounds in each Krylov run.
+def secant_root(
+    solve: Callable[[Array, Array], tuple[Array, Array, Array]],
+    start: Inexact[Array, "*s d"],
+    top: Float[Array, ""],
+    tol: Array | float,
+    bound: Float[Array, "*s"],
+    kind: Kind,
+) -> tuple[Array, Array, Array]:
+    """The secant method on log size against log λ, for all bounds at once. Frozen.
 
-    A run costs more the smaller its λ, so the root is approached from above, a decade at a time.
+    `solve(λ, the last coefficients)` gives the new ones, their size and their status. That costs more the
+    smaller λ is, so the root is approached from above, a decade at a time from `top`.
     """
-    factor, e, Y = problem.factor, eps(bound), problem.data.response
-    lowest, highest = 2 * math.log(e), -math.log(e)
-    close = jnp.maximum(factor.tol, e**0.75)
+    e = eps(bound)
+    lowest, highest, close = 2 * math.log(e), -math.log(e), jnp.maximum(tol, e**0.75)
 
     def step(carry: tuple[Array, _Search]) -> tuple[Array, _Search]:
         k, old = carry
         place = jnp.where(old.active, old.next, 0)
-        solution, status = problem.system.ridge(factor, Y, factor.top * jnp.exp(place))
-        ratio = jnp.log(size_of(problem, solution, kind) / bound)
+        w, size, status = solve(top * jnp.exp(place), old.w)
+        ratio = jnp.log(size / bound)
         gap = jnp.where(jnp.isnan(ratio), -jnp.inf, ratio) * (1 if kind == "radius" else -1)
         secant = old.secant.seen(place, gap)
         # Below the spectrum the curve flattens tenfold a decade, and runs get no dearer.
@@ -158,16 +165,14 @@ def secant_root(problem: Problem, bound: Array, kind: Kind) -> tuple[Array, Arra
 
         near = jnp.minimum(jnp.abs(ahead - place), jnp.abs(secant.distance)) <= close
         stuck = (status != Status.OK) & jnp.isinf(secant.low)
-        new = _Search(
-            ahead, secant, solution.coef, status, ~((jnp.abs(gap) <= 4 * e) | (k > 0) & near | stuck)
-        )
+        new = _Search(ahead, secant, w, status, ~((jnp.abs(gap) <= 4 * e) | (k > 0) & near | stuck))
         return k + 1, jax.tree.map(lambda a, b: jnp.where(pad_axes(old.active, a.ndim), a, b), new, old)
 
-    zero, w = jnp.zeros_like(bound), jnp.zeros((*bound.shape, problem.model.width), Y.dtype)
-    start = _Search(zero, Secant.start(zero), w, flag(zero > 0, Status.OK), bound >= 0)
+    zero = jnp.zeros_like(bound)
+    first = _Search(zero, Secant.start(zero), start, flag(zero > 0, Status.OK), bound >= 0)
     unfinished = lambda carry: (carry[0] < _RUNS) & anywhere(carry[1].active)  # noqa: E731
-    _, end = lax.while_loop(unfinished, step, (jnp.int32(0), start))
+    _, end = lax.while_loop(unfinished, step, (jnp.int32(0), first))
 
     place = end.secant.place
-    lam = jnp.where(place <= lowest, 0, jnp.where(place >= highest, jnp.inf, factor.top * jnp.exp(place)))
+    lam = jnp.where(place <= lowest, 0, jnp.where(place >= highest, jnp.inf, top * jnp.exp(place)))
     return lam, end.w, worst(end.status, flag(end.active, Status.NOT_CONVERGED))

@@ -4,7 +4,6 @@ import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
-import numpy as np
 from jaxtyping import Array, Float
 
 from .._base import arrays
@@ -16,7 +15,7 @@ from .._base.stop import Stop
 from .._convex.minimize import in_turn, minimize
 from .._convex.task import Task, by_target, grouped
 from .._laplace.posterior import with_posterior
-from .._model.checks import Options
+from .._model.checks import Options, as_pair
 from .._model.fit import Fit
 from .._model.model import zeroed
 from .._numerics.linalg import least_valid
@@ -27,8 +26,6 @@ from ..losses import Loss, Squared
 from ..penalties import Penalty
 from .gather import gather
 from .ridge import ridge_fit
-
-Bounds = tuple[Float[Array, "#t d"], Float[Array, "#t d"]]
 
 
 @public
@@ -75,35 +72,16 @@ def tikhonov(
     [[1. ]
      [0.5]]
     """
-    if bounds is not None and (not isinstance(bounds, tuple | list) or len(bounds) != 2):
-        raise TypeError(f"`bounds` must be a pair (lower, upper), such as (0, None); got {bounds!r}.")
-    bounded = bounds is not None and any(bound is not None for bound in bounds)
-    need = "products" if bounded else "ridge" if getattr(loss, "_quadratic", False) else "modes"
-    options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, offset=offset)
+    bounds = as_pair(bounds)
+    need = "products" if bounds else "ridge" if getattr(loss, "_quadratic", False) else "modes"
+    options = Options(
+        intercept, sample_weight, kernel, features, penalty, prior_mean, offset=offset, bounds=bounds
+    )
     problem = gather(X, y, need, options, loss)
     lam, outputs = arrays.as_real(lam, "lam", problem.dtype), problem.data.targets
     shape = problem.model.size(problem.data), *(loss._predicted(outputs))
-    limits = _as_bounds(bounds, problem, shape) if bounded else None
     init = _as_init(init, problem, lam.shape, shape)
-    return _tikhonov(problem.replace(stop=Stop.of(tol, max_steps, problem.dtype)), lam, loss, limits, init)
-
-
-def _as_bounds(bounds: Any, problem: Problem, shape: tuple[int, ...]) -> Bounds:
-    if problem.model.kernel is not None:
-        raise ValueError("`kernel` and `bounds` cannot be combined: `bounds` is for linear models.")
-    if jnp.iscomplexobj(problem.data.y) or problem.data.X.dtype != problem.dtype:
-        raise TypeError("`bounds` need real data, and `X` or `y` is complex.")
-
-    def one(bound: Any, beyond: float) -> Array:
-        bound = arrays.as_real(beyond if bound is None else bound, "bounds", problem.dtype)
-        if bound.shape not in ((), shape[:1], shape):
-            raise ValueError(
-                f"Each of `bounds` must be None, a number, or have shape ({shape[0]},) or that of `coef`; "
-                f"got {bound.shape}."
-            )
-        return bound.T if bound.ndim == 2 else jnp.broadcast_to(bound, (1, shape[0]))
-
-    return one(bounds[0], -np.inf), one(bounds[1], np.inf)
+    return _tikhonov(problem.replace(stop=Stop.of(tol, max_steps, problem.dtype)), lam, loss, init)
 
 
 def _as_init(init: Any, problem: Problem, path: tuple[int, ...], shape: tuple[int, ...]) -> Array | None:
@@ -118,10 +96,10 @@ def _as_init(init: Any, problem: Problem, path: tuple[int, ...], shape: tuple[in
 
 
 @compiled()
-def _tikhonov(problem: Problem, lam: Array, loss: Loss, bounds: Bounds | None, init: Array | None) -> Fit:
-    problem = problem.cleaned("each" if loss._quadratic and bounds is None else None)
+def _tikhonov(problem: Problem, lam: Array, loss: Loss, init: Array | None) -> Fit:
+    problem = problem.cleaned("each" if loss._quadratic and problem.model.bounds is None else None)
     loss = arrays.cast(loss, problem.dtype)
-    return problem.in_units(tikhonov_fit(problem, lam, loss, False, bounds, init, posterior=True))
+    return problem.in_units(tikhonov_fit(problem, lam, loss, False, init, posterior=True))
 
 
 def tikhonov_fit(
@@ -129,13 +107,12 @@ def tikhonov_fit(
     lam: Array,
     loss: Loss,
     per_target: bool,
-    bounds: Bounds | None = None,
     init: Float[Array, "*#path t d"] | None = None,
     *,
     posterior: bool = False,
 ) -> Fit:
     """`tikhonov`, on a cleaned problem. A loss other than the squared one has a `posterior` only if asked."""
-    if loss._quadratic and bounds is None:
+    if (bounds := problem.model.bounds) is None and loss._quadratic:
         return ridge_fit(problem, lam, per_target)
     stop, prior_mean = problem.stop, problem.model.prior_mean
     if bounds is not None and (off := problem.model.off) is not None:  # Those features are not in the model.
@@ -167,7 +144,7 @@ def tikhonov_fit(
     solution, found = task.over_problems(solve, path, (lams, wanted, init))
     status = worst(status, jnp.max(found, -1))
     fit = problem.fit(by_target(solution, task.gauge), lam, status, coupled=loss._coupled)
-    fit = with_posterior(task.problem, loss, fit) if posterior else fit
+    fit = with_posterior(task.problem, loss, fit) if posterior and bounds is None else fit
     one_target = problem.data.one_target and not loss._coupled
     if bounds is None or prior_mean is None:
         return fit

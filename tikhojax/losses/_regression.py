@@ -35,6 +35,12 @@ class Squared(_BuiltIn):
         return Ramp(2.0, jnp.full((), -jnp.inf, Y.dtype), jnp.full((), jnp.inf, Y.dtype))
 
 
+class SquaredInBounds(Squared):
+    """The same loss where bounds leave it no closed form, so that it is scored as any other is."""
+
+    _analytic = _quadratic = False
+
+
 class _Robust(_BuiltIn):
     """A function of f − y that is straight far from 0."""
 
