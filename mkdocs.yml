@@ -22,6 +22,7 @@ nav:
       - recipes.md
       - iterations.md
       - operators.md
+      - signals.md
       - large-data.md
       - accelerators.md
       - storing.md

@@ -182,7 +182,9 @@ def test_the_hinge_at_a_huge_lambda(rng):
 def test_a_large_operator_at_zero_finds_its_weak_directions(rng):
     sigma = np.r_[np.linspace(1, 0.3, 2997), 3e-4, 3e-4, 5e-4].astype(F32)
     w = rng.standard_normal(3000) * np.where(sigma > 0.1, 1, 0.05)
-    assert error(tj.ridge(scipy.sparse.diags(sigma), (sigma * w).astype(F32), 0.0).coef, w) < PROMISE[F32]
+    for method in ("auto", "cg"):
+        fit = tj.ridge(scipy.sparse.diags(sigma), (sigma * w).astype(F32), 0.0, method=method)
+        assert error(fit.coef, w) < PROMISE[F32]
 
 
 def test_a_stiff_smoother_on_a_sparse_identity(rng):
@@ -191,7 +193,8 @@ def test_a_stiff_smoother_on_a_sparse_identity(rng):
     eye = scipy.sparse.identity(n)
     augmented = scipy.sparse.bmat([[eye, a**0.5 * D.T], [a**0.5 * D, -scipy.sparse.identity(n - 2)]], "csc")
     expected = scipy.sparse.linalg.spsolve(augmented, np.pad(y, (0, n - 2)))[:n]
-    assert error(tj.ridge(eye, y, a / n, penalty=tj.penalties.Difference(2)).coef, expected) < 1e-8
+    fit = tj.ridge(eye, y, a / n, penalty=tj.penalties.Difference(2), method="cg")
+    assert error(fit.coef, expected) < 1e-8
 
 
 def test_a_fit_that_ends_on_its_last_step_has_converged(rng):

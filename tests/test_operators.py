@@ -253,7 +253,7 @@ def test_float32_is_accurate_or_says_that_it_is_not(rng):
 def test_a_huge_sparse_matrix_is_never_made_dense(rng):
     n = 300_000
     diagonal, y = rng.uniform(1, 2, n), rng.standard_normal(n)
-    fit = tj.ridge(scipy.sparse.diags_array(diagonal), y, 1 / n)
+    fit = tj.ridge(scipy.sparse.diags_array(diagonal), y, 1 / n, method="cg")
     assert error(fit.coef, diagonal * y / (diagonal**2 + 1)) < 1e-8
 
 
@@ -291,5 +291,5 @@ def test_a_frequent_sparse_column_does_not_drift_in_float32(rng):
     column = rng.choice(4, n, p=[0.7, 0.1, 0.1, 0.1])
     X = scipy.sparse.csr_matrix((np.ones(n, np.float32), (np.arange(n), column)))
     shares = np.bincount(column) / n
-    fit = tj.ridge(X, (column + 1).astype(np.float32), 1e-3)
+    fit = tj.ridge(X, (column + 1).astype(np.float32), 1e-3, method="cg")
     assert error(fit.coef, np.arange(1, 5) * shares / (shares + 1e-3)) < np.finfo(np.float32).eps ** 0.5

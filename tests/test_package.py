@@ -19,6 +19,7 @@ LAYERS = [
     ["_numerics"],
     ["kernels", "features", "penalties", "losses", "filters", "metrics"],
     ["_model"],
+    ["_summary"],
     ["_linear"],
     ["_structured"],
     ["_plan"],

@@ -16,7 +16,6 @@ from . import (
 from ._base.limit import dense_limit
 from ._base.status import Status, TroubleWarning
 from ._model.fit import Fit
-from ._model.summary import Summary, summarize, summarize_batches
 from ._selection.evaluate import cross_predict, evaluate
 from ._selection.select import Selection, select
 from ._selection.tune import Tuned, tune
@@ -29,6 +28,7 @@ from ._solvers.spectral import spectral
 from ._solvers.spectrum import Spectrum, decompose
 from ._solvers.subgradient import subgradient_descent
 from ._solvers.tikhonov import tikhonov
+from ._summary.summary import Summary, summarize, summarize_batches
 
 __all__ = [
     "Fit",

@@ -19,12 +19,13 @@ from jaxtyping import Array, Inexact
 from . import storage
 from ._linear.factor import INVERTED, Joined, Right, Spectral, StreamedPass
 from ._model.data import Data
-from ._model.fit import Fit, Predictor
+from ._model.fit import Fit
 from ._model.model import Model
-from ._model.summary import Summary
+from ._model.predictor import Predictor
 from ._numerics.linalg import adjoint, safe_sqrt
 from ._solvers.posterior import FromData, FromFactor
 from ._solvers.spectrum import Spectrum
+from ._summary.summary import Summary
 from .kernels import Precomputed
 from .penalties import Groups
 

@@ -24,11 +24,12 @@ from ._laplace import hessian
 from ._laplace import posterior as laplace
 from ._linear import factor
 from ._model.data import Data
-from ._model.fit import Predictor
 from ._model.model import Model
-from ._model.recent import Recent
+from ._model.predictor import Predictor
 from ._numerics import operator
 from ._solvers import posterior
+from ._structured.banded_posterior import FromBands
+from ._summary.recent import Recent
 from .losses._loss import _BuiltIn
 
 FORMAT = 1
@@ -72,6 +73,7 @@ _PRIVATE: dict[str, type] = {
     "operator.Array": operator.ArrayOperator,
     "operator.Lineax": operator._Lineax,
     "operator.Sparse": operator._Sparse,
+    "posterior.FromBands": FromBands,
     "posterior.FromData": posterior.FromData,
     "posterior.FromFactor": posterior.FromFactor,
     "posterior.Unknown": posterior.Unknown,

@@ -20,7 +20,7 @@ from .._base.jit import own_settings
 from .._base.status import Status, flag, worst
 from .._linear.factor import finite
 from .._model.design import out_of_range
-from .._model.fit import Solution
+from .._model.predictor import Solution
 from .._numerics.linalg import inner, safe_divide, safe_sqrt
 from .._plan.problem import Problem
 from ..filters import _tikhonov

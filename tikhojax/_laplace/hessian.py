@@ -24,7 +24,7 @@ from .._convex.newton_step import Blocks, bordered_gram, column_matrix, row_matr
 from .._linear.factor import ABSENT, ACTIVE, FREE, NULL, Spectral
 from .._model.data import Data
 from .._model.design import Dense
-from .._model.fit import Predictor
+from .._model.predictor import Predictor
 from .._model.uncertainty import Pairs, centred_rows
 from .._numerics import linalg
 from .._numerics.linalg import inner, matmul, times

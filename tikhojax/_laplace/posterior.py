@@ -16,8 +16,9 @@ from .._base.arrays import is_mapped
 from .._base.batching import in_batches
 from .._base.status import is_bad, poison
 from .._model.data import Data
-from .._model.fit import Fit, Predictor
+from .._model.fit import Fit
 from .._model.model import Model
+from .._model.predictor import Predictor
 from .._model.uncertainty import Covariance, Pairs, Posterior, Read, predictions
 from .._numerics.linalg import inner, safe_sqrt
 from .._plan.plan import make_plan

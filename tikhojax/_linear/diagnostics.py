@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Inexact
 
 from .._base.arrays import eps
 from .._base.derivatives import first_order, frozen
-from .._model.fit import Solution
+from .._model.predictor import Solution
 from .._numerics.blocks import while_cached
 from .._numerics.linalg import abs2, add_diagonal, adjoint, adjoint_times, inner, matmul, safe_divide, times
 from ..filters import Filter, Tikhonov

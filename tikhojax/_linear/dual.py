@@ -20,8 +20,8 @@ from .._base.derivatives import directional, frozen, known, linear_solve
 from .._base.status import poison
 from .._model.data import Data
 from .._model.design import Design
-from .._model.fit import Predictor, Solution
 from .._model.model import Model
+from .._model.predictor import Predictor, Solution
 from .._model.uncertainty import Pairs
 from .._numerics import linalg
 from .._numerics.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, safe_sqrt, times

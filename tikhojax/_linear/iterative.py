@@ -21,7 +21,7 @@ from .._base.loop import in_strides
 from .._base.status import Status, flag, poison, worst
 from .._base.stop import Stop
 from .._model.design import OperatorDesign
-from .._model.fit import Solution
+from .._model.predictor import Solution
 from .._numerics import multishift as krylov
 from .._numerics.linalg import inner, normalized, top_eigenvalue
 from .._numerics.operator import probe
@@ -45,6 +45,9 @@ class MatrixFree(Primal):
 
     def inverse(self, factor: Factor, lam: Array, v: Array, *, adjoint: bool = False) -> Array:
         return factor.solve(lam, v)
+
+    def refinable(self, factor: Any, lam: Array) -> bool:
+        return False
 
     def known_slope(self, factor: Any, Y: Array, lam: Array) -> Array | None:
         return factor.slope(Y, lam)

@@ -13,8 +13,8 @@ from .._base.derivatives import directional, frozen, known
 from .._base.status import Status, flag
 from .._model.data import Data
 from .._model.design import Design
-from .._model.fit import Solution
 from .._model.model import Model
+from .._model.predictor import Solution
 from .._numerics import blocks, linalg
 from .._numerics.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_sqrt, times
 from .._numerics.operator import probe

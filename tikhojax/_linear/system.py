@@ -16,8 +16,8 @@ from .._base.record import Record
 from .._base.status import worst
 from .._model.data import Data
 from .._model.design import Design
-from .._model.fit import Solution
 from .._model.model import Model
+from .._model.predictor import Solution
 from .._numerics.blocks import mean_in_parts
 from ..filters import Filter, _tikhonov
 from ..penalties import Penalty

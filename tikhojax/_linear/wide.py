@@ -23,8 +23,8 @@ from .._base.status import Status, flag, worst
 from .._model import spline
 from .._model.data import Data
 from .._model.design import Dense, Design
-from .._model.fit import Predictor, Solution
 from .._model.model import MOST_FREE, Model
+from .._model.predictor import Predictor, Solution
 from .._model.uncertainty import Pairs
 from .._numerics.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, safe_sqrt, times
 from .._numerics.roots import column_sizes, graded_svd, rank_cut

@@ -9,116 +9,22 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Inexact, Int
+from jaxtyping import Array, Float, Inexact, Int
 
 from .._base import arrays
-from .._base.closure import row_shape
-from .._base.derivatives import frozen, known
+from .._base.derivatives import frozen
 from .._base.jit import compiled
-from .._base.record import Record
 from .._base.status import Status, describe, first, flag, is_bad, poison, report, worst
-from .._numerics import blocks
-from .._numerics.linalg import times
 from .._numerics.operator import Operator, as_operator, is_operator, refusal
-from ..features import FeatureMap, _as_key
-from ..kernels import Kernel, Precomputed
-from ..penalties import Groups
-from . import spline, uncertainty
+from ..features import _as_key
+from ..kernels import Precomputed
+from . import uncertainty
 from .checks import mixed, require_stack
 from .data import Data
-from .labels import Names, names_of, require_same_order
-from .model import Model, linear_values, zeroed
+from .labels import names_of, require_same_order
+from .model import Model, zeroed
+from .predictor import Predictor, Solution
 from .uncertainty import Posterior
-
-
-class Predictor(Record):
-    """What `predict` needs besides coefficients. All entries of a path share one."""
-
-    kernel: Kernel | None
-    features: FeatureMap | None
-    inputs: Array | None  # A kernel's training inputs. For a precomputed one, which columns count.
-    posterior: Posterior | None
-    mapped: Array  # A scalar, so that its axes are the ones that `vmap` has put on every leaf.
-    columns: int = eqx.field(static=True)
-    knots: Float[Array, " n"] | None = None  # A spline's.
-    names: Names = None
-    groups: Groups | None = None  # Of the features, or of a stack's kernels, perhaps by target.
-    unit_noise: bool = eqx.field(static=True, default=False)
-    off: Bool[Array, " m"] | None = None  # See `Model.off`.
-
-    @staticmethod
-    def of(data: Data, model: Model, posterior: Posterior | None = None) -> "Predictor":
-        inputs = None if model.kernel is None else data.weights > 0 if data.pairwise else data.X
-        features, columns = model.features, data.X.shape[1]
-        if data.summarized is not None:
-            features, columns = data.summarized.features, data.summarized.columns
-        features = None if features is None else features._ready()
-        knots = spline.knots(data) if model.is_spline else None
-        more = columns, knots, data.names, model.groups, model.unit_noise, model.off
-        return Predictor(model.kernel, features, inputs, posterior, jnp.zeros((), bool), *more)
-
-    @property
-    def row(self) -> tuple[int, ...]:
-        """The shape of one input, as the caller holds it."""
-        row = row_shape((self.kernel, self.features))
-        return (self.columns,) if row is None else row
-
-    @property
-    def stacked(self) -> Groups | None:
-        """The weights, if the caller's inputs are a stack of kernels. `design` and `values` take it mixed."""
-        return None if self.kernel is None else self.groups
-
-    def flattened(self, X: Any) -> tuple[Any, tuple[int, ...]]:
-        """The caller's inputs as a matrix, and the shape that its rows came in."""
-        rows = X.shape[: len(X.shape) - len(self.row)]
-        return X if isinstance(X, Operator) else X.reshape(math.prod(rows), self.columns), rows
-
-    def design(self, X: Inexact[Array, "k d"]) -> Inexact[Array, "k m"]:
-        """The matrix that multiplies `coef`."""
-        if self.kernel is None or self.inputs is None:
-            X = X if self.features is None else self.features._mix(self.features._columns(X))
-            return zeroed(X, self.off)
-        if isinstance(self.kernel, Precomputed):
-            return jnp.where(self.inputs | jnp.isfinite(X), X, 0)
-        return self.kernel._checked(X, self.inputs)
-
-    def values(self, X: Any, solution: "Solution") -> Inexact[Array, "*path t k"]:
-        """f at the rows of X, which are taken a block at a time."""
-        coef = solution.coef
-        if (knots := self.knots) is not None and (w := solution.spline) is not None:
-            basis = lambda X: jnp.hstack([spline.features(knots, X), jnp.ones_like(X), X - knots[0]])  # noqa: E731
-            f = blocks.each_row(lambda X: times(basis(X), w), X, w.shape[-1])
-            return f + known(spline.off_knots, (knots, self.inputs, coef, X), jnp.zeros_like(f))
-        if self.kernel is None:
-            f = linear_values(self.features, X, coef)
-        else:
-            f = blocks.each_row(lambda X: times(self.design(X), coef), X, coef.shape[-1])
-        f = f + solution.intercept[..., None]
-        return f if solution.slope is None else f + solution.slope[..., None] * X[:, 0]
-
-    def shares(self, X: Any, solution: "Solution") -> Inexact[Array, "parts *path t k"]:
-        """`values` of each part of the model, without the intercept."""
-        if (stacked := self.stacked) is not None:
-            bare = solution.replace(intercept=jnp.zeros_like(solution.intercept))
-            parts = jax.vmap(lambda K, factor: self.values(K, bare) * factor[..., None])(
-                X, stacked._inverse()
-            )
-            return jax.ops.segment_sum(parts, stacked.ids, len(stacked.p))
-        if self.groups is not None:
-            member = self.groups.ids == jnp.arange(len(self.groups.p))[:, None]
-            return linear_values(self.features, X, jax.vmap(lambda mask: mask * solution.coef)(member))
-        terms = [] if self.kernel is None else self.kernel._terms()
-        if len(terms) < 2:
-            raise ValueError(
-                "`split` needs a model of several parts: penalty=Groups(...), or a sum or a stack of kernels."
-            )
-        bare = solution.replace(intercept=jnp.zeros_like(solution.intercept), slope=None)
-        parts = [self.replace(kernel=term).values(X, bare) for term in terms]
-        if solution.slope is not None:  # The line belongs to the spline.
-            parts[[term._leaves_lines_free() for term in terms].index(True)] += (
-                solution.slope[..., None] * X[:, 0]
-            )
-        return jnp.stack(parts)
 
 
 class Fit(eqx.Module):
@@ -238,7 +144,7 @@ class Fit(eqx.Module):
         approximation.
 
         Args:
-            X: as in `predict`, but dense.
+            X: as in `predict`, but dense unless the fit was a banded one.
             noise: the noise's standard deviation at weight 1: a scalar, one for each target, or in the
                 shape of `fit.noise`, which is the default.
             observation: whether to give that of a new y of weight 1 instead, whose noise is included.
@@ -275,16 +181,17 @@ class Fit(eqx.Module):
         if self._model.posterior is None:
             raise ValueError(
                 f"`{name}` needs a Fit from {also}`ridge`, `tikhonov`, `ivanov`, `morozov` or `select` that "
-                "factored a dense X for a smooth loss: not an operator, a sparse matrix, method='cg' or "
-                "`bounds`, nor Groups weights for each target, and only one λ if method='cholesky'. With a "
-                "loss other than the squared one, a path or a large model needs its rows too. It loses them "
-                "under a vmap over λ or y if X is large, and in a pickle if the loss is your own."
+                "factored a dense or banded problem for a smooth loss: not with another operator or sparse "
+                "matrix, method='cg', `bounds` or Groups weights for each target, and only one λ if "
+                "method='cholesky'. With a loss other than the squared one, a path or a large model needs "
+                "its rows too. It loses them under a vmap over λ or y if X is large, and in a pickle if the "
+                "loss is your own."
             )
 
     def _as_question(self, name: str, X: Any, noise: Any, prior: Any) -> tuple["Fit", Array, Any, Any]:
         """The fit to ask a question of the posterior, and the arguments, checked."""
         self._require_posterior(name)
-        if is_operator(X):
+        if is_operator(X) and not getattr(self._model.posterior, "banded", False):
             raise refusal(f"`{name}`")
         X, shape = self._as_inputs(X), self.norm.shape
         if noise is not None:
@@ -392,21 +299,6 @@ def _predict(fit: Fit, X: Any, split: bool) -> Inexact[Array, "..."]:
         return jnp.moveaxis(f, -1, lead).reshape(f.shape[:lead] + rows + f.shape[lead:-1])
 
     return uncertainty.on_each_model(one, fit)
-
-
-class Solution(Record):
-    """A solver's answer in its own layout: path axes, then targets, then coefficients."""
-
-    coef: Inexact[Array, "*path t m"]  # Measured from the prior mean.
-    intercept: Inexact[Array, "*path t"]  # Likewise.
-    norm: Float[Array, "*path t"]
-    slope: Inexact[Array, "*path t"] | None = None
-    # The root of the objective, from which a posterior estimates the noise. For a `Dual` system, over √λ.
-    rms: Float[Array, "*path t"] | None = None
-    level: Inexact[Array, "*path t"] | None = None  # The intercept of the centred design, which cancels less.
-    # What a spline predicts with: the weights of its `features`, then its value and slope at the first knot.
-    spline: Inexact[Array, "*path t k"] | None = None
-    dof: Float[Array, "*path"] | None = None  # Of a filter.
 
 
 def assemble(

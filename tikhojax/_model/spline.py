@@ -17,13 +17,17 @@ from .design import Dense, Free
 from .model import Model
 
 
-def knots(data: Data) -> Float[Array, " n"]:
-    """The sites in order, within the range of those that have weight.
+def clipped(data: Data) -> Float[Array, " n"]:
+    """Each site's knot, within the range of the sites that have weight.
 
     They are frozen. A site that moves off its knot changes the kernel between sites only at third order.
     """
     x, live = frozen(data.X[:, 0]), data.weights > 0
-    return jnp.sort(jnp.clip(x, jnp.min(jnp.where(live, x, jnp.inf)), jnp.max(jnp.where(live, x, -jnp.inf))))
+    return jnp.clip(x, jnp.min(jnp.where(live, x, jnp.inf)), jnp.max(jnp.where(live, x, -jnp.inf)))
+
+
+def knots(data: Data) -> Float[Array, " n"]:
+    return jnp.sort(clipped(data))
 
 
 def features(knots: Float[Array, " n"], X: Float[Array, "a 1"]) -> Float[Array, "a m"]:
@@ -51,6 +55,17 @@ def off_knots(args: tuple[Array, Array, Array, Array]) -> Float[Array, "*b a"]:
     """What f lacks at X once the sites leave their knots, or gain weight beyond them. Its value is 0."""
     knots, sites, alpha, X = args
     return times(remainder(knots, X, sites.T), alpha)
+
+
+def hermite(
+    knots: Float[Array, " n"], states: Float[Array, "*b m"], x: Float[Array, " a"]
+) -> Float[Array, "*b a"]:
+    """The spline from its value and slope at each knot in turn, with those of the last given twice."""
+    j = jnp.maximum(jnp.searchsorted(knots, frozen(x), side="right") - 1, 0)
+    t, h = x - knots[j], knots[jnp.minimum(j + 1, len(knots) - 1)] - knots[j]
+    f, slope, end, end_slope = (states[..., 2 * j + k] for k in range(4))
+    share, rise, bend = safe_divide(jnp.where(t < 0, 0, t), h), end - f - h * slope, h * (end_slope - slope)
+    return f + t * slope + share**2 * (3 * rise - bend + share * (bend - 2 * rise))
 
 
 class SplineDesign(Dense):

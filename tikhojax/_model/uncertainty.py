@@ -18,7 +18,8 @@ from .._numerics import blocks, linalg
 from .._numerics.linalg import abs2, adjoint, matmul, safe_divide, safe_sqrt, times
 
 if TYPE_CHECKING:
-    from .fit import Fit, Predictor
+    from .fit import Fit
+    from .predictor import Predictor
 
 _BLOCK = 2**22  # `predict_std` holds this many entries of a kernel or feature matrix at once.
 
@@ -62,6 +63,7 @@ class Posterior(eqx.Module):
     """What the uncertainty of a fit is found from, for the solvers that offer it."""
 
     observable: ClassVar[bool] = True  # Whether y is f plus noise.
+    banded: ClassVar[bool] = False  # Whether it takes all new rows at once, and an operator for them too.
 
     @abc.abstractmethod
     def covariance(
@@ -152,6 +154,8 @@ def std(fit: "Fit", X: Array, noise: Array | None, prior: Array | None, observat
 
     def variances(posterior: Posterior, predictor: "Predictor", lam: Array) -> Array:
         covariance = posterior.covariance(predictor, lam, Pairs(False), noise is None)
+        if posterior.banded:
+            return covariance(X, None)
         if prior is None:
             return blocks.each(lambda X: covariance(X, None).T, X, size=size).T
         return blocks.each(lambda X, prior: covariance(X, prior).T, X, prior, size=size).T

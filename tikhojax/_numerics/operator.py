@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import math
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -19,6 +19,20 @@ from .linalg import matmul
 
 _RUN = 1024
 _GATHERED = 2**22  # A sparse product holds this many terms at once, or those of one vector.
+WIDEST = 8  # The most columns that a row of a banded matrix may span.
+
+
+class Band(NamedTuple):
+    """Where the rows of a banded matrix lie."""
+
+    places: Int[Array, "2 n"]  # Each row's first column, and its rank among the rows that start there.
+    width: int  # No row spans more columns,
+    depth: int  # and no more rows start at one.
+    even: bool  # Whether the rows are known to have one sum, which is not 0.
+
+    @staticmethod
+    def regular(n: int, width: int, even: bool = False) -> "Band":
+        return Band(jnp.stack([jnp.arange(n), jnp.zeros(n, int)]), width, 1, even)
 
 
 class Operator(eqx.Module):
@@ -36,6 +50,11 @@ class Operator(eqx.Module):
 
     def __len__(self) -> int:
         return self.shape[0]
+
+    @property
+    def band(self) -> Band | None:
+        """None unless this matrix is known to be banded."""
+        return None
 
     def _times(self, v: Array, transpose: bool) -> Array:
         if jnp.iscomplexobj(v) and not jnp.issubdtype(self.dtype, jnp.complexfloating):
@@ -97,6 +116,12 @@ class _Sparse(Operator):
     values: Inexact[Array, " k"]
     rows: Int[Array, " k"]
     columns: Int[Array, " k"]
+    places: Int[Array, "2 n"] | None = None  # Those of its `Band`,
+    extent: tuple[int, int, bool] | None = eqx.field(static=True, default=None)  # and the rest of that.
+
+    @property
+    def band(self) -> Band | None:
+        return None if self.places is None or self.extent is None else Band(self.places, *self.extent)
 
     @property
     def dtype(self) -> np.dtype:
@@ -134,6 +159,12 @@ class _Lineax(Operator):
     @property
     def dtype(self) -> np.dtype:
         return self.dtypes[0]
+
+    @property
+    def band(self) -> Band | None:
+        kind = self.rest[0].node_data()[0].__name__
+        diagonal = kind in ("IdentityLinearOperator", "DiagonalLinearOperator") and len(self) == self.shape[1]
+        return Band.regular(len(self), 1, kind == "IdentityLinearOperator") if diagonal else None
 
     def _product(self, v: Array, transpose: bool) -> Array:
         # Options are cast to the data's precision, but a traced function takes only what it was traced at.
@@ -180,8 +211,9 @@ def as_operator(X: Any, name: str, dtype: np.dtype | None = None, **data: Any) -
         return _from_lineax(X, name)
     if len(X.shape) != 2:
         raise ValueError(f"`{name}` must have shape (n, d), got {X.shape}.")
+    band = ()
     if _is_scipy(X):
-        X = X.tocoo()
+        band = _band(X := X.tocoo())
         # The count of entries is a shape, so it is rounded up: to a power of 2, or if large of 2^¼.
         steps = 1 if X.nnz < 2**16 else 4
         count = math.ceil(2 ** (math.ceil(steps * math.log2(max(X.nnz, 2048))) / steps))
@@ -193,7 +225,26 @@ def as_operator(X: Any, name: str, dtype: np.dtype | None = None, **data: Any) -
     else:
         values, rows, columns = _coordinates(X)
     values = arrays.as_inexact(values, name, dtype or arrays.precision(**{name: values}, **data))
-    return _Sparse((int(X.shape[0]), int(X.shape[1])), values, jnp.asarray(rows), jnp.asarray(columns))
+    return _Sparse((int(X.shape[0]), int(X.shape[1])), values, jnp.asarray(rows), jnp.asarray(columns), *band)
+
+
+def _band(X: Any) -> tuple:
+    """The fields of `_Sparse` that describe the band of a SciPy COO matrix, or none if it has none."""
+    (n, d), first = X.shape, np.full(X.shape[0], X.shape[1], X.col.dtype)
+    np.minimum.at(first, X.row, X.col)
+    width = int(np.max(X.col - first[X.row], initial=0)) + 1
+    if not X.nnz or width > min(WIDEST, max(d / 2, 1)):
+        return ()
+    first = np.where(first < d, first, np.arange(n) * d // n)  # An empty row may lie anywhere.
+    counts, rank = np.bincount(first, minlength=d), np.empty(n, int)
+    rank[np.argsort(first, kind="stable")] = np.arange(n) - np.repeat(np.cumsum(counts) - counts, counts)
+    depth = 1 << int(rank.max()).bit_length()  # A shape, so it is rounded up.
+    if depth * d > max(8 * (n + d), 2**20):  # Every column has room for that many rows.
+        return ()
+    sums = np.bincount(X.row, X.data.real, n)
+    with np.errstate(invalid="ignore"):
+        even = bool(np.ptp(sums) < 8 * np.finfo(np.result_type(X.dtype, np.float32)).eps * abs(sums[0]))
+    return jnp.asarray(np.stack([first, rank])), (width, depth, even)
 
 
 def _coordinates(X: Any) -> tuple[Array, Array, Array]:

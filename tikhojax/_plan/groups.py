@@ -11,7 +11,8 @@ from .._base.batching import anywhere
 from .._base.derivatives import at_rest, frozen
 from .._base.jit import compiled
 from .._base.status import worst
-from .._model.fit import Fit, Solution
+from .._model.fit import Fit
+from .._model.predictor import Solution
 from ..filters import _tikhonov
 from .problem import Problem
 

@@ -32,6 +32,8 @@ from .._model.spline import SplineDesign
 from .._model.streamed_design import Streamed
 from .._numerics.linalg import least_valid
 from .._numerics.operator import Operator, refusal
+from .._structured.banded import Banded, banded_route, is_banded
+from .._structured.spline import BandedSpline
 from ..features import Nystrom
 from ..filters import Filter, Tikhonov
 from ..penalties import Difference
@@ -47,6 +49,7 @@ Method = Literal["auto", "cholesky", "gram", "svd", "cg"]
 Need = Literal["ridge", "search", "spectrum", "modes", "products"]
 
 _FEW = 2048  # Up to this many rows, features that approximate a kernel are simply computed.
+_FEW_SITES = 128  # Up to this many, a spline's dense route is as quick, and serves a path at once.
 # How many copies of its square matrix a system's stable route works in, as XLA's memory analysis has it.
 _COPIES = {Dual: 5, Spline: 12, Wide: 11, Differenced: 11, Primal: 11, streamed.StreamedPrimal: 14}
 _FOR_STANDARD_FORM = 8  # More, with a penalty.
@@ -85,6 +88,11 @@ class Plan(NamedTuple):
         """Whether each λ takes a Cholesky factor of its own."""
         return self.path is None and self.single is not None
 
+    @property
+    def banded(self) -> bool:
+        """Whether each λ takes a banded QR factorization, which gives all that a dense one does of ridge."""
+        return self.iterative is banded_route
+
     def for_terms(self) -> "Plan":
         """This plan, for a factor that serves any weights of the terms of a `Sum`."""
         return self._replace(
@@ -101,6 +109,8 @@ def make_plan(data: Data, model: Model, method: Method, need: Need, gigabytes: f
     """The plan for data and a model, from their shapes and types alone."""
     if method not in get_args(Method):
         raise ValueError(f"`method` must be one of {get_args(Method)}, got {method!r}.")
+    if method == "auto" and need in ("ridge", "search") and (banded := _banded(data, model)):
+        return Plan(OperatorDesign, banded, iterative=banded_route, gigabytes=gigabytes)
     if isinstance(data.X, Operator) or method == "cg":
         return _by_products(data, model, method, need)._replace(gigabytes=gigabytes)
 
@@ -167,6 +177,14 @@ def make_plan(data: Data, model: Model, method: Method, need: Need, gigabytes: f
     if method == "auto" and need == "ridge" and penalty is None:
         plan = plan._replace(shortcuts=_shortcuts(system, side, math.prod(data.targets)))
     return plan._replace(fallback=None) if rung == "fast" else plan
+
+
+def _banded(data: Data, model: Model) -> type[System] | None:
+    if any(map(jnp.iscomplexobj, jax.tree.leaves((data, model)))):
+        return None
+    if model.is_spline and model.width == 1 and len(data) > _FEW_SITES:
+        return BandedSpline
+    return Banded if is_banded(data, model) else None
 
 
 def _shortcuts(system: type[System], side: int, targets: int) -> tuple[Shortcut, ...]:

@@ -21,8 +21,9 @@ from .._linear import routes
 from .._linear.wide import Wide
 from .._model.data import Data
 from .._model.design import Design
-from .._model.fit import Fit, Solution, assemble
+from .._model.fit import Fit, assemble
 from .._model.model import Model, zeroed
+from .._model.predictor import Solution
 from .._numerics.linalg import matmul, power_of_two, times
 from ..filters import Filter
 from ..penalties import Groups

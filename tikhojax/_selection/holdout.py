@@ -15,8 +15,8 @@ from .._linear.wide import Differenced
 from .._model.checks import as_targets, flat_rows, require_stack, with_offset
 from .._model.data import Data
 from .._model.design import range_status
-from .._model.fit import Predictor
 from .._model.model import Model
+from .._model.predictor import Predictor
 from .._model.uncertainty import predictions
 from .._numerics.linalg import times
 from .._numerics.operator import Operator

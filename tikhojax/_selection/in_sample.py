@@ -127,6 +127,17 @@ def by_cholesky(
     return over_grid(reader, targets(scorer), parameter, _singly(scorer, parameter))
 
 
+def by_bands(
+    scorer: Scorer, parameter: Array, read: Read = _statistic, targets: Targets = _response
+) -> Scored:
+    """By a banded factorization for each λ, which gives NaN where it is not trusted."""
+    system, factor = scorer.problem.system, scorer.problem.factor
+    pairs = scorer.batch_size or _singly(scorer, parameter) * factor.batch
+    found = _over_views(scorer, system.views, read, targets, parameter, pairs)
+    lost = jnp.isnan(sum(jnp.sum(x, range(2, x.ndim)) for x in jax.tree.leaves(frozen(found))))
+    return found, worst(factor.status(scorer.filter._with(parameter)), flag(lost, Status.UNRESOLVED))
+
+
 def by_fits(scorer: Scorer, parameter: Array) -> Scored:
     """For the filters that depend on y, of which only the residual and the norm can be read."""
     # The rows that stand in for a summary have been through its feature map already.

@@ -43,6 +43,10 @@ def by_cholesky(scorer: Scorer, parameter: Array, by_row: bool) -> Scored:
     return in_sample.by_cholesky(scorer, parameter, functools.partial(_sums, by_row=by_row), _targets)
 
 
+def by_bands(scorer: Scorer, parameter: Array, by_row: bool) -> Scored:
+    return in_sample.by_bands(scorer, parameter, functools.partial(_sums, by_row=by_row), _targets)
+
+
 def in_one_pass(scorer: Scorer, parameter: Array, by_row: bool) -> Scored:
     """For streamed rows: each block is scored at the whole grid while it is at hand."""
     if by_row or scorer.reads_small_fits:

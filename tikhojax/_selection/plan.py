@@ -21,14 +21,25 @@ from .._model.design import Dense
 from .._model.labels import require_same_order
 from .._model.model import Model
 from .._model.streamed_design import Streamed
-from .._model.summary import Summary
 from .._numerics.operator import is_operator, refusal
 from .._plan.plan import Need, need_of
 from .._plan.problem import Problem
 from .._solvers.gather import gather
 from .._solvers.spectral import step_limit
 from .._solvers.spectrum import Spectrum, as_filter
-from ..criteria import GCV, LOO, UPRE, ApproximateLOO, Criterion, Evidence, Holdout, KFold, LCurve
+from .._summary.summary import Summary
+from ..criteria import (
+    GCV,
+    LOO,
+    UPRE,
+    ApproximateLOO,
+    Criterion,
+    Evidence,
+    Holdout,
+    KFold,
+    LCurve,
+    QuasiOptimality,
+)
 from ..filters import Filter, Tikhonov, _tikhonov
 from ..losses import Loss, Squared
 from ..losses._regression import SquaredInBounds
@@ -71,6 +82,8 @@ def make_scorer(
 
     def need(model: Model) -> Need:
         if loss._quadratic:
+            if model.is_spline and isinstance(criterion, QuasiOptimality):  # It reads μmax.
+                return "spectrum"
             found = "search" if grid is None else need_of(given, model, method, "grid")
             if found == "spectrum" and not given._depends_on_y and (is_operator(X) or method == "cg"):
                 raise refusal(f"`grid` {type(grid).__name__}")
@@ -172,6 +185,8 @@ def _is_matrix_free(problem: Problem) -> bool:
 
 
 def _default(problem: Problem, filter: Filter, loss: Loss) -> Criterion:
+    if problem.plan.banded and problem.model.is_spline:
+        return LOO()
     if (_is_matrix_free(problem) or problem.data.summarized is not None) and isinstance(loss, Squared):
         return GCV()
     if problem.model.bounds is not None and loss._coupled:
@@ -198,6 +213,8 @@ def _scoring(problem: Problem, filter: Filter, criterion: Criterion, loss: Loss,
         return _folding(problem, filter if spectral else None, criterion, search)
     if problem.model.bounds is not None:
         return _bounded(problem, criterion, loss, name)
+    if plan.banded and not isinstance(criterion, QuasiOptimality):
+        return Scoring(leave_one_out.by_bands if criterion._holds_out else in_sample.by_bands, 40, True)
     if _is_matrix_free(problem):
         if not (criterion._by_products and loss._quadratic):
             raise refusal(name)

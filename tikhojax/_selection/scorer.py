@@ -16,7 +16,8 @@ from .._base.record import Record
 from .._base.status import Status, first, flag, worst
 from .._convex.task import factored_for
 from .._model.design import out_of_range
-from .._model.fit import Fit, Predictor
+from .._model.fit import Fit
+from .._model.predictor import Predictor
 from .._numerics.linalg import least_valid, safe_divide, safe_sqrt
 from .._plan.problem import Problem
 from .._solvers.spectral import spectral_fit

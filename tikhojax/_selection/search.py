@@ -26,6 +26,9 @@ _SURE = 4  # So many decades on each side of an operator's top eigenvalue are al
 def search_grid(scorer: Scorer) -> tuple[Scorer, Float[Array, " l"]]:
     """The scorer prepared for any λ, and a geometric grid over all that the spectrum resolves."""
     scorer = scorer.factored(jnp.zeros((), scorer.problem.dtype))
+    if scorer.problem.plan.banded:  # Its ends are rounded, so that the grid stands still as the data move.
+        ends = jnp.round(jnp.log2(scorer.problem.factor.span) + jnp.log2(scorer.problem.factor.unit))
+        return scorer, jnp.exp2(jnp.linspace(ends[0], ends[1], scorer.scoring.points, dtype=ends.dtype))
     if not scorer.problem.plan.spectral:
         return scorer, _by_decades(frozen(scorer))
     system, factor = scorer.problem.system, scorer.problem.factor

@@ -14,7 +14,8 @@ from .._base.jit import compiled
 from .._base.public import public, with_status
 from .._base.status import RETRY, Status, describe, flag, is_bad, poison, worst
 from .._model.checks import Options, as_pair
-from .._model.fit import Fit, Predictor
+from .._model.fit import Fit
+from .._model.predictor import Predictor
 from .._plan.plan import Method
 from .._smoothing.choose import by_modes, by_scores
 from ..criteria import Criterion, Evidence

@@ -19,8 +19,9 @@ from .._convex.search import search, vanishing
 from .._convex.task import Task, by_target
 from .._laplace.posterior import with_posterior
 from .._model.checks import Options, as_pair
-from .._model.fit import Fit, Solution
+from .._model.fit import Fit
 from .._model.model import linear_values
+from .._model.predictor import Solution
 from .._numerics.linalg import inner, safe_sqrt
 from .._plan.problem import Problem
 from ..features import _FeaturesLike
@@ -124,7 +125,7 @@ def _ridge_within(problem: Problem, bound: Float[Array, "*path"], kind: Kind) ->
     status = worst(status, problem.status(), flag(~(bound >= 0), Status.BAD_PARAMETER))
     lam = poison(lam[..., 0] if problem.data.one_target else lam, is_bad(status))
     huge = vanishing(problem.factor.top) if kind == "radius" else None
-    belief = posterior(problem, None, huge=huge) if problem.plan.spectral else None
+    belief = posterior(problem, None, huge=huge) if problem.plan.spectral or problem.plan.banded else None
     return problem.in_units(problem.fit(solution, lam, status, posterior=belief))
 
 
@@ -164,7 +165,7 @@ def _by_products(problem: Problem, bound: Float[Array, "*path t"], kind: Kind) -
         solution, status = still.ridge(lam)
         return solution.coef, size_of(still, solution, kind), status
 
-    w = jnp.zeros((*bound.shape, problem.model.width), problem.data.response.dtype)
+    w = jnp.zeros((*bound.shape, problem.model.size(problem.data)), problem.data.response.dtype)
     root, w, status = secant_root(solve, w, factor.top, factor.tol, frozen(bound), kind)
     infinite = jnp.isinf(root)
     if kind == "radius":  # A radius of 0 still has a derivative, which a λ that is merely huge carries.
@@ -181,6 +182,8 @@ def _by_products(problem: Problem, bound: Float[Array, "*path t"], kind: Kind) -
 
 def _known_solution(problem: Problem, w: Array, lam: Array) -> Solution:
     """The solution that the search found, with its derivatives and at no further run."""
+    if problem.plan.banded:  # There is more to it than w, and it costs little.
+        return solve_ridge(problem, lam)[0]
     system, (Y, level) = problem.system, problem.system.centre(problem.data.response)
     return system.solution(system.differentiable(problem.factor, Y, lam[..., None], w), level)
 

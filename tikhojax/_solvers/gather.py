@@ -6,10 +6,10 @@ from typing import Any
 from .._base import arrays
 from .._model.checks import Options, prepare, with_bounds, with_offset, with_prior_mean, with_targets
 from .._model.model import Model
-from .._model.stand_in import stand_in
-from .._model.summary import Summary
 from .._plan.plan import Need
 from .._plan.problem import Problem
+from .._summary.stand_in import stand_in
+from .._summary.summary import Summary
 from ..losses import Loss, Squared
 from .spectrum import Spectrum
 

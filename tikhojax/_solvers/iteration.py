@@ -23,7 +23,8 @@ from .._base.status import Status, flag, worst
 from .._convex.risk import Point, Pointwise, Risk
 from .._model.checks import Options
 from .._model.design import Design, out_of_range, range_status
-from .._model.fit import Fit, Solution
+from .._model.fit import Fit
+from .._model.predictor import Solution
 from .._numerics.linalg import abs2, safe_sqrt
 from .._numerics.operator import probe
 from .._plan.problem import Problem

@@ -19,14 +19,15 @@ from .._linear import routes
 from .._linear.dual import Dual, for_each
 from .._linear.factor import ACTIVE, FREE, INVERTED, NULL, UNEXPLORED, Joined, Spectral
 from .._model.data import Data
-from .._model.fit import Predictor
 from .._model.model import Model
+from .._model.predictor import Predictor
 from .._model.uncertainty import Covariance, Pairs, Posterior, centred_rows
 from .._numerics import linalg
 from .._numerics.linalg import adjoint, inner, matmul, safe_sqrt, times
 from .._numerics.rational import CAPACITY
 from .._plan.plan import Need, make_plan
 from .._plan.problem import Problem
+from .._structured.banded_posterior import FromBands
 from ..filters import _tikhonov
 from ..penalties import Penalty
 from .spectrum import _decompose, _read
@@ -43,11 +44,13 @@ def posterior(
     or very large. `huge` has stood for λ = ∞, if the factor's own choice has not.
     """
     data, system, factor = problem.data, problem.system, problem.factor
+    inputs = data.replace(y=None, offset=None, given_offset=None, unit=None)
+    model = problem.model.replace(prior_mean=None)
+    if problem.plan.banded:
+        return FromBands(inputs, model)
     spare = jnp.asarray(system.count - system.free_count(factor), data.dtype)
     if system.dual:
         at_infinity: Any = factor.finite(jnp.array(jnp.inf, data.dtype)) if huge is None else huge
-        inputs = data.replace(y=None, offset=None, given_offset=None, unit=None)
-        model = problem.model.replace(prior_mean=None)
         found = FromData(inputs, model, data.total_weight, spare, at_infinity)
         fits = len(data) ** 2 * factor.basis.dtype.itemsize <= _KEPT * problem.plan.gigabytes * 1e9
         if lam is None or not (keep and type(system) is Dual and len(data) > INVERTED and fits):
@@ -202,6 +205,7 @@ class FromData(Posterior):
     kept: Kept | None = None
 
     def _problem(self, need: Need) -> Problem:
+        need = "spectrum" if self.model.is_spline else need  # Not the banded route, which has no `Dual`.
         plan = make_plan(self.data, self.model, "auto", need, jnp.inf, "both")._replace(shortcuts=())
         return Problem(self.data, self.model, plan)
 

@@ -16,12 +16,13 @@ from .._base.public import public
 from .._base.status import worst
 from .._base.stop import Stop
 from .._model.checks import Options
-from .._model.fit import Fit, Solution
-from .._model.stand_in import quick_ridge
-from .._model.summary import Summary
+from .._model.fit import Fit
+from .._model.predictor import Solution
 from .._plan.groups import ridge_by_target
 from .._plan.plan import Method
 from .._plan.problem import Problem
+from .._summary.stand_in import quick_ridge
+from .._summary.summary import Summary
 from ..features import _FeaturesLike
 from ..filters import _tikhonov
 from ..kernels import _KernelLike
@@ -145,7 +146,7 @@ def ridge_fit(problem: Problem, lam: Float[Array, "..."], per_target: bool, *, k
     else:
         problem = problem.factored(_tikhonov(lam))
         solution, status = solve_ridge(problem, lams)
-        if not problem.plan.iterative:
+        if problem.plan.banded or not problem.plan.iterative:
             belief = posterior(problem, lam if lam.size == 1 else None, keep=keep)
     return problem.fit(solution, lam, worst(status, problem.status()), posterior=belief)
 

@@ -15,7 +15,7 @@ from .._base.batching import anywhere
 from .._base.derivatives import directional, frozen, implicit, with_value
 from .._base.status import Status, flag, poison, worst
 from .._linear.factor import ACTIVE
-from .._model.fit import Solution
+from .._model.predictor import Solution
 from .._numerics.linalg import abs2, inner, safe_divide, safe_sqrt
 from .._numerics.root_finding import Secant, least_where
 from .._plan.problem import Problem

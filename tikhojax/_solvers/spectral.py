@@ -17,7 +17,8 @@ from .._base.status import worst
 from .._linear.factor import ACTIVE, Spectral
 from .._linear.system import System
 from .._model.checks import Options
-from .._model.fit import Fit, Solution
+from .._model.fit import Fit
+from .._model.predictor import Solution
 from .._plan.plan import Method, need_of
 from .._plan.problem import Problem
 from ..features import _FeaturesLike

@@ -19,10 +19,10 @@ from .._linear.system import System
 from .._model.checks import Options, as_targets, prepare
 from .._model.data import Data
 from .._model.model import Model
-from .._model.summary import Summary
 from .._numerics.krylov import krylov_factors
 from .._plan.plan import Method
 from .._plan.problem import Problem
+from .._summary.summary import Summary
 from ..filters import Filter, _Krylov, _tikhonov
 
 

@@ -10,11 +10,11 @@ from .._base import arrays
 from .._base.derivatives import first_order, frozen, with_value
 from .._base.jit import compiled
 from .._base.status import Status, is_bad
+from .._model.checks import Options, prepare
+from .._model.data import Data, Summarized
+from .._model.model import Model
 from .._numerics import linalg
 from .._numerics.linalg import abs2, adjoint, matmul, safe_divide, times
-from .checks import Options, prepare
-from .data import Data, Summarized
-from .model import Model
 from .summary import Summary
 
 

@@ -19,17 +19,17 @@ from .._base.closure import row_shape
 from .._base.derivatives import frozen, known, with_value
 from .._base.jit import compiled
 from .._base.status import Status, first, flag, report, worst
+from .._model.checks import Options, prepare, with_targets
+from .._model.data import Data
+from .._model.design import range_status
+from .._model.labels import Names, names_of, require_aligned, require_same_order
+from .._model.model import Model
 from .._numerics import blocks, linalg
 from .._numerics.linalg import adjoint, matmul, safe_divide
 from .._numerics.operator import Operator, refusal
 from .._numerics.roots import accurate_root
 from ..features import FeatureMap, _FeaturesLike
 from ..penalties import Penalty
-from .checks import Options, prepare, with_targets
-from .data import Data
-from .design import range_status
-from .labels import Names, names_of, require_aligned, require_same_order
-from .model import Model
 from .recent import ROWS, Recent
 
 _BATCH = 2**23  # Host arrays go to the device in batches of about this many entries.

@@ -1,0 +1,71 @@
+"""The posterior of a banded fit, or of a long spline."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from .._base.batching import in_chunks
+from .._base.status import poison
+from .._model.data import Data
+from .._model.model import Model
+from .._model.uncertainty import Covariance, Pairs, Posterior
+from .._numerics.linalg import safe_sqrt
+from .._numerics.operator import Operator
+from .banded import Banded, Chain
+from .spline import BandedSpline
+
+
+class FromBands(Posterior):
+    """Cov(f(x), f(z)) = (noise²/Σs)·x(XᵀPX + λΩ)⁻¹zᵀ. Each question takes a factorization of its own."""
+
+    data: Data
+    model: Model
+
+    banded = True
+
+    def _chain(self, new: Any = None) -> Chain:
+        return (BandedSpline if self.model.is_spline else Banded).chained(self.data, self.model, new)
+
+    @property
+    def _spare(self) -> Array:
+        return jnp.asarray(self.data.count - self._chain().free_count(), self.data.dtype)
+
+    def noise(self, lam: Array) -> Array:
+        return safe_sqrt(self.data.total_weight / self._spare)
+
+    def dof(self, lam: Array) -> Array:
+        chain = self._chain()
+        return chain.each(chain.dof, chain.finite(lam))
+
+    def covariance(self, predictor: Any, lam: Array, pairs: Pairs, estimated: bool) -> Covariance:
+        def at(X: Any, _: Array | None) -> Array:
+            chain = self._chain(X[:, 0] if self.model.is_spline else X)
+            (slot, group), d, size = chain.places[:, len(self.data) :], len(chain.truth), chain.rows.shape[1]
+
+            def vectors(i: Array) -> Array:
+                """These new rows, written out."""
+                if len(slot):
+                    columns = group[i, None] * (size // 2) + jnp.arange(size)
+                    place = lambda columns, row: jnp.zeros(d, row.dtype).at[columns].set(row, mode="drop")  # noqa: E731
+                    return jax.vmap(place)(columns, chain.rows[slot[i], :, group[i]])
+                if isinstance(X, Operator):
+                    return X.adjoint(jax.nn.one_hot(i, len(X), dtype=lam.dtype)) / chain.scale
+                return X[i] / chain.scale
+
+            def one(lam: Array) -> Array:
+                if len(slot) and not pairs.joint:
+                    return chain.variances(lam)[slot, group]
+                qr = chain.factored(lam)
+                some = lambda i: pairs.inner(z := qr.whitened(vectors(i))[0], z)  # noqa: E731
+                return in_chunks(some, jnp.arange(len(X)), len(X) if pairs.joint else max(2**22 // d, 1))
+
+            if not len(X):
+                return jnp.zeros((len(lam), 0, 0)[: 2 + pairs.joint], lam.dtype)
+            spread = chain.each(one, chain.finite(lam))
+            if self.model.is_spline:
+                spread = poison(spread.T, pairs.either(~jnp.isfinite(X[:, 0]))).T
+            return spread / (self._spare if estimated else self.data.total_weight)
+
+        return at
