@@ -23,6 +23,7 @@ nav:
       - iterations.md
       - operators.md
       - signals.md
+      - images.md
       - large-data.md
       - accelerators.md
       - storing.md

@@ -17,7 +17,7 @@ ROOT = Path(__file__).resolve().parents[1]
 LAYERS = [
     ["_base"],
     ["_numerics"],
-    ["kernels", "features", "penalties", "losses", "filters", "metrics"],
+    ["kernels", "features", "penalties", "losses", "filters", "metrics", "operators"],
     ["_model"],
     ["_summary"],
     ["_linear"],

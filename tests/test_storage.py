@@ -85,8 +85,9 @@ FIELDS = {
         "metrics.Correlation": "",
         "metrics.ErrorRate": "",
         "metrics.R2": "",
+        "operators.Convolution": "shape psf boundary symmetric _sides _averaged _kept",
         "penalties.Diagonal": "p",
-        "penalties.Difference": "order shape",
+        "penalties.Difference": "order shape periodic",
         "penalties.Groups": "ids p",
         "penalties.Matrix": "L rank",
         "penalties.Quadratic": "S rank _kept",
@@ -120,6 +121,7 @@ FIELDS = {
         "posterior.FromBands": "data model",
         "posterior.FromData": "data model total spare huge kept",
         "posterior.FromFactor": "factor mean penalty total spare intercept",
+        "posterior.FromTransform": "X penalty spare intercept",
         "posterior.Unknown": "",
     }
 }

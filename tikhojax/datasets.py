@@ -11,7 +11,7 @@ in Hansen's Regularization Tools. Each gives `A, b, x`, where b = Ax exactly, in
 """
 
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
+from typing import TYPE_CHECKING, Any, NamedTuple, get_args
 
 import equinox as eqx
 import jax
@@ -24,6 +24,7 @@ from ._base.arrays import within
 from ._base.jit import compiled
 from ._numerics import linalg
 from ._numerics.linalg import matmul, safe_sqrt
+from .operators import _Boundary
 
 if TYPE_CHECKING:
     import lineax
@@ -265,9 +266,6 @@ def _regression(n: int, mu: Array, key: PRNGKeyArray, noise: Array, w: Array | N
         w = w / jnp.sqrt(jnp.sum(w**2))
     f = matmul(X, w)
     return Regression(X, f + noise * _normal(keys[3], f.shape, f.dtype), w)
-
-
-_Boundary = Literal["reflect", "periodic", "zero"]
 
 
 def blur(

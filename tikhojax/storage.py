@@ -28,6 +28,7 @@ from ._model.model import Model
 from ._model.predictor import Predictor
 from ._numerics import operator
 from ._solvers import posterior
+from ._structured import transform
 from ._structured.banded_posterior import FromBands
 from ._summary.recent import Recent
 from .losses._loss import _BuiltIn
@@ -46,6 +47,7 @@ _PUBLIC = {
     "kernels.": "CubicSpline Exponential Linear Matern Polynomial Precomputed RBF",
     "losses.": "Absolute Gamma Hinge Huber Logistic Poisson Softmax Squared SquaredHinge",
     "metrics.": "ArgmaxErrorRate Correlation ErrorRate R2",
+    "operators.": "Convolution",
     "penalties.": "Diagonal Difference Groups Matrix Quadratic Sum",
     "sklearn.": "KernelRidgeCV LogisticRegressionCV Ridge RidgeCV RidgeClassifierCV",
     "theory.": "Diagnosis ExcessRisk LossConstants OperationCounts SampleBound",
@@ -76,6 +78,7 @@ _PRIVATE: dict[str, type] = {
     "posterior.FromBands": FromBands,
     "posterior.FromData": posterior.FromData,
     "posterior.FromFactor": posterior.FromFactor,
+    "posterior.FromTransform": transform.FromTransform,
     "posterior.Unknown": posterior.Unknown,
 }
 _NAMES = [prefix + name for prefix, names in _PUBLIC.items() for name in names.split()] + list(_PRIVATE)

@@ -81,7 +81,8 @@ _MESSAGES = {
     Status.BAD_PARAMETER: (
         "A parameter is NaN or out of range: `lam`, a radius, a noise level, a count or a penalty is "
         "negative, a length scale or step size is not positive, a count is beyond `max_steps`, a lower "
-        "bound is above its upper bound, or `init` is not finite."
+        "bound is above its upper bound, `init` is not finite, or a Convolution that was made symmetric has "
+        "been given a psf that is not (make it with symmetric=False)."
     ),
     Status.TOO_MANY_FREE: (
         "With more features than rows, a traced `penalty` may leave at most 32 features free. Make the "

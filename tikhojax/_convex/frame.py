@@ -4,6 +4,7 @@ The unpenalized functions are coordinates like any other, on which Ω is zero.
 """
 
 import abc
+from typing import cast
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -12,9 +13,12 @@ from jaxtyping import Array, Float
 
 from .._base.derivatives import frozen
 from .._linear.factor import ACTIVE, FREE, Spectral
+from .._linear.harmonics import Approximation
 from .._linear.system import System
-from .._model.design import Design
+from .._model.design import Design, OperatorDesign
 from .._numerics.linalg import adjoint_times, matmul, safe_divide, safe_sqrt, times
+from .._structured.transform import diagonalizes
+from ..operators import Convolution
 from ..penalties import Penalty
 
 _PROBES = 16
@@ -28,6 +32,7 @@ class Frame(eqx.Module):
     gram: Float[Array, " m"]
     omega: Float[Array, " m"]
     coarse: Float[Array, "n m"] | None  # Z with unit columns, in single precision, if that would save time.
+    near: Approximation | None = eqx.field(default=None, kw_only=True)  # Nearer than the diagonals.
 
     @abc.abstractmethod
     def apply(self, x: Float[Array, "*b m"]) -> Float[Array, "*b n"]:
@@ -44,6 +49,10 @@ class Frame(eqx.Module):
     def matrix(self) -> Float[Array, "n m"] | None:
         """Z, if its entries are at hand."""
         return None
+
+    def diagonalized(self) -> Array | bool:
+        """Whether `near` is exact."""
+        return False
 
     @property
     def top(self) -> Float[Array, ""]:
@@ -119,7 +128,8 @@ class Plain(Frame):
             signs = rng.choice(np.array([-1, 1], np.int8), design.size).astype(p.dtype)
             omega *= frozen(penalty)._value(jnp.asarray(signs)) / design.size
         gram, omega = jnp.pad(gram, (0, k), constant_values=1), jnp.pad(omega, (0, k))
-        return Plain(design.weights, gram, omega, None, design, penalty)
+        near = Approximation.of(design, penalty)
+        return Plain(design.weights, gram, omega, None, design, penalty, near=near)
 
     def split(self, x: Float[Array, "*b m"]) -> tuple[Float[Array, "*b d"], Float[Array, "*b k"]]:
         return x[..., : self.design.size], x[..., self.design.size :]
@@ -134,6 +144,11 @@ class Plain(Frame):
     def metric(self, x: Array) -> Array:
         w, b = self.split(x)
         return jnp.concatenate([w if self.penalty is None else self.penalty._times(w), jnp.zeros_like(b)], -1)
+
+    def diagonalized(self) -> Array | bool:
+        X, free = cast(OperatorDesign, self.design).X, self.design.free
+        plain = free.uniform and not len(free) and diagonalizes(X, self.penalty)
+        return plain and cast(Convolution, X)._is_as_made()
 
     def matrix(self) -> Array | None:
         A = self.design.entries

@@ -28,6 +28,8 @@ Mask = Bool[Array, "e 1 1"]
 _LARGEST = 8000  # The side of the largest Hessian of several classes, or of bounded wide X, that is formed.
 _MOST_PRODUCTS = 2000
 _CHUNK = 256
+# A transform preconditions where the curvature is as even as if this share of the rows had all of it.
+_EVEN = 0.75
 
 
 def total(x: Float[Array, "e c k"]) -> Number:
@@ -106,17 +108,35 @@ class Hessian(eqx.Module):
 
         return lambda x: lax.cond(enough, coarse, exact, x)
 
+    def _preconditioner(self, inverse: Vector, wanted: Mask) -> Callable[[Vector], Vector]:
+        """The diagonal's `inverse`, or where that pays a transform, on the coefficients that are free."""
+        if (near := self.frame.near) is None:
+            return lambda r: inverse * r
+        d, D = len(near.omega), self.frame.weights * self.curvature.shares / self.level
+        free = jnp.ones(d, bool) if self.extra is None else self.extra[..., :d] == 0
+        held = jnp.mean(~free, -1, keepdims=True, dtype=D.dtype)
+        # Beside a held coefficient the transform overrates the inverse, the more so the weaker the mode.
+        gains = near.gains(self.level, 2 * self.lam, 0.03 * held)
+        pays = ~anywhere(wanted & ~(total(D) ** 2 > _EVEN * D[0].size * total(D**2)))
+
+        def precondition(r: Vector) -> Vector:
+            w, b = jnp.split(inverse * r, [d], -1)
+            return jnp.concatenate([jnp.where(free, near.times(gains, free * r[..., :d], pays, w), w), b], -1)
+
+        return precondition
+
     def _by_cg(self, v: Vector, tol: Number | float, wanted: Mask, most: int) -> tuple[Vector, Mask]:
         inverse, through_rows = safe_divide(1, self.diagonal), self._through_rows(jnp.where(wanted, tol, 1))
         unit = largest(v * jnp.sqrt(inverse))  # Keeps the squares in range.
         v = safe_divide(v, unit)
-        goal = tol**2 * total(v * (inverse * v))
+        precondition = self._preconditioner(inverse, wanted)
+        goal = tol**2 * total(v * precondition(v))
         end = conjugate_gradients(
             lambda x: through_rows(x) + self.penalize(x),
             v,
             lambda state: wanted & (state.size > goal),
             most,
-            precondition=lambda r: inverse * r,
+            precondition=precondition,
             dot=lambda a, b: total(a * b),
         )
         return unit * end.x, ~(wanted & (end.size > goal))

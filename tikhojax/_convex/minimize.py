@@ -20,7 +20,7 @@ from .._base.stop import Stop
 from .._numerics.linalg import matmul, safe_divide
 from .._numerics.root_finding import line_search
 from .hessian import Mask, Number, Values, Vector, reduce_together, total
-from .multipliers import Multipliers, Tol
+from .multipliers import Multipliers, Tol, by_splitting
 from .objective import Objective, PrimalDual
 
 
@@ -59,6 +59,7 @@ def minimize(objective: Objective, start: PrimalDual, stop: Stop, wanted: Mask) 
     """The minimum, to a relative error of `tol` in f and in the penalized part. Others keep their `start`."""
     tol, piecewise = stop.tolerance(start.f), objective.piecewise_curvature
     max_steps = (2000 if piecewise else 200) if stop.max_steps is None else stop.max_steps
+    start, wanted = by_splitting(objective, start, tol, wanted)
 
     def iterate(state: _State) -> _State:
         going, multipliers, spent = state.going, state.multipliers, state.steps >= max_steps
@@ -143,9 +144,12 @@ def _newton_step(
     # Dembo, Eisenstat and Steihaug's forcing term. With little curvature a small residual hides a long step.
     forcing = jnp.clip(jnp.sqrt(state.change) / 4, 0.002, 0.1)
     forcing *= jnp.clip(8 * state.least_curvature, tiny**0.5, 1)
+    # A blur always has little curvature, so there that care is kept for the steps that may be the last.
+    rough = frame.near is not None and not objective.kinked and (state.change > tol) & ~state.probing
+    forcing = forcing if rough is False else jnp.where(rough, 0.1, forcing)
     rhs, wanted = jnp.where(state.probing, noise, -gradient), state.going | state.probing
     dx, solved = hessian.solve(rhs, forcing, wanted, stiff=objective.has_active_set)
-    dx = jnp.where(wanted, dx, 0)
+    dx, solved = jnp.where(wanted, dx, 0), solved if rough is False else solved & ~rough
     df = frame.apply(dx)
 
     decrement, square, expected, penalty, above_rounding = reduce_together(

@@ -5,19 +5,24 @@ minimum of this augmented Lagrangian is the true one, however mild the curvature
 them in fewer rounds, so it is raised while they settle slowly.
 """
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._base.arrays import eps
-from .hessian import Mask, Number, Values, Vector, reduce_together
+from .._base.batching import anywhere
+from .._base.loop import choose, repeat
+from ..losses import Squared
+from .hessian import Mask, Number, Values, Vector, reduce_together, total
 from .objective import Objective, PrimalDual
 
 Tol = Array | float
 
 _GROWTH = 5.0
 _FIRST = 1e3  # At first a ramp is at most this much stiffer than the penalty. Newton then meets few corners.
+_WORST = 1e7  # The condition number up to which `by_splitting` is tried.
 
 
 class Multipliers(NamedTuple):
@@ -109,3 +114,37 @@ class Multipliers(NamedTuple):
             rho = jnp.minimum(self.rho * jnp.where(outside >= off_ramp, growth, 1), tiny**-0.5)
             new = new._replace(bound_slope=jnp.where(ready, bound_slope, self.bound_slope), rho=rho)
         return new, ready, met
+
+
+def by_splitting(objective: Objective, start: PrimalDual, tol: Tol, wanted: Mask) -> tuple[PrimalDual, Mask]:
+    """A better start, and where it is not yet the minimum: Peaceman and Rachford's alternating directions.
+
+    It serves bounded least squares whose Hessian a transform diagonalizes. Each step then shrinks the error
+    by a known factor, which also bounds what is left. One of Newton's steps can cost as much as all of these.
+    """
+    frame, near, bounds = objective.frame, objective.frame.near, objective.bounds
+    if near is None or bounds is None or start.bound_slope is None or not isinstance(objective.loss, Squared):
+        return start, wanted
+    if (exact := frame.diagonalized()) is False:
+        return start, wanted
+    values, tiny = 2 * (near.gram + objective.lam * near.omega), eps(start.x)
+    low, high = (jnp.sqrt(end(values, -1, keepdims=True)) for end in (jnp.min, jnp.max))
+    rho, root, tried = low * high, high / low, wanted & exact & (high < _WORST**0.5 * low)
+    b = -frame.adjoint(frame.weights * objective.slope(objective.shifted(jnp.zeros_like(start.f)))) / rho
+    gains, unit = rho / (values + rho), jnp.maximum(*reduce_together(largest=[b, jnp.clip(0, *bounds)]))
+    sure = tried & (root**2 < 100 * tiny**-0.5)  # Beyond, the rounding errors of b take Newton to mend.
+
+    def step(state: tuple[Array, Vector, Mask]) -> tuple[Array, Vector, Mask]:
+        k, s, unmet = state
+        x = jnp.clip(s, *bounds)
+        change = 2 * (near.harmonics.filtered(gains, b + 2 * x - s) - x)
+        met = (root / 2) ** 2 * total((change / unit) ** 2) < tol**2 * total((x / unit) ** 2)
+        return k + 1, jnp.where(unmet & tried, s + change, s), unmet & ~(sure & met)
+
+    def going(state: tuple[Array, Vector, Mask]) -> Array:
+        return anywhere(state[2] & tried & (state[0] < 2 - root / 2 * math.log(tiny)))
+
+    _, s, unmet = repeat(going, step, (jnp.int32(0), start.x + start.bound_slope / rho, wanted))
+    point = objective.start(s)
+    point = point._replace(slope=objective.slope(point.f), bound_slope=rho * (s - point.x))
+    return choose(tried, point, start), unmet

@@ -17,7 +17,6 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 from .._base.arrays import eps
 from .._base.batching import along_path, anywhere, in_batches
 from .._base.derivatives import directional, frozen, implicit
-from .._base.loop import in_strides
 from .._base.status import Status, flag, poison, worst
 from .._base.stop import Stop
 from .._model.design import OperatorDesign
@@ -27,12 +26,13 @@ from .._numerics.linalg import inner, normalized, top_eigenvalue
 from .._numerics.operator import probe
 from ..penalties import Penalty
 from .factor import Factor
+from .harmonics import Approximation
 from .primal import Primal
 from .system import System
 
 MAX_STEPS = 20_000
 _ROUNDS = 50
-_STIFF = 1000  # Beyond this λ, over `top`, a preconditioner saves more than it costs.
+_FEW = 2  # With no penalty, a preconditioned run for each of so many λ beats one plain run for all.
 
 
 class MatrixFree(Primal):
@@ -108,7 +108,8 @@ def krylov_route(system: MatrixFree, stop: Stop) -> "Krylov":
     tol = 0.0 if stop.tol is None and (small or penalty is not None) else stop.tolerance(p)
     stiffness, noise = jnp.where(stiffness > 0, stiffness, 1), jnp.sqrt(1 + mean / norm)
     steps = MAX_STEPS if stop.max_steps is None else stop.max_steps
-    return Krylov(jnp.array(True), design, penalty, norm, stiffness, noise, symmetric, tol, steps)
+    near = None if small and penalty is None else Approximation.of(design, penalty, norm)
+    return Krylov(jnp.array(True), design, penalty, norm, stiffness, noise, symmetric, near, tol, steps)
 
 
 class Krylov(Factor):
@@ -120,6 +121,7 @@ class Krylov(Factor):
     stiffness: Float[Array, ""]  # About the norm of Ω.
     noise: Float[Array, ""]  # How much larger X was before centring, and so its rounding errors are.
     symmetric: Bool[Array, ""] | None  # Whether A = Aᵀ. None if that cannot be, or would not help.
+    near: Approximation | None  # The preconditioner.
     tol: Float[Array, ""] | float
     steps: int = eqx.field(static=True)
 
@@ -147,7 +149,11 @@ class Krylov(Factor):
 
     def slope(self, Y: Inexact[Array, "t n"], lam: Float[Array, "*path t 1"]) -> Array | None:
         """With no penalty the Krylov vectors do not depend on λ, so one more run serves the whole path."""
-        return self._along(_slope_path, Y, lam) if self.penalty is None else None
+        return None if self._apart(math.prod(lam.shape[:-2])) else self._along(_slope_path, Y, lam)
+
+    def _apart(self, count: int) -> bool:
+        """Whether each of so many λ may take a run of its own."""
+        return self.penalty is not None or (self.near is not None and count <= _FEW)
 
     def _along(self, function: Callable[[Any, Array], Any], Y: Array, lam: Float[Array, "*path t 1"]) -> Any:
         flat = jnp.where(lam >= 0, lam, self.top).reshape(math.prod(lam.shape[:-2]), len(Y))
@@ -166,25 +172,34 @@ class Krylov(Factor):
     def _penalize(self, w: Array) -> Array:
         return w if self.penalty is None else self.penalty(w) / jnp.sqrt(self.stiffness)
 
-    def _precondition(self, lam: Float[Array, ""], z: Inexact[Array, " d"]) -> Inexact[Array, " d"]:
-        """Cz, for a Hermitian C that evens out a penalty which outweighs the data."""
-        smooth: Any = lambda: self.penalty and self.penalty._smoother(z, lam / self.stiffness)  # noqa: E731
-        if jax.eval_shape(smooth) is None:
-            return z
-        stiff = anywhere(lam > _STIFF)
-        return jnp.where(stiff, smooth(), z) if in_strides() else lax.cond(stiff, smooth, lambda: z)
+    def _preconditioner(self, lam: Float[Array, ""]) -> krylov.Product:
+        """z ↦ Cz, for a Hermitian C near (AᴴA + λΩ)^(−½), or the identity if that would not pay."""
+        if (near := self.near) is None:
+            return lambda z: z
+        gains, pays = jnp.sqrt(near.gains(1 / self.norm, lam / self.stiffness)), self._pays(lam)
+        return lambda z: near.times(gains, z, pays, z)
+
+    def _pays(self, lam: Array) -> Any:
+        if self.near is None:
+            return False
+        pays = (lam >= self.near.useful[0]) & (lam <= self.near.useful[1])
+        if self.penalty is not None:
+            return anywhere(pays)
+        # `_by_symmetry` is faster, and near λ = 0 it would change which of many fits has the least norm.
+        return ~anywhere(~pays | (lam < 16 * eps(lam)) | (self.symmetric is not None and self.symmetric))
 
     def _stacked(self, lam: Array, like: Array) -> tuple[krylov.Product, krylov.Product]:
         """The products with [A; √λ L]C and with its adjoint."""
         n, transpose = len(self.design.X), jax.vjp(self._penalize, jnp.zeros_like(like))[1]
+        precondition = self._preconditioner(lam)
 
         def apply(z: Array) -> Array:
-            w = self._precondition(lam, z)
+            w = precondition(z)
             return jnp.concatenate([self._apply(w), jnp.sqrt(lam) * self._penalize(w)])
 
         def adjoint(r: Array) -> Array:
             pulled = jnp.conj(transpose(jnp.conj(r[n:]))[0])
-            return self._precondition(lam, self._adjoint(r[:n]) + jnp.sqrt(lam) * pulled)
+            return precondition(self._adjoint(r[:n]) + jnp.sqrt(lam) * pulled)
 
         return apply, adjoint
 
@@ -209,15 +224,22 @@ class Krylov(Factor):
         if not lam.size:
             return jnp.zeros((*lam.shape, self.design.X.shape[1]), Y.dtype), flag(lam < 0, Status.OK)
         B, lam = self._rows * self.design.free.remove(Y), lam / self.top
-        if self.penalty is None:
+
+        def together() -> tuple[Array, Array]:
             w, status = self._in_batches(lambda pair: self._path(*pair), (B, lam.T))
             return jnp.swapaxes(w, 0, 1), status.T
-        targets = jnp.arange(lam.size) % len(B)
-        w, status = self._in_batches(lambda pair: self._general(B[pair[0]], pair[1]), (targets, lam.ravel()))
-        return w.reshape(*lam.shape, -1), status.reshape(lam.shape)
+
+        def apart() -> tuple[Array, Array]:
+            pairs = jnp.arange(lam.size) % len(B), lam.ravel()
+            w, status = self._in_batches(lambda pair: self._general(B[pair[0]], pair[1]), pairs)
+            return w.reshape(*lam.shape, -1), status.reshape(lam.shape)
+
+        if self.penalty is not None:
+            return apart()
+        return lax.cond(self._pays(jnp.min(lam)), apart, together) if self._apart(len(lam)) else together()
 
     def _slopes(self, Y: Inexact[Array, "t n"], lam: Float[Array, "l t"]) -> Inexact[Array, "l t d"]:
-        finer = self.replace(tol=self.tol / 64)
+        finer = self.replace(tol=self.tol / 64, near=None)
         lam = jnp.maximum(lam, self.top * eps(lam) ** 2)  # Its root is taken.
         return jax.jvp(lambda lam: finer._solutions(Y, lam)[0], (lam,), (jnp.ones_like(lam),))[1]
 
@@ -280,19 +302,20 @@ class Krylov(Factor):
             run = self._checked_lsqr(
                 products, goal, jnp.zeros(1, lam.dtype), floor=jnp.minimum(used, 1) / 100
             )
-            w, status = (x[0] for x in run)
+            z, status = (x[0] for x in run)
+            w = self._preconditioner(used)(z)
             first = jnp.where(k == 0, normalized(w)[1], first)
             moving = (low | high) & (
                 normalized(w - old)[1] > e**0.5 * jnp.maximum(normalized(w)[1], first / 100)
             )
-            return k + 1, data + carried * (goal - products[0](w)), w, status, first, moving
+            return k + 1, data + carried * (goal - products[0](z)), w, status, first, moving
 
         def unsettled(carry: tuple) -> Array:
             return (carry[0] < _ROUNDS) & anywhere(carry[5] & (carry[3] == Status.OK))
 
         start = jnp.int32(0), data, w, flag(False, Status.OK), jnp.zeros_like(lam), jnp.array(True)
         _, _, w, status, _, moving = lax.while_loop(unsettled, again, start)
-        return self._precondition(used, w), worst(status, flag(moving, Status.NOT_CONVERGED))
+        return w, worst(status, flag(moving, Status.NOT_CONVERGED))
 
     def singular(self, lam: Float[Array, "*s"]) -> Bool[Array, "*s"]:
         """Where A has a null space, and λ is too small to tell from 0 beside the rest of the spectrum."""
@@ -315,10 +338,10 @@ class Krylov(Factor):
         def by_least_squares() -> krylov.Run:
             """S⁺(Sᴴ)⁺v, with S = [A; √λ L]. It never squares S, and takes a null space in its stride."""
             products, zero = self._stacked(lam, v), jnp.zeros_like(shift)
-            half = self._lsqr((products[1], products[0]), self._precondition(lam, v), zero, tol=0.0)
+            half = self._lsqr((products[1], products[0]), self._preconditioner(lam)(v), zero, tol=0.0)
             run = self._lsqr(products, half.x[0], zero, tol=0.0)
             return run._replace(
-                x=self._precondition(lam, run.x[0])[None], converged=run.converged & half.converged
+                x=self._preconditioner(lam)(run.x[0])[None], converged=run.converged & half.converged
             )
 
         def by_conjugate_gradients() -> krylov.Run:
@@ -328,7 +351,7 @@ class Krylov(Factor):
             run = by_least_squares()
         else:
             routes = [by_conjugate_gradients, by_least_squares]
-            route = anywhere(lam < eps(lam) ** 0.5).astype(int)
+            route = (anywhere(lam < eps(lam) ** 0.5) | self._pays(lam)).astype(int)
             if self.symmetric is not None and not jnp.iscomplexobj(v):
 
                 def by_symmetry() -> krylov.Run:

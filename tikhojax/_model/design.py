@@ -363,7 +363,7 @@ class OperatorDesign(Implicit):
     @classmethod
     def of(cls, data: Data, model: Model) -> Self:
         X = data.X if isinstance(data.X, Operator) else ArrayOperator(data.X.shape, data.X)
-        return cls(Free.of(data, model), False, X)
+        return cls(Free.of(data, model), False, X.ready())
 
     @property
     def size(self) -> int:

@@ -79,13 +79,19 @@ class Operator(eqx.Module):
         """This matrix with 0 for whatever is not `ordinary` in the `idle` rows, if its entries are known."""
         return self
 
+    def ready(self) -> "Operator":
+        """This matrix, with whatever its products share computed once."""
+        return self
+
 
 def refusal(what: str) -> TypeError:
     """The error to raise where `what` needs the entries."""
     return TypeError(
         f"`X` is matrix-free (an operator, a sparse matrix, or method='cg'), but {what} needs a dense "
         "array. Pass one if it fits in memory. Otherwise use ridge, tikhonov, ivanov, morozov or an "
-        "iteration, and evaluate or select with GCV, Discrepancy, LCurve or Holdout."
+        "iteration, and evaluate or select with GCV, Discrepancy, LCurve or Holdout. A Convolution also "
+        "serves filters and every in-sample criterion if it is periodic or symmetric, has no weights, and "
+        "any Difference has its shape and edges."
     )
 
 

@@ -32,6 +32,7 @@ from .._model.spline import SplineDesign
 from .._model.streamed_design import Streamed
 from .._numerics.linalg import least_valid
 from .._numerics.operator import Operator, refusal
+from .._structured import transform
 from .._structured.banded import Banded, banded_route, is_banded
 from .._structured.spline import BandedSpline
 from ..features import Nystrom
@@ -125,7 +126,7 @@ def make_plan(data: Data, model: Model, method: Method, need: Need, gigabytes: f
         limit.check_held(n, d, dtype, gigabytes)
 
     penalty = model.penalty
-    along_one_axis = type(penalty) is Difference and len(penalty.shape or [d]) == 1
+    along_one_axis = type(penalty) is Difference and len(penalty.shape or [d]) == 1 and not penalty.periodic
     wide, forced, side = (routes.wide_cholesky, routes.wide_eigh, svd.wide_svd), routes.dual_eigh, n
     spline = model.is_spline and n > 1 and limit.fits(_COPIES[Spline] * n * n * dtype.itemsize, gigabytes)
     if spline and need != "products":
@@ -222,6 +223,8 @@ def _by_products(data: Data, model: Model, method: Method, need: Need) -> Plan:
         raise refusal("`features`")
     if method not in ("auto", "cg"):
         raise refusal(f"`method={method!r}`")
+    if method == "auto" and need in ("ridge", "search", "spectrum") and transform.applies(data, model):
+        return Plan(OperatorDesign, transform.Transformed, path=transform.transform_route)
     if need == "spectrum":
         raise refusal("this call")
     if need == "products":

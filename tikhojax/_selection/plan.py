@@ -27,6 +27,7 @@ from .._plan.problem import Problem
 from .._solvers.gather import gather
 from .._solvers.spectral import step_limit
 from .._solvers.spectrum import Spectrum, as_filter
+from .._structured import transform
 from .._summary.summary import Summary
 from ..criteria import (
     GCV,
@@ -80,12 +81,15 @@ def make_scorer(
     zero: Any = np.zeros(())
     given = grid if isinstance(grid, Filter) else _tikhonov(zero)
 
+    def by_products(model: Model) -> bool:
+        return method == "cg" or (is_operator(X) and not transform.diagonalizes(X, model.penalty))
+
     def need(model: Model) -> Need:
         if loss._quadratic:
             if model.is_spline and isinstance(criterion, QuasiOptimality):  # It reads μmax.
                 return "spectrum"
             found = "search" if grid is None else need_of(given, model, method, "grid")
-            if found == "spectrum" and not given._depends_on_y and (is_operator(X) or method == "cg"):
+            if found == "spectrum" and not given._depends_on_y and by_products(model):
                 raise refusal(f"`grid` {type(grid).__name__}")
             return found
         if not isinstance(given, Tikhonov):
@@ -123,6 +127,12 @@ def make_scorer(
             )
         criterion = eqx.tree_at(lambda c: c.metric, criterion, _Predictions(), is_leaf=lambda x: x is None)
     criterion._check(filter, loss)
+    if problem.plan.system is transform.Transformed:
+        batch_size = batch_size or max(2**20 // len(data), 1)
+        if isinstance(criterion, KFold | Holdout):  # No transform diagonalizes some of the rows.
+            if not isinstance(filter, Tikhonov):
+                raise refusal(f"`grid` {type(grid).__name__} with `criterion` {type(criterion).__name__}")
+            problem = Problem.of(data, problem.model, "cg", "ridge")
     scoring = _scoring(problem, filter, criterion, loss, grid is None)
     if scoring.function in (in_sample.at_one, leave_one_out.at_one):
         # Beyond that route's limit the spectrum scores better: it knows a low-rank kernel's null space.
@@ -215,6 +225,8 @@ def _scoring(problem: Problem, filter: Filter, criterion: Criterion, loss: Loss,
         return _bounded(problem, criterion, loss, name)
     if plan.banded and not isinstance(criterion, QuasiOptimality):
         return Scoring(leave_one_out.by_bands if criterion._holds_out else in_sample.by_bands, 40, True)
+    if plan.system is transform.Transformed and spectral:  # Each λ takes a pass over all the modes.
+        return Scoring(leave_one_out.by_modes if criterion._holds_out else in_sample.by_modes, 96, True, True)
     if _is_matrix_free(problem):
         if not (criterion._by_products and loss._quadratic):
             raise refusal(name)

@@ -33,10 +33,9 @@ def search_grid(scorer: Scorer) -> tuple[Scorer, Float[Array, " l"]]:
         return scorer, _by_decades(frozen(scorer))
     system, factor = scorer.problem.system, scorer.problem.factor
     mu = known(lambda args: args[0].eigenvalues(args[1]), (system, factor), factor.mu)
-    top, lowest = (jnp.where(factor.mu[0] > 0, mu[0], 1), jnp.minimum(factor.lowest, factor.top))
-    bottom = jnp.where(
-        factor.mu[0] > 0, jnp.where(lowest > 0, mu[jnp.maximum(factor.count(ACTIVE) - 1, 0)], 0), 1
-    )
+    highest, least = jnp.max(mu), jnp.min(jnp.where(factor.kind == ACTIVE, mu, jnp.inf))
+    top, lowest = jnp.where(highest > 0, highest, 1), jnp.minimum(factor.lowest, factor.top)
+    bottom = jnp.where(highest > 0, jnp.where(lowest > 0, least, 0), 1)
     unresolved = (lowest < 2 * factor.floor) | system.null_matters & (factor.count(NULL) > 0)
     floor = jnp.where(unresolved, (2 * factor.floor - jnp.minimum(lowest, 0)) / factor.top, 0) * top
 

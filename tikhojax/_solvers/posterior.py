@@ -28,6 +28,7 @@ from .._numerics.rational import CAPACITY
 from .._plan.plan import Need, make_plan
 from .._plan.problem import Problem
 from .._structured.banded_posterior import FromBands
+from .._structured.transform import FromTransform, Transformed
 from ..filters import _tikhonov
 from ..penalties import Penalty
 from .spectrum import _decompose, _read
@@ -49,6 +50,8 @@ def posterior(
     if problem.plan.banded:
         return FromBands(inputs, model)
     spare = jnp.asarray(system.count - system.free_count(factor), data.dtype)
+    if problem.plan.system is Transformed:
+        return FromTransform(data.X, system.penalty, spare, system.intercept)
     if system.dual:
         at_infinity: Any = factor.finite(jnp.array(jnp.inf, data.dtype)) if huge is None else huge
         found = FromData(inputs, model, data.total_weight, spare, at_infinity)

@@ -20,6 +20,7 @@ from .._model.checks import Options, as_targets, prepare
 from .._model.data import Data
 from .._model.model import Model
 from .._numerics.krylov import krylov_factors
+from .._numerics.operator import is_operator, refusal
 from .._plan.plan import Method
 from .._plan.problem import Problem
 from .._summary.summary import Summary
@@ -202,6 +203,8 @@ def decompose(
         raise ValueError(
             "`decompose` and `method='cholesky'` cannot be combined: a Cholesky factor has no spectrum."
         )
+    if is_operator(X):
+        raise refusal("this call")
     data, model = prepare(X, None, Options(intercept, sample_weight, kernel, features, penalty))
     return _decompose(Problem.of(data, model, method, "spectrum"))
 

@@ -88,10 +88,6 @@ class Penalty(eqx.Module):
         """Values r and weights s, with wᴴΩw = Σ s|r|². Unlike L, s has a derivative where it is 0."""
         return (Lw := self(w)), jnp.ones_like(Lw.real)
 
-    def _smoother(self, v: Inexact[Array, " d"], lam: Float[Array, ""]) -> Inexact[Array, " d"] | None:
-        """About (I + λΩ)^(−½)v, by a Hermitian operator, if there is a cheap one."""
-        return None
-
     def _rank(self, sigma: Float[Array, " d"]) -> Int[Array, ""] | int:
         """The rank of L, given its singular values."""
         return jnp.sum(sigma > 10 * arrays.eps(sigma) * sigma[0])
