@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
-import scipy.sparse.linalg
 from jax.experimental import sparse
 
 import tikhojax as tj
@@ -271,8 +270,6 @@ def test_what_needs_entries_says_so(rng):
             call()
     with pytest.raises(ValueError, match="not an operator"):
         tj.ridge(operator(X), y, LAMS).predict_std(X)
-    with pytest.raises(TypeError, match="runs outside JAX"):
-        tj.ridge(scipy.sparse.linalg.aslinearoperator(X), y, 0.1)
     with pytest.raises(ValueError, match="flat vectors"):
         tj.ridge(lineax.FunctionLinearOperator(lambda w: w, jnp.ones((5, 6))), y, 0.1)
     with pytest.raises(TypeError, match="must return the dtype"):

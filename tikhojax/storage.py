@@ -73,6 +73,7 @@ _PRIVATE: dict[str, type] = {
     "laplace.FromRows": laplace.FromRows,
     "laplace.Outputs": hessian.Outputs,
     "operator.Array": operator.ArrayOperator,
+    "operator.Foreign": operator._Foreign,
     "operator.Lineax": operator._Lineax,
     "operator.Sparse": operator._Sparse,
     "posterior.FromBands": FromBands,

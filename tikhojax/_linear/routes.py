@@ -43,7 +43,9 @@ def _kernel_limit(system: Dual, like: Array) -> float:
     return 1 / (8 * NOISE * eps(like) * system.excess)
 
 
-def _cholesky(M: Array, scale: Array, size: Array, cancelled: Array | float = 0.0) -> tuple[Cholesky, Array]:
+def estimated_cholesky(
+    M: Array, scale: Array, size: Array, cancelled: Array | float = 0.0
+) -> tuple[Cholesky, Array]:
     """The factor, and an estimate of the condition number of M with its rows and columns over `size`."""
     factor, shrink = Cholesky.of(M, scale), eps(size) ** 0.5  # That keeps the inverse's powers in range.
     largest, inverse = linalg.norm_estimates(
@@ -87,7 +89,7 @@ def primal_cholesky(system: Primal, sums: Sums, filter: Tikhonov, rows: bool) ->
         M = G + lam * system.penalty._times(jnp.eye(len(G), dtype=G.dtype)).T
     # Cholesky does not mind the columns' units, so its error follows the condition at unit diagonal.
     size = jnp.sqrt(linalg.diagonal(M).real + eps(lam) * abs2(sums.mean))
-    factor, condition = _cholesky(M, scale, size)
+    factor, condition = estimated_cholesky(M, scale, size)
     moments = factor.analyse(sums.moments)
 
     # That bounds the error of size·w. Some of it may fall on the coefficient of a small column.
@@ -147,7 +149,7 @@ def primal_eigh(system: Primal, sums: Sums, filter: Filter, rows: bool, forced: 
 def primal_root(system: Primal, sums: Sums, filter: Filter, rows: bool) -> Spectral:
     """The stable route from the Gram matrix's own triangle: for any weights of a penalty, but no `rows`."""
     size = jnp.sqrt(linalg.diagonal(sums.G).real + eps(sums.G) * abs2(sums.mean))
-    condition = _cholesky(sums.G, jnp.max(size) ** 2, size)[1] * sums.excess
+    condition = estimated_cholesky(sums.G, jnp.max(size) ** 2, size)[1] * sums.excess
     trusted = condition < gram_limit(size)
     R = jnp.where(trusted, adjoint(linalg.cholesky(sums.G)), 0)
     factor = from_root(R, sums.mean, whitening(system, sums))[0]
@@ -165,7 +167,7 @@ def _dual_cholesky(system: Dual, sums: dual.Sums, filter: Tikhonov, limit: float
     scale = jnp.max(linalg.diagonal(sums.M).real) + sums.cancelled
     lam = finite(filter.lam, scale)
     M = system.shifted(sums.M, scale, lam)
-    factor, condition = _cholesky(M, scale, jnp.sqrt(scale + lam), sums.cancelled / (scale + lam))
+    factor, condition = estimated_cholesky(M, scale, jnp.sqrt(scale + lam), sums.cancelled / (scale + lam))
     return factor.replace(trusted=condition < limit)
 
 
@@ -294,7 +296,7 @@ def worth_grading(sums: Sums, lam: Float[Array, ""]) -> Bool[Array, ""]:
     lam, alone = lone(top, lam)
 
     def by_estimate() -> Array:
-        condition = _cholesky(linalg.add_diagonal(G, lam), top, jnp.sqrt(top + lam))[1]
+        condition = estimated_cholesky(linalg.add_diagonal(G, lam), top, jnp.sqrt(top + lam))[1]
         return ~anywhere(~((condition > low) & (condition < _graded_limit(G))))
 
     return lax.cond(alone & anywhere(top > low * lam), by_estimate, lambda: jnp.array(False))

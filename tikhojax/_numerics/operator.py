@@ -1,23 +1,27 @@
-"""A matrix known only by its products: a lineax operator, or a JAX or SciPy sparse matrix."""
+"""A matrix known only by its products: a lineax or foreign operator, or a JAX or SciPy sparse matrix."""
 
 import abc
 import dataclasses
 import math
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._base import arrays
-from .._base.batching import in_batches
+from .._base.batching import in_chunks
 from .._base.derivatives import frozen
 from .linalg import matmul
 
 _RUN = 1024
+_SLICED = 2**15  # From so many entries, a SciPy matrix is sliced.
 _GATHERED = 2**22  # A sparse product holds this many terms at once, or those of one vector.
 WIDEST = 8  # The most columns that a row of a banded matrix may span.
 
@@ -43,6 +47,11 @@ class Operator(eqx.Module):
     @property
     @abc.abstractmethod
     def dtype(self) -> np.dtype: ...
+
+    @property
+    def stored(self) -> int | None:
+        """How many entries a sparse matrix holds."""
+        return None
 
     @abc.abstractmethod
     def _product(self, v: Inexact[Array, "b _"], transpose: bool) -> Inexact[Array, "b _"]:
@@ -117,7 +126,11 @@ class ArrayOperator(Operator):
 
 
 class _Sparse(Operator):
-    """Coordinates and values. Repeats add up, and coordinates out of range are padding."""
+    """Coordinates and values. Repeats add up, and coordinates out of range are padding.
+
+    To scatter a term takes several times as long as to gather it. So the entries may be sliced, as in the
+    format SELL: laid out in `width` lines, those that stand above each other belong to one row.
+    """
 
     values: Inexact[Array, " k"]
     rows: Int[Array, " k"]
@@ -129,30 +142,55 @@ class _Sparse(Operator):
     def band(self) -> Band | None:
         return None if self.places is None or self.extent is None else Band(self.places, *self.extent)
 
+    width: int = eqx.field(static=True, default=1)
+    transposed: "_Sparse | None" = None  # Sliced in its turn.
+
     @property
     def dtype(self) -> np.dtype:
         return self.values.dtype
 
+    @property
+    def stored(self) -> int:
+        return len(self.values)
+
     def _product(self, v: Array, transpose: bool) -> Array:
+        if transpose and self.transposed is not None:
+            return self.transposed._product(v, False)
         source, target = (self.rows, self.columns) if transpose else (self.columns, self.rows)
+        count = self.stored // self.width
+        values, source, target = (
+            *(x.reshape(self.width, count) for x in (self.values, source)),
+            target[:count],
+        )
         # A scatter adds its terms in turn, and a long run of like terms drifts in float32. So each sum is
         # split among lanes, as far as that takes no more memory than the matrix.
         size, longest, lanes = self.shape[transpose], self.shape[not transpose], 1
         if jnp.finfo(v.dtype).bits < 64:
-            lanes = max(min(longest // _RUN, 2 * len(self.values) // size), 1)
-
-        def one(v: Array) -> Array:
-            terms = self.values * v.at[source].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-            totals = jnp.zeros((size, lanes), v.dtype)
-            return jnp.sum(
-                totals.at[target, source % lanes].add(terms, mode="drop", wrap_negative_indices=False), 1
+            lanes = max(min(longest // _RUN, 2 * count // size), 1)
+        if lanes > 1:
+            target = (
+                target.astype(int) * lanes + (source[0] if self.width == 1 else jnp.arange(count)) % lanes
             )
 
-        return in_batches(one, v, max(_GATHERED // max(len(self.values), 1), 1))
+        def block(v: Array) -> Array:
+            v = jnp.pad(v.T, ((0, 1), (0, 0)))  # Padding reads this zero. That of slices needs no clipping.
+            mode = "clip" if self.width == 1 else "promise_in_bounds"
+            pairs = zip(values, source, strict=True)
+            terms = sum(x[:, None] * v.at[j].get(mode=mode, wrap_negative_indices=False) for x, j in pairs)
+            totals = jnp.zeros((size * lanes, v.shape[1]), v.dtype)
+            totals = totals.at[target].add(terms, mode="drop", wrap_negative_indices=False)
+            return jnp.sum(totals.reshape(size, lanes, v.shape[1]), 1).T
+
+        return in_chunks(block, v, max(_GATHERED // max(count, 1), self.width))
 
     def cleaned(self, idle: Array) -> Operator:
-        junk = idle[self.rows] & ~arrays.ordinary(self.values)
-        return dataclasses.replace(self, values=jnp.where(junk, 0, self.values))
+        def clean(X: _Sparse, rows: Array) -> _Sparse:
+            return dataclasses.replace(
+                X, values=jnp.where(idle[rows] & ~arrays.ordinary(X.values), 0, X.values)
+            )
+
+        transposed = None if (T := self.transposed) is None else clean(T, T.columns)
+        return dataclasses.replace(clean(self, self.rows), transposed=transposed)
 
 
 class _Lineax(Operator):
@@ -181,6 +219,52 @@ class _Lineax(Operator):
             return product(v[0])[None] if len(v) == 1 else jax.vmap(product)(v)
 
 
+class _Foreign(Operator):
+    """An object with `matvec` and `rmatvec` on NumPy vectors, as SciPy and PyLops have.
+
+    Bound methods are equal if they are the same object's. So that object compiles once, and is read anew at
+    each product.
+    """
+
+    matvec: Callable = eqx.field(static=True)
+    rmatvec: Callable = eqx.field(static=True)
+    kind: np.dtype = eqx.field(static=True)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.kind
+
+    def _product(self, v: Array, transpose: bool) -> Array:
+        return _foreign_p.bind(v, X=self, transpose=transpose)
+
+
+def _on_host(v: Inexact[Array, "*b _"], *, X: _Foreign, transpose: bool) -> Inexact[Array, "*b _"]:
+    result = jax.ShapeDtypeStruct((*v.shape[:-1], X.shape[transpose]), v.dtype)
+
+    def products(v: Any) -> np.ndarray:
+        v, out = (
+            np.array(v),
+            np.empty(result.shape, result.dtype),
+        )  # A copy, which the operator may overwrite.
+        for i in np.ndindex(v.shape[:-1]):
+            out[i] = np.ravel(np.conj(X.rmatvec(v[i].conj())) if transpose else X.matvec(v[i]))
+        return out
+
+    return jax.pure_callback(products, result, v)
+
+
+# A callback has no derivative. This primitive is known to be linear, so it has them all.
+_foreign_p = Primitive("foreign_product")
+_foreign_p.def_impl(_on_host)
+_foreign_p.def_abstract_eval(lambda v, X, transpose: v.update(shape=(*v.shape[:-1], X.shape[transpose])))
+mlir.register_lowering(_foreign_p, mlir.lower_fun(_on_host, multiple_results=False), cacheable=False)
+ad.deflinear2(_foreign_p, lambda r, _, X, transpose: [X._product(ad.instantiate_zeros(r), not transpose)])
+batching.primitive_batchers[_foreign_p] = lambda args, axes, **which: (
+    _foreign_p.bind(jnp.moveaxis(args[0], axes[0], 0), **which),
+    0,
+)
+
+
 def _is(value: Any, module: str, name: str) -> bool:
     """`isinstance`, with no import: nobody holds an instance of a class that was never loaded."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
@@ -194,36 +278,39 @@ def _is_scipy(value: Any) -> bool:
     return _is(value, "scipy.sparse", "sparray") or _is(value, "scipy.sparse", "spmatrix")
 
 
+def _is_foreign(value: Any) -> bool:
+    return callable(getattr(value, "matvec", None))
+
+
 def is_operator(value: Any) -> bool:
     """Whether `value` is a matrix that must not be made dense."""
-    if _is(value, "scipy.sparse.linalg", "LinearOperator"):
-        raise TypeError(
-            "A SciPy LinearOperator runs outside JAX. Write its product with jax.numpy, and wrap that in "
-            "lineax.FunctionLinearOperator."
-        )
     known = isinstance(value, Operator) or _is(value, "jax.experimental.sparse", "JAXSparse")
-    return known or _is_lineax(value) or _is_scipy(value)
+    return known or _is_lineax(value) or _is_scipy(value) or _is_foreign(value)
 
 
 def as_operator(X: Any, name: str, dtype: np.dtype | None = None, **data: Any) -> Operator:
     """X, for which `is_operator` holds, as an Operator.
 
-    A sparse matrix takes the precision of `dtype`, or else that which it and `data` call for. A lineax
+    A sparse matrix takes the precision of `dtype`, or else that which it and `data` call for. An
     operator keeps its own.
     """
     if isinstance(X, Operator):
         return X
     if _is_lineax(X):
         return _from_lineax(X, name)
-    if len(X.shape) != 2:
-        raise ValueError(f"`{name}` must have shape (n, d), got {X.shape}.")
-    band = ()
+    if len(shape := getattr(X, "shape", ())) != 2:
+        raise ValueError(f"`{name}` must have shape (n, d), got {shape}.")
+    if _is_foreign(X):
+        return _from_foreign(X, name)
+    band = _band(X.tocoo()) if _is_scipy(X) else ()
+    if (
+        _is_scipy(X) and not band and data and X.nnz >= max(_SLICED, 8 * min(X.shape))
+    ):  # A fit takes many products.
+        dtype = dtype or arrays.precision(**{name: np.zeros(0, X.dtype)}, **data)
+        return dataclasses.replace(_sliced(X, dtype), transposed=_sliced(X.T, dtype))
     if _is_scipy(X):
-        band = _band(X := X.tocoo())
-        # The count of entries is a shape, so it is rounded up: to a power of 2, or if large of 2^¼.
-        steps = 1 if X.nnz < 2**16 else 4
-        count = math.ceil(2 ** (math.ceil(steps * math.log2(max(X.nnz, 2048))) / steps))
-        spare = 0, max(min(count, math.prod(X.shape)) - X.nnz, 0)
+        X = X.tocoo()
+        spare = 0, max(min(_rounded_up(X.nnz), math.prod(X.shape)) - X.nnz, 0)
         rows, columns = (
             np.pad(x, spare, constant_values=k) for x, k in zip((X.row, X.col), X.shape, strict=True)
         )
@@ -251,6 +338,25 @@ def _band(X: Any) -> tuple:
     with np.errstate(invalid="ignore"):
         even = bool(np.ptp(sums) < 8 * np.finfo(np.result_type(X.dtype, np.float32)).eps * abs(sums[0]))
     return jnp.asarray(np.stack([first, rank])), (width, depth, even)
+
+
+def _rounded_up(count: int) -> int:
+    """A count of entries is a shape, so it is rounded up: to a power of 2, or if large of 2^¼."""
+    steps = 1 if count < 2**16 else 4
+    return math.ceil(2 ** (math.ceil(steps * math.log2(max(count, 2048))) / steps))
+
+
+def _sliced(X: Any, dtype: np.dtype) -> _Sparse:
+    X, (n, d) = X.tocsr(), map(int, X.shape)
+    width, lengths = 2 ** int(np.clip(np.log2(X.nnz / n / 2), 0, 4)), np.diff(X.indptr)
+    slices = -(-lengths // width)
+    count = -(-_rounded_up(width * int(slices.sum())) // width)
+    place = np.arange(X.nnz) + np.repeat(width * (np.cumsum(slices) - slices) - X.indptr[:-1], lengths)
+    values, columns = np.zeros((count, width), X.dtype), np.full((count, width), d, X.indices.dtype)
+    values.ravel()[place], columns.ravel()[place] = X.data[: X.nnz], X.indices[: X.nnz]
+    rows = np.repeat(np.arange(n + 1, dtype=np.int32), np.append(slices, count - slices.sum()))
+    coordinates = jnp.asarray(np.tile(rows, width)), jnp.asarray(columns.T.ravel().astype(np.int32))
+    return _Sparse((n, d), arrays.as_inexact(values.T.ravel(), "X", dtype), *coordinates, width=width)
 
 
 def _coordinates(X: Any) -> tuple[Array, Array, Array]:
@@ -295,3 +401,38 @@ def _from_lineax(X: Any, name: str) -> Operator:
     dynamic = [jnp.asarray(x) for x in leaves if eqx.is_array(x)]
     rest = structure, tuple(None if eqx.is_array(x) else x for x in leaves)
     return _Lineax((image.size, source.size), dynamic, rest, (source.dtype, *(x.dtype for x in dynamic)))
+
+
+def _from_foreign(X: Any, name: str) -> Operator:
+    """Its products are tried here, on the host, where an error can be raised even under `jit`."""
+    (n, d), rng = map(int, X.shape), np.random.default_rng(0)
+    given = np.dtype(getattr(X, "dtype", None))
+    kind = np.dtype(arrays.precision(**{name: np.zeros(0, given)}))
+    kind = np.result_type(kind, np.complex64) if given.kind == "c" else kind
+
+    def tried(method: str, size: int, image: int) -> tuple[np.ndarray, np.ndarray]:
+        v = rng.standard_normal(size) + (1j * rng.standard_normal(size) if kind.kind == "c" else 0)
+        v, what = v.astype(kind), f"The `{method}` of the operator `{name}`"
+        try:
+            out = np.array(getattr(X, method, None)(v.copy()))  # pyright: ignore[reportOptionalCall]
+        except Exception as error:
+            raise TypeError(
+                f"{what} is missing, or fails on a vector of {size} entries: {error!r}"
+            ) from error
+        if out.size != image:
+            raise ValueError(f"{what} must return {image} entries, as its shape is {n, d}; got {out.shape}.")
+        if np.iscomplexobj(out) and kind.kind != "c":
+            raise TypeError(f"{what} returns complex numbers, but its `dtype` is {given}.")
+        return v, out.ravel().astype(np.result_type(kind, float))
+
+    # Claerbout's dot test. For Gaussian vectors, the gap is about the Frobenius norm of the mismatch.
+    (v, Xv), (u, XHu) = tried("matvec", d, n), tried("rmatvec", n, d)
+    with np.errstate(all="ignore"):  # NaN is left to the status.
+        gap = abs(u.conj() @ Xv - XHu.conj() @ v) / max(np.linalg.norm(Xv), np.linalg.norm(XHu))
+    if gap > np.finfo(kind).eps ** 0.5:
+        raise ValueError(
+            f"The `rmatvec` of the operator `{name}` is not the adjoint of its `matvec`: for random vectors, "
+            f"⟨u, matvec(v)⟩ and ⟨rmatvec(u), v⟩ differ by {gap:.1g} of their usual size. It must apply the "
+            "conjugate transpose, and not an inverse. If the operator computes in float32, say so in `dtype`."
+        )
+    return _Foreign((n, d), X.matvec, X.rmatvec, kind)

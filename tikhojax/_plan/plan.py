@@ -32,7 +32,7 @@ from .._model.spline import SplineDesign
 from .._model.streamed_design import Streamed
 from .._numerics.linalg import least_valid
 from .._numerics.operator import Operator, refusal
-from .._structured import transform
+from .._structured import factored, subspace, transform
 from .._structured.banded import Banded, banded_route, is_banded
 from .._structured.spline import BandedSpline
 from ..features import Nystrom
@@ -113,7 +113,7 @@ def make_plan(data: Data, model: Model, method: Method, need: Need, gigabytes: f
     if method == "auto" and need in ("ridge", "search") and (banded := _banded(data, model)):
         return Plan(OperatorDesign, banded, iterative=banded_route, gigabytes=gigabytes)
     if isinstance(data.X, Operator) or method == "cg":
-        return _by_products(data, model, method, need)._replace(gigabytes=gigabytes)
+        return _by_products(data, model, method, need, gigabytes, rung)._replace(gigabytes=gigabytes)
 
     n, d, dtype, features = len(data), model.width, data.X.dtype, model.features
     if isinstance(features, Nystrom):  # It factors the kernel matrix of its centres.
@@ -207,7 +207,7 @@ def need_of(filter: Filter, model: Model, method: Method, name: str) -> Need:
     return "products" if filter._depends_on_y and model.penalty is None else "spectrum"
 
 
-def _by_products(data: Data, model: Model, method: Method, need: Need) -> Plan:
+def _by_products(data: Data, model: Model, method: Method, need: Need, gigabytes: float, rung: Rung) -> Plan:
     if data.summarized is not None:
         raise ValueError(
             "`method='cg'` cannot be combined with a Summary as `X`, which is small enough to factor."
@@ -229,7 +229,13 @@ def _by_products(data: Data, model: Model, method: Method, need: Need) -> Plan:
         raise refusal("this call")
     if need == "products":
         return Plan(OperatorDesign)
-    return Plan(OperatorDesign, MatrixFree, iterative=krylov_route)
+    penalized, system, route = model.penalty is not None, MatrixFree, subspace.subspace_route
+    if method == "auto" and need != "modes" and factored.pays(data.X, penalized, need == "search", gigabytes):
+        system, route = factored.FactoredPrimal, factored.factored_route
+        rung = rung if data.dtype.itemsize > 4 else "both"  # In float32 the ends of a path need the runs.
+    elif need == "modes" or not penalized:
+        return Plan(OperatorDesign, MatrixFree, iterative=krylov_route)
+    return Plan(OperatorDesign, system, iterative=factored.without_runs(route) if rung == "fast" else route)
 
 
 def factorize(plan: Plan, system: System, sums: Any, filter: Filter, rows: bool, at_rest: Array) -> Factor:

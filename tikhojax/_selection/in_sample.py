@@ -10,9 +10,9 @@ from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
 
 from .._base.arrays import eps
-from .._base.batching import either, in_chunks
+from .._base.batching import anywhere, either, in_chunks
 from .._base.derivatives import attach, frozen
-from .._base.status import Status, flag, worst
+from .._base.status import RETRY, Status, flag, worst
 from .._linear.diagnostics import View
 from .._linear.factor import Cholesky, Joined
 from .._model.uncertainty import predictions
@@ -183,12 +183,12 @@ def corner_by_products(scorer: Scorer, parameter: Array) -> Scored:
     return _over_targets(scorer, _corner, parameter)
 
 
-def by_products(scorer: Scorer, parameter: Array) -> Scored:
+def by_products(scorer: Scorer, parameter: Array, spare: Callable | None = None) -> Scored:
     misfit, status = _over_targets(scorer, _misfit, parameter)
     if not scorer.criterion._reads_dof:
         return _from_totals(scorer, misfit, None, status)
-    spare, trouble = (x.reshape(parameter.shape) for x in _spare(scorer, parameter.ravel()))
-    return _from_totals(scorer, misfit, spare, worst(status, trouble))
+    left, trouble = (x.reshape(parameter.shape) for x in (spare or _spare)(scorer, parameter.ravel()))
+    return _from_totals(scorer, misfit, left, worst(status, trouble))
 
 
 def _from_totals(scorer: Scorer, misfit: Array, spare: Array | None, status: Array) -> Scored:
@@ -261,6 +261,17 @@ def _probes(scorer: Scorer) -> Inexact[Array, "k n"]:
         signs = jax.random.rademacher(jax.random.key(0) if key is None else key, (n, count), jnp.int8)
         Z = signs[jnp.cumsum(live) - 1].T.astype(p.dtype) / count**0.5
     return (Z * live / jnp.sqrt(jnp.where(live, p, 1))).astype(scorer.problem.data.X.dtype)
+
+
+def spare_by_spectrum(scorer: Scorer, lam: Float[Array, " l"]) -> tuple[Array, Array]:
+    """n − dof of a sparse problem that has been factored, by probes where rounding hides it."""
+    factor = scorer.problem.factor
+    exact, known = scorer.problem.system.spare(factor, lam)
+    if factor.alone:
+        return exact, flag(~known, RETRY)
+    probed = lambda: _spare(scorer, jnp.where(known, factor.top, lam))  # noqa: E731
+    estimate, status = lax.cond(anywhere(~known), probed, lambda: (exact, flag(known, Status.OK)))
+    return jnp.where(known, exact, estimate), status * ~known
 
 
 def _spare(scorer: Scorer, lam: Float[Array, " l"]) -> tuple[Array, Array]:

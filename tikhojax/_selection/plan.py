@@ -28,6 +28,7 @@ from .._solvers.gather import gather
 from .._solvers.spectral import step_limit
 from .._solvers.spectrum import Spectrum, as_filter
 from .._structured import transform
+from .._structured.factored import FactoredPrimal
 from .._summary.summary import Summary
 from ..criteria import (
     GCV,
@@ -54,6 +55,7 @@ _BY_WEIGHT = functools.partial(kfold.by_refits, divide=kfold.by_weight)
 _BY_MASK = functools.partial(kfold.by_refits, divide=kfold.by_mask)
 _BY_DOWNDATE = functools.partial(kfold.by_refits, divide=kfold.by_mask, downdate=True)
 _BY_REMOVAL = functools.partial(kfold.by_refits, divide=kfold.by_removal)
+_BY_SPECTRUM = functools.partial(in_sample.by_products, spare=in_sample.spare_by_spectrum)
 _OR_DELETION = {
     refits: functools.partial(kfold.by_deletion, refits=refits) for refits in (_BY_DOWNDATE, _BY_REMOVAL)
 }
@@ -91,7 +93,10 @@ def make_scorer(
             found = "search" if grid is None else need_of(given, model, method, "grid")
             if found == "spectrum" and not given._depends_on_y and by_products(model):
                 raise refusal(f"`grid` {type(grid).__name__}")
-            return found
+            probed = (
+                method == "auto" and is_operator(X) and getattr(criterion, "_reads_dof", criterion is None)
+            )
+            return "search" if found == "ridge" and probed else found  # It takes as many runs.
         if not isinstance(given, Tikhonov):
             other = "`bounds`" if options.bounds else f"`loss` {type(loss).__name__}"
             raise ValueError(
@@ -231,10 +236,10 @@ def _scoring(problem: Problem, filter: Filter, criterion: Criterion, loss: Loss,
         if not (criterion._by_products and loss._quadratic):
             raise refusal(name)
         if not filter._depends_on_y:
-            function = (
-                in_sample.corner_by_products if isinstance(criterion, LCurve) else in_sample.by_products
+            function = _BY_SPECTRUM if plan.system is FactoredPrimal else in_sample.by_products
+            return Scoring(
+                in_sample.corner_by_products if isinstance(criterion, LCurve) else function, 48, True
             )
-            return Scoring(function, 48, True)
     elif plan.iterative:
         raise ValueError(
             f"{name} cannot be combined with `kernel` and `method='cg'`: it needs a factorization. Give a "

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 from .._base.arrays import eps
 from .._base.batching import anywhere
 from .._base.derivatives import frozen, known
-from .._base.status import Status
+from .._base.status import RETRY, Status
 from .._linear.factor import ACTIVE, NULL
 from .._numerics.linalg import matmul, safe_divide
 from .._numerics.multishift import whole_basis
@@ -77,7 +77,7 @@ def _by_decades(scorer: Scorer) -> Float[Array, " l"]:
             onward = (k < _SURE) | jnp.any(falls | (criterion._is_doubtful(best) & (side == 0)))
         else:
             onward = (k < 1) | jnp.any((statistic > criterion._level) == (side == 0))
-        known = ~jnp.all(jnp.isnan(score))
+        known = ~jnp.all(jnp.isnan(score)) | jnp.any(status == RETRY)  # The grid must meet that too.
         onward = anywhere(onward & known) & (k < most[side])
         ends = ends.at[side].set(jnp.where(known, k, ends[side]))
         return jnp.where(onward, k + 1, 1), ends, best, jnp.where(onward, side, side + 1)

@@ -56,7 +56,7 @@ def ridge(
     Krylov run serves every λ.
 
     Args:
-        X: inputs of shape (n, d), dense, sparse or a lineax operator; or a `Spectrum` or a `Summary`.
+        X: inputs of shape (n, d), dense, sparse or an operator; or a `Spectrum` or a `Summary`.
             For your own `kernel` or `features`, its rows may have any shape.
         y: targets of shape (n,) or (n, t).
         lam: λ ≥ 0, of any shape, whose axes lead the result. 0 gives the minimum-norm least-squares

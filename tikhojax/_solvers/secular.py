@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 from .._base.arrays import eps, pad_axes
 from .._base.batching import anywhere
 from .._base.derivatives import directional, frozen, implicit, with_value
-from .._base.status import Status, flag, poison, worst
+from .._base.status import RETRY, Status, flag, poison, worst
 from .._linear.factor import ACTIVE
 from .._model.predictor import Solution
 from .._numerics.linalg import abs2, inner, safe_divide, safe_sqrt
@@ -164,7 +164,7 @@ def secant_root(
         ahead = jnp.clip(secant.ahead(reach, reach), lowest, highest)
 
         near = jnp.minimum(jnp.abs(ahead - place), jnp.abs(secant.distance)) <= close
-        stuck = (status != Status.OK) & jnp.isinf(secant.low)
+        stuck = (status != Status.OK) & jnp.isinf(secant.low) | (status == RETRY)
         new = _Search(ahead, secant, w, status, ~((jnp.abs(gap) <= 4 * e) | (k > 0) & near | stuck))
         return k + 1, jax.tree.map(lambda a, b: jnp.where(pad_axes(old.active, a.ndim), a, b), new, old)
 

@@ -23,6 +23,7 @@ class GCV(_BuiltIn):
     Args:
         probes: if X is an operator, dof is estimated from so many vectors of random signs, each at the cost
             of a fit. The default is from 4 to 32, fewer for more rows; up to 128 rows, dof is exact.
+            So it is for a sparse matrix that is small enough to factor.
         key: a JAX random key for them. Without one they are the same at every call.
     """
 

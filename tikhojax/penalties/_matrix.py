@@ -50,7 +50,7 @@ def _gap(values: Float[Array, "2 d"], rank: int) -> Float[Array, " 2"]:
 
 
 class Matrix(_Ranked):
-    """‖Lw‖², for a matrix L of shape (k, d): dense, sparse, or a lineax operator.
+    """‖Lw‖², for a matrix L of shape (k, d): dense, sparse, or an operator.
 
     If a dense L has singular values that only rounding keeps from zero, state its `rank`.
     """
