@@ -206,3 +206,14 @@ def test_a_fit_that_ends_on_its_last_step_has_converged(rng):
 def test_bounds_that_hold_every_coefficient_are_no_trouble():
     X = np.arange(1.0, 9).reshape(4, 2)
     assert not tj.tikhonov(X, X @ [1, -10], 0.025, bounds=(0, None)).coef.any()
+
+
+@pytest.mark.parametrize("form", ["difference", "matrix", "quadratic"])
+def test_an_intercept_that_a_stiff_penalty_leaves_free_too(form, rng):
+    """The constant is then in the model twice, and the rounding of the null space must not tell them apart."""
+    n, lams = 150, np.array([1e-4, 1.0])
+    y, L = rng.standard_normal(n), np.diff(np.eye(n), 2, 0)
+    forms = tj.penalties.Difference(2), tj.penalties.Matrix(L), tj.penalties.Quadratic(L.T @ L)
+    fit = tj.ridge(np.eye(n), y, lams, penalty=forms["dmq".index(form[0])], intercept=True)
+    H = np.linalg.inv(np.eye(n) + n * lams[:, None, None] * (L.T @ L))
+    assert error(fit.predict(np.eye(n)), H @ y) < 1e-8 and error(fit.dof, np.trace(H, 0, 1, 2)) < 1e-8

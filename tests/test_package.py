@@ -17,6 +17,7 @@ ROOT = Path(__file__).resolve().parents[1]
 LAYERS = [
     ["_base"],
     ["_numerics"],
+    ["_external"],
     ["kernels", "features", "penalties", "losses", "filters", "metrics", "operators"],
     ["_model"],
     ["_summary"],

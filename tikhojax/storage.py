@@ -20,6 +20,7 @@ import jax
 from . import datasets, features, kernels
 from ._base.closure import Adapter, Traced, import_path
 from ._base.record import set_fields
+from ._external import foreign, lineax, sparse
 from ._laplace import hessian
 from ._laplace import posterior as laplace
 from ._linear import factor
@@ -73,9 +74,9 @@ _PRIVATE: dict[str, type] = {
     "laplace.FromRows": laplace.FromRows,
     "laplace.Outputs": hessian.Outputs,
     "operator.Array": operator.ArrayOperator,
-    "operator.Foreign": operator._Foreign,
-    "operator.Lineax": operator._Lineax,
-    "operator.Sparse": operator._Sparse,
+    "operator.Foreign": foreign.Foreign,
+    "operator.Lineax": lineax.Lineax,
+    "operator.Sparse": sparse.Sparse,
     "posterior.FromBands": FromBands,
     "posterior.FromData": posterior.FromData,
     "posterior.FromFactor": posterior.FromFactor,

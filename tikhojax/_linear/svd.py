@@ -24,15 +24,14 @@ class Whitening(NamedTuple):
     T: Inexact[Array, "d d"]
     free: Bool[Array, " d"]
     diagonal: bool
+    error: Float[Array, ""] | float  # See `Penalty._null_error`.
 
 
 def whitening(system: Primal, sums: Sums) -> Whitening | None:
-    penalty = system.penalty
-    return (
-        None
-        if penalty is None
-        else Whitening(*penalty._whiten(len(sums.G), sums.G.dtype), penalty._separable)
-    )
+    if (penalty := system.penalty) is None:
+        return None
+    d, dtype, diagonal = len(sums.G), sums.G.dtype, penalty._separable
+    return Whitening(*penalty._whiten(d, dtype), diagonal, 1.0 if diagonal else penalty._null_error(d, dtype))
 
 
 def primal_svd(system: Primal, sums: Sums, filter: Filter, rows: bool) -> Spectral:
@@ -112,8 +111,9 @@ def from_root(
 def _with_penalty(R: Array, sizes: Array, whiten: Whitening) -> tuple[Spectral, Inexact[Array, "d d"]]:
     """Factor R in the penalty's standard form, with its null space fitted first and projected out."""
     T, free = whiten.T if whiten.diagonal else _graded(whiten, R, sizes), whiten.free
+    blurred = _free_sizes(whiten, R, sizes, T)
     R, sizes = matmul(R, T), jnp.sqrt(matmul(sizes**2, abs2(T)))
-    block = graded_svd(R * free, sizes * free)
+    block = graded_svd(R * free, blurred * free)
     rest = R * ~free
     for _ in range(2):
         rest -= matmul(block.U, matmul(adjoint(block.U), rest))
@@ -129,20 +129,26 @@ def _with_penalty(R: Array, sizes: Array, whiten: Whitening) -> tuple[Spectral, 
     return _from_svd(svd, matmul(T, V), kind), U
 
 
+def _free_sizes(whiten: Whitening, R: Array, sizes: Array, N: Inexact[Array, "d d"]) -> Float[Array, " d"]:
+    """The `column_sizes` of RN. Where the intercept repeats a free function, RN is all the error of N."""
+    error = jnp.minimum(whiten.error / 4, eps(sizes) ** -0.6 / 10)
+    return jnp.sqrt(matmul(jnp.maximum(sizes**2, error**2 * inner(R.T, R.T)), abs2(N)))
+
+
 def _graded(whiten: Whitening, R: Inexact[Array, "d d"], sizes: Float[Array, " d"]) -> Inexact[Array, "d d"]:
     """Another T for the same penalty, with which RT puts no large column's rounding errors on a small one.
 
     Any rotation of the penalized columns of T will do, and any multiple of the free ones may be added. So
     the free ones take up the largest columns of R, and each of the others reaches one column less.
     """
-    T, free, _ = whiten
+    T, free = whiten[:2]
     order, count = jnp.argsort(-sizes), jnp.sum(free)
 
     def trapezoid(T: Array, order: Array) -> Array:
         return adjoint(linalg.qr(adjoint(T[order]))[1])[jnp.argsort(order)]
 
     N, T = trapezoid((T * free)[:, ::-1], order)[:, ::-1], T * ~free
-    block = graded_svd(matmul(R, N), jnp.sqrt(matmul(sizes**2, abs2(N))))
+    block = graded_svd(matmul(R, N), _free_sizes(whiten, R, sizes, N))
     fit = matmul(matmul(N, block.whitener), matmul(adjoint(block.U), R))
     T = lax.fori_loop(0, 2, lambda _, T: T - matmul(fit, T), T)
     return trapezoid(T, jnp.roll(order, -count)) * ~free + N

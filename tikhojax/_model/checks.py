@@ -11,7 +11,8 @@ from .. import kernels
 from .._base import arrays
 from .._base.closure import flat, row_shape
 from .._base.jit import compiled
-from .._numerics.operator import Operator, as_operator, is_operator, refusal
+from .._external.convert import as_operator, is_operator
+from .._numerics.operator import Operator, refusal
 from ..penalties import Diagonal, Groups, Penalty
 from .data import Data
 from .labels import names_of, require_aligned

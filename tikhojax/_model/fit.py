@@ -15,7 +15,8 @@ from .._base import arrays
 from .._base.derivatives import frozen
 from .._base.jit import compiled
 from .._base.status import Status, describe, first, flag, is_bad, poison, report, worst
-from .._numerics.operator import Operator, as_operator, is_operator, refusal
+from .._external.convert import as_operator, is_operator
+from .._numerics.operator import Operator, refusal
 from ..features import _as_key
 from ..kernels import Precomputed
 from . import uncertainty

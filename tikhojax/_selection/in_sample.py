@@ -207,7 +207,7 @@ def within_bounds(scorer: Scorer, parameter: Array) -> Scored:
     p = data.weights
 
     def read(lam: Array, Y: Array) -> tuple[tuple[Array, Array], Array]:
-        own = problem.replace(data=data.replace(y=Y.T.reshape(data.y.shape)))
+        own = problem.replace(data=data.replace(y=Y.T.reshape(len(data), *data.targets)))
         fit = scorer.fit(lam if paired else lam[:, 0], paired, own)
         residual = Y - data.shifted(predictions(fit, data.X))
         return (residual, fit.norm.reshape(len(lam), -1) ** 2), fit.status[:, None]

@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from .._base import arrays, limit
 from .._base.sharding import parts
+from .._external.convert import is_operator
 from .._laplace import hessian
 from .._linear import routes
 from .._linear.dual import Dual
@@ -21,7 +22,7 @@ from .._model.design import Dense
 from .._model.labels import require_same_order
 from .._model.model import Model
 from .._model.streamed_design import Streamed
-from .._numerics.operator import is_operator, refusal
+from .._numerics.operator import refusal
 from .._plan.plan import Need, need_of
 from .._plan.problem import Problem
 from .._solvers.gather import gather

@@ -14,13 +14,14 @@ from .._base.derivatives import attach, frozen, no_derivative
 from .._base.jit import compiled
 from .._base.public import public
 from .._base.status import Status, flag, is_bad, poison, report, worst
+from .._external.convert import is_operator
 from .._linear.factor import ACTIVE, FREE, Spectral
 from .._linear.system import System
 from .._model.checks import Options, as_targets, prepare
 from .._model.data import Data
 from .._model.model import Model
 from .._numerics.krylov import krylov_factors
-from .._numerics.operator import is_operator, refusal
+from .._numerics.operator import refusal
 from .._plan.plan import Method
 from .._plan.problem import Problem
 from .._summary.summary import Summary

@@ -1,5 +1,6 @@
 """The roughness of a signal or an image."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Inexact
+from jaxtyping import Array, Bool, Float, Inexact
 
 from .._base import arrays
 from .._base.record import set_fields
@@ -58,6 +59,17 @@ class Difference(Penalty):
 
     def _known_free(self, d: int) -> int:
         return math.prod(min(self.order, 1 if self.periodic else k) for k in self.shape or (d,))
+
+    def _whiten(self, d: int, dtype: np.dtype) -> tuple[Inexact[Array, "d d"], Bool[Array, " d"]]:
+        """With the polynomials themselves. An SVD would lose the condition number of L in them."""
+        (T, free), sides = super()._whiten(d, dtype), self.shape or (d,)
+        degrees = [min(self.order, 1 if self.periodic else k) for k in sides]
+        powers = (np.vander(np.linspace(-1, 1, k), j, True) for k, j in zip(sides, degrees, strict=True))
+        N = jnp.asarray(np.linalg.qr(functools.reduce(np.kron, powers))[0], dtype)
+        return jnp.hstack([T[:, : d - N.shape[1]], N]), free
+
+    def _null_error(self, d: int, dtype: np.dtype) -> float:
+        return 1.0
 
     def _rank(self, sigma: Float[Array, " d"]) -> int:
         return len(sigma) - self._known_free(len(sigma))

@@ -11,8 +11,9 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 from .._base import arrays
 from .._base.derivatives import frozen
 from .._base.record import set_fields
+from .._external.convert import as_operator, is_operator
 from .._numerics.linalg import adjoint, diagonal, eigh, inner, matmul, safe_divide, times
-from .._numerics.operator import Operator, as_operator, is_operator
+from .._numerics.operator import Operator
 from ._penalty import Penalty, Scaled, near_null
 
 _INDEFINITE = 2**-12  # An eigenvalue further below zero than this, beside the largest, is not rounding.

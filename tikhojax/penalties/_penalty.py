@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 from .._base import arrays
 from .._base.derivatives import frozen
 from .._base.jit import compiled
-from .._numerics.linalg import adjoint, inner, svd
+from .._numerics.linalg import adjoint, inner, safe_divide, svd
 from .._numerics.operator import probe
 
 
@@ -106,6 +106,12 @@ class Penalty(eqx.Module):
         sigma, V, sizes = self._svd(d, dtype)
         free = jnp.arange(d) >= self._rank(sigma)
         return V / sizes[:, None] / jnp.where(free, 1, sigma), free
+
+    def _null_error(self, d: int, dtype: np.dtype) -> Float[Array, ""] | float:
+        """How many times eps the `free` columns of `_whiten` may lie off the null space."""
+        sigma = self._svd(d, dtype).sigma
+        condition = safe_divide(sigma[0], sigma[jnp.maximum(self._rank(sigma) - 1, 0)])
+        return condition**2 if self._rounded else condition
 
     # For a score that jumps with the rank. If L is the root of a rounded Ω, its zeros come out near √eps.
 
