@@ -188,3 +188,13 @@ def test_krylov_derivative_in_weights_of_zero():
     along = jax.jit(lambda t: jax.jvp(coef, (t,), (1.0,)))
     w, slope = along(0.0)
     assert error(slope, (along(1e-8)[0] - w) / 1e-8) < 1e-5
+
+
+def test_a_feature_that_is_off_takes_no_part():
+    p = np.where(np.arange(D) == 2, np.inf, 1.0 + np.arange(D))
+    on = p < np.inf
+    fit = tj.projected_gradient_descent(X, Y, 0.5, 3, penalty=Diagonal(p), init=np.ones(D))
+    assert error(fit.norm**2, p[on] @ np.asarray(fit.coef)[on] ** 2) < 1e-12 and abs(fit.norm - 0.5) < 1e-9
+    with pytest.raises(ValueError, match="BAD_PARAMETER"):
+        to_sum = lambda w, total: w + (total - w.sum()) / len(w)  # noqa: E731
+        tj.projected_gradient_descent(X, Y, 1.0, 3, penalty=Diagonal(p), projection=to_sum)

@@ -24,6 +24,7 @@ from .._convex.risk import Point, Pointwise, Risk
 from .._model.checks import Options
 from .._model.design import Design, out_of_range, range_status
 from .._model.fit import Fit
+from .._model.model import zeroed
 from .._model.predictor import Solution
 from .._numerics.linalg import abs2, safe_sqrt
 from .._numerics.operator import probe
@@ -147,6 +148,10 @@ def run_iteration(
         if risk.penalty is not None:
             lost = _loses_null_space(*frozen((risk, lam))) & (flat.counts > 0)
             trail = trail._replace(status=worst(trail.status, flag(lost, Status.UNRESOLVED)))
+        if radius is not None and (off := problem.model.off) is not None:
+            # A caller's projection may give a share to features that the fit will leave out.
+            moved = jnp.any(off & (jnp.abs(trail.x.w) > 0), (1, 2))
+            trail = trail._replace(status=worst(trail.status, flag(moved, Status.BAD_PARAMETER)))
         gone = infinite & (flat.counts > 0) & (trail.status == Status.OK)
         w = jnp.where((flat.counts == 0)[:, None, None], start.w, trail.x.w)
         x = Point(jnp.where(gone[:, None, None], 0, w), trail.x.b)
@@ -218,4 +223,4 @@ def _origin(problem: Problem, design: Design, Y: Array, init: Array | None, one_
         wanted = shape[1:] if one_target else f"{shape[1:]} or {shape[::-1]}"
         raise ValueError(f"`init` must have shape {wanted}, as one fit's `coef` has; got {init.shape}.")
     w = design.admit(init.T) if problem.model.prior_mean is None else init.T - problem.model.prior_mean
-    return jnp.broadcast_to(w, shape).astype(dtype)
+    return jnp.broadcast_to(zeroed(w, problem.model.off), shape).astype(dtype)
