@@ -233,3 +233,27 @@ def test_groups_of_wide_x_are_searched_in_the_rows(rng):
         return (np.linalg.slogdet(C)[1] / 30 + 1 + np.log(2 * np.pi * y @ np.linalg.solve(C, y) / 30)) / 2
 
     _is_a_minimum(best, lambda weights: evidence(np.asarray(weights)))
+
+
+def test_the_level_of_a_held_out_loss_does_not_end_the_search_in_float32(rng):
+    """The mean loss of large counts is about −y log y."""
+    x = rng.uniform(size=(300, 2))
+    y = rng.poisson(np.exp(7 + 0.1 * np.sin(6 * x[:, 0]) + 0.03 * np.cos(9 * x[:, 1])))
+    smooths = tj.features.Additive(x, [0, 1])
+    B, terms = np.asarray(smooths(x)), smooths.penalty.terms
+    options = dict(penalty=smooths.penalty, loss=Poisson(), intercept=True)
+    best = tj.select(B.astype(np.float32), y, None, tj.criteria.ApproximateLOO(), **options)
+    A, S = np.c_[B, np.ones(300)], [np.pad(jax.vmap(term._times)(np.eye(18)), (0, 1)) for term in terms]
+
+    def nats(weights):
+        Omega, w = 600 * np.tensordot(weights, S, 1), np.append(np.zeros(18), 7)
+        for _ in range(8):
+            mean = np.exp(f := A @ w)
+            w = w - np.linalg.solve(H := A.T * mean @ A + Omega, A.T @ (mean - y) + Omega @ w)
+        C = np.sum(A.T * np.linalg.solve(H, A.T), 0)
+        f = f + C * (mean - y) / (1 - C * mean)
+        return np.sum(np.exp(f) - y * f)
+
+    weights = np.asarray(best.parameter, float)
+    assert best.fit.status == tj.Status.OK and not np.any(best.at_edge)
+    assert all(nats(weights * np.exp(step)) > nats(weights) for step in np.r_[np.eye(2), -np.eye(2)] / 4)

@@ -1,7 +1,6 @@
 """From a problem whose penalty is a `Sum` to a λ for each term, with its implicit derivative."""
 
 import dataclasses
-import functools
 from typing import Any, NamedTuple, cast
 
 import jax
@@ -27,7 +26,7 @@ from ..losses import Loss
 from ..penalties import Penalty, Sum
 from .laplace import Modes, Point, Rows, laplace, solve
 from .newton import End, Look, minimum
-from .score import Laplace, Score
+from .score import Laplace, Score, in_nats
 
 # Up to so many multiplications for each Hessian, a likelihood's is exact. Beyond, where the fit has little
 # say in the curvature, the start and the Hessians are those of the least-squares problem that matches it.
@@ -239,14 +238,23 @@ def by_scores(scorer: Any) -> Choice:
         _, value, status = _scored(params[0], params[1] * jnp.exp(rho))
         return poison(value, status != Status.OK)
 
+    still, criterion = frozen(scorer), frozen(scorer.criterion)
+    # A mean loss that is no squared error may have any level and sign: for counts, about −y log y.
+    metric = getattr(still.metric, "loss", None) if criterion._holds_out else None
+    likelihood = metric is not None and not metric._gaussian
+
+    def nats(rho: Array) -> Array:
+        value = statistic((still, start), rho)
+        return value if likelihood else in_nats(criterion, value, n, still.unit)
+
     def look(rho: Array, unit: Array) -> Look:
-        """The state is the nats in a unit of the statistic, which the first look fixes."""
-        found = Look.of(functools.partial(statistic, frozen((scorer, start))), rho, None)
-        first = n if scorer.criterion._reads_rank else safe_divide(n / 2, jnp.abs(found.value))
-        unit = jnp.where(unit > 0, unit, first)
+        """The state multiplies the score. For a mean loss, the first look fixes it."""
+        found = Look.of(nats, rho, None)
+        least = jnp.maximum(n, problem.data.total_weight)
+        unit = jnp.where(unit > 0, unit, jnp.maximum(safe_divide(n / 2, jnp.abs(found.value)), least))
         return Look(rho, unit * found.value, unit * found.gradient, unit * found.hessian, unit)
 
-    end = minimum(look, jnp.zeros_like(start), 0 * n, n)
+    end = minimum(look, jnp.zeros_like(start), jnp.full_like(n, not likelihood), n)
     weights = start * jnp.exp(end.rho(statistic, (scorer, start)))
     chosen, score, status = _scored(scorer, weights)
     return Choice.of(scorer, weights, score, end, chosen.fit(jnp.ones_like(n), False, posterior=True), status)

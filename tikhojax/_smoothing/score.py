@@ -47,8 +47,12 @@ class Score(Record):
 
     def nats(self, fits: Laplace, Y: Float[Array, "t n"]) -> Float[Array, ""]:
         """That, on the scale of a log likelihood, where one tolerance suits all."""
-        n, score = self.likelihood.n, self.pooled(fits, Y)
-        if isinstance(self.criterion, Evidence):
-            return n * score
-        least = -((self.criterion.noise / self.unit) ** 2) if isinstance(self.criterion, UPRE) else 0
-        return n / 2 * jnp.log(score - least)
+        return in_nats(self.criterion, self.pooled(fits, Y), self.likelihood.n, self.unit)
+
+
+def in_nats(criterion: Any, score: Float[Array, ""], n: Array, unit: Array | float) -> Float[Array, ""]:
+    """`Evidence`, or a score like a mean squared error, as minus a log likelihood."""
+    if isinstance(criterion, Evidence):
+        return n * score
+    least = -((criterion.noise / unit) ** 2) if isinstance(criterion, UPRE) else 0
+    return n / 2 * jnp.log(jnp.maximum(score - least, jnp.finfo(score.dtype).tiny ** 0.5))
