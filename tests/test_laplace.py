@@ -217,6 +217,13 @@ def test_what_a_fit_keeps():
     fit = lambda X, y, lam: tj.tikhonov(X, y, lam, loss=Logistic())  # noqa: E731
     assert size(lambda X, y: fit(X, y, 1.0)) < 4 * 41**2
     assert size(lambda X, y: jax.vmap(lambda lam: fit(X, y, lam))(jnp.ones((10, 3)))) < 10 * 4 * 41
+    assert size(lambda X, y: jax.vmap(lambda lam: fit(X[:2_000], y[:2_000], lam))(jnp.ones((10, 3)))) < 1640
+
+
+def test_no_new_rows(rng):
+    X, y = rng.standard_normal((10, 2)), np.arange(10) % 2
+    std = jax.eval_shape(lambda: tj.tikhonov(X, y, LAMS, loss=Logistic()).predict_std(X[:0]))
+    assert std.shape == (2, 0)
 
 
 def test_refusals(rng):

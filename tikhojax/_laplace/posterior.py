@@ -29,7 +29,9 @@ from .hessian import COPIES, Columns, Inverse, Outputs, Space, side, tamed
 from .likelihood import Likelihood
 
 _SUMMED = 256  # Up to this side, the Hessian of a single fit costs less than the fit.
-_COPIED = 2**20  # The entries of an X that a `vmap` may copy into each of its fits.
+_COPIED = (
+    _SUMMED**2
+)  # The entries of an X that a `vmap` may copy into each of its fits, as it would a Hessian.
 
 Entry = tuple[Float[Array, "c n"], Float[Array, "c n"], Float[Array, ""]]  # One problem's f, y and λ.
 
@@ -105,7 +107,8 @@ class _Laplace(eqx.Module):
             return poison(found, inverse.unresolved)
 
         found = in_batches(one, (items, _lams(fit)), 1)
-        return found.reshape(*fit.shape, -1, *found.shape[2:])
+        targets = math.prod(fit.norm.shape[len(fit.shape) :])
+        return found.reshape(*fit.shape, targets * found.shape[1], *found.shape[2:])
 
 
 class FromHessian(_Laplace):

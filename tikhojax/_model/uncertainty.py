@@ -92,7 +92,8 @@ class Posterior(eqx.Module):
 def predictions(fit: "Fit", X: Array) -> Inexact[Array, "*path t k"]:
     """f at the rows of X, in the solvers' layout."""
     rows = X if len(fit._model.row) == 1 else X.reshape(len(X), *fit._model.row)
-    return fit._mixed().predict(rows).reshape(*fit.shape, len(X), -1).mT
+    outputs = math.prod(fit.intercept.shape[len(fit.shape) :])
+    return fit._mixed().predict(rows).reshape(*fit.shape, len(X), outputs).mT
 
 
 def centred_rows(
@@ -134,6 +135,11 @@ def _shaped(fit: "Fit", values: Array, rows: tuple[int, ...]) -> Array:
     return jnp.moveaxis(values, axis, -1).reshape(fit.shape + rows + fit.intercept.shape[axis:])
 
 
+def _nothing(fit: "Fit", rows: tuple[int, ...], dtype: Any) -> Array:
+    """The answer for no rows at all."""
+    return jnp.zeros(fit.shape + rows + fit.intercept.shape[len(fit.shape) :], dtype)
+
+
 @compiled()
 def noise_of(fit: "Fit") -> Float[Array, "..."]:
     return (_level(fit, None) * _unit_noise(fit)).reshape(fit.norm.shape)
@@ -148,6 +154,8 @@ def dof_of(fit: "Fit") -> Float[Array, "..."]:
 @compiled("observation")
 def std(fit: "Fit", X: Array, noise: Array | None, prior: Array | None, observation: bool) -> Array:
     X, rows = fit._model.flattened(X)
+    if not len(X):
+        return _nothing(fit, rows, fit.norm.dtype)
     if prior is not None:
         prior = (prior.ravel() if prior.shape == rows else jnp.diagonal(prior.reshape(len(X), len(X)))).real
     size = max(_BLOCK // fit.coef.shape[len(fit.shape)], 1)
@@ -183,6 +191,8 @@ def _joint(
 @compiled()
 def covariance(fit: "Fit", X: Array, noise: Array | None, prior: Array | None) -> Inexact[Array, "..."]:
     X, rows = fit._model.flattened(X)
+    if not len(X):
+        return _nothing(fit, rows + rows, fit.coef.dtype)
     level = _level(fit, noise)[..., None, None]
     return _shaped(fit, _joint(fit, X, noise is None, prior) * level * level, rows + rows)
 
