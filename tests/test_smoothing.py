@@ -220,7 +220,10 @@ def test_other_criteria_and_losses(loss, curves):
         assert all(score(best.parameter * step) > best.score for step in 1 + 9 * np.eye(3)[:2])
 
 
-def test_groups_of_wide_x_are_searched_in_the_rows(rng):
+@pytest.mark.parametrize("seed", [0, 2, 5])
+def test_groups_of_wide_x_are_searched_in_the_rows(seed):
+    """For the first two seeds the best fit interpolates, so several λ head for 0 together."""
+    rng = np.random.default_rng(seed)
     X = rng.standard_normal((30, 3_000)) / 30
     X[:, 1_000:2_000] = rng.standard_normal((30, 3)) @ X[:3, :1_000]
     y = 30 * X[:, 1_000] + rng.standard_normal(30) / 3

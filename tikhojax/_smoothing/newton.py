@@ -78,7 +78,9 @@ class Look(NamedTuple):
         on_tail = (curvature < _TAIL) & (jnp.abs(jnp.abs(step) - 1) < 0.2) & (g * step < 0)
         # Above its minimum a score is like a·exp(ρ) − bρ, where Newton's step is never as long as 1.
         exact = jnp.minimum(step, jnp.log1p(jnp.maximum(step, -0.9)))
-        return jnp.where(on_tail, 3 * step, jnp.where((step < 0) & (g > 0), exact, step))
+        longer = jnp.where(on_tail, 3 * step, jnp.where((step < 0) & (g > 0), exact, step))
+        # A λ that moves with others, and not by its own slope, would leave the valley that they follow.
+        return jnp.where(jnp.abs(g) > curvature * jnp.abs(step) / 2, longer, step)
 
 
 class _State(NamedTuple):
