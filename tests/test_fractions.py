@@ -6,7 +6,7 @@ import pytest
 
 import tikhojax as tj
 from tikhojax._linear.factor import ABSENT, ACTIVE, FREE, NULL, Spectral
-from tikhojax._selection import fractions
+from tikhojax._scoring import fractions
 
 from .helpers import regression
 from .test_cross_validation import brute, contiguous

@@ -210,7 +210,7 @@ def test_bounds_that_hold_every_coefficient_are_no_trouble():
 
 @pytest.mark.parametrize("form", ["difference", "matrix", "quadratic"])
 def test_an_intercept_that_a_stiff_penalty_leaves_free_too(form, rng):
-    """The constant is then in the model twice, and the rounding of the null space must not tell them apart."""
+    """The constant is then in the model twice, and rounding in the null space must not tell them apart."""
     n, lams = 150, np.array([1e-4, 1.0])
     y, L = rng.standard_normal(n), np.diff(np.eye(n), 2, 0)
     forms = tj.penalties.Difference(2), tj.penalties.Matrix(L), tj.penalties.Quadratic(L.T @ L)

@@ -28,6 +28,7 @@ LAYERS = [
     ["_laplace"],
     ["_solvers"],
     ["criteria"],
+    ["_scoring"],
     ["_smoothing"],
     ["_selection"],
     ["theory", "datasets"],

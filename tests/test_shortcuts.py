@@ -14,8 +14,8 @@ from tikhojax._linear import routes
 from tikhojax._model.checks import Options
 from tikhojax._numerics import rational
 from tikhojax._plan import plan
-from tikhojax._selection import kfold
-from tikhojax._selection.plan import make_scorer
+from tikhojax._scoring import kfold
+from tikhojax._scoring.plan import make_scorer
 
 LAMS = np.geomspace(1e-7, 10, 9)
 

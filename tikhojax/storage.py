@@ -32,7 +32,6 @@ from ._solvers import posterior
 from ._structured import transform
 from ._structured.banded_posterior import FromBands
 from ._summary.recent import Recent
-from .losses._loss import _BuiltIn
 
 FORMAT = 1
 
@@ -164,8 +163,8 @@ def _reduce(name: str, thing: Any) -> tuple[Any, ...]:
         isinstance(thing, posterior.FromData) and thing.kept is not None
     ):  # It is n × n, and can be made again.
         fields = fields | {"kept": thing.kept.lam}
-    if isinstance(rows := fields.get("posterior"), laplace.FromRows) and not isinstance(rows.loss, _BuiltIn):
-        fields = fields | {"posterior": None}  # A fit must open where the class of its loss is unknown.
+    if isinstance(rows := fields.get("posterior"), laplace.FromRows):
+        fields = fields | {"posterior": rows.stored()}
     if name == "operator.Lineax":
         # A tree stands in for its definition, which names classes by path and which Equinox cannot reopen.
         structure, others = fields["rest"]

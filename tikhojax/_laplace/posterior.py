@@ -21,6 +21,7 @@ from .._model.model import Model
 from .._model.predictor import Predictor
 from .._model.uncertainty import Covariance, Pairs, Posterior, Read, predictions
 from .._numerics.linalg import inner, safe_sqrt
+from .._numerics.operator import Operator
 from .._plan.plan import make_plan
 from .._plan.problem import Problem
 from ..filters import _tikhonov
@@ -29,9 +30,7 @@ from .hessian import COPIES, Columns, Inverse, Outputs, Space, side, tamed
 from .likelihood import Likelihood
 
 _SUMMED = 256  # Up to this side, the Hessian of a single fit costs less than the fit.
-_COPIED = (
-    _SUMMED**2
-)  # The entries of an X that a `vmap` may copy into each of its fits, as it would a Hessian.
+_COPIED = _SUMMED**2  # The entries of an X that a `vmap` or a pickle may copy, as it would a Hessian.
 
 Entry = tuple[Float[Array, "c n"], Float[Array, "c n"], Float[Array, ""]]  # One problem's f, y and λ.
 
@@ -139,9 +138,20 @@ class FromRows(_Laplace):
         outputs = Outputs.of(loss, data)
         return space, outputs, _summer(space, outputs, data, loss), entries(data, loss, fit)
 
+    @property
+    def _large(self) -> bool:
+        """Whether the rows are a burden that the fit would not have without its posterior."""
+        return self.model.kernel is None and self.data.X.size > _COPIED
+
     def unshared(self) -> "FromRows | None":
-        copied = self.model.kernel is None and self.data.X.size > _COPIED and not is_mapped(self.data.X)
-        return None if copied else self
+        return None if self._large and not is_mapped(self.data.X) else self
+
+    def stored(self) -> "FromRows | None":
+        """A pickle must stay small, and must open where the classes of the user's options are unknown."""
+        parts = [self.loss, self.model.penalty, *getattr(self.model.penalty, "terms", ())]
+        own = all(x is None or type(x).__module__.startswith("tikhojax.") for x in parts)
+        opaque = any(isinstance(getattr(x, "L", None), Operator) for x in parts)
+        return self if own and not (opaque or self._large) else None
 
 
 class _AtFit(Posterior):

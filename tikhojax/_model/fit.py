@@ -185,8 +185,8 @@ class Fit(eqx.Module):
                 "factored a dense or banded problem for a smooth loss: not with another operator or sparse "
                 "matrix, method='cg', `bounds` or Groups weights for each target, and only one λ if "
                 "method='cholesky'. With a loss other than the squared one, a path or a large model needs "
-                "its rows too. It loses them under a vmap over λ or y if X is large, and in a pickle if the "
-                "loss is your own."
+                "its rows too. If X is large it loses them under a vmap over λ or y, and in a pickle. So "
+                "does a pickle if the loss is your own, or the penalty."
             )
 
     def _as_question(self, name: str, X: Any, noise: Any, prior: Any) -> tuple["Fit", Array, Any, Any]:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .._base.arrays import eps
 from .._base.loop import choose
 from .._numerics.linalg import reduce_together
-from .scorer import Scorer
+from .._scoring.scorer import Scorer
 from .search import polish
 
 _FLAT = 32  # Scores that differ by less than this many times eps are taken to be equal.

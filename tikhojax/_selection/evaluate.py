@@ -17,14 +17,14 @@ from .._model.design import out_of_range
 from .._model.uncertainty import predictions
 from .._numerics.operator import Operator
 from .._plan.plan import Method
+from .._scoring.kfold import Stratified
+from .._scoring.plan import make_scorer
+from .._scoring.scorer import Scorer
 from ..criteria import Criterion, KFold
 from ..features import _FeaturesLike
 from ..kernels import _KernelLike
 from ..losses import Loss, Squared
 from ..penalties import Penalty
-from .kfold import Stratified
-from .plan import make_scorer
-from .scorer import Scorer
 
 
 @public

@@ -16,8 +16,8 @@ from .._base.status import RETRY, Status
 from .._linear.factor import ACTIVE, NULL
 from .._numerics.linalg import matmul, safe_divide
 from .._numerics.multishift import whole_basis
+from .._scoring.scorer import Scorer
 from ..criteria import QuasiOptimality
-from .scorer import Scorer
 
 _ABOVE = 1e4  # A search reaches this far above μmax, where the fit is all but the unpenalized part.
 _SURE = 4  # So many decades on each side of an operator's top eigenvalue are always covered.

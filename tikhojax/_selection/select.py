@@ -17,6 +17,8 @@ from .._model.checks import Options, as_pair
 from .._model.fit import Fit
 from .._model.predictor import Predictor
 from .._plan.plan import Method
+from .._scoring.plan import make_scorer, of_terms
+from .._scoring.scorer import Scorer
 from .._smoothing.choose import by_modes, by_scores
 from ..criteria import Criterion, Evidence
 from ..features import _FeaturesLike
@@ -25,8 +27,6 @@ from ..losses import Loss, Squared
 from ..penalties import Penalty, Sum
 from .curve import Curve, minima
 from .evaluate import with_candidate
-from .plan import make_scorer, of_terms
-from .scorer import Scorer
 from .search import search_grid
 
 Rule = Literal["min", "one_se", "smoothest"]

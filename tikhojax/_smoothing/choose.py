@@ -11,6 +11,7 @@ from .._base import arrays
 from .._base.arrays import eps
 from .._base.derivatives import frozen, with_value
 from .._base.status import Status, flag, poison, worst
+from .._base.stop import Stop
 from .._convex.frame import Plain
 from .._laplace.likelihood import Likelihood
 from .._laplace.posterior import with_posterior
@@ -20,17 +21,19 @@ from .._model.fit import Fit
 from .._numerics import linalg
 from .._numerics.linalg import inner, matmul, safe_divide, times
 from .._plan.problem import Problem
+from .._scoring.laplace import Laplace, Score, in_nats
+from .._scoring.scorer import Scorer
 from .._solvers.ridge import ridge_fit
 from ..filters import _tikhonov
 from ..losses import Loss
 from ..penalties import Penalty, Sum
 from .laplace import Modes, Point, Rows, laplace, solve
 from .newton import End, Look, minimum
-from .score import Laplace, Score, in_nats
 
 # Up to so many multiplications for each Hessian, a likelihood's is exact. Beyond, where the fit has little
 # say in the curvature, the start and the Hessians are those of the least-squares problem that matches it.
 _EXACT = 2**28
+_ROUGH = 0.03  # The tolerance of the fit at which that problem is first matched.
 
 
 class Choice(NamedTuple):
@@ -42,11 +45,11 @@ class Choice(NamedTuple):
     fit: Fit  # With the status of the search too.
 
     @staticmethod
-    def of(scorer: Any, weights: Array, score: Array, end: End, fit: Fit, status: Array) -> "Choice":
+    def of(scorer: Scorer, weights: Array, score: Array, end: End, fit: Fit, status: Array) -> "Choice":
         settled = end.stationary | (end.blocked & (not scorer.analytic))
         status = worst(fit.status, status, flag(~settled, Status.NOT_CONVERGED))
         fit = scorer.problem.in_units(dataclasses.replace(fit, status=status))
-        return Choice(weights, scorer.in_units(score), end.look.at_edge, fit)
+        return Choice(weights, scorer.in_units(score), end.at_edge, fit)
 
 
 def with_weights(problem: Problem, weights: Float[Array, " J"]) -> Problem:
@@ -117,16 +120,16 @@ def _each(function: Any, rows: Rows, *more: Any, out_axes: Any = 0) -> Any:
     return jax.vmap(one, out_axes=out_axes)(rows.y, rows.offset, rows.rest, *more)
 
 
-def _fits(rows: Rows, modes: Modes, rho: Array, points: Point) -> Any:
+def _fits(rows: Rows, modes: Modes, rho: Array, points: Point, once: bool = False) -> Any:
     if not rows.loss._quadratic:
-        return _each(lambda rows, point: laplace(rows, modes, rho, point), rows, points)
+        return _each(lambda rows, point: laplace(rows, modes, rho, point, once), rows, points)
     return _each(lambda rows, z: laplace(rows, modes, rho, points._replace(z=z)), rows, points.z)
 
 
-def _solved(rows: Rows, modes: Modes, rho: Array, x: Array, C: Array) -> Point:
+def _solved(rows: Rows, modes: Modes, rho: Array, x: Array, C: Array, stop: Stop = Stop()) -> Point:
     """Under the squared loss the targets share a basis and a root."""
     if not rows.loss._quadratic:
-        return _each(lambda rows, x, C: solve(rows, modes, rho, x, C), rows, x, C)
+        return _each(lambda rows, x, C: solve(rows, modes, rho, x, C, stop), rows, x, C)
     axes = Point(0, None, None, 0, None)  # pyright: ignore[reportArgumentType]
     return _each(lambda rows, x: solve(rows, modes, rho, x, C), rows, x, out_axes=axes)
 
@@ -162,7 +165,9 @@ def _search(rows: Rows, modes: Modes, score: Score) -> End:
     def look(rho: Array, last: Point) -> Look:
         points = _solved(rows, modes, rho, x if loss._quadratic else last.x, last.C)
         rough = (lambda rho: by_least_squares(rho, points, points)) if large else None
-        found = Look.of(lambda rho: score.nats(_fits(rows, modes, rho, points)[1], Y), rho, points, rough)
+        found = Look.of(
+            lambda rho: score.nats(_fits(rows, modes, rho, points, large)[1], Y), rho, points, rough
+        )
         return found._replace(value=jnp.where(jnp.max(points.status) == Status.OK, found.value, jnp.inf))
 
     def glance(rho: Array, about: Point) -> Look:
@@ -174,7 +179,9 @@ def _search(rows: Rows, modes: Modes, score: Score) -> End:
 
     rho, large = jnp.zeros(J, x.dtype), not loss._quadratic and n * m * m * J > _EXACT
     if large:
-        near = minimum(glance, rho, _solved(rows, modes, rho, x, C), count).look
+        near = minimum(
+            glance, rho, _solved(rows, modes, rho, x, C, Stop(jnp.asarray(_ROUGH, x.dtype))), count
+        ).look
         return minimum(look, near.rho, near.state, count)
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(_solved, rows, modes, rho, x, C))
     return minimum(look, rho, blank._replace(C=C), count)
@@ -185,7 +192,7 @@ def _nats(params: tuple[Rows, Modes, Score, Point], rho: Array) -> Array:
     return score.nats(_fits(rows, modes, rho, points)[1], rows.y)
 
 
-def by_modes(scorer: Any) -> Choice:
+def by_modes(scorer: Scorer) -> Choice:
     """For `Evidence`, `GCV` or `UPRE` of an analytic loss: one factorization serves every step."""
     scorer = scorer.cleaned()[0]
     problem, loss, one = scorer.problem, scorer.loss, jnp.ones((), scorer.problem.dtype)
@@ -219,7 +226,7 @@ def by_modes(scorer: Any) -> Choice:
     return Choice.of(scorer, weights, score.pooled(fits, rows.y), end, fit, status)
 
 
-def _scored(scorer: Any, weights: Float[Array, " J"]) -> tuple[Any, Float[Array, ""], Int[Array, ""]]:
+def _scored(scorer: Scorer, weights: Float[Array, " J"]) -> tuple[Any, Float[Array, ""], Int[Array, ""]]:
     """The scorer at these weights, its statistic at λ = 1, and the status of that."""
     one = jnp.ones((1, 1), weights.dtype)
     scorer = scorer.replace(problem=with_weights(scorer.problem, weights)).prepared(one)
@@ -227,7 +234,7 @@ def _scored(scorer: Any, weights: Float[Array, " J"]) -> tuple[Any, Float[Array,
     return scorer, statistic[0, 0], status[0, 0]
 
 
-def by_scores(scorer: Any) -> Choice:
+def by_scores(scorer: Scorer) -> Choice:
     """For all else: each step differentiates what `evaluate` would give."""
     scorer = scorer.cleaned()[0]
     problem = frozen(scorer.problem)

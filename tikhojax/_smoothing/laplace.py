@@ -11,18 +11,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from .._base.arrays import eps
-from .._base.derivatives import directional, implicit
+from .._base.derivatives import directional, implicit, with_value
 from .._base.record import Record
 from .._base.status import Status, flag
 from .._base.stop import Stop
 from .._convex.frame import Frame
 from .._convex.minimize import minimize
 from .._convex.objective import Objective
-from .._numerics import linalg
+from .._numerics import blocks, linalg
 from .._numerics.linalg import adjoint_times, inner, matmul, safe_divide, times
 from .._numerics.roots import rewhitening
+from .._scoring.laplace import Laplace
 from ..losses import Loss, Squared
-from .score import Laplace
 
 
 class Rows(Record):
@@ -80,7 +80,8 @@ class Modes(Record):
         if rows.loss._quadratic:
             return jnp.eye(len(x), dtype=x.dtype)
         scale = safe_divide(1, self.lengths)
-        G = rows.half_hessian(x) * scale * scale[:, None]
+        weights = rows.weights * rows.loss._curvature(rows.predict(x), rows.y) / 2
+        G = blocks.Centred(rows.Z, 0 * x).gram(weights, weights[None][:0]).G * scale * scale[:, None]
         return linalg.cholesky(linalg.add_diagonal(G, 16 * eps(G) * jnp.max(G) + (self.lengths == 0)))
 
 
@@ -136,7 +137,9 @@ class _Turned(Frame):
         return times(self.P, x)
 
 
-def solve(rows: Rows, modes: Modes, rho: Float[Array, " J"], x: Array, C: Array) -> Point:
+def solve(
+    rows: Rows, modes: Modes, rho: Float[Array, " J"], x: Array, C: Array, stop: Stop = Stop()
+) -> Point:
     """The minimum at ρ, from a nearby point x with its root C."""
 
     def nearest(C: Array, x: Array) -> tuple[Basis, Array, Array]:
@@ -163,21 +166,24 @@ def solve(rows: Rows, modes: Modes, rho: Float[Array, " J"], x: Array, C: Array)
     # A step from far away may overflow, and is then shortened.
     reach = jnp.max(jnp.abs(rows.predict(times(basis.V, z))))
     start = objective.start((z * jnp.minimum(1, (jnp.max(jnp.abs(f)) + 4) / reach))[None, None])
-    found = minimize(objective, start, Stop(), one > 0)
+    found = minimize(objective, start, stop, one > 0)
     x = times(basis.V, found.x[0, 0])
     basis, _, z = nearest(C := modes.root(rows, x), x)
     return Point(times(basis.V, z), C, basis, z, found.status[0, 0, 0])
 
 
 def laplace(
-    rows: Rows, modes: Modes, rho: Float[Array, " J"], point: Point
+    rows: Rows, modes: Modes, rho: Float[Array, " J"], point: Point, once: bool = False
 ) -> tuple[Float[Array, " m"], Laplace]:
-    """The minimum that `solve` found for this ρ, and what the criteria read of it."""
+    """The minimum that `solve` found for this ρ, and what the criteria read of it.
+
+    With `once`, the volume has only its first derivative in ρ, which takes one product with Z and not two.
+    """
     basis = point.basis
     identity = jnp.eye(len(basis.V), dtype=rho.dtype)
     change = None if modes.change is None else _weighed(rho, modes.change)
     turned, P = rows.replace(Z=matmul(rows.Z, basis.V)), basis.penalty(rho, change)
-    z = implicit(_minimum_tangent, (turned, P), point.z)
+    z = implicit(_minimum_tangent, (rows, basis.V, P), point.z)
     misfit, G = rows.value(x := times(basis.V, z)), turned.half_hessian(z, fisher=True)
 
     roots, penalized = matmul(modes.roots, basis.T), ~(modes.free | modes.absent)[::-1]
@@ -185,7 +191,13 @@ def laplace(
     prior = prior if change is None else prior + matmul(basis.T.T, matmul(change, basis.T))
     mask = jnp.diag(penalized).astype(rho.dtype)
     volume = 2 * jnp.sum(jnp.log(jnp.abs(linalg.diagonal(basis.R))))
-    volume += linalg.log_det(turned.half_hessian(z) + P, identity) - linalg.log_det(prior, mask)
+    if once:  # The Hessian is the identity, so its log determinant changes as its trace does.
+        leverages = blocks.while_cached(lambda Z: jnp.sum(matmul(Z, basis.V) ** 2, 1), rows.Z)
+        trace = inner(rows.weights * rows.loss._curvature(rows.predict(x), rows.y) / 2, leverages)
+        volume += with_value(trace + jnp.trace(P), jnp.zeros_like(volume))
+    else:
+        volume += linalg.log_det(turned.half_hessian(z) + P, identity)
+    volume -= linalg.log_det(prior, mask)
     if change is not None:  # The flat prior is measured by the free functions' values, and those turn.
         inverse = linalg.inverse(prior * (penalized & penalized[:, None]), mask)
         free = jnp.diag(modes.free[::-1]).astype(rho.dtype)
@@ -194,7 +206,11 @@ def laplace(
     return x, Laplace(misfit, misfit + inner(z, times(P, z)), jnp.trace(jnp.linalg.solve(G + P, G)), volume)
 
 
-def _minimum_tangent(params: tuple[Rows, Array], dparams: Any, z: Array) -> Array:
-    (rows, P), identity = params, jnp.eye(len(z), dtype=z.dtype)
-    change = directional(lambda params: params[0].half_gradient(z) + times(params[1], z), params, dparams)
-    return -times(linalg.inverse(rows.half_hessian(z) + P, identity), change)
+def _minimum_tangent(params: tuple[Rows, Array, Array], dparams: Any, z: Array) -> Array:
+    def half_gradient(params: tuple[Rows, Array, Array]) -> Array:
+        rows, V, P = params
+        return adjoint_times(V, rows.half_gradient(times(V, z))) + times(P, z)
+
+    (rows, V, P), identity = params, jnp.eye(len(z), dtype=z.dtype)
+    H = rows.replace(Z=matmul(rows.Z, V)).half_hessian(z) + P
+    return -times(linalg.inverse(H, identity), directional(half_gradient, params, dparams))

@@ -95,6 +95,14 @@ class End(NamedTuple):
     stationary: Bool[Array, ""]  # Whether its gradient vanishes.
     blocked: Bool[Array, ""]  # Whether no step, however short, lowers it: as at a jump or a kink.
 
+    @property
+    def at_edge(self) -> Bool[Array, " J"]:
+        """That of the look, and where the score is flat as several λ fall or rise together."""
+        inside = ~self.look.at_edge
+        mu, V = linalg.eigh(jnp.where(inside & inside[:, None], self.look.hessian, jnp.diag(~inside)))
+        together = (mu < 4 * self.look.flat) & (jnp.abs(jnp.sum(V, 0)) > 0.9 * jnp.sum(jnp.abs(V), 0))
+        return ~inside | jnp.any(together & (jnp.abs(V) > 0.5 * jnp.max(jnp.abs(V), 0)), 1)
+
     def rho(self, nats: Callable[[Any, Array], Array], params: Any) -> Float[Array, " J"]:
         """ρ, with the derivative that keeps the gradient of `nats(params, ρ)` zero. At an edge it stays."""
 

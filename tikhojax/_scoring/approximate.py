@@ -22,9 +22,9 @@ from .._model.fit import Fit
 from .._model.model import Model
 from .._numerics.linalg import matmul
 from .._plan.problem import Problem
-from .._smoothing.score import Laplace, Score
 from ..losses import Loss
 from .in_sample import Scored
+from .laplace import Laplace, Score
 from .scorer import Scorer, Sums
 
 _FOLDS = 1000  # Five warm fits take as long as so many operations for each row and coefficient.
