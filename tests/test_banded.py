@@ -52,7 +52,7 @@ def whittaker(y, s, a, order):
     return (x.astype(float) for x in (w[:n], (y - w[:n]) / (1 - s * S[:n, 0]), S[:n, 0]))
 
 
-@pytest.mark.parametrize("order", [1, 3])
+@pytest.mark.parametrize("order", [2, 3])
 def test_whittaker_from_interpolation_to_a_polynomial(rng, order):
     n = 1000
     (y, s), X, a = (
@@ -97,15 +97,37 @@ def test_a_p_spline_with_a_sum_of_penalties(rng):
         assert error(ours, dense) < 1e-9
 
 
-def test_dependent_rows_at_a_tiny_lambda_are_right_or_flagged(rng):
+def test_dependent_rows_at_a_tiny_lambda_get_the_least_norm(rng):
     half = scipy.sparse.diags([1.0, 0.3], [0, 1], (10, 20))
     X, y, lams = scipy.sparse.vstack([half, 0.7 * half]), rng.standard_normal(20), [0, 1e-22, 1e-16, 1e-8]
-    with pytest.warns(tj.TroubleWarning, match="UNRESOLVED"):
-        fit = tj.ridge(X, y, lams)
-    assert fit.status[-1] == tj.Status.OK
-    for k in np.flatnonzero(fit.status == 0):
-        w = direct_ridge(half.toarray(), (y[:10] + 0.7 * y[10:]) / 1.49, 20 * lams[k] / 1.49)[0]
-        assert error(fit.coef[k], w) < 1.5e-8
+    for lam, found in zip(lams, jax.jit(lambda y: tj.ridge(X, y, lams))(y).coef, strict=True):
+        w = direct_ridge(half.toarray(), (y[:10] + 0.7 * y[10:]) / 1.49, 20 * lam / 1.49)[0]
+        assert error(found, w) < 1.5e-8
+
+
+def test_a_null_space_shared_with_the_penalty_gets_the_least_norm(rng):
+    X, y = scipy.sparse.diags([1.0, -1.0], [0, 1], (9, 10)), rng.standard_normal(9)
+    w = np.linalg.pinv(X.toarray()) @ y / 1.9
+    ridge = lambda y: tj.ridge(X, y, 0.1, penalty=Difference(1))  # noqa: E731
+    for fit in ridge(y), jax.jit(ridge)(y):
+        assert fit.status == tj.Status.OK and error(fit.coef, w) < 1e-9
+
+
+def test_features_that_are_off(rng):
+    X, y = scipy.sparse.diags([1.0, 0.3], [0, 1], (12, 12)), rng.standard_normal(12)
+    p = np.where(np.arange(12) % 5 == 2, np.inf, 1)
+
+    def answers(X, p):
+        best = tj.select(X, y, np.array([0.01, 0.1]), LOO(), penalty=Diagonal(p))
+        return best.scores, best.fit.coef, best.fit.predict_std(np.ones((1, X.shape[1])))
+
+    scores, coef, std = jax.jit(lambda p: answers(X, p))(p)
+    A = X.toarray()[:, p == 1]
+    inverses = [np.linalg.inv(A.T @ A + 12 * lam * np.eye(10)) for lam in (0.01, 0.1)]
+    expected = [np.mean(((y - A @ G @ A.T @ y) / (1 - np.diag(A @ G @ A.T))) ** 2) for G in inverses]
+    G = inverses[np.argmin(expected)]
+    assert error(scores, expected) < 1e-9 and error(coef[p == 1], G @ A.T @ y) < 1e-9
+    assert error(std[0] ** 2, G.sum() * (y @ (y - A @ G @ A.T @ y)) / 12) < 1e-9
 
 
 def test_an_intercept_takes_the_mean_and_morozov_finds_lambda(rng):
@@ -197,6 +219,19 @@ def test_a_long_spline_as_its_sites_move(rng):
     expected = finite_difference(lambda args: forward(args)[0], args, direction, 1e-6)
     for ours, theirs in zip(forward(args)[1], expected, strict=True):
         assert error(ours, theirs) < 1e-5
+
+
+def test_a_long_spline_as_sites_beyond_its_ends_gain_weight(rng):
+    (x, y, s), new = sites(rng), np.linspace(997, 1010, 9)[:, None]
+    x[:3, 0] = 998, 1008, 1009
+
+    def answers(s):
+        fit = tj.ridge(x, y, 1e-2, kernel=SPLINE, sample_weight=s)
+        return fit.predict(new), fit.intercept, fit.slope, fit.dof
+
+    forward = jax.jit(lambda s: jax.jvp(answers, (s,), (jnp.ones_like(s),))[1])
+    for ours, inside in zip(forward(s), forward(s + 1e-10), strict=True):
+        assert error(ours, inside) < 1e-7
 
 
 def test_folds_of_a_long_spline(rng):

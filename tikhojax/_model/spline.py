@@ -8,7 +8,7 @@ constant plus a ramp, both of norm 1. Such functions include the natural splines
 from typing import Self
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float
 
 from .._base.derivatives import frozen
 from .._numerics.linalg import safe_divide, times
@@ -17,17 +17,17 @@ from .design import Dense, Free
 from .model import Model
 
 
-def clipped(data: Data) -> Float[Array, " n"]:
-    """Each site's knot, within the range of the sites that have weight.
+def clipped(x: Float[Array, " n"], live: Bool[Array, " n"]) -> Float[Array, " n"]:
+    """Each site's knot, within the range of the `live` sites.
 
     They are frozen. A site that moves off its knot changes the kernel between sites only at third order.
     """
-    x, live = frozen(data.X[:, 0]), data.weights > 0
+    x = frozen(x)
     return jnp.clip(x, jnp.min(jnp.where(live, x, jnp.inf)), jnp.max(jnp.where(live, x, -jnp.inf)))
 
 
 def knots(data: Data) -> Float[Array, " n"]:
-    return jnp.sort(clipped(data))
+    return jnp.sort(clipped(data.X[:, 0], data.weights > 0))
 
 
 def features(knots: Float[Array, " n"], X: Float[Array, "a 1"]) -> Float[Array, "a m"]:
@@ -55,6 +55,23 @@ def off_knots(args: tuple[Array, Array, Array, Array]) -> Float[Array, "*b a"]:
     """What f lacks at X once the sites leave their knots, or gain weight beyond them. Its value is 0."""
     knots, sites, alpha, X = args
     return times(remainder(knots, X, sites.T), alpha)
+
+
+def beyond_knots(args: tuple[Array, Array, Array, Array]) -> Float[Array, "*b a"]:
+    """The part of `off_knots` that lies beyond the ends, by running sums. `hermite` lacks no other."""
+    knots, sites, alpha, X = args
+
+    def side(sign: int, end: Array) -> Array:
+        u, t = (jnp.maximum(sign * (x[:, 0] - end), 0) for x in (frozen(sites), X))
+        order = jnp.argsort(u)
+        u, terms = u[order], [alpha[..., order] * (u[order] > 0)]
+        for _ in range(3):  # Not by powers of u, which may overflow where α is 0.
+            terms.append(terms[-1] * u)
+        sums, j = jnp.cumulative_sum(jnp.stack(terms), axis=-1, include_initial=True), jnp.searchsorted(u, t)
+        near, far = sums[2:, ..., j], sums[:2, ..., -1:] - sums[:2, ..., j]
+        return (3 * t * near[0] - near[1] + t * (t * (3 * far[1] - t * far[0]))) / 6
+
+    return side(-1, knots[0]) + side(1, knots[-1])
 
 
 def hermite(

@@ -4,7 +4,6 @@ Each λ takes a QR factorization of its own, in O(n). The normal equations, whos
 square, are never formed.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
@@ -24,13 +23,13 @@ from .._linear.diagnostics import View
 from .._linear.factor import Factor
 from .._linear.iterative import MatrixFree, _objective
 from .._model.data import Data
-from .._model.model import Model
+from .._model.model import Model, zeroed
 from .._model.predictor import Solution
 from .._numerics.linalg import inner, safe_sqrt
 from .._numerics.operator import WIDEST, Band, Operator
 from ..filters import Filter
 from ..penalties import Difference, Matrix, Penalty, Sum
-from . import banded_qr
+from . import banded_qr, two_filter
 
 
 class Rows(NamedTuple):
@@ -84,6 +83,19 @@ def is_banded(data: Data, model: Model) -> bool:
     return jax.eval_shape(lambda p: penalty_rows(p, model.width, data.dtype) and 0, model.penalty) is not None
 
 
+def is_whittaker(data: Data, model: Model) -> bool:
+    """Whether a banded problem has one solution at every λ, unless weights of zero leave next to no data."""
+    band, penalty = data.X.band, model.penalty
+    return band.width == 1 and type(penalty) is Difference and len(data) > band.depth * (penalty.order - 1)
+
+
+def worth_trying(data: Data, model: Model) -> bool:
+    """Whether bands beat products, which take one run for a diagonal penalty and few steps for a wide X."""
+    if model.penalty is None or model.penalty._separable:
+        return False
+    return 2 * len(data) > model.width or is_whittaker(data, model)
+
+
 class Chain(Factor):
     """The stacked rows, as `banded_qr` takes them. Those of X and of L are each scaled to a size near 1."""
 
@@ -100,8 +112,11 @@ class Chain(Factor):
     least: Float[Array, ""]  # what stands for 0,
     most: Float[Array, ""]  # what stands for ∞,
     span: Float[Array, " 2"]  # and the range of a search.
-    deficient: Bool[Array, ""]  # Whether X is plainly not of full column rank.
+    seen: Int[Array, ""]  # X's rank is at most this.
     free: int | None = eqx.field(static=True)  # The dimension of L's null space, if it is known.
+    # How many slots X has, if each of its rows reads one unknown. Else 0, and rows can cancel each other and
+    # leave rounding errors that pass for a row.
+    local: int = eqx.field(static=True)
 
     tol = 0.0  # Of a solve, for those who search on it as on `Krylov`.
 
@@ -122,14 +137,14 @@ class Chain(Factor):
         check = jnp.sum(frozen(rows) * jnp.concatenate([states[:, :-1], states[:, 1:]]), 1)
         seen = jnp.sum(frozen(p)[:, None] * frozen(A / scale) ** 2, 0)
         seen = jnp.pad(seen[:b], ((0, 0), (0, 1))) + jnp.pad(seen[b:], ((0, 0), (1, 0)))
-        deficient = jnp.minimum(jnp.sum(seen > 0), jnp.sum(p > 0)) < d
         weakest = jnp.min(seen, initial=level, where=seen > 0)
         least = jnp.clip(e * weakest, e**3.5, e**2 * level)
         # Rows of L that may depend on each other leave rounding errors, which a greater λ would make count.
         most = level * e ** (-3 if len(B) == b else -1.5)
         span = level * jnp.array([e ** (0.75 if X[0].band.width > 1 else 0.4), e**-1.25], dtype)
         sizes = scale, (scale / size) ** 2 / heaviest, weakest, least, most, span
-        return Chain(jnp.array(True), rows, data, penalty, places, truth, check, *sizes, deficient, free)
+        more = jnp.minimum(jnp.sum(seen > 0), jnp.sum(p > 0)), free, len(A) * (X[0].band.width == 1)
+        return Chain(jnp.array(True), rows, data, penalty, places, truth, check, *sizes, *more)
 
     @property
     def top(self) -> Array:
@@ -156,7 +171,7 @@ class Chain(Factor):
 
     def undefined(self, lam: Array, moving: bool, turning: bool) -> Array:
         """As for `Krylov`."""
-        return self.deficient & self.faint(lam) | turning & (self.capped(lam) < lam)
+        return (self.seen < len(self.truth)) & self.faint(lam) | turning & (self.capped(lam) < lam)
 
     def faint(self, lam: Array, power: float = 0.75) -> Array:
         """Whether the penalty weighs less than this power of eps, beside the data."""
@@ -170,22 +185,46 @@ class Chain(Factor):
         """The `reduced` λ for each row of L, or less if its weight would be out of range."""
         return jnp.minimum(self.reduced(lam), float(jnp.finfo(lam.dtype).max) ** 0.65 / frozen(self.penalty))
 
-    def factored(self, lam: Float[Array, ""], Y: Float[Array, "t n"] | None = None) -> banded_qr.QR:
-        """With these targets, and after them the `check`."""
+    def _stacked(self, lam: Float[Array, ""], Y: Float[Array, "t n"] | None) -> tuple[Array, Array, Array]:
+        """The rows and their weights, with these targets and after them the `check`."""
         targets = self.check[:, None]
         if Y is not None:
             spread = jnp.zeros((len(targets), len(Y), targets.shape[-1]), Y.dtype)
             targets = jnp.concatenate([spread.at[self.places[0], :, self.places[1]].set(Y.T), targets], 1)
-        return banded_qr.factored(self.rows, self.data + self.stiffness(lam) * self.penalty, targets)
+        return self.rows, self.data + self.stiffness(lam) * self.penalty, targets
+
+    def factored(self, lam: Float[Array, ""], Y: Float[Array, "t n"] | None = None) -> banded_qr.QR:
+        return banded_qr.factored(*self._stacked(lam, Y))
+
+    def residuals(self, qr: banded_qr.QR) -> tuple[Float[Array, "K t m"], Float[Array, "K m"]]:
+        return banded_qr.residuals(qr, *self.data.shape)
+
+    @property
+    def sequential(self) -> bool:
+        """Whether `two_filter` serves. With larger states it compiles slowly, and loses more digits."""
+        K, columns, _ = self.rows.shape
+        return jax.default_backend() == "cpu" and 0 < self.local <= 4 and K <= 8 and columns <= 4
+
+    def smoothed(self, lam: Float[Array, ""], Y: Float[Array, "t n"]) -> tuple[Array, ...]:
+        """The residuals and 1 − leverage in X's slots at least, the least objective, and log det."""
+
+        def by_qr(args: tuple[Chain, Array, Array]) -> tuple[Array, ...]:
+            e, slack = args[0].residuals(qr := args[0].factored(*args[1:]))
+            return e[: self.local or None], slack[: self.local or None], qr.minimum[:-1], qr.log_det
+
+        if not self.sequential:
+            return by_qr((self, lam, Y))
+        found = two_filter.smoothed(*frozen(self._stacked(lam, Y)), self.local)
+        # In two parts, so that a criterion does not pay for the one that it does not read.
+        args, parts = (self, lam, Y), (slice(2), slice(2, 4))
+        return sum((known(lambda args, k=k: by_qr(args)[k], args, found[k]) for k in parts), ())
 
     def at_rows(self, x: Float[Array, "K *t m"]) -> Float[Array, "*t n"]:
         return x[self.places[0], ..., self.places[1]].T
 
-    def by_target(self, x: Float[Array, "K t m"]) -> Float[Array, "t rows"]:
-        return jnp.moveaxis(x, 1, 0).reshape(x.shape[1], -1)
-
-    def squared_norm(self, lam: Float[Array, ""], e: Float[Array, "t rows"]) -> Float[Array, " t"]:
+    def squared_norm(self, lam: Float[Array, ""], e: Float[Array, "K t+1 m"]) -> Float[Array, " t"]:
         """‖Lw‖², from the residuals of all rows. Those of L's are −Lw, with no cancellation."""
+        e = jnp.moveaxis(e[:, :-1], 1, 0).reshape(-1, self.penalty.size)
         return inner(e, (self.penalty * (self.stiffness(lam) / self.reduced(lam))).ravel() * e) / self.unit
 
     def coefficients(self, qr: banded_qr.QR) -> tuple[Float[Array, "t d"], Int[Array, " t"]]:
@@ -209,6 +248,11 @@ class Chain(Factor):
         """How many factorizations to make at once. On a CPU they are quickest while they fit the cache."""
         return max((2**15 if jax.default_backend() == "cpu" else 2**25) // self.rows.size, 1)
 
+    @property
+    def lanes(self) -> int:
+        """How many λ to score at once."""
+        return max(self.batch, 8 * self.sequential)
+
     def each(self, function: Callable[[Any], Any], items: Any) -> Any:
         if self.batch > 1:
             return in_batches(function, items, self.batch)
@@ -231,10 +275,10 @@ class Chain(Factor):
         dof = frozen(self).dof(frozen(self.finite(self.unit * jnp.inf)))
         return jnp.where((jnp.abs(dof - jnp.round(dof)) < 0.01) & self._outweighs(), jnp.round(dof), jnp.nan)
 
-    def volume(self, lam: Float[Array, ""], qr: banded_qr.QR, free: Any) -> Float[Array, ""]:
+    def volume(self, lam: Float[Array, ""], log_det: Float[Array, ""], free: Any) -> Float[Array, ""]:
         """Σ log(1 + μ/λ), up to a constant."""
         capped = jnp.sum(jnp.log(self.stiffness(lam) / self.reduced(lam)))
-        return qr.log_det - capped - (len(self.truth) - free) * jnp.log(self.reduced(lam))
+        return log_det - capped - (len(self.truth) - free) * jnp.log(self.reduced(lam))
 
 
 def _largest(x: Array) -> Float[Array, ""]:
@@ -258,16 +302,20 @@ class Banded(MatrixFree):
     @staticmethod
     def chained(data: Data, model: Model, new: Any = None) -> Chain:
         """With the `new` rows too, at weight zero, if they are banded."""
-        X, d, penalty = [Rows(data.X.band, data.X.apply, data.weights)], model.width, model.penalty
+
+        def rows(X: Any, weights: Any) -> Rows:
+            return Rows(X.band, lambda w: X.apply(zeroed(w, model.off)), weights)
+
+        X, d, penalty = [rows(data.X, data.weights)], model.width, model.penalty
         if isinstance(new, Operator) and new.band:
-            X.append(Rows(new.band, new.apply, 0))
+            X.append(rows(new, 0))
         free = 0 if penalty is None else penalty._known_free(d) if isinstance(penalty, Difference) else None
         return Chain.of(X, penalty_rows(penalty, d, data.dtype) or [], d, data.dtype, free)
 
     @property
-    def _rows_may_depend(self) -> bool:
-        """Whether rows of X can cancel each other, and leave rounding errors that pass for a row."""
-        return (band := self.design.X.band) is not None and band.width > 1
+    def may_be_singular(self) -> Bool[Array, ""] | bool:
+        """False if rounding alone can have left a fit unresolved, so that products would do no better."""
+        return not (self.chain.local and self.chain.free) or self.chain.seen < self.chain.free
 
     def _least_norm(self, w: Array) -> Array:
         return w - jnp.mean(w, -1, keepdims=True) if self.intercept else w
@@ -285,7 +333,7 @@ class Banded(MatrixFree):
         def one(lam: Array, Y: Array) -> tuple[Array, Array, Array]:
             w, status = factor.coefficients(qr := factor.factored(lam, Y))
             # Beside a null space a residual magnifies errors, and `check` has none. Refinement shows them.
-            if self._rows_may_depend:
+            if not factor.local:
                 still, e = frozen(self), eps(lam)
                 step = qr.whitened(still.residual(Y, lam, w) / factor.scale)[1] / factor.scale
                 exposed = factor.faint(lam, 0.5) & (still.misfit(Y, w) > e * inner(Y, still.weights * Y))
@@ -302,23 +350,22 @@ class Banded(MatrixFree):
         """What cannot be trusted is NaN."""
         chain, Y, p, n = self.chain, self.centre(Y)[0], self.weights, self.count
         free, huge = factor.free_count(), factor.finite(jnp.array(jnp.inf, p.dtype))
-        limit = chain.volume(huge, chain.factored(huge), free)
+        limit = chain.volume(huge, chain.smoothed(huge, Y)[3], free)
 
         def view(filter: Any) -> View:
             lam = factor.finite(filter.lam)
-            qr = chain.factored(lam, Y)
-            e, slack = banded_qr.residuals(qr, *chain.data.shape)
-            trusted = jnp.sum(chain.data * e[:, -1] ** 2) < eps(p)
-            if self._rows_may_depend:
-                trusted &= chain.coefficients(frozen(qr))[1][0] == Status.OK
+            e, slack, minimum, log_det = chain.smoothed(lam, Y)
+            trusted = jnp.sum(chain.data[: len(e)] * e[:, -1] ** 2) < eps(p)
+            if not chain.local:
+                trusted &= chain.coefficients(frozen(chain.factored(lam, Y)))[1][0] == Status.OK
             if not self.design.free.uniform:
                 idle = implicit(_leverage_tangent, (chain, lam), jnp.zeros_like(slack))
-                slack = jnp.where(chain.data > 0, slack, 1 - idle)
+                slack = jnp.where(chain.data[: len(e)] > 0, slack, 1 - idle)
             residual, slack = jnp.where(trusted, chain.at_rows(e[:, :-1]), jnp.nan), chain.at_rows(slack)
             spare = jnp.sum(slack - ~self.live)
-            Lw, squared_norm = chain.by_target(e[:, :-1]), functools.partial(chain.squared_norm, lam)
-            volume = (n - free) * jnp.log(qr.minimum[:-1]) + chain.volume(lam, qr, free) - limit
-            fit = residual, residual / (spare / n), n - spare, 1 - slack, Lw, squared_norm
+            volume = (n - free) * jnp.log(minimum) + chain.volume(lam, log_det, free) - limit
+            norm = lambda Y: chain.squared_norm(lam, chain.residuals(chain.factored(lam, Y))[0])  # noqa: E731
+            fit = residual, residual / (spare / n), n - spare, 1 - slack, Y, norm
             return View(*fit, left_out=residual / slack, log_volume=jnp.where(trusted, volume, jnp.nan))
 
         return view
@@ -326,4 +373,6 @@ class Banded(MatrixFree):
 
 def _leverage_tangent(params: tuple[Chain, Array], change: tuple[Chain, Any], zeros: Array) -> Array:
     """At a weight of zero, where that of 1 − leverage would cancel."""
-    return zeros if change[0].data is None else change[0].data * params[0].variances(params[1])
+    return (
+        zeros if change[0].data is None else (change[0].data * params[0].variances(params[1]))[: len(zeros)]
+    )

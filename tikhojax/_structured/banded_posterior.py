@@ -9,7 +9,7 @@ from jaxtyping import Array
 from .._base.batching import in_chunks
 from .._base.status import poison
 from .._model.data import Data
-from .._model.model import Model
+from .._model.model import Model, zeroed
 from .._model.uncertainty import Covariance, Pairs, Posterior
 from .._numerics.linalg import safe_sqrt
 from .._numerics.operator import Operator
@@ -50,9 +50,10 @@ class FromBands(Posterior):
                     columns = group[i, None] * (size // 2) + jnp.arange(size)
                     place = lambda columns, row: jnp.zeros(d, row.dtype).at[columns].set(row, mode="drop")  # noqa: E731
                     return jax.vmap(place)(columns, chain.rows[slot[i], :, group[i]])
-                if isinstance(X, Operator):
-                    return X.adjoint(jax.nn.one_hot(i, len(X), dtype=lam.dtype)) / chain.scale
-                return X[i] / chain.scale
+                rows = (
+                    X.adjoint(jax.nn.one_hot(i, len(X), dtype=lam.dtype)) if isinstance(X, Operator) else X[i]
+                )
+                return zeroed(rows, self.model.off) / chain.scale
 
             def one(lam: Array) -> Array:
                 if len(slot) and not pairs.joint:

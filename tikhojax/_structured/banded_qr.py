@@ -87,14 +87,14 @@ def _over_jvp(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tu
     return ratio, _over(tangents[0] - ratio * tangents[1], primals[1])
 
 
-def _least(like: Array) -> float:
+def least_weight(like: Array) -> float:
     """The weight by which a new row of U holds its unknown at 0. It only keeps a pivot from being 0."""
     return eps(like) ** 4.25
 
 
 def _empty(size: int, like: Float[Array, "columns runs"]) -> Triangle:
     zero = jnp.zeros_like(like)
-    return Triangle(jnp.tile(zero, (size, 1, 1)), jnp.tile(zero[0] + _least(zero), (size, 1)))
+    return Triangle(jnp.tile(zero, (size, 1, 1)), jnp.tile(zero[0] + least_weight(zero), (size, 1)))
 
 
 def _in_runs(x: Float[Array, "*s m"], runs: int) -> Float[Array, "steps *s runs"]:
@@ -129,7 +129,7 @@ def _absorb(triangle: Triangle, row: tuple[Array, Array]) -> tuple[Triangle, Rot
 
 def _sweep(rows: Array, weights: Array, b: int) -> tuple[Triangle, tuple[Triangle, Rotations]]:
     """Along each run. The columns are the state that goes, the next state, the run's first, and targets."""
-    least, count = _least(rows), rows.shape[2] + b
+    least, count = least_weight(rows), rows.shape[2] + b
     shift = np.r_[b : 2 * b, [-1] * b, 2 * b : count]
 
     def step(old: Triangle, group: tuple[Array, Array]) -> tuple[Triangle, Any]:

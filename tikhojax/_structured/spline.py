@@ -19,8 +19,7 @@ from .._model.data import Data
 from .._model.design import range_status
 from .._model.model import Model
 from .._model.predictor import Solution
-from .._numerics.linalg import safe_divide, safe_sqrt
-from . import banded_qr
+from .._numerics.linalg import inner, safe_divide, safe_sqrt
 from .banded import Banded, Chain
 
 
@@ -29,6 +28,18 @@ class Knots(Chain):
 
     knots: Float[Array, " n"]
     spacing: Float[Array, ""]
+
+    def bent(self, x: Float[Array, "*b n"]) -> Float[Array, "*b n"]:
+        """x·u³/3, for a site of weight zero at u beyond the knots: the prior's variance about the tangent."""
+        u = jnp.abs(frozen(self.rows[0, 1]))
+        return x * u * u * u / 3
+
+    def variances(self, lam: Float[Array, ""]) -> Float[Array, "3 n"]:
+        more = jnp.minimum(self.bent(1 / frozen(self.reduced(lam))), jnp.finfo(lam.dtype).max)
+        return super().variances(lam).at[0].add(more)
+
+    def volume(self, lam: Float[Array, ""], log_det: Float[Array, ""], free: Any) -> Float[Array, ""]:
+        return super().volume(lam, log_det + jnp.sum(self.bent(self.data[0] / self.reduced(lam))), free)
 
     def jumps(self, e: Float[Array, "3 t n"]) -> Float[Array, "t n"]:
         """α, as the jumps of f‴. At λ = 0 the residuals do not tell it, and tied sites share theirs."""
@@ -46,10 +57,10 @@ class BandedSpline(Banded):
 
     @staticmethod
     def chained(data: Data, model: Model, new: Any = None) -> Knots:
-        x, p, at = data.X[:, 0], data.weights, spline.clipped(data)
+        x, p, live = data.X[:, 0], data.weights, data.weights > 0
         if new is not None:  # Each is a knot, so that none of its variance is missed.
-            x, p = jnp.append(x, new), jnp.pad(p, (0, len(new)))
-            at = jnp.append(at, jnp.where(jnp.isfinite(new), frozen(new), at[0]))
+            x, p, live = jnp.append(x, new), jnp.pad(p, (0, len(new))), jnp.append(live, jnp.isfinite(new))
+        at = spline.clipped(jnp.where(jnp.isnan(x), 0, x), live)
         order, n, e = jnp.argsort(at), len(x), eps(x)
         knots, places = at[order], jnp.zeros((2, n), int).at[1, order].set(jnp.arange(n))
         h = jnp.diff(knots, append=knots[-1])
@@ -73,7 +84,7 @@ class BandedSpline(Banded):
         span = jnp.stack([e**0.4 * level, 20 * top])
         sizes = one[0], spacing**3, lightest * closest**3 / 12, e**2 * level, most, span
         weights = jnp.stack([p[order], zero, zero]), penalty
-        more = jnp.array(True), 2, knots, spacing
+        more = jnp.sum(p > 0), 2, 1, knots, spacing
         return Knots(jnp.array(True), rows, *weights, places, truth, check, *sizes, *more)
 
     def status(self) -> Int[Array, ""]:
@@ -85,17 +96,22 @@ class BandedSpline(Banded):
 
         def one(lam: Array, Y: Array) -> tuple[Array, ...]:
             qr = chain.factored(lam, Y)
-            e = banded_qr.residuals(qr, *chain.data.shape)[0][:, :-1]
-            alpha = self.weights * (chain.at_rows(e) / chain.reduced(lam))
-            alpha = jnp.where(lam == 0, chain.jumps(e), alpha) / chain.unit
-            squared_norm = chain.squared_norm(lam, chain.by_target(e))
+            e = chain.residuals(qr)[0]
+            alpha = self.weights * (chain.at_rows(e[:, :-1]) / chain.reduced(lam))
+            alpha = jnp.where(lam == 0, chain.jumps(e[:, :-1]), alpha) / chain.unit
+            squared_norm = chain.squared_norm(lam, e)
             return *chain.coefficients(qr), alpha, squared_norm, qr.minimum[:-1]
 
         states, status, alpha, squared_norm, minimum = chain.along(one, lam, Y)
         f, slopes = states[..., ::2] + level[:, None], states[..., 1::2] / chain.spacing
         first, last = (f[..., k] - slopes[..., k] * chain.knots[k] for k in (0, -1))
+        # A site that gains weight at u beyond the knots turns the outer line, about the point at u/3.
+        u = chain.at_rows(frozen(chain.rows[:, 1])) * chain.spacing
+        turn, pivot = alpha * u * jnp.abs(u) / 2, frozen(self.design.X.X[:, 0]) - 2 * u / 3
+        height = (first + last - inner(turn, pivot)) / 2
+        slope = (slopes[..., 0] + slopes[..., -1] + jnp.sum(turn, -1)) / 2
         # `intercept` and `slope` go with the kernel's form, whose line is the mean of the two outer ones.
-        line = (first + last) / 2, safe_sqrt(squared_norm), (slopes[..., 0] + slopes[..., -1]) / 2
+        line = height, safe_sqrt(squared_norm), slope
         pieces = jnp.stack([f, slopes], -1).reshape(states.shape)
         return Solution(alpha, *line, safe_sqrt(minimum), spline=pieces), status
 
