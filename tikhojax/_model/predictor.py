@@ -96,7 +96,8 @@ class Predictor(Record):
         coef = solution.coef
         if (knots := self.knots) is not None and (w := solution.spline) is not None:
             if w.shape[-1] > 2 * len(knots):
-                return spline.hermite(knots, w, X[:, 0])
+                f = spline.hermite(knots, w, X[:, 0])
+                return f + known(spline.beyond_knots, (knots, self.inputs, coef, X), jnp.zeros_like(f))
             basis = lambda X: jnp.hstack([spline.features(knots, X), jnp.ones_like(X), X - knots[0]])  # noqa: E731
             f = blocks.each_row(lambda X: times(basis(X), w), X, w.shape[-1])
             return f + known(spline.off_knots, (knots, self.inputs, coef, X), jnp.zeros_like(f))

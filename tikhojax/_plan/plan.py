@@ -33,7 +33,7 @@ from .._model.streamed_design import Streamed
 from .._numerics.linalg import least_valid
 from .._numerics.operator import Operator, refusal
 from .._structured import factored, subspace, transform
-from .._structured.banded import Banded, banded_route, is_banded
+from .._structured.banded import Banded, banded_route, is_banded, is_whittaker, worth_trying
 from .._structured.spline import BandedSpline
 from ..features import Nystrom
 from ..filters import Filter, Tikhonov
@@ -78,6 +78,7 @@ class Plan(NamedTuple):
     checked: bool = True  # Whether the fast routes must be trusted to be used.
     gigabytes: float = 0.0  # The dense limit.
     shortcuts: tuple[Shortcut, ...] = ()  # To be tried before `path`.
+    bands_or_products: bool = False  # Whether either may serve. If `banded`, products are the stable rung.
 
     @property
     def spectral(self) -> bool:
@@ -93,6 +94,11 @@ class Plan(NamedTuple):
     def banded(self) -> bool:
         """Whether each λ takes a banded QR factorization, which gives all that a dense one does of ridge."""
         return self.iterative is banded_route
+
+    def for_leverages(self) -> "Plan":
+        """This plan, for a criterion that products cannot serve."""
+        bands = Plan(OperatorDesign, Banded, iterative=banded_route, gigabytes=self.gigabytes)
+        return bands if self.bands_or_products else self
 
     def for_terms(self) -> "Plan":
         """This plan, for a factor that serves any weights of the terms of a `Sum`."""
@@ -111,7 +117,12 @@ def make_plan(data: Data, model: Model, method: Method, need: Need, gigabytes: f
     if method not in get_args(Method):
         raise ValueError(f"`method` must be one of {get_args(Method)}, got {method!r}.")
     if method == "auto" and need in ("ridge", "search") and (banded := _banded(data, model)):
-        return Plan(OperatorDesign, banded, iterative=banded_route, gigabytes=gigabytes)
+        plan = Plan(OperatorDesign, banded, iterative=banded_route, gigabytes=gigabytes)
+        if banded is BandedSpline or (rung == "both" and is_whittaker(data, model)):
+            return plan
+        if rung != "fast" or not worth_trying(data, model):  # Of many solutions, products find the least.
+            plan = _by_products(data, model, method, need, gigabytes, rung)._replace(gigabytes=gigabytes)
+        return plan._replace(bands_or_products=True)
     if isinstance(data.X, Operator) or method == "cg":
         return _by_products(data, model, method, need, gigabytes, rung)._replace(gigabytes=gigabytes)
 

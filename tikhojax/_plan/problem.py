@@ -170,12 +170,18 @@ class Problem(Record):
             return worst(status, self.stop.status())
         return status if self.factor is None else worst(status, flag(~self.factor.trusted, RETRY))
 
+    def retried(self, status: Int[Array, "*path"]) -> Int[Array, "*path"]:
+        """`status`, with `RETRY` for what the banded route has left unresolved and products may resolve."""
+        if not (self.plan.banded and self.plan.bands_or_products):
+            return status
+        return worst(status, flag((status != Status.OK) & self.system.may_be_singular, RETRY))
+
     def fit(
         self, solution: Solution, lam: Float[Array, "..."], status: Int[Array, "*path"], **more: Any
     ) -> Fit:
         """The Fit of a solution. See `assemble`."""
         limit.check_path(solution.coef.shape, solution.coef.dtype, self.plan.gigabytes)
-        return assemble(self.data, self.model, solution, jnp.asarray(lam), status, **more)
+        return assemble(self.data, self.model, solution, jnp.asarray(lam), self.retried(status), **more)
 
     def in_units(self, fit: Fit) -> Fit:
         """A fit to rescaled targets, as the fit to the caller's."""

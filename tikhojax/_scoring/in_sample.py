@@ -132,7 +132,7 @@ def by_bands(
 ) -> Scored:
     """By a banded factorization for each λ, which gives NaN where it is not trusted."""
     system, factor = scorer.problem.system, scorer.problem.factor
-    pairs = scorer.batch_size or _singly(scorer, parameter) * factor.batch
+    pairs = scorer.batch_size or _singly(scorer, parameter) * factor.lanes
     found = _over_views(scorer, system.views, read, targets, parameter, pairs)
     lost = jnp.isnan(sum(jnp.sum(x, range(2, x.ndim)) for x in jax.tree.leaves(frozen(found))))
     return found, worst(factor.status(scorer.filter._with(parameter)), flag(lost, Status.UNRESOLVED))

@@ -133,6 +133,8 @@ def make_scorer(
             )
         criterion = eqx.tree_at(lambda c: c.metric, criterion, _Predictions(), is_leaf=lambda x: x is None)
     criterion._check(filter, loss)
+    if not (criterion._by_products or isinstance(criterion, KFold | Holdout)):
+        problem = problem.replace(plan=problem.plan.for_leverages())
     if problem.plan.system is transform.Transformed:
         batch_size = batch_size or max(2**20 // len(data), 1)
         if isinstance(criterion, KFold | Holdout):  # No transform diagonalizes some of the rows.

@@ -125,7 +125,7 @@ class Scorer(Record):
             statistic = self._finished(sums)
         else:
             statistic, status = self.scoring.function(self, parameter)
-        status = jnp.broadcast_to(worst(status, self.status()), statistic.shape)
+        status = jnp.broadcast_to(self.problem.retried(worst(status, self.status())), statistic.shape)
         if per_target or not self.criterion._degree(self.loss):  # Even the least target's squares count.
             sizes = self.loss._magnitudes(self.problem.data.sizes)
             status = worst(status, flag(out_of_range(sizes), Status.OUT_OF_RANGE))

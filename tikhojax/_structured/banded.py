@@ -17,6 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .._base.arrays import eps
 from .._base.batching import in_batches
 from .._base.derivatives import frozen, implicit, known, with_value
+from .._base.sharding import parts
 from .._base.status import Status, flag, poison, worst
 from .._base.stop import Stop
 from .._linear.diagnostics import View
@@ -85,8 +86,9 @@ def is_banded(data: Data, model: Model) -> bool:
 
 def is_whittaker(data: Data, model: Model) -> bool:
     """Whether a banded problem has one solution at every λ, unless weights of zero leave next to no data."""
-    band, penalty = data.X.band, model.penalty
-    return band.width == 1 and type(penalty) is Difference and len(data) > band.depth * (penalty.order - 1)
+    (n, d), band, penalty = data.X.shape, data.X.band, model.penalty
+    compact = band.width == 1 and band.depth <= 2 + 8 * n / d  # Each column has room for `depth` rows.
+    return compact and type(penalty) is Difference and n > band.depth * (penalty.order - 1)
 
 
 def worth_trying(data: Data, model: Model) -> bool:
@@ -212,12 +214,12 @@ class Chain(Factor):
             e, slack = args[0].residuals(qr := args[0].factored(*args[1:]))
             return e[: self.local or None], slack[: self.local or None], qr.minimum[:-1], qr.log_det
 
-        if not self.sequential:
+        if not self.sequential or parts(0, self.rows, Y) > 1:  # Its kernel cannot reach other devices.
             return by_qr((self, lam, Y))
         found = two_filter.smoothed(*frozen(self._stacked(lam, Y)), self.local)
-        # In two parts, so that a criterion does not pay for the one that it does not read.
-        args, parts = (self, lam, Y), (slice(2), slice(2, 4))
-        return sum((known(lambda args, k=k: by_qr(args)[k], args, found[k]) for k in parts), ())
+        # In halves, so that a criterion does not pay for the one that it does not read.
+        args, halves = (self, lam, Y), (slice(2), slice(2, 4))
+        return sum((known(lambda args, k=k: by_qr(args)[k], args, found[k]) for k in halves), ())
 
     def at_rows(self, x: Float[Array, "K *t m"]) -> Float[Array, "*t n"]:
         return x[self.places[0], ..., self.places[1]].T
