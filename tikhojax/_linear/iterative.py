@@ -244,19 +244,25 @@ class Krylov(Factor):
         return jax.jvp(lambda lam: finer._solutions(Y, lam)[0], (lam,), (jnp.ones_like(lam),))[1]
 
     def _checked_lsqr(
-        self, products: tuple[Callable, Callable], b: Array, lam: Array, **changes: Any
+        self, products: tuple[Callable, Callable], b: Array, lam: Array, floor: Array | None = None
     ) -> tuple:
-        """LSQR's solutions, and their statuses."""
-        run, e, n = self._lsqr(products, b, lam, **changes), eps(lam), len(self.design.X)
+        """LSQR's solutions, and their statuses. With a penalty, `floor` is a guess."""
         # A column within rounding of 0 beside the others passes for a null space. Each column's own
         # equation tells them apart, with its length estimated from probes.
-        x, z = run.x[jnp.argmin(lam)], probe(4 * n, b.dtype).reshape(4, n)
-        lengths = jnp.sum(jnp.abs(self.design.X.adjoint(self._rows * z)), 0)
-        if self.penalty is not None:
-            lengths += jnp.sum(jnp.abs(jax.vmap(products[1])(probe(4 * len(b), b.dtype).reshape(4, -1))), 0)
+        e, z = eps(lam), probe(4 * len(self._rows), b.dtype).reshape(4, -1)
+        lengths, own, short = jnp.sum(jnp.abs(self.design.X.adjoint(self._rows * z)), 0), 0, False
+        if self.penalty is not None and floor is not None:
+            own = jnp.sum(jnp.abs(jax.vmap(products[1])(probe(4 * len(b), b.dtype).reshape(4, -1))), 0)
+            # A column that is short in both A and L refutes the guess. Its error is about gradient/own².
+            lengths, short, floor = lengths + own, own**2 < e**0.5 * floor, jnp.minimum(floor, jnp.min(own**2))
+        run = self._lsqr(products, b, lam, floor=floor)
+        x, grain = run.x[jnp.argmin(lam)], 8 * e * self.noise
         gradient = jnp.abs(products[1](b - products[0](x)) - jnp.min(lam) * x)
-        allowed = lengths * (e**0.5 * normalized(b)[1] + 8 * e * self.noise * normalized(x)[1])
-        overlooked = ~run.bounded & jnp.any(gradient > allowed)
+        data, size = normalized(b)[1], normalized(x)[1]
+        overlooked = ~run.bounded & jnp.any(gradient > lengths * (e**0.5 * data + grain * size))
+        if short is not False:
+            allowed = own**2 / 16 * jnp.maximum(e**0.5, self.tol) * size + lengths * grain * data
+            overlooked |= jnp.any(short & (gradient > allowed))
         blurred = overlooked | ((32 * e * self.noise) ** 2 * run.inverse > 1)
         return run.x, worst(flag(~run.converged, Status.NOT_CONVERGED), flag(blurred, Status.UNRESOLVED))
 

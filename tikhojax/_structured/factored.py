@@ -168,7 +168,8 @@ class FactoredPrimal(MatrixFree):
             rows - jnp.sum(possible)
         )
         errors = jnp.fmin(pencil.error * (shift + pencil.error) / (values * jnp.minimum(values, 1)), 1)
-        known = jnp.sum(possible * errors, -1) < eps(lam) ** 0.3 * left
+        # With many rows all of dof is a small part of what is left, and still decides the choice of λ.
+        known = jnp.sum(possible * errors, -1) < eps(lam) ** 0.3 * jnp.minimum(left, len(possible))
         left = jnp.where(known, left, 0)
         return attach(left, _minus_dof, (self, factor), jnp.where(known, lam, pencil.sigma)), known
 
