@@ -254,7 +254,11 @@ class Krylov(Factor):
         if self.penalty is not None and floor is not None:
             own = jnp.sum(jnp.abs(jax.vmap(products[1])(probe(4 * len(b), b.dtype).reshape(4, -1))), 0)
             # A column that is short in both A and L refutes the guess. Its error is about gradient/own².
-            lengths, short, floor = lengths + own, own**2 < e**0.5 * floor, jnp.minimum(floor, jnp.min(own**2))
+            lengths, short, floor = (
+                lengths + own,
+                own**2 < e**0.5 * floor,
+                jnp.minimum(floor, jnp.min(own**2)),
+            )
         run = self._lsqr(products, b, lam, floor=floor)
         x, grain = run.x[jnp.argmin(lam)], 8 * e * self.noise
         gradient = jnp.abs(products[1](b - products[0](x)) - jnp.min(lam) * x)
