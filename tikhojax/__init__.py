@@ -29,7 +29,8 @@ from ._solvers.spectral import spectral
 from ._solvers.spectrum import Spectrum, decompose
 from ._solvers.subgradient import subgradient_descent
 from ._solvers.tikhonov import tikhonov
-from ._summary.summary import Summary, summarize, summarize_batches
+from ._summary.batches import summarize, summarize_batches
+from ._summary.summary import Summary
 
 __all__ = [
     "Fit",

@@ -159,10 +159,8 @@ def _reduce(name: str, thing: Any) -> tuple[Any, ...]:
     fields: dict[str, Any] = thing._asdict() if issubclass(type(thing), tuple) else vars(thing)
     if isinstance(thing, Adapter):
         fields = {"option": _stored_option(thing.option), "row": thing.row}
-    if (
-        isinstance(thing, posterior.FromData) and thing.kept is not None
-    ):  # It is n × n, and can be made again.
-        fields = fields | {"kept": thing.kept.lam}
+    if isinstance(thing, posterior.FromData) and thing.kept is not None:
+        fields = fields | {"kept": thing.kept.lam}  # The factor is n × n, and can be made again.
     if isinstance(rows := fields.get("posterior"), laplace.FromRows):
         fields = fields | {"posterior": rows.stored()}
     if name == "operator.Lineax":

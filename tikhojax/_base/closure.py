@@ -29,10 +29,9 @@ class _Program:
         names: dict[Any, int] = {}
 
         def name(atom: Any) -> Any:
-            literal = isinstance(atom, jax.extend.core.Literal)
-            return atom.aval, np.asarray(atom.val).tobytes() if literal else names.setdefault(
-                atom, len(names)
-            )
+            if isinstance(atom, jax.extend.core.Literal):
+                return atom.aval, np.asarray(atom.val).tobytes()
+            return atom.aval, names.setdefault(atom, len(names))
 
         inputs = tuple(map(name, [*jaxpr.constvars, *jaxpr.invars]))
         steps = tuple((e.primitive, _settings(e), *map(name, [*e.invars, *e.outvars])) for e in jaxpr.eqns)

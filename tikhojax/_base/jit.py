@@ -39,8 +39,8 @@ def compiled(*static: str) -> Callable[[F], F]:
     """Decorator: `jax.jit` with the named arguments static."""
 
     def decorate(function: F) -> F:
-        anywhere = on_each_device(on_any_mesh(own_settings()(function)))
-        jit = functools.partial(jax.jit, anywhere, static_argnames=static)
+        portable = on_each_device(on_any_mesh(own_settings()(function)))
+        jit = functools.partial(jax.jit, portable, static_argnames=static)
         nested, outermost = jit(), jit(compiler_options=_QUICK)  # Only the outermost takes options.
 
         @functools.wraps(function)

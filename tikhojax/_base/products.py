@@ -67,10 +67,8 @@ def _dot(a: Array, b: Array, labels: Labels) -> Array:
 
 def _in_runs(a: Array, b: Array, *, labels: Labels) -> Array:
     left, right, out = labels
-    sizes, dot = (
-        dict(zip(left + right, a.shape + b.shape, strict=True)),
-        functools.partial(_dot, labels=labels),
-    )
+    sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
+    dot = functools.partial(_dot, labels=labels)
     longest = max((x for x in left if x not in out), key=sizes.__getitem__, default=None)
     free = [sizes[x] for x in out if (x in left) != (x in right)]
     # Beside a result with as long a side, the partial sums would cost more than the product.

@@ -45,9 +45,8 @@ def largest(x: Float[Array, "e c k"]) -> Number:
 def reduce_together(*, sums: Sequence[Array] = (), largest: Sequence[Array] = ()) -> list[Number]:
     """The `total` of each of `sums`, and then the `largest` of each of the others, in one pass."""
     dtype = jnp.result_type(*sums, *largest)
-    parts = [(lax.add, 0, x.astype(dtype)) for x in sums] + [
-        (lax.max, 0, jnp.abs(x).astype(dtype)) for x in largest
-    ]
+    parts = [(lax.add, 0, x.astype(dtype)) for x in sums]
+    parts += [(lax.max, 0, jnp.abs(x).astype(dtype)) for x in largest]
     return [x[:, None, None] for x in linalg.reduce_together(*parts, axes=2)]
 
 

@@ -19,7 +19,7 @@ from .._base.derivatives import directional, frozen, implicit, linear_solve, wit
 from .._base.jit import own_settings
 from .._base.status import Status, flag, worst
 from .._linear.factor import finite
-from .._model.design import out_of_range
+from .._model.design import targets_status
 from .._model.predictor import Solution
 from .._numerics.linalg import inner, safe_divide, safe_sqrt
 from .._plan.problem import Problem
@@ -56,8 +56,7 @@ class Task(eqx.Module, Generic[F]):
         Y = loss._encode(labels)
         group = functools.partial(grouped, loss=loss, rows=len(Y))
         offset = None if data.offset is None else group(data.offset)
-        status = loss._status(labels, data.weights > 0)
-        status = worst(status, flag(jnp.any(out_of_range(loss._magnitudes(data.sizes))), Status.OUT_OF_RANGE))
+        status = worst(loss._status(labels, data.weights > 0), targets_status(loss, data))
         gauge = loss._gauge(Y, data.weights)
         if loss._coupled and loss._classifies and intercept:  # That of an absent class falls for ever.
             status = worst(status, flag(jnp.any(jnp.sum(data.weights * Y, -1) <= 0), Status.SEPARABLE))
@@ -78,7 +77,7 @@ class Task(eqx.Module, Generic[F]):
                 for bound, beyond in [(lower, -jnp.inf), (upper, jnp.inf)]
             )
         frame = Plain.of(problem.design(), problem.model.penalty)
-        return Direct(problem, frame, loss, group(Y), offset, bounds, gauge, status)
+        return InCoefficients(problem, frame, loss, group(Y), offset, bounds, gauge, status)
 
     def objective(self, lam: Number) -> Objective:
         """The objective, with ∞ replaced by a λ that no result can tell from it."""
@@ -152,7 +151,7 @@ def _slope(objective: Objective, f: Values, point: PrimalDual) -> Values:
     )
 
 
-class Direct(Task[Plain]):
+class InCoefficients(Task[Plain]):
     """Solved in the model's own coefficients, as bounds and operators require."""
 
     def coordinates(self, coef: Array) -> Vector:
@@ -172,9 +171,8 @@ class Direct(Task[Plain]):
         x = implicit(_direct_tangent, (objective, point), frozen(Unknowns(x, rows, point.bound_slope))).x
         w, b = self.frame.split(x)
         square = inner(w, w) if self.problem.model.penalty is None else self.problem.model.penalty._value(w)
-        return Solution(
-            w, design.free.line(b - design.removed(w))[0], safe_sqrt(square)
-        ), point.status.ravel()
+        intercept = design.free.line(b - design.removed(w))[0]
+        return Solution(w, intercept, safe_sqrt(square)), point.status.ravel()
 
 
 def _direct_tangent(params: tuple[Objective, PrimalDual], dparams: Any, z: Unknowns) -> Unknowns:

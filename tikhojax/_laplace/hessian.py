@@ -71,12 +71,14 @@ class Outputs(Record):
 
     def weights(self, loss: Loss, p: Array, f: Float[Array, "c n"], Y: Array, *, fisher: bool) -> Blocks:
         """W at the predictions f, or with `fisher` its mean over y."""
-        f = tamed(loss, p, f, Y)
+        f = without_overflow(loss, p, f, Y)
         hessian = Curvature(loss._information(f, Y)) if fisher and not loss._coupled else loss._hessian(f, Y)
         return p / 2 * matmul(self.basis, jax.vmap(hessian.times)(self.basis[..., None]))
 
 
-def tamed(loss: Loss, p: Float[Array, " n"], f: Float[Array, "*b n"], Y: Array) -> Float[Array, "*b n"]:
+def without_overflow(
+    loss: Loss, p: Float[Array, " n"], f: Float[Array, "*b n"], Y: Array
+) -> Float[Array, "*b n"]:
     """f, with 0 in the rows of weight zero where the loss would overflow."""
     return jnp.where((p > 0) | ordinary(frozen(loss)._value(*frozen((f, Y)))), f, 0)
 
@@ -164,10 +166,8 @@ class Columns(Space):
         design, zero = Dense.of(*problem.model.masked(problem.data)).centred(), jnp.zeros((), problem.dtype)
         W, Z, penalty = jnp.diag(kept).astype(zero.dtype), design.A * kept, problem.model.penalty
         factor = Spectral(jnp.array(True), W, kept * zero, jnp.where(kept, ACTIVE, ABSENT), zero, zero)
-        Omega, mean = (
-            W if penalty is None else penalty._times(W) * kept,
-            jnp.stack([design.centre, 0 * design.centre]),
-        )
+        Omega = W if penalty is None else penalty._times(W) * kept
+        mean = jnp.stack([design.centre, 0 * design.centre])
         return Columns(factor, mean, Omega, problem.model.intercept, Dense(design.free, Z, None, Z))
 
     def summed(self, W: Blocks) -> Float[Array, "rm rm"]:

@@ -26,7 +26,7 @@ from .._plan.plan import make_plan
 from .._plan.problem import Problem
 from ..filters import _tikhonov
 from ..losses import Loss
-from .hessian import COPIES, Columns, Inverse, Outputs, Space, side, tamed
+from .hessian import COPIES, Columns, Inverse, Outputs, Space, side, without_overflow
 from .likelihood import Likelihood
 
 _SUMMED = 256  # Up to this side, the Hessian of a single fit costs less than the fit.
@@ -50,7 +50,7 @@ def _lams(fit: Fit) -> Float[Array, " e"]:
 def objective(data: Data, loss: Loss, entry: Entry, norm: Float[Array, ""]) -> tuple[Array, Array]:
     """The mean `_excess` of the loss, and that plus the penalty."""
     f, Y, lam = entry
-    misfit = jnp.sum(inner(data.weights, loss._excess(tamed(loss, data.weights, f, Y), Y)))
+    misfit = jnp.sum(inner(data.weights, loss._excess(without_overflow(loss, data.weights, f, Y), Y)))
     return misfit, misfit + jnp.where(jnp.isinf(lam), 0, lam) * norm**2
 
 
@@ -166,9 +166,8 @@ class _AtFit(Posterior):
             C, B = self.inverse.covariance(predictor, X, prior, pairs) / self.precision, self.outputs.basis
             if not pairs.across:
                 return jnp.einsum("ac,bc,ab...->c...", B, B, C, precision="highest")
-            return jnp.einsum("ac,bd,abij->cidj", B, B, C, precision="highest").reshape(
-                1, B.shape[1] * len(X), -1
-            )
+            joint = jnp.einsum("ac,bd,abij->cidj", B, B, C, precision="highest")
+            return joint.reshape(1, B.shape[1] * len(X), -1)
 
         return at
 

@@ -254,10 +254,8 @@ class Dual(System):
         k, own = self.between(pairs, predictor, X, prior)
         z, c, block = self._whitened(factor, pairs, k)
         explained = pairs.weighted(z, factor.resolvent(lam[:, None]))
-        left, size = (
-            own - block - explained + pairs.spread(lam) * c,
-            jnp.abs(own) + jnp.abs(block) + explained,
-        )
+        left = own - block - explained + pairs.spread(lam) * c
+        size = jnp.abs(own) + jnp.abs(block) + explained
         return left, jnp.all((pairs.diagonal(left - eps(lam) ** 0.5 * size) > 0) & (lam[:, None] > 0))
 
     def between(self, pairs: Pairs, predictor: Predictor, X: Array, prior: Any) -> tuple[Array, Array]:

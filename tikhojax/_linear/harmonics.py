@@ -46,9 +46,8 @@ class Harmonics(eqx.Module):
             k = np.arange(side)
             angles = np.pi / side * (np.minimum(k, side - k) if self.periodic else k / 2)
             values = jnp.asarray((2 * np.sin(angles)) ** (2 * penalty.order), dtype)
-            total = jnp.expand_dims(total, -1) + lax.optimization_barrier(
-                values
-            )  # Or XLA sums as it compiles.
+            # Without the barrier, XLA would take the sum as it compiles.
+            total = jnp.expand_dims(total, -1) + lax.optimization_barrier(values)
         return total.ravel()
 
     def analyse(self, v: Inexact[Array, "*b d"]) -> Inexact[Array, "*b d"]:

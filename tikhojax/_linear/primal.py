@@ -71,13 +71,8 @@ class Primal(System):
 
     def solution(self, w: Array, level: Array, rms: Array | None = None) -> Solution:
         intercept = level - jnp.sum(self.design.removed(w), -1)
-        return Solution(
-            w,
-            intercept,
-            safe_sqrt(self.squared_norm(w)),
-            rms=rms,
-            level=jnp.broadcast_to(level, intercept.shape),
-        )
+        norm, level = safe_sqrt(self.squared_norm(w)), jnp.broadcast_to(level, intercept.shape)
+        return Solution(w, intercept, norm, rms=rms, level=level)
 
     def moments(self, factor: Any, Y: Inexact[Array, "t n"]) -> Inexact[Array, "t d"]:
         """WᴴAᴴPy, for centred targets."""
@@ -177,9 +172,8 @@ class Primal(System):
         c = adjoint_times(U, b)
         rest = b - times(U, orthonormal * c)
         correction = orthonormal * adjoint_times(U, rest)
-        rest -= times(U, correction) + orthonormal * root * self.design.free.apply(
-            self.design.free.adjoint(root * rest)
-        )
+        constant = self.design.free.apply(self.design.free.adjoint(root * rest))
+        rest -= times(U, correction) + orthonormal * root * constant
         free = self.free_count(factor)
         return Modes(factor, self.weights, U, c + correction, rest, slack, orthonormal, free, self.count)
 

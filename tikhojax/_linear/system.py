@@ -146,9 +146,8 @@ class System(Record):
     def slope(self, factor: Factor, Y: Array, lam: Array, x: Array) -> Array:
         """dx/dλ at the solution x."""
         value = frozen(self).known_slope(factor, *frozen((Y, lam)))
-        return (
-            _slope((self, factor, lam, x)) if value is None else known(_slope, (self, factor, lam, x), value)
-        )
+        args = self, factor, lam, x
+        return _slope(args) if value is None else known(_slope, args, value)
 
     def known_slope(self, factor: Factor, Y: Array, lam: Array) -> Array | None:
         """Its value, if there is a better way to it than a solve. Call it on a frozen system."""

@@ -62,9 +62,8 @@ class Data(Record):
 
     @property
     def total_weight(self) -> Float[Array, ""]:
-        return (
-            jnp.asarray(len(self), self.dtype) if self.sample_weight is None else jnp.sum(self.sample_weight)
-        )
+        s = self.sample_weight
+        return jnp.asarray(len(self), self.dtype) if s is None else jnp.sum(s)
 
     @property
     def count(self) -> Array:

@@ -20,6 +20,7 @@ from .._base.status import Status, flag, worst
 from .._numerics import blocks, linalg
 from .._numerics.linalg import adjoint_times, matmul, safe_divide, safe_sqrt, times
 from .._numerics.operator import ArrayOperator, Operator, refusal
+from ..losses import Loss
 from .data import Data
 from .model import Model
 
@@ -197,14 +198,18 @@ class Design(Record):
 def out_of_range(size: Float[Array, "*s"]) -> Bool[Array, "*s"]:
     """Where the square of a size leaves too little room to compute in."""
     info = jnp.finfo(size.dtype)
-    return (size > float(info.max * info.eps) ** 0.5) | (size > 0) & (
-        size < float(info.tiny / info.eps) ** 0.5
-    )
+    least, most = float(info.tiny / info.eps) ** 0.5, float(info.max * info.eps) ** 0.5
+    return (size > most) | (size > 0) & (size < least)
 
 
 def range_status(size: Float[Array, ""]) -> Int[Array, ""]:
     """The status of data whose largest entry has this size."""
     return worst(flag(~jnp.isfinite(size), Status.BAD_DATA), flag(out_of_range(size), Status.OUT_OF_RANGE))
+
+
+def targets_status(loss: Loss, data: Data) -> Int[Array, ""]:
+    """Whether the loss can square what it has to of y."""
+    return flag(jnp.any(out_of_range(loss._magnitudes(data.sizes))), Status.OUT_OF_RANGE)
 
 
 class Dense(Design):

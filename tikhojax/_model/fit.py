@@ -105,7 +105,7 @@ class Fit(eqx.Module):
     def predict(self, X: Any, split: bool = False) -> Inexact[Array, "..."]:
         """f at the rows of X. For X of shape `rows + (d,)` it has shape `path + rows`, and `+ (t,)`.
 
-        For a linear model, X may be a lineax operator or a sparse matrix. With `split`, an axis after the
+        For a linear model, X may be an operator or a sparse matrix. With `split`, an axis after the
         path's holds the share of each of `Groups`, or of each kernel in a sum. Those leave out the intercept.
         A fit to a stack of `Precomputed()` kernels takes a stack, of shape (m, n_new, n).
         """

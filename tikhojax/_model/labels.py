@@ -17,14 +17,10 @@ def names_of(X: Any, *, row: bool = False) -> Names:
     With `row`, X may be one row of a table.
     """
     kind = type(X).__name__
-    columns = getattr(
-        X, "columns" if kind == "DataFrame" else "index" if row and kind == "Series" else "", None
-    )
-    return (
-        None
-        if columns is None
-        else np.array([zlib.crc32(repr(name).encode()) for name in columns], np.uint32)
-    )
+    if kind != "DataFrame" and not (row and kind == "Series"):
+        return None
+    names = getattr(X, "columns" if kind == "DataFrame" else "index", None)
+    return None if names is None else np.array([zlib.crc32(repr(x).encode()) for x in names], np.uint32)
 
 
 def require_same_order(known: Names, given: Names, name: str) -> None:

@@ -127,7 +127,6 @@ class Predictor(Record):
         bare = solution.replace(intercept=jnp.zeros_like(solution.intercept), slope=None)
         parts = [self.replace(kernel=term).values(X, bare) for term in terms]
         if solution.slope is not None:  # The line belongs to the spline.
-            parts[[term._leaves_lines_free() for term in terms].index(True)] += (
-                solution.slope[..., None] * X[:, 0]
-            )
+            owner = [term._leaves_lines_free() for term in terms].index(True)
+            parts[owner] += solution.slope[..., None] * X[:, 0]
         return jnp.stack(parts)

@@ -95,9 +95,8 @@ def total(function: Callable[..., T], weights: Float[Array, " n"], *rows: Array,
     def part(weights: Array, *rows: Array) -> T:
         blocks = [_stack(weights, size, "constant"), *(_stack(x, size) for x in rows)]
         start = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, [x[0] for x in blocks]))
-        return lax.scan(lambda sums, block: (jax.tree.map(jnp.add, sums, term(block)), None), start, blocks)[
-            0
-        ]
+        add = lambda sums, block: (jax.tree.map(jnp.add, sums, term(block)), None)  # noqa: E731
+        return lax.scan(add, start, blocks)[0]
 
     return _summed(_on_parts(part, weights, *rows))
 

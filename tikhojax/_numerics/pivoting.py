@@ -18,7 +18,7 @@ _FEWEST = 10_000
 
 
 @compiled("size")
-def choose(
+def draw(
     X: Inexact[Array, "n d"],
     weights: Float[Array, " n"] | None,
     kernel: Callable[[Array, Array], Array] | None,

@@ -78,10 +78,8 @@ def _left_out(
     scorer: Scorer, space: Space, outputs: Outputs, entry: Entry, _: Array
 ) -> tuple[Float[Array, "c n"], Bool[Array, ""]]:
     (f, Y, lam), loss, p, basis = entry, scorer.loss, scorer.problem.data.weights, outputs.basis
-    W, g = (
-        outputs.weights(loss, p, f, Y, fisher=False),
-        (p / 2 * matmul(basis, loss._slope(f, Y))).T[..., None],
-    )
+    W = outputs.weights(loss, p, f, Y, fisher=False)
+    g = (p / 2 * matmul(basis, loss._slope(f, Y))).T[..., None]
     inverse = space.inverse(space.summed(W), outputs, lam)
     C, W = jnp.moveaxis(inverse.response(), -1, 0), jnp.moveaxis(W, -1, 0)
     rest = jnp.eye(len(basis), dtype=f.dtype) - matmul(C, W)

@@ -42,10 +42,8 @@ def _response(scorer: Scorer) -> tuple[Array, ...]:
 
 def _probe(scorer: Scorer, view: Callable[[Filter], View], parameter: Array, top: Array) -> _Probe:
     problem, data = scorer.problem, scorer.problem.data
-    n, free = (
-        data.count.astype(data.dtype),
-        problem.system.free_count(problem.factor) if problem.factor else 0,
-    )
+    n = data.count.astype(data.dtype)
+    free = problem.system.free_count(problem.factor) if problem.factor else 0
     return _Probe(view, scorer.filter._with(parameter), data.weights, n, top, scorer.unit, free)
 
 
@@ -74,9 +72,8 @@ def differentiable(value: Any, scorer: Scorer, parameter: Array, read: Read, tar
             scorer, scorer.problem.system.views, read, targets, parameter, _singly(scorer, parameter)
         )
 
-    return attach(value, slowly, scorer, parameter), scorer.problem.factor.status(
-        scorer.filter._with(parameter)
-    )
+    status = scorer.problem.factor.status(scorer.filter._with(parameter))
+    return attach(value, slowly, scorer, parameter), status
 
 
 def by_modes(
@@ -101,12 +98,10 @@ def at_one(scorer: Scorer, parameter: Array, read: Read = _statistic, targets: T
         found = _over_views(by(factor), views, read, targets, parameter, pairs)
         return found, factor.status(scorer.filter._with(parameter))
 
+    if isinstance(factor, Cholesky):
+        return by_triangle(factor)
     if not isinstance(factor, Joined):
-        return (
-            by_triangle(factor)
-            if isinstance(factor, Cholesky)
-            else by_modes(scorer, parameter, read, targets)
-        )
+        return by_modes(scorer, parameter, read, targets)
     # Recomputed in reverse mode, or the branch would store its arrays even when it is not taken.
     otherwise = jax.checkpoint(lambda: by_modes(by(factor.by_modes), parameter, read, targets))
     return either(factor.triangular, lambda: by_triangle(factor.by_triangle), otherwise)

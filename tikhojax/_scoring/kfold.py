@@ -124,10 +124,8 @@ def folds_status(scorer: Scorer) -> Int[Array, ""]:
     ids, k, spare = scorer.criterion.ids, scorer.criterion.k, scorer.criterion._spare_ids
     if ids is None:
         return flag(False, Status.OK)
-    folds, stray = (
-        _folds(scorer),
-        jnp.any(((ids < 0) | (ids >= k + spare)) & (scorer.problem.data.weights > 0)),
-    )
+    folds = _folds(scorer)
+    stray = jnp.any(((ids < 0) | (ids >= k + spare)) & (scorer.problem.data.weights > 0))
     sizes = jnp.bincount(folds.ids, length=k)  # They outgrow their bounds if `ids` has been swapped.
     stray |= (jnp.min(sizes) < folds.smallest) | (jnp.max(sizes) > folds.rows.shape[1])
     return flag(stray, Status.BAD_PARAMETER)
@@ -164,11 +162,8 @@ def by_refits(
         problem = problem.replace(plan=problem.plan._replace(single=None))
     if spectral and downdate:
         whole = _sums(problem)
-        if (
-            routes.primal_graded in problem.plan.shortcuts
-            and parameter.size > 1
-            and problem.model.features is None
-        ):
+        may_grade = routes.primal_graded in problem.plan.shortcuts and problem.model.features is None
+        if may_grade and parameter.size > 1:
             problem, whole = _graded(problem, whole, parameter)
     data = problem.data
     if divide is by_weight:

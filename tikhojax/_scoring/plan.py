@@ -168,17 +168,9 @@ def of_terms(
         )
     arrays.require(criterion, Criterion, "criterion", "tj.criteria.Evidence()")
     # Some weights on the way are sure to need the stable route.
-    stable = options._replace(method="svd") if options.method == "auto" else options
-    scorer = make_scorer(
-        X,
-        y,
-        1.0,
-        criterion,
-        False,
-        batch_size,
-        options if isinstance(X, Spectrum | Summary) else stable,
-        loss,
-    )[0]
+    stable = options.method == "auto" and not isinstance(X, Spectrum | Summary)
+    first = options._replace(method="svd") if stable else options
+    scorer = make_scorer(X, y, 1.0, criterion, False, batch_size, first, loss)[0]
     problem = scorer.problem
     if not loss._smooth or scorer.stepwise or not (criterion._by_laplace or criterion._holds_out):
         raise ValueError(
@@ -193,9 +185,8 @@ def of_terms(
         return scorer.replace(problem=problem.replace(factor=None)), False
     # That search holds a value of each mode at each row, and a d × d matrix for each term.
     limit.check_held(len(data), model.width, problem.dtype, problem.plan.gigabytes)
-    return scorer.replace(
-        problem=Problem.of(data, model.replace(many_free=True), options.method, "ridge")
-    ), True
+    problem = Problem.of(data, model.replace(many_free=True), options.method, "ridge")
+    return scorer.replace(problem=problem), True
 
 
 def _is_matrix_free(problem: Problem) -> bool:

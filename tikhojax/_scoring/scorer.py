@@ -98,11 +98,8 @@ class Scorer(Record):
         pairs = self.batch_size or max(
             entries // rows, min(self.problem.data.X.shape[1] // 2, rows, 2**26 // rows), 1
         )
-        return (
-            max(pairs, len(self.problem.data.Y))
-            if self.criterion._holds_out and self.metric._joint
-            else pairs
-        )
+        joint = self.criterion._holds_out and self.metric._joint
+        return max(pairs, len(self.problem.data.Y)) if joint else pairs
 
     def status(self) -> Int[Array, ""]:
         """The status of the data and the options."""

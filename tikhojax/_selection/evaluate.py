@@ -13,7 +13,7 @@ from .._base.public import public, with_status
 from .._base.status import Status, first, flag, poison, worst
 from .._model.checks import Options, as_pair
 from .._model.data import Data
-from .._model.design import out_of_range
+from .._model.design import targets_status
 from .._model.uncertainty import predictions
 from .._numerics.operator import Operator
 from .._plan.plan import Method
@@ -157,8 +157,8 @@ def _cross_predict(scorer: Scorer, candidates: Array | None, per_target: bool) -
         parameter = grid.reshape(-1, grid.shape[-1] if per_target else 1)
         scorer, known = scorer.prepared(parameter), _kept(given, data)
         (f,), status = scorer.scoring.function(scorer, parameter, True)
-        range_status = flag(jnp.any(out_of_range(scorer.loss._magnitudes(data.sizes))), Status.OUT_OF_RANGE)
-        status, lone = worst(jnp.max(status, -1), scorer.status(), range_status), jnp.zeros_like(known)
+        status = worst(jnp.max(status, -1), scorer.status(), targets_status(scorer.loss, data))
+        lone = jnp.zeros_like(known)
         if isinstance(criterion, Stratified):  # The only row of its class is never held out.
             lone = jnp.asarray(criterion.ids) == criterion.k
         elif not isinstance(criterion, KFold) and given.sample_weight is not None:

@@ -148,9 +148,8 @@ def _select(
         found, status = select_with(p)
         weights = jnp.broadcast_to(p.astype(found.score.dtype), (*found.score.shape, len(p))).T
         grid = found.grid[:, None] * jnp.ones_like(found.score) if search and per_target else found.grid
-        return dataclasses.replace(
-            found, fit=dataclasses.replace(found.fit, _model=None), grid=grid, group_weights=weights
-        ), status
+        fit = dataclasses.replace(found.fit, _model=None)
+        return dataclasses.replace(found, fit=fit, grid=grid, group_weights=weights), status
 
     def keep_better(best: tuple[Selection, Array], p: Array) -> tuple[tuple[Selection, Array], None]:
         (old, seen), (new, status) = best, candidate(p)
@@ -175,9 +174,8 @@ def _select(
     start = dataclasses.replace(blank, score=blank.score + jnp.nan), status
     (best, status), _ = lax.scan(jax.checkpoint(keep_better), start, candidates)
     problem, fit = scorer.problem, best.fit
-    whole, _ = scorer.replace(
-        problem=problem if per_target else problem.weighted(best.group_weights)
-    ).cleaned()
+    problem = problem if per_target else problem.weighted(best.group_weights)
+    whole, _ = scorer.replace(problem=problem).cleaned()
     if per_target:
         model = whole.problem.model.for_targets(best.group_weights)
         fit = dataclasses.replace(fit, _model=Predictor.of(whole.problem.data, model))

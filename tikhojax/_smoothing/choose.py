@@ -16,7 +16,7 @@ from .._convex.frame import Plain
 from .._laplace.likelihood import Likelihood
 from .._laplace.posterior import with_posterior
 from .._linear.factor import ABSENT, ACTIVE, FREE
-from .._model.design import out_of_range
+from .._model.design import targets_status
 from .._model.fit import Fit
 from .._numerics import linalg
 from .._numerics.linalg import inner, matmul, safe_divide, times
@@ -27,8 +27,8 @@ from .._solvers.ridge import ridge_fit
 from ..filters import _tikhonov
 from ..losses import Loss
 from ..penalties import Penalty, Sum
-from .laplace import Modes, Point, Rows, laplace, solve
-from .newton import End, Look, minimum
+from .laplace import Point, Rows, TermModes, laplace, solve
+from .newton import End, Expansion, minimum
 
 # Up to so many multiplications for each Hessian, a likelihood's is exact. Beyond, where the fit has little
 # say in the curvature, the start and the Hessians are those of the least-squares problem that matches it.
@@ -77,7 +77,7 @@ def _start(problem: Problem, loss: Loss, gram: Float[Array, " d"]) -> Float[Arra
     return jnp.exp(safe_divide(jnp.sum(logs, 1), jnp.sum(counted, 1, dtype=gram.dtype)))
 
 
-def _in_modes(problem: Problem, loss: Loss) -> tuple[Rows, Modes, Array]:
+def _in_modes(problem: Problem, loss: Loss) -> tuple[Rows, TermModes, Array]:
     """A factored problem in the coordinates of its modes and its intercept.
 
     With it comes each mode's coefficients, and in a last row its constant.
@@ -106,7 +106,7 @@ def _in_modes(problem: Problem, loss: Loss) -> tuple[Rows, Modes, Array]:
     stack = matmul(jnp.sqrt(scale) * stack, W * ~(free | absent))
     return (
         rows,
-        Modes(stack, with_value(terms, jnp.zeros_like(terms)), lengths, free, absent),
+        TermModes(stack, with_value(terms, jnp.zeros_like(terms)), lengths, free, absent),
         jnp.vstack([W, constant]),
     )
 
@@ -120,13 +120,13 @@ def _each(function: Any, rows: Rows, *more: Any, out_axes: Any = 0) -> Any:
     return jax.vmap(one, out_axes=out_axes)(rows.y, rows.offset, rows.rest, *more)
 
 
-def _fits(rows: Rows, modes: Modes, rho: Array, points: Point, once: bool = False) -> Any:
+def _fits(rows: Rows, modes: TermModes, rho: Array, points: Point, once: bool = False) -> Any:
     if not rows.loss._quadratic:
         return _each(lambda rows, point: laplace(rows, modes, rho, point, once), rows, points)
     return _each(lambda rows, z: laplace(rows, modes, rho, points._replace(z=z)), rows, points.z)
 
 
-def _solved(rows: Rows, modes: Modes, rho: Array, x: Array, C: Array, stop: Stop = Stop()) -> Point:
+def _solved(rows: Rows, modes: TermModes, rho: Array, x: Array, C: Array, stop: Stop = Stop()) -> Point:
     """Under the squared loss the targets share a basis and a root."""
     if not rows.loss._quadratic:
         return _each(lambda rows, x, C: solve(rows, modes, rho, x, C, stop), rows, x, C)
@@ -134,7 +134,7 @@ def _solved(rows: Rows, modes: Modes, rho: Array, x: Array, C: Array, stop: Stop
     return _each(lambda rows, x: solve(rows, modes, rho, x, C), rows, x, out_axes=axes)
 
 
-def _reduced(problem: Problem, rows: Rows, modes: Modes, basis: Float[Array, "d+1 m"]) -> Rows:
+def _reduced(problem: Problem, rows: Rows, modes: TermModes, basis: Float[Array, "d+1 m"]) -> Rows:
     """Frozen. Under the squared loss, m rows that stand for all. They are matched near the least-squares fit,
     so that nothing cancels, and without the values of the modes, which take as long as the Gram matrix.
     """
@@ -150,8 +150,8 @@ def _reduced(problem: Problem, rows: Rows, modes: Modes, basis: Float[Array, "d+
     return _each(lambda rows, x, known: rows.working(x, C, lengths, known), rows, x, known, out_axes=axes)
 
 
-def _search(rows: Rows, modes: Modes, score: Score) -> End:
-    """Frozen. The state of a look is its minimum."""
+def _search(rows: Rows, modes: TermModes, score: Score) -> End:
+    """Frozen. The state of an expansion is its minimum."""
     (n, m), J, lengths, loss = rows.Z.shape, len(modes.roots), modes.lengths, rows.loss
     Y, count, x = rows.y, score.likelihood.n, jnp.zeros((len(rows.y), m), lengths.dtype)
     C = jnp.eye(m, dtype=x.dtype) if loss._quadratic else _each(modes.root, rows, x)
@@ -162,32 +162,32 @@ def _search(rows: Rows, modes: Modes, score: Score) -> End:
 
         return score.nats(_each(one, rows, about, at), Y)
 
-    def look(rho: Array, last: Point) -> Look:
+    def expand(rho: Array, last: Point) -> Expansion:
         points = _solved(rows, modes, rho, x if loss._quadratic else last.x, last.C)
         rough = (lambda rho: by_least_squares(rho, points, points)) if large else None
-        found = Look.of(
+        found = Expansion.of(
             lambda rho: score.nats(_fits(rows, modes, rho, points, large)[1], Y), rho, points, rough
         )
         return found._replace(value=jnp.where(jnp.max(points.status) == Status.OK, found.value, jnp.inf))
 
-    def glance(rho: Array, about: Point) -> Look:
+    def expand_roughly(rho: Array, about: Point) -> Expansion:
         def one(rows: Rows, about: Point) -> Point:
             return solve(rows.working(about.x, about.C, lengths), modes, rho, about.x, about.C)
 
         points = _each(one, rows, about)
-        return Look.of(lambda rho: by_least_squares(rho, about, points), rho, about)
+        return Expansion.of(lambda rho: by_least_squares(rho, about, points), rho, about)
 
     rho, large = jnp.zeros(J, x.dtype), not loss._quadratic and n * m * m * J > _EXACT
     if large:
         near = minimum(
-            glance, rho, _solved(rows, modes, rho, x, C, Stop(jnp.asarray(_ROUGH, x.dtype))), count
-        ).look
-        return minimum(look, near.rho, near.state, count)
+            expand_roughly, rho, _solved(rows, modes, rho, x, C, Stop(jnp.asarray(_ROUGH, x.dtype))), count
+        ).expansion
+        return minimum(expand, near.rho, near.state, count)
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(_solved, rows, modes, rho, x, C))
-    return minimum(look, rho, blank._replace(C=C), count)
+    return minimum(expand, rho, blank._replace(C=C), count)
 
 
-def _nats(params: tuple[Rows, Modes, Score, Point], rho: Array) -> Array:
+def _nats(params: tuple[Rows, TermModes, Score, Point], rho: Array) -> Array:
     rows, modes, score, points = params
     return score.nats(_fits(rows, modes, rho, points)[1], rows.y)
 
@@ -209,13 +209,13 @@ def by_modes(scorer: Scorer) -> Choice:
     still = frozen(modes.replace(change=None))
     searched = _reduced(*frozen((first, rows, modes, basis))) if loss._quadratic else frozen(rows)
     end = _search(searched, still, frozen(score))
-    points: Point = end.look.state
+    points: Point = end.expansion.state
     rho = end.rho(_nats, (rows, modes, score, points))
     weights, (x, fits) = start * jnp.exp(rho), _fits(rows, modes, rho, points)
     if loss._quadratic:
         fits = with_value(fits, _fits(searched, still, frozen(rho), points)[1])
 
-    large = flag(jnp.any(out_of_range(loss._magnitudes(problem.data.sizes))), Status.OUT_OF_RANGE)
+    large = targets_status(loss, problem.data)
     status = worst(scorer.replace(problem=first).status(), large, jnp.max(points.status))
     if loss._quadratic:
         fit = ridge_fit(with_weights(problem, weights).factored(_tikhonov(one), sums=sums), one, False)
@@ -254,14 +254,14 @@ def by_scores(scorer: Scorer) -> Choice:
         value = statistic((still, start), rho)
         return value if likelihood else in_nats(criterion, value, n, still.unit)
 
-    def look(rho: Array, unit: Array) -> Look:
-        """The state multiplies the score. For a mean loss, the first look fixes it."""
-        found = Look.of(nats, rho, None)
+    def expand(rho: Array, unit: Array) -> Expansion:
+        """The state multiplies the score. For a mean loss, the first expansion fixes it."""
+        found = Expansion.of(nats, rho, None)
         least = jnp.maximum(n, problem.data.total_weight)
         unit = jnp.where(unit > 0, unit, jnp.maximum(safe_divide(n / 2, jnp.abs(found.value)), least))
-        return Look(rho, unit * found.value, unit * found.gradient, unit * found.hessian, unit)
+        return Expansion(rho, unit * found.value, unit * found.gradient, unit * found.hessian, unit)
 
-    end = minimum(look, jnp.zeros_like(start), jnp.full_like(n, not likelihood), n)
+    end = minimum(expand, jnp.zeros_like(start), jnp.full_like(n, not likelihood), n)
     weights = start * jnp.exp(end.rho(statistic, (scorer, start)))
     chosen, score, status = _scored(scorer, weights)
     return Choice.of(scorer, weights, score, end, chosen.fit(jnp.ones_like(n), False, posterior=True), status)

@@ -52,7 +52,7 @@ class Rows(Record):
     def working(self, x: Array, C: Array, lengths: Array, known: tuple[Array, Array] | None = None) -> "Rows":
         """The least-squares problem of m rows with this value and half gradient at x, which may be `known`.
 
-        See `Modes.root`.
+        See `TermModes.root`.
         """
         value, gradient = known or (self.value(x), self.half_gradient(x))
         pull = linalg.solve_lower(C, safe_divide(gradient, lengths), adjoint=False)
@@ -66,7 +66,7 @@ def _weighed(rho: Float[Array, " J"], terms: Float[Array, "J m m"]) -> Float[Arr
     return matmul(jnp.exp(rho), terms.reshape(len(rho), -1)).reshape(terms.shape[1:])
 
 
-class Modes(Record):
+class TermModes(Record):
     """The terms in coordinates where their sum is diag(penalized). Those that are not come last."""
 
     roots: Float[Array, "J k m"]  # Frozen.
@@ -95,7 +95,7 @@ class Basis(NamedTuple):
     held: Float[Array, "m m"]  # What holds the absent modes.
 
     @staticmethod
-    def of(modes: Modes, rho: Float[Array, " J"], C: Float[Array, "m m"]) -> "Basis":
+    def of(modes: TermModes, rho: Float[Array, " J"], C: Float[Array, "m m"]) -> "Basis":
         J, k, m = modes.roots.shape
         factors = jnp.repeat(jnp.exp(rho / 2), k)
         T = rewhitening(modes.roots.reshape(J * k, m), factors, modes.free | modes.absent)[:, ::-1]
@@ -114,7 +114,7 @@ class Point(NamedTuple):
     """A minimum. Frozen."""
 
     x: Float[Array, " m"]
-    C: Float[Array, "m m"]  # See `Modes.root`.
+    C: Float[Array, "m m"]  # See `TermModes.root`.
     basis: Basis
     z: Float[Array, " m"]  # x = Vz.
     status: Int[Array, ""]
@@ -138,7 +138,7 @@ class _Turned(Frame):
 
 
 def solve(
-    rows: Rows, modes: Modes, rho: Float[Array, " J"], x: Array, C: Array, stop: Stop = Stop()
+    rows: Rows, modes: TermModes, rho: Float[Array, " J"], x: Array, C: Array, stop: Stop = Stop()
 ) -> Point:
     """The minimum at ρ, from a nearby point x with its root C."""
 
@@ -173,7 +173,7 @@ def solve(
 
 
 def laplace(
-    rows: Rows, modes: Modes, rho: Float[Array, " J"], point: Point, once: bool = False
+    rows: Rows, modes: TermModes, rho: Float[Array, " J"], point: Point, once: bool = False
 ) -> tuple[Float[Array, " m"], Laplace]:
     """The minimum that `solve` found for this ρ, and what the criteria read of it.
 

@@ -22,17 +22,17 @@ _SHORTEST = 1e-3  # The least share of a step that is tried.
 _TAIL = 0.02  # A curvature below which a score is taken to near its limit as exp(∓ρ).
 
 
-class Look(NamedTuple):
-    """A score at one ρ."""
+class Expansion(NamedTuple):
+    """A score at one ρ, to second order."""
 
     rho: Float[Array, " J"]
     value: Float[Array, ""]
     gradient: Float[Array, " J"]
     hessian: Float[Array, "J J"]
-    state: Any  # What the next look starts from.
+    state: Any  # What the next one starts from.
 
     @staticmethod
-    def of(score: Callable, rho: Array, state: Any, rough: Callable | None = None) -> "Look":
+    def of(score: Callable, rho: Array, state: Any, rough: Callable | None = None) -> "Expansion":
         """A `rough` score, if there is one, gives the Hessian."""
 
         def slope(rho: Array) -> tuple[Array, tuple[Array, Array]]:
@@ -40,9 +40,9 @@ class Look(NamedTuple):
             return gradient, (value, gradient)
 
         if rough is not None:
-            return Look(rho, *slope(rho)[1], jax.hessian(rough)(rho), state)
+            return Expansion(rho, *slope(rho)[1], jax.hessian(rough)(rho), state)
         hessian, (value, gradient) = jax.jacfwd(slope, has_aux=True)(rho)
-        return Look(rho, value, gradient, hessian, state)
+        return Expansion(rho, value, gradient, hessian, state)
 
     @property
     def flat(self) -> float:
@@ -84,23 +84,23 @@ class Look(NamedTuple):
 
 
 class _State(NamedTuple):
-    best: Look
+    best: Expansion
     length: Float[Array, ""]
     going: Bool[Array, ""]
     steps: Int[Array, ""]
 
 
 class End(NamedTuple):
-    look: Look
+    expansion: Expansion
     stationary: Bool[Array, ""]  # Whether its gradient vanishes.
     blocked: Bool[Array, ""]  # Whether no step, however short, lowers it: as at a jump or a kink.
 
     @property
     def at_edge(self) -> Bool[Array, " J"]:
-        """That of the look, and where the score is flat as several λ fall or rise together."""
-        inside = ~self.look.at_edge
-        mu, V = linalg.eigh(jnp.where(inside & inside[:, None], self.look.hessian, jnp.diag(~inside)))
-        together = (mu < 4 * self.look.flat) & (jnp.abs(jnp.sum(V, 0)) > 0.9 * jnp.sum(jnp.abs(V), 0))
+        """That of the expansion, and where the score is flat as several λ fall or rise together."""
+        inside = ~self.expansion.at_edge
+        mu, V = linalg.eigh(jnp.where(inside & inside[:, None], self.expansion.hessian, jnp.diag(~inside)))
+        together = (mu < 4 * self.expansion.flat) & (jnp.abs(jnp.sum(V, 0)) > 0.9 * jnp.sum(jnp.abs(V), 0))
         return ~inside | jnp.any(together & (jnp.abs(V) > 0.5 * jnp.max(jnp.abs(V), 0)), 1)
 
     def rho(self, nats: Callable[[Any, Array], Array], params: Any) -> Float[Array, " J"]:
@@ -116,22 +116,22 @@ class End(NamedTuple):
             change = directional(lambda params: gradient(params, rho), params, dargs[0])
             return -times(poison(jnp.linalg.inv(H), ~stationary), jnp.where(inside, change, 0))
 
-        return implicit(tangent, (params, ~self.look.at_edge, self.stationary), self.look.rho)
+        return implicit(tangent, (params, ~self.expansion.at_edge, self.stationary), self.expansion.rho)
 
 
-def minimum(look: Callable[[Array, Any], Look], rho: Array, state: Any, terms: Array) -> End:
+def minimum(expand: Callable[[Array, Any], Expansion], rho: Array, state: Any, terms: Array) -> End:
     """The least score near ρ.
 
     The score is a sum of so many `terms`, which sets its rounding.
     """
 
-    def rounding(at: Look) -> Array:
+    def rounding(at: Expansion) -> Array:
         return 16 * eps(at.rho) * (jnp.abs(at.value) + terms)
 
     def advance(state: _State) -> _State:
         best, fresh = state.best, state.steps == 0
         step = jnp.where(fresh, 0, state.length * best.step())
-        new = look(jnp.clip(best.rho + step, -best.bound, best.bound), best.state)
+        new = expand(jnp.clip(best.rho + step, -best.bound, best.bound), best.state)
         # Where values tell nothing, a step must at least lessen the slope.
         slopes = [jnp.max(jnp.abs(at.gradient) * best.moving) for at in (new, best)]
         level = (new.value <= best.value + rounding(best)) & (slopes[0] < slopes[1])
@@ -142,7 +142,7 @@ def minimum(look: Callable[[Array, Any], Look], rho: Array, state: Any, terms: A
         ahead = _State(best, length, going & (state.steps < _MOST_STEPS), state.steps + 1)
         return choose(state.going, ahead, state)
 
-    first = Look(rho, rho[0], rho, jnp.diag(rho), state)  # Only ρ and the state are read.
+    first = Expansion(rho, rho[0], rho, jnp.diag(rho), state)  # Only ρ and the state are read.
     start = _State(first, jnp.ones_like(first.value), jnp.array(True), jnp.zeros((), int))
     end, length, *_ = lax.while_loop(lambda state: anywhere(state.going), advance, start)
     return End(end, -inner(end.gradient, end.step()) < 100 * end.flat + rounding(end), length <= _SHORTEST)

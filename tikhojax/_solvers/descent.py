@@ -27,7 +27,7 @@ from ..kernels import _KernelLike
 from ..losses import Loss, Squared
 from ..penalties import Penalty
 from ..penalties._penalty import Scaled
-from .iteration import Iteration, Trail, each, fit_iterates
+from .iteration import Iterates, Iteration, each, fit_iterates
 from .secular import Secular, matched
 
 Projection = Callable[[Array, Array], Array]
@@ -150,14 +150,16 @@ class Guarded(Stepper):
         return self.stepper.keep(state[0]), state[1]
 
 
-def guarded_trail(risk: Risk, stepper: Stepper, steps: Steps, diverged: Callable[[Point], Array]) -> Trail:
+def guarded_iterates(
+    risk: Risk, stepper: Stepper, steps: Steps, diverged: Callable[[Point], Array]
+) -> Iterates:
     """The iterates, flagged where they halted or have `diverged`."""
     x, running = iterate(Guarded(stepper), steps)
     status = flag((~running | each(risk, diverged, frozen(x))) & (steps.counts > 0), Status.DIVERGED)
-    seen = frozen(Trail.of(risk, x, status))
-    live = Trail.of(risk, jax.vmap(choose)(jnp.isfinite(seen.risk), x, zeros_like(x)), status)
+    seen = frozen(Iterates.of(risk, x, status))
+    live = Iterates.of(risk, jax.vmap(choose)(jnp.isfinite(seen.risk), x, zeros_like(x)), status)
     value, square = with_value((live.risk, live.square), (seen.risk, seen.square))
-    return Trail(risk.outward(x), value, square, status)
+    return Iterates(risk.outward(x), value, square, status)
 
 
 def as_step_size(step_size: Any) -> Float[Array, ""] | None:
@@ -198,7 +200,7 @@ class _GradientDescent(Iteration):
             route = "The projection takes the SVD of L. Use `ivanov`, with X as an operator."
             limit.check(problem.model.width, problem.data.X.dtype, problem.plan.gigabytes, route, copies=11)
 
-    def run(self, risk: Pointwise, start: Point, steps: Steps, lam: Array, radius: Array | None) -> Trail:
+    def run(self, risk: Pointwise, start: Point, steps: Steps, lam: Array, radius: Array | None) -> Iterates:
         # Nothing can diverge at the default step of a loss whose smoothness is known.
         safe = (
             self.step_size is None
@@ -222,7 +224,7 @@ class _GradientDescent(Iteration):
 
     def _descend(
         self, risk: Risk, start: Point, steps: Steps, lam: Array, radius: Array | None, safe: bool
-    ) -> Trail:
+    ) -> Iterates:
         start = risk.inward(start)
         if self.step_size is None:
             # The penalty adds no curvature along the free functions, so a large λ need not slow them.
@@ -234,10 +236,10 @@ class _GradientDescent(Iteration):
         ellipsoid = None if penalty is None else _Ellipsoid.of(penalty, start.w[0])
         descent = _Descent(risk, start, lam, sigma, self.momentum, radius, ellipsoid, self.projection)
         if safe:
-            return Trail.of(risk, iterate(descent, steps), flag(steps.counts < 0, Status.BAD_PARAMETER))
+            return Iterates.of(risk, iterate(descent, steps), flag(steps.counts < 0, Status.BAD_PARAMETER))
         still = frozen(descent)
         ceiling = _objective_bound(still)
-        return guarded_trail(risk, descent, steps, lambda x: _ascends(still, x, ceiling))
+        return guarded_iterates(risk, descent, steps, lambda x: _ascends(still, x, ceiling))
 
 
 def _objective_bound(descent: _Descent) -> Float[Array, ""]:
@@ -298,7 +300,7 @@ def gradient_descent(
 ) -> Fit:
     """w ← w − σ∇F(w), with F(w) = (1/n) Σ ℓ(f(xᵢ), yᵢ) + λ‖w‖². Returns iterate number `steps`.
 
-    With a kernel the gradient is taken in the kernel's design: α ← α − σ(ℓ′/n + 2λα). With a `penalty`,
+    With a kernel the gradient is taken in the kernel's own norm: α ← α − σ(ℓ′/n + 2λα). With a `penalty`,
     ‖Lw‖² takes the place of ‖w‖² in F, and the gradient is still the Euclidean one.
 
     Args:

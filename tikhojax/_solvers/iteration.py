@@ -22,7 +22,7 @@ from .._base.loop import Steps
 from .._base.status import Status, flag, worst
 from .._convex.risk import Point, Pointwise, Risk
 from .._model.checks import Options
-from .._model.design import Design, out_of_range, range_status
+from .._model.design import Design, range_status, targets_status
 from .._model.fit import Fit
 from .._model.model import zeroed
 from .._model.predictor import Solution
@@ -36,7 +36,7 @@ _ENTRIES = 2**16  # The predictions of this many rows are held at once, for each
 _MATRIX_ENTRIES = 2**24  # The most entries of Hessians, or of Krylov bases, to hold at once.
 
 
-class Trail(NamedTuple):
+class Iterates(NamedTuple):
     """The iterates asked for, along one flat axis."""
 
     x: Point
@@ -45,10 +45,10 @@ class Trail(NamedTuple):
     status: Int[Array, " s"]
 
     @staticmethod
-    def of(risk: Risk, x: Point, status: Int[Array, " s"]) -> "Trail":
-        """The trail of iterates that are given in the coordinates of `risk`."""
+    def of(risk: Risk, x: Point, status: Int[Array, " s"]) -> "Iterates":
+        """From points in the coordinates of `risk`."""
         value, square = each(risk, lambda x: (risk(x), risk.square(x.w)), x)
-        return Trail(risk.outward(x), value, square, status)
+        return Iterates(risk.outward(x), value, square, status)
 
 
 def each(risk: Risk, function: Callable[[Point], Any], x: Point) -> Any:
@@ -62,7 +62,7 @@ class Iteration(eqx.Module):
     """A method with its settings."""
 
     @abc.abstractmethod
-    def run(self, risk: Pointwise, start: Point, steps: Steps, lam: Array, radius: Array | None) -> Trail:
+    def run(self, risk: Pointwise, start: Point, steps: Steps, lam: Array, radius: Array | None) -> Iterates:
         """The iterates for one target, one finite λ and a flat array of counts."""
 
     def status(self) -> Int[Array, ""]:
@@ -144,30 +144,30 @@ def run_iteration(
         # λ = ∞ runs as a number that dwarfs all else, and what is then left of w is dropped.
         infinite = lam == jnp.inf
         huge = float(jnp.finfo(lam.dtype).max) ** 0.4
-        trail = method.run(risk, start, flat, jnp.where(infinite, huge, lam), radius)
+        iterates = method.run(risk, start, flat, jnp.where(infinite, huge, lam), radius)
         if risk.penalty is not None:
             lost = _loses_null_space(*frozen((risk, lam))) & (flat.counts > 0)
-            trail = trail._replace(status=worst(trail.status, flag(lost, Status.UNRESOLVED)))
+            iterates = iterates._replace(status=worst(iterates.status, flag(lost, Status.UNRESOLVED)))
         if radius is not None and (off := problem.model.off) is not None:
             # A caller's projection may give a share to features that the fit will leave out.
-            moved = jnp.any(off & (jnp.abs(trail.x.w) > 0), (1, 2))
-            trail = trail._replace(status=worst(trail.status, flag(moved, Status.BAD_PARAMETER)))
-        gone = infinite & (flat.counts > 0) & (trail.status == Status.OK)
-        w = jnp.where((flat.counts == 0)[:, None, None], start.w, trail.x.w)
-        x = Point(jnp.where(gone[:, None, None], 0, w), trail.x.b)
-        square = jnp.where(gone, 0, trail.square)
+            moved = jnp.any(off & (jnp.abs(iterates.x.w) > 0), (1, 2))
+            iterates = iterates._replace(status=worst(iterates.status, flag(moved, Status.BAD_PARAMETER)))
+        gone = infinite & (flat.counts > 0) & (iterates.status == Status.OK)
+        w = jnp.where((flat.counts == 0)[:, None, None], start.w, iterates.x.w)
+        x = Point(jnp.where(gone[:, None, None], 0, w), iterates.x.b)
+        square = jnp.where(gone, 0, iterates.square)
         penalty = jnp.where(infinite & (square > 0), jnp.inf, jnp.where(infinite, 0, lam) * square)
-        return x.w, risk.free_part(x), safe_sqrt(square), trail.risk + penalty, trail.status
+        return x.w, risk.free_part(x), safe_sqrt(square), iterates.risk + penalty, iterates.status
 
-    def each_target(knobs: tuple[Array, Array | None]) -> tuple:
+    def each_target(levels: tuple[Array, Array | None]) -> tuple:
         groups = jax.tree.map(lambda x: x.reshape(-1, classes, x.shape[-1]), (Y, offset, origin))
-        return jax.vmap(lambda *group: one(*knobs, *group), out_axes=1)(*groups)
+        return jax.vmap(lambda *group: one(*levels, *group), out_axes=1)(*groups)
 
     radii = () if radius is None else radius.shape
     grid = radii + lam.shape
-    knobs = (lam, None if radius is None else arrays.pad_axes(radius, len(grid)))
-    knobs = jax.tree.map(lambda x: jnp.broadcast_to(x, grid).ravel(), knobs)
-    results = in_batches(each_target, knobs, method.width(problem, classes) or math.prod(grid))
+    levels = (lam, None if radius is None else arrays.pad_axes(radius, len(grid)))
+    levels = jax.tree.map(lambda x: jnp.broadcast_to(x, grid).ravel(), levels)
+    results = in_batches(each_target, levels, method.width(problem, classes) or math.prod(grid))
 
     def to_path(x: Array) -> Array:
         """From (grid, steps, ...) to the path's axes. The first argument's lead, then come the steps."""
@@ -179,7 +179,7 @@ def run_iteration(
     w, b, norm, objective, trouble = map(to_path, results)
     path = trouble.shape[:-1]
     w, b = (x.reshape(*path, len(Y), x.shape[-1]) for x in (w, b))
-    invalid = ~flat.valid | ~jnp.all(jnp.stack(jax.tree.leaves(knobs)) >= 0, 0)[:, None]
+    invalid = ~flat.valid | ~jnp.all(jnp.stack(jax.tree.leaves(levels)) >= 0, 0)[:, None]
     status = worst(
         jnp.max(trouble, -1),
         flag(to_path(invalid), Status.BAD_PARAMETER),
@@ -187,7 +187,7 @@ def run_iteration(
         loss._status(labels, data.weights > 0),
         problem.model.status(data, range_status(design.magnitude())),
         flag(~arrays.all_finite(origin), Status.BAD_DATA),
-        flag(jnp.any(out_of_range(loss._magnitudes(data.sizes))), Status.OUT_OF_RANGE),
+        targets_status(loss, data),
     )
     intercept, slope = design.free.line(b)
     if (gauge := loss._gauge(Y, data.weights)) is not None:
@@ -196,7 +196,7 @@ def run_iteration(
         objective = objective[..., 0]
     if loss._coupled:
         norm = norm[..., 0]
-    lams = to_path(jnp.broadcast_to(knobs[0][:, None], invalid.shape))
+    lams = to_path(jnp.broadcast_to(levels[0][:, None], invalid.shape))
     return problem.fit(
         Solution(w, intercept, norm, slope), lams, status, coupled=loss._coupled, objective=objective
     )

@@ -25,7 +25,7 @@ from ..filters import _Krylov, _tikhonov
 from ..kernels import _KernelLike
 from ..losses import Squared
 from ..penalties import Penalty
-from .iteration import Iteration, Trail, dimension, fit_iterates, run_iteration, side_by_side
+from .iteration import Iterates, Iteration, dimension, fit_iterates, run_iteration, side_by_side
 
 
 class _Stacked(eqx.Module):
@@ -60,7 +60,7 @@ class KrylovIteration(Iteration):
     minimal: bool = eqx.field(static=True)
     reorthogonalize: bool = eqx.field(static=True)
 
-    def run(self, risk: Pointwise, start: Point, steps: Steps, lam: Array, radius: Array | None) -> Trail:
+    def run(self, risk: Pointwise, start: Point, steps: Steps, lam: Array, radius: Array | None) -> Iterates:
         A, y, shift = risk.design, risk.Y[0], lam
         if risk.penalty is None:
             process = Lanczos(A, y, A.free) if A.dual else GolubKahan(A, y, A.held)
@@ -68,10 +68,10 @@ class KrylovIteration(Iteration):
             stacked, shift = _Stacked(A, risk.penalty, lam), jnp.zeros_like(lam)
             process = GolubKahan(stacked, jnp.pad(y, (0, len(stacked.weights) - len(y))), A.held)
         w, objective, status = krylov(process, shift, steps, self.minimal, self.reorthogonalize)
-        trail = Trail.of(risk, Point(w[:, None], jnp.zeros((len(w), *start.b.shape), w.dtype)), status)
+        iterates = Iterates.of(risk, Point(w[:, None], jnp.zeros((len(w), *start.b.shape), w.dtype)), status)
         if objective is None:
-            return trail
-        return trail._replace(risk=with_value(trail.risk, objective - lam * trail.square))
+            return iterates
+        return iterates._replace(risk=with_value(iterates.risk, objective - lam * iterates.square))
 
     def check_size(self, problem: Problem, steps: Steps, shape: tuple[int, int]) -> None:
         length = problem.model.size(problem.data)

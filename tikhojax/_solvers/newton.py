@@ -24,7 +24,7 @@ from ..kernels import _KernelLike
 from ..losses import Loss, Squared
 from ..penalties import Penalty
 from .descent import require_smooth
-from .iteration import Iteration, Trail, dimension, fit_iterates, side_by_side
+from .iteration import Iterates, Iteration, dimension, fit_iterates, side_by_side
 
 _ARMIJO = 1e-4
 _SETTLED = 2  # After this many steps that change F by rounding alone, x and its derivatives have converged.
@@ -107,7 +107,7 @@ def _greatest(risk: Pointwise, x: Float[Array, "c n"]) -> Float[Array, ""]:
 
 
 class _NewtonsMethod(Iteration):
-    def run(self, risk: Pointwise, start: Point, steps: Steps, lam: Array, radius: Array | None) -> Trail:
+    def run(self, risk: Pointwise, start: Point, steps: Steps, lam: Array, radius: Array | None) -> Iterates:
         # The iterates do not depend on the origin of X, but their rounding errors would.
         centred, origin = risk.centred(start)
         f = risk.predict(zeros_like(start))
@@ -115,9 +115,11 @@ class _NewtonsMethod(Iteration):
         K = row_gram_if_smaller(centred.design) if risk.penalty is None else None
         stepper = _Newton(centred, K, origin, lam, jnp.abs(risk.at(f)), steepest)
         x, status = iterate(stepper, steps)
-        trail = Trail.of(centred, x, status)
+        iterates = Iterates.of(centred, x, status)
         return (
-            trail._replace(x=Point(x.w, x.b - risk.shift(centred.design, x.w))) if len(risk.free) else trail
+            iterates._replace(x=Point(x.w, x.b - risk.shift(centred.design, x.w)))
+            if len(risk.free)
+            else iterates
         )
 
     def check_size(self, problem: Problem, steps: Steps, shape: tuple[int, int]) -> None:

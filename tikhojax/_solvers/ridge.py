@@ -52,8 +52,8 @@ def ridge(
     """Minimize (1/n) Σ |f(xᵢ) − yᵢ|² + λ‖f‖²: w = (XᵀX + nλI)⁻¹Xᵀy, or α = (K + nλI)⁻¹y with a kernel.
 
     One λ is solved by Cholesky where that is safe. An array of λ, or a `vmap` over λ, shares one
-    eigendecomposition, and a large path a few Cholesky factors. If X is an operator or a sparse matrix, one
-    Krylov run serves every λ.
+    eigendecomposition, and a large path a few Cholesky factors. A banded X costs O(n) for each λ, and a
+    `Convolution` a pair of transforms. Other operators and sparse matrices take one Krylov space for all λ.
 
     Args:
         X: inputs of shape (n, d), dense, sparse or an operator; or a `Spectrum` or a `Summary`.

@@ -55,14 +55,11 @@ class Secular(NamedTuple):
         residual = system.centre((Y - system.fitted(fit)).reshape(-1, Y.shape[1]))[0].reshape(2, *Y.shape)
         gradient = -system.design.gradient(residual, None) - lam * system.metric(fit.coef)
         objective = inner(residual, system.weights * residual) + lam[..., 0] * fit.norm**2
-        excess = abs2(factor.analyse(gradient)) * factor.resolvent(lam) + sizes**2 * safe_divide(
-            lam, mu + lam
-        )
-        sharp, safe = objective - jnp.sum(excess, -1)
+        excess = abs2(factor.analyse(gradient)) * factor.resolvent(lam)
+        sharp, safe = objective - jnp.sum(excess + sizes**2 * safe_divide(lam, mu + lam), -1)
         # The fit at λ = 0 tells it best, unless that fit is so large that its residual is all rounding.
-        agree = jnp.abs(sharp - safe) <= eps(mu) ** 0.5 * objective[1] + (32 * eps(mu)) ** 2 * inner(
-            Y, system.weights * Y
-        )
+        rounding = (32 * eps(mu)) ** 2 * inner(Y, system.weights * Y)
+        agree = jnp.abs(sharp - safe) <= eps(mu) ** 0.5 * objective[1] + rounding
         square = jnp.where(agree, jnp.maximum(sharp, 0), safe)
         trusted = jnp.where(agree, 0, eps(mu) ** 0.5 * lam[1, 0, 0])
         return Secular(mu, sizes, jnp.sign(square) * jnp.sqrt(jnp.abs(square)), trusted)

@@ -19,8 +19,8 @@ from ..features import _FeaturesLike
 from ..kernels import _KernelLike
 from ..losses import Hinge, Loss
 from ..penalties import Penalty
-from .descent import as_step_size, guarded_trail, step_size_status
-from .iteration import Iteration, Trail, fit_iterates
+from .descent import as_step_size, guarded_iterates, step_size_status
+from .iteration import Iterates, Iteration, fit_iterates
 
 
 class _Subgradient(Stepper):
@@ -52,7 +52,7 @@ class _SubgradientDescent(Iteration):
     def status(self) -> Array:
         return step_size_status(self.step_size)
 
-    def run(self, risk: Pointwise, start: Point, steps: Steps, lam: Array, radius: Array | None) -> Trail:
+    def run(self, risk: Pointwise, start: Point, steps: Steps, lam: Array, radius: Array | None) -> Iterates:
         zero = zeros_like(start)
         if self.step_size is None:
             stepper = _Subgradient(
@@ -63,7 +63,7 @@ class _SubgradientDescent(Iteration):
         # The objective need not fall at each step, so only an explosion counts as divergence.
         objective = functools.partial(frozen(risk).objective, lam=frozen(lam))
         ceiling = (jnp.abs(objective(frozen(start))) + jnp.abs(objective(zero))) / eps(lam) ** 0.5
-        return guarded_trail(risk, stepper, steps, lambda x: ~(objective(x) <= ceiling))
+        return guarded_iterates(risk, stepper, steps, lambda x: ~(objective(x) <= ceiling))
 
 
 def _polyak_step(risk: Pointwise, zero: Point) -> Float[Array, ""]:

@@ -223,4 +223,4 @@ def choose_centers(
     weights = None if sample_weight is None else within(sample_weight, "sample_weight", "at least 0", X.dtype)
     if weights is not None and weights.shape != (len(X),):
         raise ValueError(f"`sample_weight` must have shape ({len(X)},), got {weights.shape}.")
-    return pivoting.choose(flat(X), weights, kernel, _as_key(key), size).reshape(size, *X.shape[1:])
+    return pivoting.draw(flat(X), weights, kernel, _as_key(key), size).reshape(size, *X.shape[1:])
