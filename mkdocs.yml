@@ -21,9 +21,9 @@ nav:
       - posterior.md
       - recipes.md
       - iterations.md
-      - operators.md
       - signals.md
       - images.md
+      - operators.md
       - large-data.md
       - accelerators.md
       - storing.md
