@@ -53,7 +53,7 @@ _MESSAGES = {
         "Regularize more, use float64 (jax.config.update('jax_enable_x64', True)), or leave `method` at "
         "'auto'. A kernel matrix that is not positive semidefinite has the same effect, and for Evidence so "
         "has a penalty whose rank is in doubt: pass an L of independent rows. In an iteration with a "
-        "`penalty`, `lam` may instead be too large to resolve what the penalty leaves free."
+        "`penalty`, or for a long signal, `lam` may instead be too large to resolve what is left free."
     ),
     Status.NOT_CONVERGED: (
         "The solver did not converge to its tolerance. Raise `max_steps`, loosen `tol`, put the columns of "

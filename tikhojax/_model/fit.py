@@ -182,11 +182,11 @@ class Fit(eqx.Module):
         if self._model.posterior is None:
             raise ValueError(
                 f"`{name}` needs a Fit from {also}`ridge`, `tikhonov`, `ivanov`, `morozov` or `select` that "
-                "factored a dense or banded problem for a smooth loss: not with another operator or sparse "
-                "matrix, method='cg', `bounds` or Groups weights for each target, and only one λ if "
-                "method='cholesky'. With a loss other than the squared one, a path or a large model needs "
-                "its rows too. If X is large it loses them under a vmap over λ or y, and in a pickle. So "
-                "does a pickle if the loss is your own, or the penalty."
+                "factored a dense or banded problem, or a Convolution, for a smooth loss: not with another "
+                "operator or sparse matrix, method='cg', `bounds` or Groups weights for each target, and "
+                "only one λ if method='cholesky'. With a loss other than the squared one, a path or a large "
+                "model needs its rows too. If X is large it loses them under a vmap over λ or y, and in a "
+                "pickle. So does a pickle if the loss is your own, or the penalty."
             )
 
     def _as_question(self, name: str, X: Any, noise: Any, prior: Any) -> tuple["Fit", Array, Any, Any]:

@@ -161,7 +161,7 @@ def of_terms(
     """Check the arguments of a search for a λ for each term of a `Sum`. Say if it can run in the modes."""
     what = "A λ for each term of a Sum"
     if is_operator(X) or options.method == "cg":
-        raise refusal(what)
+        raise refusal("a λ for each term of a Sum")
     if rule != "min" or arrays.as_flag(per_target, "per_target"):
         raise ValueError(
             f"{what} cannot be combined with `rule` or `per_target`. For each target's own, use jax.vmap."

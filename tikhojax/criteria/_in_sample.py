@@ -23,7 +23,7 @@ class GCV(_BuiltIn):
     Args:
         probes: if X is an operator, dof is estimated from so many vectors of random signs, each at the cost
             of a fit. The default is from 4 to 32, fewer for more rows; up to 128 rows, dof is exact.
-            So it is for a sparse matrix that is small enough to factor.
+            So it is for a banded problem, a diagonalized Convolution, and a sparse matrix that is factored.
         key: a JAX random key for them. Without one they are the same at every call.
     """
 
@@ -59,9 +59,8 @@ class Evidence(_BuiltIn):
         view, n = probe.at(), probe.n
         assert view.log_volume is not None
         spare = n - probe.free
-        return (view.log_volume + spare * (1 + jnp.log(2 * jnp.pi * n / spare) + 2 * jnp.log(probe.unit))) / (
-            2 * n
-        )
+        constant = spare * (1 + jnp.log(2 * jnp.pi * n / spare) + 2 * jnp.log(probe.unit))
+        return (view.log_volume + constant) / (2 * n)
 
 
 class _KnownNoise(_BuiltIn):

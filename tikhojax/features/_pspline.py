@@ -49,9 +49,8 @@ def _bell(gap: Float[Array, "*s"]) -> Float[Array, "*s"]:
 def _eigenbasis(margin: Margin) -> tuple[Float[np.ndarray, " size"], Float[np.ndarray, "size size"]]:
     """e, ascending, and U. No sign or rotation is left to LAPACK, as stored coefficients depend on U."""
     j = np.arange(margin.size)
-    if (
-        margin.cyclic
-    ):  # DᵀD is circulant, so U holds the constant, then a cosine and a sine of each frequency.
+    if margin.cyclic:
+        # DᵀD is circulant, so U holds the constant, then a cosine and a sine of each frequency.
         angle = 2 * np.pi * ((j + 1) // 2) / margin.size
         U = np.where((j % 2 == 1) | (j == 0), np.cos(np.outer(j, angle)), np.sin(np.outer(j, angle)))
         e = (2 * np.sin(angle / 2)) ** 4

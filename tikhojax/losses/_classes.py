@@ -168,11 +168,8 @@ class Softmax(_BuiltIn):
 
     def _public(self, f: Array, y: Array) -> Array:
         mass = jnp.sum(y, -2, keepdims=True) if y.shape[-2] > 1 else jnp.ones_like(y)
-        return (
-            self._value(f[..., None], self._encode(y))
-            * mass
-            * jnp.where(self._known(y), 1, jnp.nan).astype(f.dtype)
-        )[..., 0, 0]
+        known = jnp.where(self._known(y), 1, jnp.nan).astype(f.dtype)
+        return (self._value(f[..., None], self._encode(y)) * mass * known)[..., 0, 0]
 
     def _check(self, y: Array, *data: Any) -> None:
         super()._check(y, *data)

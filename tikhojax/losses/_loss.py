@@ -75,11 +75,9 @@ class Gauge(eqx.Module):
         A change of y, or of its parameters, may tilt a user's loss. So that derivatives can see that, a
         penalty that is strong enough to do the holding is left to it.
         """
-        return (
-            of_data
-            if self.projector is None
-            else of_data * (of_penalty < arrays.eps(of_data) ** 0.5 * of_data)
-        )
+        if self.projector is None:
+            return of_data
+        return of_data * (of_penalty < arrays.eps(of_data) ** 0.5 * of_data)
 
 
 class Loss(eqx.Module):
