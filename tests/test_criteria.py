@@ -120,7 +120,7 @@ def test_gcv_of_a_truncation(rng):
             "`criterion` LOO cannot be combined with `grid` Truncated",
         ),
         ((LAMS, LOO()), {"loss": tj.losses.Huber()}, "LOO cannot be combined with `loss` Huber"),
-        ((LAMS, GCV()), {"loss": tj.losses.Huber()}, "GCV cannot be combined with `loss` Huber"),
+        ((LAMS, GCV()), {"loss": tj.losses.Absolute()}, "GCV cannot be combined with `loss` Absolute"),
         ((LAMS, tj.criteria.ApproximateLOO()), {"loss": tj.losses.Absolute()}, "smooth loss"),
         ((tj.filters.ConjugateGradient([1, 2]), GCV()), {}, "no degrees of freedom"),
         ((tj.filters.Landweber([1, 2]), Evidence()), {}, "posterior mean"),
