@@ -111,6 +111,24 @@ def test_a_null_space_shared_with_the_penalty_gets_the_least_norm(rng):
     ridge = lambda y: tj.ridge(X, y, 0.1, penalty=Difference(1))  # noqa: E731
     for fit in ridge(y), jax.jit(ridge)(y):
         assert fit.status == tj.Status.OK and error(fit.coef, w) < 1e-9
+        assert np.isnan(fit.dof) and np.isnan(fit.noise) and np.isnan(fit.predict_std(X)).all()
+
+
+@pytest.mark.parametrize("penalty", [None, Difference(2)])
+def test_a_banded_fit_that_products_found_has_a_posterior(rng, penalty):
+    X = scipy.sparse.diags([1.0, 0.3], [0, 1], (12, 12))
+    Y, lam = rng.standard_normal((12, 2)), np.array([1e-3, 1, 100])
+    dense = tj.ridge(X.toarray(), Y, lam, penalty=penalty)
+    fit = jax.jit(lambda Y: tj.ridge(X, Y, lam, penalty=penalty))(Y)
+    assert error(fit.dof, dense.dof) < 1e-9
+    assert error(fit.predict_std(X), dense.predict_std(X.toarray())) < 1e-9
+
+
+def test_a_search_that_bands_leave_unresolved_is_made_again(rng):
+    X, y = scipy.sparse.diags([1.0, -1.0], [0, 1], (9, 10)), rng.standard_normal(9)
+    fit = tj.ivanov(X, y, np.linalg.norm(y) / 1.9, penalty=Difference(1))
+    assert fit.status == tj.Status.OK and error(fit.coef, np.linalg.pinv(X.toarray()) @ y / 1.9) < 1e-9
+    assert error(tj.evaluate(X, y, 0.1, GCV(), penalty=Difference(1)), np.mean(y**2)) < 1e-9
 
 
 def test_features_that_are_off(rng):

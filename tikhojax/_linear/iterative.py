@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
-from .._base.arrays import eps
+from .._base.arrays import eps, pad_axes
 from .._base.batching import along_path, anywhere, in_batches
 from .._base.derivatives import directional, frozen, implicit
 from .._base.status import Status, flag, poison, worst
@@ -22,7 +22,7 @@ from .._base.stop import Stop
 from .._model.design import OperatorDesign
 from .._model.predictor import Solution
 from .._numerics import multishift as krylov
-from .._numerics.linalg import inner, normalized, top_eigenvalue
+from .._numerics.linalg import inner, normalized, safe_sqrt, top_eigenvalue
 from .._numerics.operator import probe
 from ..penalties import Penalty
 from .factor import Factor
@@ -66,6 +66,13 @@ class MatrixFree(Primal):
         """The mean squared residual, with the best intercept."""
         residual = self.design.free.remove(Y - self.design.times(w))
         return inner(residual, self.weights * residual)
+
+    def rms(self, factor: Any, Y: Array, lam: Array, w: Inexact[Array, "*b t d"]) -> Float[Array, "*b t"]:
+        """The root of the objective. λ has the leading axes of w."""
+        lam = jnp.broadcast_to(pad_axes(factor.finite(lam), w.ndim - 1), w.shape[:-1])
+        pairs = lam.reshape(-1, len(Y), 1), w.reshape(-1, *w.shape[-2:])
+        objective = in_batches(lambda pair: _objective((self, factor, Y, pair[0]), pair[1]), pairs, 8)
+        return safe_sqrt(objective).reshape(lam.shape)
 
     def minimum(
         self, factor: Any, Y: Inexact[Array, "t n"], lam: Float[Array, "*path #t"]

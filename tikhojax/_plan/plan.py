@@ -95,6 +95,11 @@ class Plan(NamedTuple):
         """Whether each λ takes a banded QR factorization, which gives all that a dense one does of ridge."""
         return self.iterative is banded_route
 
+    @property
+    def has_bands(self) -> bool:
+        """Whether banded factorizations can answer for the fit's posterior, whatever route finds the fit."""
+        return self.banded or self.bands_or_products
+
     def for_leverages(self) -> "Plan":
         """This plan, for a criterion that products cannot serve."""
         bands = Plan(OperatorDesign, Banded, iterative=banded_route, gigabytes=self.gigabytes)

@@ -174,13 +174,16 @@ class Problem(Record):
         """`status`, with `RETRY` for what the banded route has left unresolved and products may resolve."""
         if not (self.plan.banded and self.plan.bands_or_products):
             return status
-        return worst(status, flag((status != Status.OK) & self.system.may_be_singular, RETRY))
+        return worst(status, flag((status != Status.OK) & self.system.chain.may_be_singular, RETRY))
 
     def fit(
         self, solution: Solution, lam: Float[Array, "..."], status: Int[Array, "*path"], **more: Any
     ) -> Fit:
         """The Fit of a solution. See `assemble`."""
         limit.check_path(solution.coef.shape, solution.coef.dtype, self.plan.gigabytes)
+        if self.plan.bands_or_products and solution.rms is None:  # The posterior reads it.
+            rms = self.system.rms(self.factor, self.data.response, jnp.asarray(lam), solution.coef)
+            solution = solution.replace(rms=rms)
         return assemble(self.data, self.model, solution, jnp.asarray(lam), self.retried(status), **more)
 
     def in_units(self, fit: Fit) -> Fit:

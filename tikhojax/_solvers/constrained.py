@@ -125,7 +125,7 @@ def _ridge_within(problem: Problem, bound: Float[Array, "*path"], kind: Kind) ->
     status = worst(status, problem.status(), flag(~(bound >= 0), Status.BAD_PARAMETER))
     lam = poison(lam[..., 0] if problem.data.one_target else lam, is_bad(status))
     huge = vanishing(problem.factor.top) if kind == "radius" else None
-    belief = posterior(problem, None, huge=huge) if problem.plan.spectral or problem.plan.banded else None
+    belief = posterior(problem, None, huge=huge) if problem.plan.spectral or problem.plan.has_bands else None
     return problem.in_units(problem.fit(solution, lam, status, posterior=belief))
 
 

@@ -47,7 +47,7 @@ def posterior(
     data, system, factor = problem.data, problem.system, problem.factor
     inputs = data.replace(y=None, offset=None, given_offset=None, unit=None)
     model = problem.model.replace(prior_mean=None)
-    if problem.plan.banded:
+    if problem.plan.has_bands:
         return FromBands(inputs, model)
     spare = jnp.asarray(system.count - system.free_count(factor), data.dtype)
     if problem.plan.system is Transformed:

@@ -146,7 +146,7 @@ def ridge_fit(problem: Problem, lam: Float[Array, "..."], per_target: bool, *, k
     else:
         problem = problem.factored(_tikhonov(lam))
         solution, status = solve_ridge(problem, lams)
-        if problem.plan.banded or not problem.plan.iterative:
+        if problem.plan.has_bands or not problem.plan.iterative:
             belief = posterior(problem, lam if lam.size == 1 else None, keep=keep)
     return problem.fit(solution, lam, worst(status, problem.status()), posterior=belief)
 

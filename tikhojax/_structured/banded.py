@@ -153,6 +153,11 @@ class Chain(Factor):
         """A search for a bound's λ reaches top/eps."""
         return self.unit * self.span[1] * eps(self.unit)
 
+    @property
+    def may_be_singular(self) -> Bool[Array, ""] | bool:
+        """False if rounding alone can have left a fit unresolved, so that products would do no better."""
+        return not (self.local and self.free) or self.seen < self.free
+
     def finite(self, lam: Array) -> Array:
         huge = jnp.minimum(self.unit * self.most, jnp.finfo(lam.dtype).max / 64)
         return jnp.where(lam > huge, huge, poison(lam, ~(lam >= 0)))
@@ -313,11 +318,6 @@ class Banded(MatrixFree):
             X.append(rows(new, 0))
         free = 0 if penalty is None else penalty._known_free(d) if isinstance(penalty, Difference) else None
         return Chain.of(X, penalty_rows(penalty, d, data.dtype) or [], d, data.dtype, free)
-
-    @property
-    def may_be_singular(self) -> Bool[Array, ""] | bool:
-        """False if rounding alone can have left a fit unresolved, so that products would do no better."""
-        return not (self.chain.local and self.chain.free) or self.chain.seen < self.chain.free
 
     def _least_norm(self, w: Array) -> Array:
         return w - jnp.mean(w, -1, keepdims=True) if self.intercept else w

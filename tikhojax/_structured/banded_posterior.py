@@ -7,7 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._base.batching import in_chunks
-from .._base.status import poison
+from .._base.derivatives import frozen
+from .._base.status import Status, poison
 from .._model.data import Data
 from .._model.model import Model, zeroed
 from .._model.uncertainty import Covariance, Pairs, Posterior
@@ -32,12 +33,21 @@ class FromBands(Posterior):
     def _spare(self) -> Array:
         return jnp.asarray(self.data.count - self._chain().free_count(), self.data.dtype)
 
+    def _checked(self, values: Array, lam: Array) -> Array:
+        """NaN at a λ that has many solutions. Products may have found the least, so the fit's status is OK."""
+        chain = frozen(self._chain())
+        if (lost := chain.may_be_singular) is True:
+            zero = jnp.zeros((1, len(self.data)), lam.dtype)
+            status = lambda lam: chain.coefficients(chain.factored(lam, zero))[1][0]  # noqa: E731
+            lost = chain.each(status, chain.finite(frozen(lam))) != Status.OK
+        return poison(values, jnp.asarray(lost))
+
     def noise(self, lam: Array) -> Array:
-        return safe_sqrt(self.data.total_weight / self._spare)
+        return self._checked(jnp.full_like(lam, safe_sqrt(self.data.total_weight / self._spare)), lam)
 
     def dof(self, lam: Array) -> Array:
         chain = self._chain()
-        return chain.each(chain.dof, chain.finite(lam))
+        return self._checked(chain.each(chain.dof, chain.finite(lam)), lam)
 
     def covariance(self, predictor: Any, lam: Array, pairs: Pairs, estimated: bool) -> Covariance:
         def at(X: Any, _: Array | None) -> Array:
@@ -64,7 +74,7 @@ class FromBands(Posterior):
 
             if not len(X):
                 return jnp.zeros((len(lam), 0, 0)[: 2 + pairs.joint], lam.dtype)
-            spread = chain.each(one, chain.finite(lam))
+            spread = self._checked(chain.each(one, chain.finite(lam)), lam)
             if self.model.is_spline:
                 spread = poison(spread.T, pairs.either(~jnp.isfinite(X[:, 0]))).T
             return spread / (self._spare if estimated else self.data.total_weight)
