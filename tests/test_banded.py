@@ -157,6 +157,13 @@ def test_an_intercept_takes_the_mean_and_morozov_finds_lambda(rng):
     assert error(np.mean((X @ w + b - y) ** 2), 0.09) < 1e-9
 
 
+def test_with_an_intercept_new_rows_may_have_another_sum(rng):
+    X, y, new = -2 * scipy.sparse.eye(12), rng.standard_normal(12), np.diff(np.eye(12), axis=0)[:3]
+    fit, dense = (tj.ridge(A, y, 0.1, penalty=Difference(1), intercept=True) for A in (X, X.toarray()))
+    assert error(fit.predict_std(scipy.sparse.csr_array(new)), dense.predict_std(new)) < 1e-9
+    assert error(fit.predict_cov(new + 1), dense.predict_cov(new + 1)) < 1e-9
+
+
 def test_derivatives_of_a_fit_and_a_score_at_zero_weights_too(rng):
     n = 24
     (y, s), X = signal(rng, n, slice(8, 13)), rng.uniform(0.5, 2, n)

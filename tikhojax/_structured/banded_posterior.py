@@ -1,5 +1,6 @@
 """The posterior of a banded fit, or of a long spline."""
 
+from functools import partial
 from typing import Any
 
 import jax
@@ -12,7 +13,7 @@ from .._base.status import Status, poison
 from .._model.data import Data
 from .._model.model import Model, zeroed
 from .._model.uncertainty import Covariance, Pairs, Posterior
-from .._numerics.linalg import safe_sqrt
+from .._numerics.linalg import safe_sqrt, times
 from .._numerics.operator import Operator
 from .banded import Banded, Chain
 from .spline import BandedSpline
@@ -34,7 +35,7 @@ class FromBands(Posterior):
         return jnp.asarray(self.data.count - self._chain().free_count(), self.data.dtype)
 
     def _checked(self, values: Array, lam: Array) -> Array:
-        """NaN at a λ that has many solutions. Products may have found the least, so the fit's status is OK."""
+        """NaN at a λ that has many solutions. Products may have found the least, with the status OK."""
         chain = frozen(self._chain())
         if (lost := chain.may_be_singular) is True:
             zero = jnp.zeros((1, len(self.data)), lam.dtype)
@@ -65,6 +66,17 @@ class FromBands(Posterior):
                 )
                 return zeroed(rows, self.model.off) / chain.scale
 
+            def moved(lam: Array) -> Array:
+                """The intercept takes the mean of w, which tops each row up to the sum that X's rows have."""
+                ones, rows = (
+                    jnp.ones((1, d), lam.dtype),
+                    X.apply if isinstance(X, Operator) else partial(times, X),
+                )
+                t = (self.data.X.apply(ones)[0, 0] - rows(ones[0]))[:, None] / d
+                m = chain.solve(lam[None, None], ones)[0]
+                h = rows(m)[:, None] + t * jnp.sum(m) / 2
+                return pairs.inner(t, h) + pairs.inner(h, t)
+
             def one(lam: Array) -> Array:
                 if len(slot) and not pairs.joint:
                     return chain.variances(lam)[slot, group]
@@ -75,6 +87,8 @@ class FromBands(Posterior):
             if not len(X):
                 return jnp.zeros((len(lam), 0, 0)[: 2 + pairs.joint], lam.dtype)
             spread = self._checked(chain.each(one, chain.finite(lam)), lam)
+            if self.model.intercept and not self.model.is_spline:
+                spread += chain.each(moved, chain.finite(lam))
             if self.model.is_spline:
                 spread = poison(spread.T, pairs.either(~jnp.isfinite(X[:, 0]))).T
             return spread / (self._spare if estimated else self.data.total_weight)
