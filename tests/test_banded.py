@@ -14,7 +14,7 @@ import scipy.sparse
 
 import tikhojax as tj
 from tikhojax.criteria import GCV, LOO, Evidence, KFold
-from tikhojax.penalties import Diagonal, Difference, Matrix, Sum
+from tikhojax.penalties import Diagonal, Difference, Groups, Matrix, Sum
 
 from .helpers import direct_ridge, error, finite_difference
 
@@ -146,6 +146,12 @@ def test_features_that_are_off(rng):
     G = inverses[np.argmin(expected)]
     assert error(scores, expected) < 1e-9 and error(coef[p == 1], G @ A.T @ y) < 1e-9
     assert error(std[0] ** 2, G.sum() * (y @ (y - A @ G @ A.T @ y)) / 12) < 1e-9
+
+
+def test_each_target_has_its_own_groups(rng):
+    Y, P, ids = rng.standard_normal((6, 2)), np.array([[1, 2], [3, np.inf]]), np.arange(6) % 2
+    fit = tj.ridge(scipy.sparse.eye(6), Y, [0.1, 0.2], per_target=True, penalty=Groups(ids, P))
+    assert error(fit.coef, Y / (1 + [0.6, 1.2] * P[ids])) < 1e-9
 
 
 def test_an_intercept_takes_the_mean_and_morozov_finds_lambda(rng):

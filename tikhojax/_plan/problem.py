@@ -181,7 +181,7 @@ class Problem(Record):
     ) -> Fit:
         """The Fit of a solution. See `assemble`."""
         limit.check_path(solution.coef.shape, solution.coef.dtype, self.plan.gigabytes)
-        if self.plan.bands_or_products and solution.rms is None:  # The posterior reads it.
+        if more.get("posterior") is not None and solution.rms is None:  # Products have found the fit.
             rms = self.system.rms(self.factor, self.data.response, jnp.asarray(lam), solution.coef)
             solution = solution.replace(rms=rms)
         return assemble(self.data, self.model, solution, jnp.asarray(lam), self.retried(status), **more)
