@@ -85,6 +85,13 @@ def test_holdout_in_the_operators_own_precision(rng):
     assert scores.dtype == np.float32 and error(scores, exact) < 1e-5
 
 
+def test_a_few_held_out_rows_as_an_operator_beside_a_dense_design(rng):
+    X, y, lams = rng.standard_normal((12, 4)), rng.standard_normal(12), [0.01, 0.1, 1]
+    scores = tj.evaluate(X[2:], y[2:], lams, tj.criteria.Holdout(aslinearoperator(X[:2]), y[:2]))
+    expected = [np.mean((X[:2] @ direct_ridge(X[2:], y[2:], 10 * lam)[0] - y[:2]) ** 2) for lam in lams]
+    assert error(scores, expected) < 1e-9
+
+
 def test_a_faulty_operator_is_named_even_under_jit(rng):
     X, y = regression(rng, 8, 8)
     Z, nearly = X + 1j * X.T, X + 1e-5 * np.eye(8, k=1)

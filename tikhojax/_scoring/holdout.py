@@ -50,7 +50,8 @@ def score_split(scorer: Scorer, split: Split, by_row: bool) -> Scored:
     mapped = Predictor.of(train.data, train.model).features is not None
     single = train.plan.single is not None and split.filter._parameter.size == 1
     few = single or count < len(split.test)
-    if not has_spectrum(scorer) or few or mapped or len(train.system.design.free) > 1:
+    unheld = mapped or isinstance(split.test.X, Operator)
+    if not has_spectrum(scorer) or few or unheld or len(train.system.design.free) > 1:
         return _by_fits(scorer, split, by_row)
     # With so many fits it is cheaper to take the test rows to the modes than the modes to the features.
     sums = _by_modes(*frozen((scorer, split)), by_row)
