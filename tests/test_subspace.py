@@ -118,6 +118,27 @@ def test_a_plain_call_is_made_again_where_the_factor_does_not_suffice(rng):
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_a_weak_penalty_still_chooses_among_dependent_columns(rng, dtype):
+    X, e = np.hstack([np.eye(k)[rng.integers(0, k, 60)] for k in (4, 5)]), np.finfo(dtype).eps
+    y, p = X @ rng.standard_normal(9) + rng.standard_normal(60), rng.uniform(0.5, 4, 9)
+    lams, penalty = e ** np.array([1.4, 1.2, 1]), tj.penalties.Diagonal(p)
+    fit = tj.ridge(X.astype(dtype), y.astype(dtype), lams, penalty=penalty, method="cg")
+    assert max(error(w, direct_ridge(X / p**0.5, y, 0)[0] / p**0.5) for w in fit.coef) < e**0.5
+
+
+@pytest.mark.filterwarnings("ignore::tikhojax.TroubleWarning")
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
+def test_a_column_that_is_short_in_the_design_and_the_penalty(rng, dtype):
+    (X, y), L, e = regression(rng, 30, 8), np.diff(np.eye(8), axis=0), np.finfo(dtype).eps
+    for power in 0.75, 0.95:
+        units = np.where(np.arange(8) == 3, float(e) ** power, 1)
+        penalty = tj.penalties.Matrix((L * units).astype(dtype))
+        fit = tj.ridge((X * units).astype(dtype), y.astype(dtype), 0.1, penalty=penalty, method="cg")
+        right = error(fit.coef, direct_ridge(X, y, 3, L=L)[0] / units) < e**0.5
+        assert right or (power > 0.75 and fit.status == tj.Status.UNRESOLVED)
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32])
 def test_sliced_products(rng, dtype):
     """Rows of every length, a frequent column, and junk in a row of weight zero."""
     X = (rng.random((4000, 60)) < rng.random((4000, 1)) ** 2) * rng.integers(1, 4, (4000, 60)).astype(dtype)

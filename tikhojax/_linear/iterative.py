@@ -17,6 +17,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 from .._base.arrays import eps, pad_axes
 from .._base.batching import along_path, anywhere, in_batches
 from .._base.derivatives import directional, frozen, implicit
+from .._base.loop import choose
 from .._base.status import Status, flag, poison, worst
 from .._base.stop import Stop
 from .._model.design import OperatorDesign
@@ -31,7 +32,7 @@ from .primal import Primal
 from .system import System
 
 MAX_STEPS = 20_000
-_ROUNDS = 50
+_ROUNDS, _TRIED = 50, 8
 _FEW = 2  # With no penalty, a preconditioned run for each of so many λ beats one plain run for all.
 
 
@@ -261,11 +262,8 @@ class Krylov(Factor):
         if self.penalty is not None and floor is not None:
             own = jnp.sum(jnp.abs(jax.vmap(products[1])(probe(4 * len(b), b.dtype).reshape(4, -1))), 0)
             # A column that is short in both A and L refutes the guess. Its error is about gradient/own².
-            lengths, short, floor = (
-                lengths + own,
-                own**2 < e**0.5 * floor,
-                jnp.minimum(floor, jnp.min(own**2)),
-            )
+            lengths, short = lengths + own, own**2 < e**0.5 * floor
+            floor = jnp.minimum(floor, jnp.min(own**2))
         run = self._lsqr(products, b, lam, floor=floor)
         x, grain = run.x[jnp.argmin(lam)], 8 * e * self.noise
         gradient = jnp.abs(products[1](b - products[0](x)) - jnp.min(lam) * x)
@@ -301,13 +299,34 @@ class Krylov(Factor):
         return lax.cond(self._asymmetric(lam), general, by_symmetry)
 
     def _general(self, b: Inexact[Array, " n"], lam: Float[Array, ""]) -> tuple[Array, Array]:
-        """One λ with a penalty, as least squares on [A; √λ L].
+        """One λ with a penalty.
+
+        A residual r moves w along A's null space by eps·r/λ, and hides a weak penalty's choice there. So then
+        a few rounds of multipliers are tried too. They settle if a gap sets that null space apart.
+        """
+        e, w, size = eps(lam), jnp.zeros(self.design.X.shape[1], b.dtype), lambda v: normalized(v)[1]
+
+        def attempt(carry: tuple) -> tuple:
+            k, due, old = carry
+            low = (lam < e**1.5) | (due & (k > 0))
+            w, status, step = self._in_rounds(b, lam, low, jnp.where(k > 0, _TRIED, _ROUNDS))
+            # If only rounding along the null space keeps them moving, they may still refute the first answer.
+            refuted = (size(self._apply(step)) < 64 * e * size(b)) & (size(w - old[0]) > 16 * size(step))
+            w, status = choose((k == 0) | due & ((status == Status.OK) | refuted), (w, status), old)
+            share = jnp.minimum(size(b - self._apply(w)) / size(w), 1)
+            exposed = (share > e ** (1 / 3)) & (4 * lam < e**0.5 * share)
+            return k + 1, exposed & ~low & (k == 0) & (status == Status.OK), (w, status)
+
+        start = jnp.int32(0), jnp.array(True), (w, flag(False, Status.OK))
+        return lax.while_loop(lambda carry: anywhere(carry[1]), attempt, start)[2]
+
+    def _in_rounds(self, b: Array, lam: Array, low: Bool[Array, ""], rounds: Array) -> tuple[Array, ...]:
+        """Least squares on [A; √λ L]: the solution, its status, and the last round's step.
 
         At either end of the path, one block is lost in the other's rounding errors. There a moderate λ is
         used again and again, on targets that are corrected by the method of multipliers.
         """
-        e, w = eps(lam), jnp.zeros(self.design.X.shape[1], b.dtype)
-        low, high = lam < e**1.5, lam > 1 / e
+        e, w, high = eps(lam), jnp.zeros(self.design.X.shape[1], b.dtype), lam > 1 / eps(lam)
         used = jnp.where(low, e**0.5, jnp.where(high, e**-0.5, lam))
         products, c = self._stacked(used, w), jnp.zeros_like(self._penalize(w))
         data = jnp.concatenate([b, c])
@@ -315,7 +334,7 @@ class Krylov(Factor):
         carried = jnp.concatenate([jnp.full(len(b), shares[0]), jnp.full(len(c), shares[1])])
 
         def again(carry: tuple) -> tuple:
-            k, goal, old, _, first, _ = carry
+            k, goal, old, _, first, *_ = carry
             run = self._checked_lsqr(
                 products, goal, jnp.zeros(1, lam.dtype), floor=jnp.minimum(used, 1) / 100
             )
@@ -325,14 +344,14 @@ class Krylov(Factor):
             moving = (low | high) & (
                 normalized(w - old)[1] > e**0.5 * jnp.maximum(normalized(w)[1], first / 100)
             )
-            return k + 1, data + carried * (goal - products[0](z)), w, status, first, moving
+            return k + 1, data + carried * (goal - products[0](z)), w, status, first, moving, w - old
 
         def unsettled(carry: tuple) -> Array:
-            return (carry[0] < _ROUNDS) & anywhere(carry[5] & (carry[3] == Status.OK))
+            return (carry[0] < rounds) & anywhere(carry[5] & (carry[3] == Status.OK))
 
-        start = jnp.int32(0), data, w, flag(False, Status.OK), jnp.zeros_like(lam), jnp.array(True)
-        _, _, w, status, _, moving = lax.while_loop(unsettled, again, start)
-        return w, worst(status, flag(moving, Status.NOT_CONVERGED))
+        start = jnp.int32(0), data, w, flag(False, Status.OK), jnp.zeros_like(lam), jnp.array(True), w
+        _, _, w, status, _, moving, step = lax.while_loop(unsettled, again, start)
+        return w, worst(status, flag(moving, Status.NOT_CONVERGED)), step
 
     def singular(self, lam: Float[Array, "*s"]) -> Bool[Array, "*s"]:
         """Where A has a null space, and λ is too small to tell from 0 beside the rest of the spectrum."""
