@@ -256,12 +256,14 @@ def test_a_long_spline_as_sites_beyond_its_ends_gain_weight(rng):
     (x, y, s), new = sites(rng), np.linspace(997, 1010, 9)[:, None]
     x[:3, 0] = 998, 1008, 1009
 
-    def answers(s):
-        fit = tj.ridge(x, y, 1e-2, kernel=SPLINE, sample_weight=s)
+    def answers(s, method):
+        fit = tj.ridge(x, y, 1e-2, kernel=SPLINE, sample_weight=s, method=method)
         return fit.predict(new), fit.intercept, fit.slope, fit.dof
 
-    forward = jax.jit(lambda s: jax.jvp(answers, (s,), (jnp.ones_like(s),))[1])
-    for ours, inside in zip(forward(s), forward(s + 1e-10), strict=True):
+    def forward(s, method):
+        return jax.jit(lambda s: jax.jvp(lambda s: answers(s, method), (s,), (jnp.ones_like(s),))[1])(s)
+
+    for ours, inside in zip(forward(s, "auto"), forward(s + 1e-10, "svd"), strict=True):
         assert error(ours, inside) < 1e-7
 
 
