@@ -74,7 +74,7 @@ def smoothed(
         X = [(weights[i], [*rows[i, :b], y[i], Y[i, -1]]) for i in range(k)]
         L = [(weights[i], [*rows[i], y[i], Y[i, -1]]) for i in range(k, len(rows))]
         # XLA then compiles both loops as one kernel, where it would launch a hundred at each trip.
-        found = set_xla_metadata(jax.jit(_sweeps)(X, L), xla_cpu_small_call="true", inlineable="false")
+        found: Any = set_xla_metadata(jax.jit(_sweeps)(X, L), xla_cpu_small_call="true", inlineable="false")
         slack, e, check = map(jnp.stack, zip(*found[0], strict=True))
         return e, jnp.sum(found[1]), (check, slack, sum(jnp.sum(jnp.log(d)) for d in found[2] + found[3]))
 
