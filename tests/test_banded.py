@@ -252,7 +252,8 @@ def test_a_long_spline_as_its_sites_move(rng):
         assert error(ours, theirs) < 1e-5
 
 
-def test_a_long_spline_as_sites_beyond_its_ends_gain_weight(rng):
+@pytest.mark.parametrize("method", ["auto", "svd"])
+def test_a_spline_as_sites_beyond_its_ends_gain_weight(rng, method):
     (x, y, s), new = sites(rng), np.linspace(997, 1010, 9)[:, None]
     x[:3, 0] = 998, 1008, 1009
 
@@ -263,7 +264,7 @@ def test_a_long_spline_as_sites_beyond_its_ends_gain_weight(rng):
     def forward(s, method):
         return jax.jit(lambda s: jax.jvp(lambda s: answers(s, method), (s,), (jnp.ones_like(s),))[1])(s)
 
-    for ours, inside in zip(forward(s, "auto"), forward(s + 1e-10, "svd"), strict=True):
+    for ours, inside in zip(forward(s, method), forward(s + 1e-10, "svd"), strict=True):
         assert error(ours, inside) < 1e-7
 
 

@@ -46,6 +46,21 @@ def test_every_argument_with_zero_weights_and_repeated_rows(rng, form, name):
     assert error(slope, (4 * near - 3 * at - far) / 2e-5) < 1e-5
 
 
+@pytest.mark.parametrize("form", ["wide", "kernel"])
+def test_diagnostics_as_a_weight_rises_from_zero(rng, form):
+    d, kernel = FORMS[form]
+    (X, y), s = regression(rng, 10, d), np.array([1, 2, 0, 1, 3, 0, 1, 1, 2, 1.0])
+
+    def diagnostics(h):
+        options = {"intercept": True, "sample_weight": s + h * (s == 0), "kernel": kernel}
+        fit, spectrum, flow = tj.ridge(X, y, 0.5, **options), tj.decompose(X, **options), F.GradientFlow(2.0)
+        return fit.dof, fit.predict_std(X + 0.1, 1.0), spectrum.dof(flow), spectrum.leverage(flow)
+
+    along = jax.jit(lambda h: jax.jvp(diagnostics, (h,), (1.0,)))
+    for at, slope, near, far in zip(*along(0.0), along(1e-5)[0], along(2e-5)[0], strict=True):
+        assert error(slope, (4 * near - 3 * at - far) / 2e-5) < 1e-5
+
+
 @pytest.mark.parametrize("name", ["ridge", "flow"])
 @pytest.mark.parametrize("d", [4, 15])
 def test_complex_data(rng, name, d):

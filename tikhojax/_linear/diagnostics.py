@@ -209,11 +209,11 @@ def response(
 
 
 def tangent_at_zero_weight(
-    factor: Spectral, filter: Filter, rise: Float[Array, " n"], K: Array, basis: Array, Y: Array, c: Array
+    factor: Spectral, filter: Filter, rise: Float[Array, " n"], K: Array, basis: Array, Y: Array
 ) -> Inexact[Array, "t n"]:
     """The change of α = g(PK)Py as weights `rise` from zero, which the symmetric form √P K √P misses."""
     gain = filter._at_top(factor.mu[0])._gain
-    mu = jnp.maximum(factor.mu, 0)
+    mu, c = jnp.maximum(factor.mu, 0), adjoint_times(basis, Y)
     at_zero = gain(jnp.append(mu, 0))[-1]
     # With g(μ) = g(0) + μh(μ). Eigenvalues near 0 are held off it, where h would be all rounding.
     nodes = jnp.maximum(mu, eps(mu) ** (1 / 3) * jnp.minimum(safe_divide(1, at_zero), factor.top))

@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._base.arrays import eps
 from .._base.batching import in_batches
-from .._base.derivatives import directional, frozen, known, linear_solve
+from .._base.derivatives import directional, frozen, known, linear_solve, with_value
 from .._base.status import poison
 from .._model.data import Data
 from .._model.design import Design
@@ -123,6 +123,11 @@ class Dual(System):
         if not self.padded:
             return self.weights, lam
         return self.weights * jnp.where(self.live, 1, safe_divide(1, lam)), jnp.where(self.live, lam, 1)
+
+    def passed(self, pairs: Pairs, lam: Array, u: Inexact[Array, "k n"]) -> Inexact[Array, "..."]:
+        """Σ p·(residual/λ)², the variance of the noise that these unknowns pass on."""
+        alpha = self.scalings(lam)[0] * u
+        return pairs.inner(u, alpha * jnp.where(self.live, 1, safe_divide(1, lam)) if self.padded else alpha)
 
     def split(self, x: Array) -> tuple[Array, Array]:
         """(u, β), which are the last unknowns."""
@@ -309,6 +314,8 @@ class Dual(System):
             )
             (u, beta), diagonal = self.split(x), jnp.diagonal(T)[:n].real
             trace, spare = jnp.sum(self.live * diagonal), self.count - self.free_count()
+            if self.padded:  # The leverage of a row of weight zero is 0, but has a derivative.
+                trace -= safe_divide(with_value(jnp.sum(~self.live * (1 - diagonal)), 0 * trace), lam)
             volume = spare * jnp.log(inner(q * u, Y)) + linalg.log_det(B, known_inverse)
             if isinstance(factor, Cholesky):  # It holds the absent modes too, at its scale.
                 volume += factor.log_det - (n - spare) * jnp.log(factor.scale + frozen(lam))
@@ -322,15 +329,19 @@ class Dual(System):
             centred, basis, dM = self._rotated(factor, K)
             H, penalized = diagnostics.response(factor, filter, dM)
             H = poison(H, jnp.asarray(self.beyond_matrix(factor, 1 / factor.amplification(frozen(filter)))))
-            c = adjoint_times(basis, left := self._remove(Y))
-            alpha = times(basis, times(H, c))
-            if self.padded:
-                alpha += diagnostics.tangent_at_zero_weight(
-                    factor, filter, self._rise, *frozen((centred, basis)), left, c
-                )
-            unexplained, dof = Y - times(K, alpha), self.free_count() + penalized
-            block = matmul(self.N, linalg.inverse(*self._block_gram))
+            alpha = times(basis, times(H, adjoint_times(basis, left := self._remove(Y))))
+            block, dof = matmul(self.N, linalg.inverse(*self._block_gram)), self.free_count() + penalized
             leverage = self.weights * inner(self.N, block) + inner(basis, matmul(centred, matmul(basis, H)))
+            if self.padded:
+                still = frozen((centred, basis, jnp.eye(len(K), dtype=K.dtype)))
+                more = functools.partial(diagnostics.tangent_at_zero_weight, factor, filter, self._rise)
+                gained = jnp.sum(still[0] * more(*still), -1).real
+                alpha, leverage, dof = (
+                    alpha + more(*still[:2], left),
+                    leverage + gained,
+                    dof + jnp.sum(gained),
+                )
+            unexplained = Y - times(K, alpha)
             residual = self._remove(unexplained)
             solution = self.solution(alpha, self._regress(unexplained), level)
             inflated = residual / (1 - dof / self.count)
@@ -387,7 +398,7 @@ def _by_solves(pairs: Pairs, args: tuple[Dual, Factor, Array, Array, Array]) -> 
         u, beta = system.split(system.solve(factor, lam, k))
         # Not `hstack`, which would pass an empty β to a function: XLA then fails to find LAPACK.
         weights = jnp.concatenate([system.scalings(lam)[0] * u, beta], -1)
-        passed = pairs.inner(u, weights[:, : len(system.N)])
+        passed = system.passed(pairs, lam, u)
         size = jnp.abs(pairs.diagonal(own)) + inner(jnp.abs(k), jnp.abs(weights))
         return _beyond_rounding(pairs, own - pairs.inner(k, weights) - lam * passed, size), passed
 

@@ -26,7 +26,17 @@ from .._model.design import Dense, Design
 from .._model.model import MOST_FREE, Model
 from .._model.predictor import Predictor, Solution
 from .._model.uncertainty import Pairs
-from .._numerics.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, safe_sqrt, times
+from .._numerics.linalg import (
+    abs2,
+    add_diagonal,
+    adjoint,
+    adjoint_times,
+    inner,
+    matmul,
+    safe_divide,
+    safe_sqrt,
+    times,
+)
 from .._numerics.roots import column_sizes, graded_svd, rank_cut
 from ..penalties import Diagonal, Difference
 from .dual import Dual, Sums, for_each
@@ -228,7 +238,7 @@ class Wide(Dual):
             w, (u, beta) = x[:, : self.design.size], self.split(x)
             error = pairs.inner(w, safe_divide(w, self.prior)) + pairs.inner(beta, times(self.omega, beta))
             lost = jnp.max(abs2(w) * unit, -1) < 64 * eps(lam) * jnp.where(lam == 0, 1, eps(lam))
-            return jnp.where(pairs.either(lost), 0, error), pairs.inner(u, self.scalings(lam)[0] * u)
+            return jnp.where(pairs.either(lost), 0, error), self.passed(pairs, lam, u)
 
         return for_each(one, lam, v.size)
 
@@ -274,13 +284,22 @@ class Spline(Wide):
     """Its answer is told as the kernel's α, though it is not found or evaluated by that."""
 
     knots: Float[Array, " n"]
+    sites: Float[Array, " n"]
 
     @classmethod
     def of(cls, design: Design, data: Data, model: Model) -> Self:
-        fields = vars(Dual.of(design, data, model))
-        return cls(
-            **fields, picks=jnp.zeros(0, int), frame=jnp.zeros((0, 0), data.dtype), knots=spline.knots(data)
-        )
+        picks, frame = jnp.zeros(0, int), jnp.zeros((0, 0), data.dtype)
+        places = {"knots": spline.knots(data), "sites": frozen(data.X[:, 0])}
+        return cls(**vars(Dual.of(design, data, model)), picks=picks, frame=frame, **places)
+
+    @property
+    def _beyond(self) -> Float[Array, " n"]:
+        """How far each site of weight zero lies beyond the knots, with a sign. Frozen."""
+        return frozen(self.sites - jnp.clip(self.sites, self.knots[0], self.knots[-1]))
+
+    def matrix(self) -> Array:
+        """With the variance that the features lack beyond the knots, for the derivative in such a weight."""
+        return add_diagonal(super().matrix(), jnp.abs(self._beyond) ** 3 / 3)
 
     def _finished(self, w: Array, alpha: Array, beta: Array, level: Array) -> Solution:
         """`intercept` and `slope` go with the kernel's form, whose line is the mean of the two outer ones."""
@@ -289,7 +308,9 @@ class Spline(Wide):
         assert slope is not None
         rise = matmul(w, spline.features(self.knots, last[None, None])[0])
         bend = matmul(w[..., : len(self.knots) - 1], jnp.sqrt(jnp.diff(self.knots)))
-        line = at_first - slope * first + (rise - bend * last) / 2, safe_sqrt(inner(w, w)), slope + bend / 2
+        lift, turn = spline.outer_turn(alpha, self.sites, self._beyond)
+        height = at_first - slope * first + (rise - bend * last) / 2 + lift
+        line = height, safe_sqrt(inner(w, w)), slope + bend / 2 + turn
         return Solution(alpha, *line, spline=jnp.concatenate([w, at_first[..., None], slope[..., None]], -1))
 
     def fitted(self, solution: Solution) -> Array:

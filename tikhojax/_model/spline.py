@@ -74,6 +74,17 @@ def beyond_knots(args: tuple[Array, Array, Array, Array]) -> Float[Array, "*b a"
     return side(-1, knots[0]) + side(1, knots[-1])
 
 
+def outer_turn(
+    alpha: Float[Array, "*b n"], sites: Float[Array, " n"], u: Float[Array, " n"]
+) -> tuple[Float[Array, "*b"], Float[Array, "*b"]]:
+    """What `intercept` and `slope` lack once sites at u beyond the knots gain weight. Its value is 0.
+
+    Each turns the outer line about the point at u/3, and those two are of the mean of the outer lines.
+    """
+    turn = alpha * u * jnp.abs(u) / 4
+    return -jnp.sum(turn * (sites - 2 * u / 3), -1), jnp.sum(turn, -1)
+
+
 def hermite(
     knots: Float[Array, " n"], states: Float[Array, "*b m"], x: Float[Array, " a"]
 ) -> Float[Array, "*b a"]:

@@ -19,7 +19,7 @@ from .._model.data import Data
 from .._model.design import range_status
 from .._model.model import Model
 from .._model.predictor import Solution
-from .._numerics.linalg import inner, safe_divide, safe_sqrt
+from .._numerics.linalg import safe_divide, safe_sqrt
 from .banded import Banded, Chain
 
 
@@ -105,11 +105,9 @@ class BandedSpline(Banded):
         states, status, alpha, squared_norm, minimum = chain.along(one, lam, Y)
         f, slopes = states[..., ::2] + level[:, None], states[..., 1::2] / chain.spacing
         first, last = (f[..., k] - slopes[..., k] * chain.knots[k] for k in (0, -1))
-        # A site that gains weight at u beyond the knots turns the outer line, about the point at u/3.
         u = chain.at_rows(frozen(chain.rows[:, 1])) * chain.spacing
-        turn, pivot = alpha * u * jnp.abs(u) / 2, frozen(self.design.X.X[:, 0]) - 2 * u / 3
-        height = (first + last - inner(turn, pivot)) / 2
-        slope = (slopes[..., 0] + slopes[..., -1] + jnp.sum(turn, -1)) / 2
+        lift, turn = spline.outer_turn(alpha, frozen(self.design.X.X[:, 0]), u)
+        height, slope = (first + last) / 2 + lift, (slopes[..., 0] + slopes[..., -1]) / 2 + turn
         # `intercept` and `slope` go with the kernel's form, whose line is the mean of the two outer ones.
         line = height, safe_sqrt(squared_norm), slope
         pieces = jnp.stack([f, slopes], -1).reshape(states.shape)
