@@ -184,7 +184,7 @@ def wide_bands(large):
     )
 
 
-def tall_bands(large):
+def tall_groups(large):
     n, d = (4000, 400) if large else (1000, 200)
     rng, ids = np.random.default_rng(1), np.repeat(np.arange(4), d // 4)
     X = regression(n, d)[0]
@@ -267,9 +267,9 @@ WORKLOADS = [
     Workload("gradient of Evidence in 12 length scales, n = 1,500", evidence_gradient, "1× plain"),
     Workload("hold-out gradient in 200 penalties, 16,000 × 200", hyper_gradient),
     Workload(
-        "banded ridge, 600 × 6,000 in 3 groups, 300 targets, 15 candidates, 6 folds, float32",
+        "grouped ridge, 600 × 6,000 in 3 groups, 300 targets, 15 candidates, 6 folds, float32",
         wide_bands,
         "2× library",
     ),
-    Workload("banded ridge by tune, 1,000 × 200 in 4 groups", tall_bands),
+    Workload("grouped ridge by tune, 1,000 × 200 in 4 groups", tall_groups),
 ]

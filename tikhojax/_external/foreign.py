@@ -38,10 +38,8 @@ def _on_host(v: Inexact[Array, "*b _"], *, X: Foreign, transpose: bool) -> Inexa
     result = jax.ShapeDtypeStruct((*v.shape[:-1], X.shape[transpose]), v.dtype)
 
     def products(v: Any) -> np.ndarray:
-        v, out = (
-            np.array(v),
-            np.empty(result.shape, result.dtype),
-        )  # A copy, which the operator may overwrite.
+        v = np.array(v)  # A copy, which the operator may overwrite.
+        out = np.empty(result.shape, result.dtype)
         for i in np.ndindex(v.shape[:-1]):
             out[i] = np.ravel(np.conj(X.rmatvec(v[i].conj())) if transpose else X.matvec(v[i]))
         return out

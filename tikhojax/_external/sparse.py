@@ -30,13 +30,12 @@ class Sparse(Operator):
     columns: Int[Array, " k"]
     places: Int[Array, "2 n"] | None = None  # Those of its `Band`,
     extent: tuple[int, int, bool] | None = eqx.field(static=True, default=None)  # and the rest of that.
+    width: int = eqx.field(static=True, default=1)
+    transposed: "Sparse | None" = None  # Sliced in its turn.
 
     @property
     def band(self) -> Band | None:
         return None if self.places is None or self.extent is None else Band(self.places, *self.extent)
-
-    width: int = eqx.field(static=True, default=1)
-    transposed: "Sparse | None" = None  # Sliced in its turn.
 
     @property
     def dtype(self) -> np.dtype:
@@ -51,10 +50,8 @@ class Sparse(Operator):
             return self.transposed._product(v, False)
         source, target = (self.rows, self.columns) if transpose else (self.columns, self.rows)
         count = self.stored // self.width
-        values, source, target = (
-            *(x.reshape(self.width, count) for x in (self.values, source)),
-            target[:count],
-        )
+        values, source = (x.reshape(self.width, count) for x in (self.values, source))
+        target = target[:count]
         # A scatter adds its terms in turn, and a long run of like terms drifts in float32. So each sum is
         # split among lanes, as far as that takes no more memory than the matrix.
         size, longest, lanes = self.shape[transpose], self.shape[not transpose], 1
@@ -87,12 +84,11 @@ class Sparse(Operator):
 
 
 def from_scipy(X: Any, name: str, dtype: np.dtype | None, data: dict[str, Any]) -> Sparse:
-    dtype, band = (
-        dtype or arrays.precision(**{name: np.zeros(0, X.dtype)}, **data),
-        _band(entries := X.tocoo()),
-    )
+    dtype = dtype or arrays.precision(**{name: np.zeros(0, X.dtype)}, **data)
+    band = _band(X.tocoo()) if X.nnz <= 4 * WIDEST * X.shape[0] else ()  # That leaves room for repeats.
     if not band and data and X.nnz >= max(_SLICED, 8 * min(X.shape)):  # A fit takes many products.
         return dataclasses.replace(_sliced(X, dtype), transposed=_sliced(X.T, dtype))
+    entries = X.tocoo()
     (n, d), count = map(int, X.shape), entries.nnz
     spare = 0, max(min(_rounded_up(count), n * d) - count, 0)
     rows, columns = (np.pad(x, spare, constant_values=k) for x, k in ((entries.row, n), (entries.col, d)))

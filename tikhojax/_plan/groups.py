@@ -26,7 +26,7 @@ Solved = tuple[Solution, Int[Array, "l t"]]
 def ridge_by_target(problem: Problem, P: Float[Array, "groups t"], lam: Float[Array, "*path t"]) -> Fit:
     """The fit of a problem, not yet cleaned, at each target's own weights and λ."""
     whole, t = problem.cleaned("each"), P.shape[1]
-    bare = problem.banded(t).fitting(whole.data.response[:1])
+    bare = problem.with_group_grams(t).fitting(whole.data.response[:1])
     args = bare, P.T, whole.data.response, lam.reshape(-1, t)
     one_by_one = jax.jit(_one_by_one)  # So that it is traced once.
     if problem.plan.spectral and t >= _SHARED:

@@ -43,7 +43,7 @@ class Problem(Record):
     factor: Any = None  # A `Factor`, of the kind that the plan makes: a Spectrum's, or from `factored`.
     system: Any = None  # A `System`, of the kind that the plan names.
     sums: Any = None  # What `factored` has started from, if its factor may have `UNEXPLORED` modes.
-    bands: Inexact[Array, "groups n n"] | None = None  # See `banded`.
+    group_grams: Inexact[Array, "groups n n"] | None = None  # See `with_group_grams`.
 
     @staticmethod
     def of(data: Data, model: Model, method: Method, need: Need, gigabytes: float = 0.0) -> "Problem":
@@ -87,7 +87,12 @@ class Problem(Record):
             each = unit[0] if data.one_target else unit[:, None]
             model = model.replace(prior_mean=jax.tree.map(lambda w: w / each, model.prior_mean))
         model = model.ready()
-        return self.replace(model=model).on(model.clean(data), data).replace(bands=self.bands)._with(factor)
+        return (
+            self.replace(model=model)
+            .on(model.clean(data), data)
+            .replace(group_grams=self.group_grams)
+            ._with(factor)
+        )
 
     def truncated(self) -> Self:
         """This problem, not yet cleaned, for a score that reads the rank. See `Penalty._truncated`."""
@@ -102,7 +107,7 @@ class Problem(Record):
         if plan.system is not None:
             design = self.replace(data=data).design()
             system = plan.system.of(design if given is None else design.uncleaned(data, given), data, model)
-        return self.replace(data=data, factor=None, sums=None, bands=None, system=system)
+        return self.replace(data=data, factor=None, sums=None, group_grams=None, system=system)
 
     def fitting(self, Y: Inexact[Array, "*t n"]) -> Self:
         """This problem for other targets, which are measured from the prior mean."""
@@ -114,14 +119,14 @@ class Problem(Record):
     def _with(self, factor: Any) -> Self:
         return self if factor is None else self.replace(factor=factor, system=self.system.informed(factor))
 
-    def banded(self, candidates: int) -> Self:
+    def with_group_grams(self, candidates: int) -> Self:
         """This problem, not yet cleaned, with each group's AAᴴ if that pays for so many `Groups`."""
         groups, n, d = cast(Groups, self.model.groups), len(self.data), self.model.width
         if self.plan.system is not Wide or len(groups.p) > min(candidates - 1, 2 * d / n):
             return self
         A = frozen(self.cleaned().system.design.A)
-        band = lambda k: times(jnp.conj(A), jnp.where(groups.ids == k, A, 0))  # noqa: E731
-        return self.replace(bands=lax.map(band, jnp.arange(len(groups.p))))
+        gram = lambda k: times(jnp.conj(A), jnp.where(groups.ids == k, A, 0))  # noqa: E731
+        return self.replace(group_grams=lax.map(gram, jnp.arange(len(groups.p))))
 
     def weighted(self, p: Float[Array, " groups"]) -> Self:
         """This problem, not yet cleaned, with other weights for its `Groups`."""
@@ -144,10 +149,10 @@ class Problem(Record):
         system = frozen(self.system)
         if self.plan.iterative is not None:
             return self._with(self.plan.iterative(system, frozen(self.stop)))
-        if self.bands is not None:
+        if (grams := self.group_grams) is not None:
             groups = system.penalty
             prior = jnp.zeros_like(groups.p).at[groups.ids].set(zeroed(system.prior, self.model.off))
-            K = matmul(prior, self.bands.reshape(len(prior), -1)).reshape(self.bands.shape[1:])
+            K = matmul(prior, grams.reshape(len(prior), -1)).reshape(grams.shape[1:])
             sums = system.sums(frozen(self.data.response), K)
         sums = system.sums(frozen(self.data.response)) if sums is None else sums
         still = at_rest((self.system, self.data.response, filter))

@@ -192,5 +192,5 @@ def _kept(given: Data, cleaned: Data) -> Bool[Array, " n"]:
 
 def with_candidate(function: Callable[[Scorer], Any], scorer: Scorer, count: int) -> Callable[[Array], Any]:
     """`function` of the scorer, as a function of the weights of its `Groups`, for so many calls."""
-    problem = scorer.problem.banded(count)
+    problem = scorer.problem.with_group_grams(count)
     return lambda p: function(scorer.replace(problem=problem.weighted(p)))

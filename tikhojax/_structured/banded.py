@@ -178,15 +178,17 @@ class Chain(Factor):
 
     def undefined(self, lam: Array, moving: bool, turning: bool) -> Array:
         """As for `Krylov`."""
-        return (self.seen < len(self.truth)) & self.faint(lam) | turning & (self.capped(lam) < lam)
+        return (self.seen < len(self.truth)) & self.negligible(lam) | turning & (self.capped(lam) < lam)
 
-    def faint(self, lam: Array, power: float = 0.75) -> Array:
+    def negligible(self, lam: Array, power: float = 0.75) -> Array:
         """Whether the penalty weighs less than this power of eps, beside the data."""
         return lam / self.unit < eps(lam) ** power * jnp.max(self.data)
 
     def reduced(self, lam: Float[Array, ""]) -> Float[Array, ""]:
         """λ in its `unit`, and above 0. Derivatives err by eps in log λ, so near 0 that in λ is NaN."""
-        return with_value(poison(lam, self.faint(lam)) / self.unit, jnp.maximum(lam / self.unit, self.least))
+        return with_value(
+            poison(lam, self.negligible(lam)) / self.unit, jnp.maximum(lam / self.unit, self.least)
+        )
 
     def stiffness(self, lam: Float[Array, ""]) -> Float[Array, "K m"]:
         """The `reduced` λ for each row of L, or less if its weight would be out of range."""
@@ -338,7 +340,7 @@ class Banded(MatrixFree):
             if not factor.local:
                 still, e = frozen(self), eps(lam)
                 step = qr.whitened(still.residual(Y, lam, w) / factor.scale)[1] / factor.scale
-                exposed = factor.faint(lam, 0.5) & (still.misfit(Y, w) > e * inner(Y, still.weights * Y))
+                exposed = factor.negligible(lam, 0.5) & (still.misfit(Y, w) > e * inner(Y, still.weights * Y))
                 rough = exposed & (inner(step, step) > e * inner(w, w))
                 status = worst(status, flag(rough, Status.UNRESOLVED))
             return w, status, qr.minimum[:-1]

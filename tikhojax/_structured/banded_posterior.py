@@ -68,10 +68,8 @@ class FromBands(Posterior):
 
             def moved(lam: Array) -> Array:
                 """The intercept takes the mean of w, which tops each row up to the sum that X's rows have."""
-                ones, rows = (
-                    jnp.ones((1, d), lam.dtype),
-                    X.apply if isinstance(X, Operator) else partial(times, X),
-                )
+                ones = jnp.ones((1, d), lam.dtype)
+                rows = X.apply if isinstance(X, Operator) else partial(times, X)
                 t = (self.data.X.apply(ones)[0, 0] - rows(ones[0]))[:, None] / d
                 m = chain.solve(lam[None, None], ones)[0]
                 h = rows(m)[:, None] + t * jnp.sum(m) / 2

@@ -139,10 +139,8 @@ def _sweep(rows: Array, weights: Array, b: int) -> tuple[Triangle, tuple[Triangl
         )
         return new, (Triangle(new.rows[:b], new.weights[:b]), rotations)
 
-    first, later = (
-        np.r_[[-1] * b, b : 2 * b, :b, 2 * b : count - b],
-        np.r_[: 2 * b, [-1] * b, 2 * b : count - b],
-    )
+    first = np.r_[[-1] * b, b : 2 * b, :b, 2 * b : count - b]
+    later = np.r_[: 2 * b, [-1] * b, 2 * b : count - b]
     rows = _taken(rows, later, 2).at[0].set(_taken(rows[0], first, 1))
     ends, level = lax.scan(step, _empty(3 * b, weights[0, 0] * rows[0, 0]), (rows, weights))
     return Triangle(ends.rows[b:, b:], ends.weights[b:]), level
@@ -269,10 +267,8 @@ def variances(qr: QR, rows: Float[Array, "K 2b m"]) -> Float[Array, "K m"]:
         root, w = lax.scan(_absorb, _empty(2 * b, x[:, 0]), (jnp.swapaxes(x, 0, 1), w))[0]
         known = jnp.pad(jnp.swapaxes(root, 0, 1), ((0, 0), (0, b), (0, 0))) + noise[: 2 * b]
         x = _back(pivots.rows, noise[2 * b :] + 0 * known[:b], known)
-        this, w = (
-            jnp.where(first, x[2 * b :], x[:b]),
-            jnp.concatenate([w, _over(1 + 0 * w[:b], pivots.weights)]),
-        )
+        this = jnp.where(first, x[2 * b :], x[:b])
+        w = jnp.concatenate([w, _over(1 + 0 * w[:b], pivots.weights)])
         return (jnp.concatenate([this, x[2 * b :]]), w), (jnp.concatenate([x[b : 2 * b], this]), w)
 
     x = _back(ends.rows, noise[: 2 * b] + 0 * ends.weights[:, None], noise[:0])
