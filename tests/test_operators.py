@@ -268,7 +268,7 @@ def test_what_needs_entries_says_so(rng):
     ):
         with pytest.raises(TypeError, match=r"`X` is matrix-free.*needs a dense array"):
             call()
-    with pytest.raises(ValueError, match="not an operator"):
+    with pytest.raises(ValueError, match="not with another operator"):
         tj.ridge(operator(X), y, LAMS).predict_std(X)
     with pytest.raises(ValueError, match="flat vectors"):
         tj.ridge(lineax.FunctionLinearOperator(lambda w: w, jnp.ones((5, 6))), y, 0.1)

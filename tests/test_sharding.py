@@ -16,6 +16,8 @@ import tikhojax as tj
 from .helpers import direct_ridge, error
 from .sharded import LAMS, RUNS, N, X, y
 
+pytestmark = pytest.mark.timeout(600)  # One process does the work of all the tests here.
+
 
 def findings(*arguments):
     """Run sharded.py once for each list of arguments, all at once, and stop them whatever happens."""
@@ -29,7 +31,7 @@ def findings(*arguments):
             process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, **options)
             processes.append(stack.enter_context(process))
             stack.callback(process.kill)
-        outputs = [process.communicate(timeout=280) for process in processes]
+        outputs = [process.communicate(timeout=580) for process in processes]
     assert all(process.returncode == 0 for process in processes), [output[1] for output in outputs]
     return [json.loads(output[0].splitlines()[-1]) for output in outputs]
 

@@ -1,6 +1,7 @@
 """The `jax.jit` that each public call enters, and the settings that hold inside it."""
 
 import contextlib
+import contextvars
 import functools
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
@@ -17,6 +18,8 @@ with jax.ensure_compile_time_eval():
 
 # XLA's older CPU emitters compile a kernel in half the time. The option is gone from JAX 0.11 on.
 _QUICK = {"xla_cpu_use_fusion_emitters": False} if jax.__version_info__ < (0, 11) else None
+# They scatter in a loop of one term a trip, though, which doubles the time of a large sparse product.
+scattering: contextvars.ContextVar[bool] = contextvars.ContextVar("scattering", default=False)
 
 
 @contextlib.contextmanager
@@ -45,7 +48,7 @@ def compiled(*static: str) -> Callable[[F], F]:
 
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            return (nested if tracing() else outermost)(*args, **kwargs)
+            return (nested if tracing() or scattering.get() else outermost)(*args, **kwargs)
 
         return cast(F, call)
 

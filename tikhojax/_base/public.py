@@ -15,7 +15,7 @@ import jax
 import numpy as np
 
 from . import limit
-from .jit import compiled, tracing
+from .jit import compiled, scattering, tracing
 from .loop import as_steps
 from .status import RETRY, report
 
@@ -48,6 +48,11 @@ def _is_setting(value: Any) -> bool:
     return value is None or type(value) in (bool, str)
 
 
+def _is_large_and_sparse(X: Any) -> bool:
+    """SciPy counts the entries in `nnz`, and JAX in `nse`."""
+    return any(hasattr(type(X), count) and getattr(X, count) > 2**18 for count in ("nnz", "nse"))
+
+
 def _is_data(value: Any) -> bool:
     """Whether `jit` takes this as it is, and no check reads its values."""
     if type(value) is np.ndarray:
@@ -67,11 +72,12 @@ def public(function: F) -> F:
     names = list(inspect.signature(function).parameters)
 
     def run(routes: Rung, given: dict[str, Any]) -> _Reported:
-        token = rung.set(routes)
+        tokens = rung.set(routes), scattering.set(_is_large_and_sparse(given.get("X")))
         try:
             out = function(**given)
         finally:
-            rung.reset(token)
+            rung.reset(tokens[0])
+            scattering.reset(tokens[1])
         return out if type(out) is _Reported else _Reported(out, out.status)
 
     def whole(routes: Rung, gigabytes: float, settings: tuple, data: dict[str, Any]) -> _Reported:
