@@ -102,10 +102,13 @@ def path(large, side=256):
 
     matrices = (sparse.BCSR.from_scipy_sparse(M.tocsr()) for M in (X, X.T, L.T @ L))
     libraries = {"SciPy lsqr for each λ": scipy_lsqr}
-    return Trial(ours, (y, lams, *matrices), [plain], libraries, along_path, 2 * TOL, False, (1,))
+    peers = [plain] if large or side < 256 else []  # On a CPU it would take over a quarter of an hour.
+    return Trial(ours, (y, lams, *matrices), peers, libraries, along_path, 2 * TOL, False, (1,))
 
 
 WORKLOADS = [
-    Workload("sparse CT, 48 × 48, gradient penalty, λ by GCV", by_gcv, "1×"),
-    Workload("sparse CT, 256 × 256, gradient penalty, 30 λ", path, "5×"),
+    Workload("sparse CT, 48 × 48, gradient penalty, λ by GCV", by_gcv, "1× library"),
+    Workload(
+        "sparse CT, 256 × 256, gradient penalty, 30 λ", path, "5× library", {"": {}, "96 × 96": {"side": 96}}
+    ),
 ]

@@ -9,6 +9,7 @@ from typing import cast
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Float
 
 from .._base.derivatives import frozen
@@ -120,6 +121,7 @@ class Plain(Frame):
             gram = matmul(p, still.entries**2)
         else:  # Hutchinson's estimate.
             signs = rng.choice(np.array([-1, 1], np.int8), (_PROBES, len(p)))
+            signs = lax.optimization_barrier(signs)  # Or XLA would multiply them as it compiles, slowly.
             gram = _pooled(jnp.mean(still.adjoint(jnp.sqrt(p) * signs) ** 2, 0))
         omega = jnp.ones_like(gram)
         if penalty is not None and penalty._separable:
