@@ -187,7 +187,7 @@ def test_what_cannot_be_chosen_is_refused(curves):
         (dict(criterion=tj.criteria.LCurve()), "as `criterion` Evidence, GCV, UPRE or"),
         (dict(criterion=tj.criteria.KFold(), loss=tj.losses.Absolute()), "needs a smooth `loss`"),
         (dict(rule="one_se"), "`rule`"),
-        (dict(method="cg"), "A λ for each term"),
+        (dict(method="cg"), "a λ for each term of a Sum needs a dense array"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):
             tj.select(B, y, penalty=penalty, **options)
