@@ -142,7 +142,7 @@ def hyper_gradient(large):
     return Trial(jax.value_and_grad(ours), args, [plain], {"lineax": jitted(by(by_lineax), *args)})
 
 
-def wide_bands(large):
+def wide_groups(large):
     n, d, t = (3000, 30_000, 5000) if large else (600, 6000, 300)
     rng, ids = np.random.default_rng(0), np.repeat(np.arange(3), d // 3)
     X = (rng.standard_normal((n, d)) * np.tile(np.arange(1, d // 3 + 1) ** -0.5, 3)).astype(np.float32)
@@ -268,7 +268,7 @@ WORKLOADS = [
     Workload("hold-out gradient in 200 penalties, 16,000 × 200", hyper_gradient),
     Workload(
         "grouped ridge, 600 × 6,000 in 3 groups, 300 targets, 15 candidates, 6 folds, float32",
-        wide_bands,
+        wide_groups,
         "2× library",
     ),
     Workload("grouped ridge by tune, 1,000 × 200 in 4 groups", tall_groups),

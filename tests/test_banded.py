@@ -52,7 +52,7 @@ def whittaker(y, s, a, order):
     return (x.astype(float) for x in (w[:n], (y - w[:n]) / (1 - s * S[:n, 0]), S[:n, 0]))
 
 
-@pytest.mark.parametrize("order", [2, 3])
+@pytest.mark.parametrize("order", [1, 2, 3])
 def test_whittaker_from_interpolation_to_a_polynomial(rng, order):
     n = 1000
     (y, s), X, a = (

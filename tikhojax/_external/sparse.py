@@ -1,6 +1,7 @@
 """SciPy's and JAX's sparse matrices."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
@@ -85,10 +86,11 @@ class Sparse(Operator):
 
 def from_scipy(X: Any, name: str, dtype: np.dtype | None, data: dict[str, Any]) -> Sparse:
     dtype = dtype or arrays.precision(**{name: np.zeros(0, X.dtype)}, **data)
-    band = _band(X.tocoo()) if X.nnz <= 4 * WIDEST * X.shape[0] else ()  # That leaves room for repeats.
+    coo = functools.cache(X.tocoo)
+    band = _band(coo()) if X.nnz <= 4 * WIDEST * X.shape[0] else ()  # That leaves room for repeats.
     if not band and data and X.nnz >= max(_SLICED, 8 * min(X.shape)):  # A fit takes many products.
         return dataclasses.replace(_sliced(X, dtype), transposed=_sliced(X.T, dtype))
-    entries = X.tocoo()
+    entries = coo()
     (n, d), count = map(int, X.shape), entries.nnz
     spare = 0, max(min(_rounded_up(count), n * d) - count, 0)
     rows, columns = (np.pad(x, spare, constant_values=k) for x, k in ((entries.row, n), (entries.col, d)))

@@ -295,7 +295,7 @@ class Spline(Wide):
     @property
     def _beyond(self) -> Float[Array, " n"]:
         """How far each site of weight zero lies beyond the knots, with a sign. Frozen."""
-        return frozen(self.sites - jnp.clip(self.sites, self.knots[0], self.knots[-1]))
+        return self.sites - jnp.clip(self.sites, self.knots[0], self.knots[-1])
 
     def matrix(self) -> Array:
         """With the variance that the features lack beyond the knots, for the derivative in such a weight."""

@@ -87,12 +87,8 @@ class Problem(Record):
             each = unit[0] if data.one_target else unit[:, None]
             model = model.replace(prior_mean=jax.tree.map(lambda w: w / each, model.prior_mean))
         model = model.ready()
-        return (
-            self.replace(model=model)
-            .on(model.clean(data), data)
-            .replace(group_grams=self.group_grams)
-            ._with(factor)
-        )
+        problem = self.replace(model=model).on(model.clean(data), data)
+        return problem.replace(group_grams=self.group_grams)._with(factor)
 
     def truncated(self) -> Self:
         """This problem, not yet cleaned, for a score that reads the rank. See `Penalty._truncated`."""

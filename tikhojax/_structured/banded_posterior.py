@@ -1,6 +1,5 @@
 """The posterior of a banded fit, or of a long spline."""
 
-from functools import partial
 from typing import Any
 
 import jax
@@ -11,9 +10,9 @@ from .._base.batching import in_chunks
 from .._base.derivatives import frozen
 from .._base.status import Status, poison
 from .._model.data import Data
-from .._model.model import Model, zeroed
+from .._model.model import Model, linear_values, zeroed
 from .._model.uncertainty import Covariance, Pairs, Posterior
-from .._numerics.linalg import safe_sqrt, times
+from .._numerics.linalg import safe_sqrt
 from .._numerics.operator import Operator
 from .banded import Banded, Chain
 from .spline import BandedSpline
@@ -69,10 +68,9 @@ class FromBands(Posterior):
             def moved(lam: Array) -> Array:
                 """The intercept takes the mean of w, which tops each row up to the sum that X's rows have."""
                 ones = jnp.ones((1, d), lam.dtype)
-                rows = X.apply if isinstance(X, Operator) else partial(times, X)
-                t = (self.data.X.apply(ones)[0, 0] - rows(ones[0]))[:, None] / d
+                t = (self.data.X.apply(ones)[0, 0] - linear_values(None, X, ones[0]))[:, None] / d
                 m = chain.solve(lam[None, None], ones)[0]
-                h = rows(m)[:, None] + t * jnp.sum(m) / 2
+                h = linear_values(None, X, m)[:, None] + t * jnp.sum(m) / 2
                 return pairs.inner(t, h) + pairs.inner(h, t)
 
             def one(lam: Array) -> Array:
