@@ -13,7 +13,7 @@ import scipy.sparse.linalg
 from sklearn.linear_model import LogisticRegression
 
 import tikhojax as tj
-from tikhojax._numerics import linalg
+from tikhojax._backend import linalg
 
 from . import test_sweep
 from .emulation import emulating, keeping_subnormals

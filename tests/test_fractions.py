@@ -5,8 +5,8 @@ import numpy as np
 import pytest
 
 import tikhojax as tj
-from tikhojax._linear.factor import ABSENT, ACTIVE, FREE, NULL, Spectral
-from tikhojax._scoring import fractions
+from tikhojax._dense.factor import ABSENT, ACTIVE, FREE, NULL, Spectral
+from tikhojax._selection.scoring import fractions
 
 from .helpers import regression
 from .test_cross_validation import brute, contiguous

@@ -6,7 +6,7 @@ import pytest
 import scipy.sparse
 
 import tikhojax as tj
-from tikhojax._linear import svd
+from tikhojax._dense import svd
 
 from .helpers import direct_ridge, error, regression, with_spectrum
 from .sweep.data import sorted_groups

@@ -10,12 +10,12 @@ from scipy.spatial.distance import cdist
 from sklearn.linear_model import LogisticRegression
 
 import tikhojax as tj
-from tikhojax._linear import routes
+from tikhojax._dense import routes
 from tikhojax._model.checks import Options
 from tikhojax._numerics import rational
 from tikhojax._plan import plan
-from tikhojax._scoring import kfold
-from tikhojax._scoring.plan import make_scorer
+from tikhojax._selection.scoring import kfold
+from tikhojax._selection.scoring.plan import make_scorer
 
 LAMS = np.geomspace(1e-7, 10, 9)
 

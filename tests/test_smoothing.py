@@ -145,7 +145,7 @@ def test_the_choice_and_its_derivatives_in_the_data_and_the_terms(curves, rng):
 
 def test_many_samples_in_one_call_in_float32(curves, rng, monkeypatch):
     """Bootstrap samples of counts, each as if alone. One is spoilt, and one has no count at all."""
-    monkeypatch.setattr("tikhojax._smoothing.choose._EXACT", 0)  # By the route of large problems.
+    monkeypatch.setattr("tikhojax._selection.terms.choose._EXACT", 0)  # By the route of large problems.
     B, y, penalty = curves
     B, counts = B.astype(np.float32), rng.poisson(3 * np.exp(y)).astype(np.float32)
     s = rng.multinomial(120, np.full(120, 1 / 120), 4).astype(np.float32)

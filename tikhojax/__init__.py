@@ -14,7 +14,7 @@ from . import (
     storage,
     theory,
 )
-from ._base.limit import dense_limit
+from ._backend.limit import dense_limit
 from ._base.status import Status, TroubleWarning
 from ._model.fit import Fit
 from ._selection.evaluate import cross_predict, evaluate
@@ -29,8 +29,8 @@ from ._solvers.spectral import spectral
 from ._solvers.spectrum import Spectrum, decompose
 from ._solvers.subgradient import subgradient_descent
 from ._solvers.tikhonov import tikhonov
-from ._summary.batches import summarize, summarize_batches
-from ._summary.summary import Summary
+from ._streams.batches import summarize, summarize_batches
+from ._streams.summary import Summary
 
 __all__ = [
     "Fit",

@@ -17,15 +17,15 @@ import jax.numpy as jnp
 from jaxtyping import Array, Inexact
 
 from . import storage
-from ._linear.factor import INVERTED, Joined, Right, Spectral, StreamedPass
+from ._backend.linalg import adjoint, safe_sqrt
+from ._dense.factor import INVERTED, Joined, Right, Spectral, StreamedPass
 from ._model.data import Data
 from ._model.fit import Fit
 from ._model.model import Model
 from ._model.predictor import Predictor
-from ._numerics.linalg import adjoint, safe_sqrt
-from ._solvers.posterior import FromData, FromFactor
+from ._posterior.gaussian import FromData, FromFactor
 from ._solvers.spectrum import Spectrum
-from ._summary.summary import Summary
+from ._streams.summary import Summary
 from .kernels import Precomputed
 from .penalties import Groups
 

@@ -19,11 +19,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
+from ._backend import linalg
+from ._backend.linalg import matmul, safe_sqrt
 from ._base import arrays
 from ._base.arrays import within
-from ._base.jit import compiled
-from ._numerics import linalg
-from ._numerics.linalg import matmul, safe_sqrt
+from ._jax.jit import compiled
 from .operators import _Boundary
 
 if TYPE_CHECKING:

@@ -19,10 +19,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from ._backend.linalg import safe_divide
 from ._base import arrays
-from ._base.jit import compiled
+from ._jax.jit import compiled
 from ._numerics.krylov import nu_gain
-from ._numerics.linalg import safe_divide
 
 __all__ = [
     "ConjugateGradient",

@@ -19,12 +19,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Inexact
 
+from ._backend.linalg import adjoint, inner, matmul, safe_sqrt, times
 from ._base import arrays
-from ._base.batching import anywhere
-from ._base.closure import Adapter, flat, is_function, row_shape
-from ._base.derivatives import frozen
-from ._base.jit import compiled
-from ._numerics.linalg import adjoint, inner, matmul, safe_sqrt, times
+from ._jax.batching import anywhere
+from ._jax.closure import Adapter, flat, is_function, row_shape
+from ._jax.derivatives import frozen
+from ._jax.jit import compiled
 
 __all__ = ["RBF", "CubicSpline", "Exponential", "Kernel", "Linear", "Matern", "Polynomial", "Precomputed"]
 

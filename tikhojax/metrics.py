@@ -16,9 +16,9 @@ import equinox as eqx
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
+from ._backend.blocks import weighted_mean
+from ._backend.linalg import abs2, safe_divide, safe_sqrt
 from ._base.status import Status, flag
-from ._numerics.blocks import weighted_mean
-from ._numerics.linalg import abs2, safe_divide, safe_sqrt
 from .losses import Hinge, Loss
 
 __all__ = ["R2", "ArgmaxErrorRate", "Correlation", "ErrorRate"]

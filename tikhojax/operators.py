@@ -16,10 +16,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Complex, Float, Inexact
 
+from ._backend.linalg import magnitude, matmul
 from ._base import arrays
-from ._base.derivatives import frozen
-from ._base.jit import compiled
-from ._numerics.linalg import magnitude, matmul
+from ._jax.derivatives import frozen
+from ._jax.jit import compiled
 from ._numerics.operator import Operator
 from .penalties._difference import as_sides
 

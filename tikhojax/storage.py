@@ -18,20 +18,20 @@ from typing import Any, NamedTuple
 import jax
 
 from . import datasets, features, kernels
-from ._base.closure import Adapter, Traced, import_path
+from ._banded.posterior import FromBands
 from ._base.record import set_fields
+from ._dense import factor
 from ._external import foreign, lineax, sparse
-from ._laplace import hessian
-from ._laplace import posterior as laplace
-from ._linear import factor
+from ._jax.closure import Adapter, Traced, import_path
 from ._model.data import Data
 from ._model.model import Model
 from ._model.predictor import Predictor
 from ._numerics import operator
-from ._solvers import posterior
-from ._structured import transform
-from ._structured.banded_posterior import FromBands
-from ._summary.recent import Recent
+from ._posterior import gaussian as posterior
+from ._posterior import hessian
+from ._posterior import laplace as laplace
+from ._streams.recent import Recent
+from ._transform import transform
 
 FORMAT = 1
 

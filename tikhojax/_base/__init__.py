@@ -1,1 +1,1 @@
-"""What everything else stands on: arrays, status, `jit`, batching, derivative rules, and the loop."""
+"""What everything else stands on: arrays, status codes and records."""

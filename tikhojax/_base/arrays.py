@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact
 
-from .jit import own_settings
+from .settings import own_settings
 
 T = TypeVar("T")
 

@@ -12,13 +12,13 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._base.derivatives import frozen
-from .._linear.factor import ACTIVE, FREE, Spectral
-from .._linear.harmonics import Approximation
-from .._linear.system import System
+from .._backend.linalg import adjoint_times, matmul, safe_divide, safe_sqrt, times
+from .._dense.factor import ACTIVE, FREE, Spectral
+from .._dense.system import System
+from .._jax.derivatives import frozen
 from .._model.design import Design, OperatorDesign
-from .._numerics.linalg import adjoint_times, matmul, safe_divide, safe_sqrt, times
-from .._structured.transform import diagonalizes
+from .._model.harmonics import Approximation
+from .._transform.transform import diagonalizes
 from ..operators import Convolution
 from ..penalties import Penalty
 

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from .._backend import linalg
+from .._backend.linalg import safe_divide
 from .._base.arrays import eps
-from .._base.batching import anywhere
-from .._base.loop import in_strides
-from .._base.sharding import parts
-from .._numerics import linalg
+from .._jax.batching import anywhere
+from .._jax.sharding import parts
 from .._numerics.cg import conjugate_gradients
-from .._numerics.linalg import safe_divide
+from .._numerics.loop import in_strides
 from ..losses._loss import Curvature, Gauge
 from .frame import Frame
 from .newton_step import column_matrix

@@ -13,9 +13,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
+from .._backend.linalg import safe_divide
 from .._base.arrays import eps
-from .._base.batching import anywhere
-from .._numerics.linalg import safe_divide
+from .._jax.batching import anywhere
 from ..losses._loss import Curvature
 from .hessian import Hessian, Number, Values, Vector, largest
 from .objective import Objective, PrimalDual

@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._base.arrays import eps
-from .._base.batching import anywhere
-from .._base.loop import choose, repeat
+from .._jax.batching import anywhere
+from .._numerics.loop import choose, repeat
 from ..losses import Squared
 from .hessian import Mask, Number, Values, Vector, reduce_together, total
 from .objective import Objective, PrimalDual

@@ -19,16 +19,16 @@ from jax import lax
 from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
+from .._backend import linalg
+from .._backend.linalg import adjoint, adjoint_times, inner, matmul, safe_divide, times
 from .._base.arrays import eps
-from .._base.batching import one_at_a_time, redone
-from .._base.derivatives import frozen, linear_solve
-from .._base.jit import compiled
 from .._base.status import Status, flag, worst
+from .._jax.batching import one_at_a_time, redone
+from .._jax.derivatives import frozen, linear_solve
+from .._jax.jit import compiled
 from .._model.design import Dense, Design
-from .._numerics import linalg
 from .._numerics.cg import conjugate_gradients
 from .._numerics.lanczos import NOISE
-from .._numerics.linalg import adjoint, adjoint_times, inner, matmul, safe_divide, times
 from ..losses._loss import Gauge
 from .risk import Point, Pointwise
 

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from .._backend.linalg import safe_divide
 from .._base.arrays import eps
 from .._base.status import Status, flag, worst
-from .._numerics.linalg import safe_divide
 from ..losses._loss import Curvature, Ramp
 from .frame import Frame
 from .hessian import Hessian, Mask, Number, Values, Vector, largest, reduce_together, total

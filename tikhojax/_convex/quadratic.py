@@ -5,11 +5,11 @@ from typing import cast
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Inexact
 
+from .._backend import linalg
+from .._backend.linalg import abs2, adjoint_times, eigh, matmul, safe_divide, times
 from .._base.arrays import eps
-from .._base.derivatives import frozen, with_value
+from .._jax.derivatives import frozen, with_value
 from .._model.design import Dense, Design
-from .._numerics import linalg
-from .._numerics.linalg import abs2, adjoint_times, eigh, matmul, safe_divide, times
 from .risk import Point, Pointwise, Risk
 from .top import top_with_slope
 

@@ -13,15 +13,15 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int
 
+from .._backend.linalg import inner, safe_divide, safe_sqrt
 from .._base.arrays import eps
-from .._base.batching import in_chunks
-from .._base.derivatives import directional, frozen, implicit, linear_solve, with_value
-from .._base.jit import own_settings
+from .._base.settings import own_settings
 from .._base.status import Status, flag, worst
-from .._linear.factor import finite
+from .._dense.factor import finite
+from .._jax.batching import in_chunks
+from .._jax.derivatives import directional, frozen, implicit, linear_solve, with_value
 from .._model.design import targets_status
 from .._model.predictor import Solution
-from .._numerics.linalg import inner, safe_divide, safe_sqrt
 from .._plan.problem import Problem
 from ..filters import _tikhonov
 from ..losses._loss import Gauge, Loss, _BuiltIn

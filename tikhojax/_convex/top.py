@@ -5,10 +5,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Inexact
 
-from .._base.derivatives import first_order, frozen
+from .._backend.linalg import eigh, inner, matmul, safe_divide
+from .._jax.derivatives import first_order, frozen
 from .._model.design import Design, Free
 from .._numerics.lanczos import top_eigenpair
-from .._numerics.linalg import eigh, inner, matmul, safe_divide
 from .._numerics.operator import probe
 from ..penalties import Penalty
 

@@ -11,7 +11,7 @@ import numpy as np
 from jaxtyping import Array, Inexact, Int
 
 from .._base import arrays
-from .._base.batching import in_chunks
+from .._jax.batching import in_chunks
 from .._numerics.operator import WIDEST, Band, Operator
 
 _RUN = 1024

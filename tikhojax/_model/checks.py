@@ -9,9 +9,9 @@ from jaxtyping import Array, Float, Inexact
 from .. import features as feature_maps
 from .. import kernels
 from .._base import arrays
-from .._base.closure import flat, row_shape
-from .._base.jit import compiled
 from .._external.convert import as_operator, is_operator
+from .._jax.closure import flat, row_shape
+from .._jax.jit import compiled
 from .._numerics.operator import Operator, refusal
 from ..penalties import Diagonal, Groups, Penalty
 from .data import Data

@@ -10,12 +10,12 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
+from .._backend import blocks
+from .._backend.linalg import adjoint, flushed, reduce_together
 from .._base.arrays import all_finite, ordinary
-from .._base.derivatives import frozen
 from .._base.record import Record
 from .._base.status import Status, flag, worst
-from .._numerics import blocks
-from .._numerics.linalg import adjoint, flushed, reduce_together
+from .._jax.derivatives import frozen
 from .._numerics.operator import Operator
 from ..features import FeatureMap
 from .labels import Names

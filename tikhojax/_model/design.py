@@ -14,11 +14,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
-from .._base.derivatives import frozen, known
+from .._backend import blocks, linalg
+from .._backend.linalg import adjoint_times, matmul, safe_divide, safe_sqrt, times
 from .._base.record import Record
 from .._base.status import Status, flag, worst
-from .._numerics import blocks, linalg
-from .._numerics.linalg import adjoint_times, matmul, safe_divide, safe_sqrt, times
+from .._jax.derivatives import frozen, known
 from .._numerics.operator import ArrayOperator, Operator, refusal
 from ..losses import Loss
 from .data import Data

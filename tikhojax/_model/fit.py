@@ -12,10 +12,10 @@ import numpy as np
 from jaxtyping import Array, Float, Inexact, Int
 
 from .._base import arrays
-from .._base.derivatives import frozen
-from .._base.jit import compiled
 from .._base.status import Status, describe, first, flag, is_bad, poison, report, worst
 from .._external.convert import as_operator, is_operator
+from .._jax.derivatives import frozen
+from .._jax.jit import compiled
 from .._numerics.operator import Operator, refusal
 from ..features import _as_key
 from ..kernels import Precomputed

@@ -8,11 +8,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
 
+from .._backend import linalg
+from .._backend.linalg import adjoint, adjoint_times, times
 from .._base.arrays import all_finite
-from .._base.derivatives import frozen
 from .._base.status import Status, flag
-from .._numerics import linalg
-from .._numerics.linalg import adjoint, adjoint_times, times
+from .._jax.derivatives import frozen
 from ..kernels import Kernel, Precomputed
 from .data import Data
 from .design import Free, Implicit

@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
+from .._backend import blocks
+from .._backend.linalg import times
 from .._base.arrays import all_finite, ordinary
-from .._base.derivatives import frozen
 from .._base.record import Record
 from .._base.status import Status, first, flag, worst
-from .._numerics import blocks
-from .._numerics.linalg import times
+from .._jax.derivatives import frozen
 from .._numerics.operator import Operator
 from ..features import FeatureMap
 from ..kernels import CubicSpline, Kernel

@@ -8,11 +8,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Inexact
 
-from .._base.closure import row_shape
-from .._base.derivatives import known
+from .._backend import blocks
+from .._backend.linalg import times
 from .._base.record import Record
-from .._numerics import blocks
-from .._numerics.linalg import times
+from .._jax.closure import row_shape
+from .._jax.derivatives import known
 from .._numerics.operator import Operator
 from ..features import FeatureMap
 from ..kernels import Kernel, Precomputed

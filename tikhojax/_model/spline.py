@@ -10,8 +10,8 @@ from typing import Self
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
-from .._base.derivatives import frozen
-from .._numerics.linalg import safe_divide, times
+from .._backend.linalg import safe_divide, times
+from .._jax.derivatives import frozen
 from .data import Data
 from .design import Dense, Free
 from .model import Model

@@ -10,12 +10,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Inexact, Shaped
 
+from .._backend import blocks, linalg
+from .._backend.linalg import abs2, adjoint, matmul, safe_divide, safe_sqrt, times
 from .._base.arrays import all_finite, eps
-from .._base.derivatives import first_order, frozen, with_value
-from .._base.jit import compiled
 from .._base.status import is_bad, poison
-from .._numerics import blocks, linalg
-from .._numerics.linalg import abs2, adjoint, matmul, safe_divide, safe_sqrt, times
+from .._jax.derivatives import first_order, frozen, with_value
+from .._jax.jit import compiled
 
 if TYPE_CHECKING:
     from .fit import Fit

@@ -6,10 +6,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
-from .._base.batching import anywhere
-from .._base.derivatives import linear_solve
-from .._base.loop import repeat
-from .linalg import inner, normalized, safe_divide
+from .._backend.linalg import inner, normalized, safe_divide
+from .._jax.batching import anywhere
+from .._jax.derivatives import linear_solve
+from .loop import repeat
 
 Vector = Inexact[Array, "*b m"]
 

@@ -12,9 +12,9 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
 
+from .._backend.linalg import eigh, inner, matmul, normalized, times
 from .._base.arrays import eps
-from .._base.loop import in_strides
-from .linalg import eigh, inner, matmul, normalized, times
+from .loop import in_strides
 
 Vector = Inexact[Array, " m"]
 Scalar = Float[Array, ""]

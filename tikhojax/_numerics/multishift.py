@@ -21,11 +21,11 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
+from .._backend.linalg import abs2, matmul, normalized
 from .._base.arrays import eps
-from .._base.batching import anywhere
-from .._base.loop import STRIDE, choose, in_strides, repeat
+from .._jax.batching import anywhere
 from .lanczos import Normalize, Product, Recurrence, golub_kahan_step, lanczos_step, reorthogonalize
-from .linalg import abs2, matmul, normalized
+from .loop import STRIDE, choose, in_strides, repeat
 
 _BASIS = 2**22  # A whole basis of up to this many entries is kept, and kept orthogonal.
 _BLOCK = 64

@@ -10,9 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
+from .._backend.linalg import matmul
 from .._base import arrays
-from .._base.derivatives import frozen
-from .linalg import matmul
+from .._jax.derivatives import frozen
 
 WIDEST = 8  # The most columns that a row of a banded matrix may span.
 

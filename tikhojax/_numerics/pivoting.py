@@ -7,11 +7,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
 
+from .._backend import blocks
+from .._backend.linalg import abs2, matmul
 from .._base.arrays import eps
-from .._base.derivatives import frozen
-from .._base.jit import compiled
-from . import blocks
-from .linalg import abs2, matmul
+from .._jax.derivatives import frozen
+from .._jax.jit import compiled
 
 _CANDIDATES = 20  # For each centre.
 _FEWEST = 10_000

@@ -12,10 +12,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
+from .._backend import linalg
+from .._backend.linalg import abs2, adjoint, inner, matmul, times
 from .._base.arrays import eps
-from .._base.batching import anywhere
-from . import linalg
-from .linalg import abs2, adjoint, inner, matmul, times
+from .._jax.batching import anywhere
 
 _ROUND = 12  # The solves from one look at the residuals to the next.
 CAPACITY = 16 * _ROUND  # The most solves.

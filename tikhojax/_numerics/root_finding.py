@@ -10,8 +10,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._base.arrays import eps
-from .._base.batching import anywhere
-from .._base.loop import repeat
+from .._jax.batching import anywhere
+from .loop import repeat
 
 Number = Float[Array, "*s"]
 Mask = Bool[Array, "*s"]

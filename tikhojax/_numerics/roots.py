@@ -7,12 +7,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact
 
+from .._backend import blocks, linalg
+from .._backend.linalg import abs2, adjoint, adjoint_times, matmul, safe_divide
 from .._base.arrays import all_finite, eps
-from .._base.batching import anywhere
-from .._base.derivatives import frozen, implicit, linear_solve, with_value
-from .._base.loop import repeat
-from . import blocks, linalg
-from .linalg import abs2, adjoint, adjoint_times, matmul, safe_divide
+from .._jax.batching import anywhere
+from .._jax.derivatives import frozen, implicit, linear_solve, with_value
+from .loop import repeat
 
 _CUT = 8  # An eigenvalue under this many times eps·max is rounding error.
 _DOUBT = 100  # A rank is in doubt if a singular value that was kept lies within this factor of the cut.

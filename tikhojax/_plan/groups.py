@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
 
-from .._base.batching import anywhere
-from .._base.derivatives import at_rest, frozen
-from .._base.jit import compiled
 from .._base.status import worst
+from .._jax.batching import anywhere
+from .._jax.derivatives import at_rest, frozen
+from .._jax.jit import compiled
 from .._model.fit import Fit
 from .._model.predictor import Solution
 from ..filters import _tikhonov

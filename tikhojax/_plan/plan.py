@@ -10,34 +10,36 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array
 
-from .._base import limit
-from .._base.batching import anywhere, lone, redone
-from .._base.public import Rung
-from .._base.sharding import parts
+from .._backend import limit
+from .._backend.linalg import least_valid
+from .._banded.banded import Banded, banded_route, is_banded, is_whittaker, worth_trying
+from .._banded.spline import BandedSpline
 from .._base.stop import Stop
-from .._linear import routes, streamed, svd
-from .._linear.dual import Dual
-from .._linear.factor import INVERTED, Factor
-from .._linear.iterative import MatrixFree, krylov_route
-from .._linear.primal import Primal
-from .._linear.routes import Route, Shortcut
-from .._linear.system import System
-from .._linear.tiled import tiled_route
-from .._linear.wide import Differenced, Spline, Wide
+from .._dense import routes, svd
+from .._dense.dual import Dual
+from .._dense.factor import INVERTED, Factor
+from .._dense.primal import Primal
+from .._dense.routes import Route, Shortcut
+from .._dense.system import System
+from .._dense.wide import Differenced, Spline, Wide
+from .._jax.batching import anywhere, lone, redone
+from .._jax.sharding import parts
 from .._model.data import Data
 from .._model.design import Dense, Design, OperatorDesign
 from .._model.kernel_design import KernelDesign, Tiled
 from .._model.model import Model
 from .._model.spline import SplineDesign
-from .._model.streamed_design import Streamed
-from .._numerics.linalg import least_valid
 from .._numerics.operator import Operator, refusal
-from .._structured import factored, subspace, transform
-from .._structured.banded import Banded, banded_route, is_banded, is_whittaker, worth_trying
-from .._structured.spline import BandedSpline
+from .._operators import factored, subspace
+from .._operators.iterative import MatrixFree, krylov_route
+from .._operators.tiled import tiled_route
+from .._streams import streamed
+from .._streams.design import Streamed
+from .._transform import transform
 from ..features import Nystrom
 from ..filters import Filter, Tikhonov
 from ..penalties import Difference
+from .public import Rung
 
 Method = Literal["auto", "cholesky", "gram", "svd", "cg"]
 

@@ -10,24 +10,25 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
 
-from .._base import arrays, limit
-from .._base.batching import anywhere
-from .._base.derivatives import at_rest, frozen
-from .._base.public import rung
+from .._backend import limit
+from .._backend.linalg import matmul, power_of_two, times
+from .._base import arrays
 from .._base.record import Record
 from .._base.status import RETRY, Status, first, flag, worst
 from .._base.stop import Stop
-from .._linear import routes
-from .._linear.wide import Wide
+from .._dense import routes
+from .._dense.wide import Wide
+from .._jax.batching import anywhere
+from .._jax.derivatives import at_rest, frozen
 from .._model.data import Data
 from .._model.design import Design
 from .._model.fit import Fit, assemble
 from .._model.model import Model, zeroed
 from .._model.predictor import Solution
-from .._numerics.linalg import matmul, power_of_two, times
 from ..filters import Filter
 from ..penalties import Groups
 from .plan import Method, Need, Plan, factorize, make_plan
+from .public import rung
 
 
 class Problem(Record):

@@ -8,10 +8,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from .._backend.linalg import reduce_together
 from .._base.arrays import eps
-from .._base.loop import choose
-from .._numerics.linalg import reduce_together
-from .._scoring.scorer import Scorer
+from .._numerics.loop import choose
+from .scoring.scorer import Scorer
 from .search import polish
 
 _FLAT = 32  # Scores that differ by less than this many times eps are taken to be equal.

@@ -7,24 +7,24 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Inexact
 
 from .._base.arrays import ordinary
-from .._base.batching import in_batches
-from .._base.jit import compiled
-from .._base.public import public, with_status
 from .._base.status import Status, first, flag, poison, worst
+from .._jax.batching import in_batches
+from .._jax.jit import compiled
 from .._model.checks import Options, as_pair
 from .._model.data import Data
 from .._model.design import targets_status
 from .._model.uncertainty import predictions
 from .._numerics.operator import Operator
 from .._plan.plan import Method
-from .._scoring.kfold import Stratified
-from .._scoring.plan import make_scorer
-from .._scoring.scorer import Scorer
+from .._plan.public import public, with_status
 from ..criteria import Criterion, KFold
 from ..features import _FeaturesLike
 from ..kernels import _KernelLike
 from ..losses import Loss, Squared
 from ..penalties import Penalty
+from .scoring.kfold import Stratified
+from .scoring.plan import make_scorer
+from .scoring.scorer import Scorer
 
 
 @public

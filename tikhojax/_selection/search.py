@@ -9,15 +9,15 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from .._backend.linalg import matmul, safe_divide
 from .._base.arrays import eps
-from .._base.batching import anywhere
-from .._base.derivatives import frozen, known
 from .._base.status import RETRY, Status
-from .._linear.factor import ACTIVE, NULL
-from .._numerics.linalg import matmul, safe_divide
+from .._dense.factor import ACTIVE, NULL
+from .._jax.batching import anywhere
+from .._jax.derivatives import frozen, known
 from .._numerics.multishift import whole_basis
-from .._scoring.scorer import Scorer
 from ..criteria import QuasiOptimality
+from .scoring.scorer import Scorer
 
 _ABOVE = 1e4  # A search reaches this far above μmax, where the fit is all but the unpenalized part.
 _SURE = 4  # So many decades on each side of an operator's top eigenvalue are always covered.

@@ -9,17 +9,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .._base.derivatives import frozen, known
-from .._base.jit import compiled
-from .._base.public import public, with_status
 from .._base.status import RETRY, Status, describe, flag, is_bad, poison, worst
+from .._jax.derivatives import frozen, known
+from .._jax.jit import compiled
 from .._model.checks import Options, as_pair
 from .._model.fit import Fit
 from .._model.predictor import Predictor
 from .._plan.plan import Method
-from .._scoring.plan import make_scorer, of_terms
-from .._scoring.scorer import Scorer
-from .._smoothing.choose import by_modes, by_scores
+from .._plan.public import public, with_status
 from ..criteria import Criterion, Evidence
 from ..features import _FeaturesLike
 from ..kernels import _KernelLike
@@ -27,7 +24,10 @@ from ..losses import Loss, Squared
 from ..penalties import Penalty, Sum
 from .curve import Curve, minima
 from .evaluate import with_candidate
+from .scoring.plan import make_scorer, of_terms
+from .scoring.scorer import Scorer
 from .search import search_grid
+from .terms.choose import by_modes, by_scores
 
 Rule = Literal["min", "one_se", "smoothest"]
 

@@ -11,10 +11,10 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .._base import arrays
-from .._base.closure import Closure
-from .._base.derivatives import no_derivative
-from .._base.jit import compiled
 from .._base.status import Status, describe, flag, is_bad, poison, report, worst
+from .._jax.closure import Closure
+from .._jax.derivatives import no_derivative
+from .._jax.jit import compiled
 from .._numerics.optimize import optimize
 
 

@@ -7,30 +7,30 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from .._backend.linalg import inner, safe_sqrt
 from .._base import arrays
 from .._base.arrays import eps
-from .._base.derivatives import frozen
-from .._base.jit import compiled
-from .._base.public import public
 from .._base.status import Status, first, flag, is_bad, poison, worst
 from .._base.stop import Stop
 from .._convex.frame import Plain
 from .._convex.search import search, vanishing
 from .._convex.task import Task, by_target
-from .._laplace.posterior import with_posterior
+from .._jax.derivatives import frozen
+from .._jax.jit import compiled
 from .._model.checks import Options, as_pair
 from .._model.fit import Fit
 from .._model.model import linear_values
 from .._model.predictor import Solution
-from .._numerics.linalg import inner, safe_sqrt
 from .._plan.problem import Problem
+from .._plan.public import public
+from .._posterior.gaussian import posterior
+from .._posterior.laplace import with_posterior
 from ..features import _FeaturesLike
 from ..filters import _tikhonov
 from ..kernels import _KernelLike
 from ..losses import Loss, Squared
 from ..penalties import Penalty
 from .gather import gather
-from .posterior import posterior
 from .ridge import solve_ridge
 from .secular import Kind, Secular, matched, secant_root, size_of, with_nan_derivative, zero_at_radius_zero
 from .tikhonov import tikhonov_fit

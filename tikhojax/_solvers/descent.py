@@ -10,18 +10,19 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
-from .._base import arrays, limit
-from .._base.derivatives import frozen, linear_solve, with_value
-from .._base.loop import Stepper, Steps, choose, iterate
-from .._base.public import public
+from .._backend import limit
+from .._backend.linalg import abs2, adjoint_times, safe_divide, safe_sqrt, times
+from .._base import arrays
 from .._base.status import Status, flag, worst
 from .._convex.quadratic import EigenRisk, GramRisk
 from .._convex.risk import Point, Pointwise, Risk, zeros_like
 from .._convex.top import DENSE
+from .._jax.derivatives import frozen, linear_solve, with_value
 from .._model.checks import Options
 from .._model.fit import Fit
-from .._numerics.linalg import abs2, adjoint_times, safe_divide, safe_sqrt, times
+from .._numerics.loop import Stepper, Steps, choose, iterate
 from .._plan.problem import Problem
+from .._plan.public import public
 from ..features import _FeaturesLike
 from ..kernels import _KernelLike
 from ..losses import Loss, Squared

@@ -8,8 +8,8 @@ from .._model.checks import Options, prepare, with_bounds, with_offset, with_pri
 from .._model.model import Model
 from .._plan.plan import Need
 from .._plan.problem import Problem
-from .._summary.stand_in import stand_in
-from .._summary.summary import Summary
+from .._streams.stand_in import stand_in
+from .._streams.summary import Summary
 from ..losses import Loss, Squared
 from .spectrum import Spectrum
 

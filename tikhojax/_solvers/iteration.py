@@ -14,19 +14,19 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from .._backend.linalg import abs2, safe_sqrt
 from .._base import arrays
-from .._base.batching import in_batches
-from .._base.derivatives import frozen
-from .._base.jit import compiled
-from .._base.loop import Steps
 from .._base.status import Status, flag, worst
 from .._convex.risk import Point, Pointwise, Risk
+from .._jax.batching import in_batches
+from .._jax.derivatives import frozen
+from .._jax.jit import compiled
 from .._model.checks import Options
 from .._model.design import Design, range_status, targets_status
 from .._model.fit import Fit
 from .._model.model import zeroed
 from .._model.predictor import Solution
-from .._numerics.linalg import abs2, safe_sqrt
+from .._numerics.loop import Steps
 from .._numerics.operator import probe
 from .._plan.problem import Problem
 from ..losses import Loss, Squared

@@ -9,17 +9,17 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Inexact
 
 from .._base.arrays import as_flag
-from .._base.derivatives import no_derivative, with_value
-from .._base.loop import Steps
-from .._base.public import public
 from .._base.status import worst
 from .._convex.risk import Point, Pointwise
-from .._linear.factor import ACTIVE
+from .._dense.factor import ACTIVE
+from .._jax.derivatives import no_derivative, with_value
 from .._model.checks import Options
 from .._model.design import Design
 from .._model.fit import Fit
 from .._numerics.krylov import GolubKahan, Lanczos, krylov, krylov_gains
+from .._numerics.loop import Steps
 from .._plan.problem import Problem
+from .._plan.public import public
 from ..features import _FeaturesLike
 from ..filters import _Krylov, _tikhonov
 from ..kernels import _KernelLike

@@ -6,19 +6,19 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
 
+from .._backend.linalg import inner, safe_divide
 from .._base.arrays import eps
-from .._base.batching import anywhere
-from .._base.derivatives import frozen
-from .._base.jit import compiled
-from .._base.loop import Stepper, Steps, choose, iterate
-from .._base.public import public
 from .._base.status import Status, flag
 from .._convex.newton_step import model_minimum, row_gram_if_smaller
 from .._convex.risk import Point, Pointwise, zeros_like
+from .._jax.batching import anywhere
+from .._jax.derivatives import frozen
+from .._jax.jit import compiled
 from .._model.checks import Options
 from .._model.fit import Fit
-from .._numerics.linalg import inner, safe_divide
+from .._numerics.loop import Stepper, Steps, choose, iterate
 from .._plan.problem import Problem
+from .._plan.public import public
 from ..features import _FeaturesLike
 from ..kernels import _KernelLike
 from ..losses import Loss, Squared

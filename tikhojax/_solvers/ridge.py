@@ -9,26 +9,26 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._base import arrays
-from .._base.batching import anywhere, in_batches
-from .._base.derivatives import frozen, with_value
-from .._base.jit import compiled
-from .._base.public import public
 from .._base.status import worst
 from .._base.stop import Stop
+from .._jax.batching import anywhere, in_batches
+from .._jax.derivatives import frozen, with_value
+from .._jax.jit import compiled
 from .._model.checks import Options
 from .._model.fit import Fit
 from .._model.predictor import Solution
 from .._plan.groups import ridge_by_target
 from .._plan.plan import Method
 from .._plan.problem import Problem
-from .._summary.stand_in import quick_ridge
-from .._summary.summary import Summary
+from .._plan.public import public
+from .._posterior.gaussian import posterior
+from .._streams.stand_in import quick_ridge
+from .._streams.summary import Summary
 from ..features import _FeaturesLike
 from ..filters import _tikhonov
 from ..kernels import _KernelLike
 from ..penalties import Groups, Penalty
 from .gather import gather
-from .posterior import posterior
 
 
 @public

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
+from .._backend.linalg import abs2, inner, safe_divide, safe_sqrt
 from .._base.arrays import eps, pad_axes
-from .._base.batching import anywhere
-from .._base.derivatives import directional, frozen, implicit, with_value
 from .._base.status import RETRY, Status, flag, poison, worst
-from .._linear.factor import ACTIVE
+from .._dense.factor import ACTIVE
+from .._jax.batching import anywhere
+from .._jax.derivatives import directional, frozen, implicit, with_value
 from .._model.predictor import Solution
-from .._numerics.linalg import abs2, inner, safe_divide, safe_sqrt
 from .._numerics.root_finding import Secant, least_where
 from .._plan.problem import Problem
 

@@ -8,19 +8,19 @@ import numpy as np
 from jaxtyping import Array
 
 from .._base import arrays
-from .._base.batching import in_batches
-from .._base.derivatives import attach, frozen
-from .._base.jit import compiled
-from .._base.loop import round_up
-from .._base.public import public
 from .._base.status import worst
-from .._linear.factor import ACTIVE, Spectral
-from .._linear.system import System
+from .._dense.factor import ACTIVE, Spectral
+from .._dense.system import System
+from .._jax.batching import in_batches
+from .._jax.derivatives import attach, frozen
+from .._jax.jit import compiled
 from .._model.checks import Options
 from .._model.fit import Fit
 from .._model.predictor import Solution
+from .._numerics.loop import round_up
 from .._plan.plan import Method, need_of
 from .._plan.problem import Problem
+from .._plan.public import public
 from ..features import _FeaturesLike
 from ..filters import Filter, Tikhonov, _Krylov
 from ..kernels import _KernelLike

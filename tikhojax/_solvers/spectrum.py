@@ -9,14 +9,13 @@ import numpy as np
 from jaxtyping import Array, Float, Inexact, Int
 
 from .._base import arrays
-from .._base.batching import in_batches
-from .._base.derivatives import attach, frozen, no_derivative
-from .._base.jit import compiled
-from .._base.public import public
 from .._base.status import Status, flag, is_bad, poison, report, worst
+from .._dense.factor import ACTIVE, FREE, Spectral
+from .._dense.system import System
 from .._external.convert import is_operator
-from .._linear.factor import ACTIVE, FREE, Spectral
-from .._linear.system import System
+from .._jax.batching import in_batches
+from .._jax.derivatives import attach, frozen, no_derivative
+from .._jax.jit import compiled
 from .._model.checks import Options, as_targets, prepare
 from .._model.data import Data
 from .._model.model import Model
@@ -24,7 +23,8 @@ from .._numerics.krylov import krylov_factors
 from .._numerics.operator import refusal
 from .._plan.plan import Method
 from .._plan.problem import Problem
-from .._summary.summary import Summary
+from .._plan.public import public
+from .._streams.summary import Summary
 from ..filters import Filter, _Krylov, _tikhonov
 
 

@@ -6,15 +6,15 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from .._backend.linalg import abs2, safe_divide
 from .._base.arrays import eps
-from .._base.derivatives import frozen
-from .._base.loop import Stepper, Steps
-from .._base.public import public
 from .._convex.risk import Point, Pointwise, zeros_like
 from .._convex.top import top
+from .._jax.derivatives import frozen
 from .._model.checks import Options
 from .._model.fit import Fit
-from .._numerics.linalg import abs2, safe_divide
+from .._numerics.loop import Stepper, Steps
+from .._plan.public import public
 from ..features import _FeaturesLike
 from ..kernels import _KernelLike
 from ..losses import Hinge, Loss

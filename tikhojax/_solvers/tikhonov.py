@@ -6,20 +6,20 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from .._backend.linalg import least_valid
 from .._base import arrays
-from .._base.derivatives import frozen, with_value
-from .._base.jit import compiled
-from .._base.public import public
 from .._base.status import Status, flag, is_bad, worst
 from .._base.stop import Stop
 from .._convex.minimize import in_turn, minimize
 from .._convex.task import Task, by_target, grouped
-from .._laplace.posterior import with_posterior
+from .._jax.derivatives import frozen, with_value
+from .._jax.jit import compiled
 from .._model.checks import Options, as_pair
 from .._model.fit import Fit
 from .._model.model import zeroed
-from .._numerics.linalg import least_valid
 from .._plan.problem import Problem
+from .._plan.public import public
+from .._posterior.laplace import with_posterior
 from ..features import _FeaturesLike
 from ..kernels import _KernelLike
 from ..losses import Loss, Squared

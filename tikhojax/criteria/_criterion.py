@@ -9,9 +9,9 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Inexact
 
+from .._backend.linalg import inner
 from .._base import arrays
-from .._linear.diagnostics import View
-from .._numerics.linalg import inner
+from .._dense.diagnostics import View
 from ..filters import Filter, _Stepped
 from ..losses import Loss, Squared
 

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from .._backend.linalg import safe_divide, safe_sqrt
 from .._base import arrays
-from .._numerics.linalg import safe_divide, safe_sqrt
 from ..filters import Cutoff, Filter, Tikhonov
 from ..losses import Loss
 from ._criterion import _as_key, _BuiltIn, _Probe

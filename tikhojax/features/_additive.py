@@ -12,10 +12,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
+from .._backend import blocks
+from .._backend.linalg import matmul
 from .._base import arrays
-from .._base.jit import compiled
-from .._numerics import blocks
-from .._numerics.linalg import matmul
+from .._jax.jit import compiled
 from ..penalties import Diagonal, Sum
 from ._map import FeatureMap, _expand, _points
 from ._pspline import Margin

@@ -11,13 +11,13 @@ import numpy as np
 from jaxtyping import Array, Float, Inexact
 
 from .. import kernels
+from .._backend.linalg import matmul, times
 from .._base import arrays
 from .._base.arrays import within
-from .._base.closure import flat, row_shape
-from .._base.derivatives import frozen
-from .._base.jit import compiled
+from .._jax.closure import flat, row_shape
+from .._jax.derivatives import frozen
+from .._jax.jit import compiled
 from .._numerics import pivoting
-from .._numerics.linalg import matmul, times
 from .._numerics.roots import inverse_root
 from ..kernels import Kernel
 from ._map import FeatureMap, _expand, _points

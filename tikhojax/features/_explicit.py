@@ -12,7 +12,8 @@ import numpy as np
 from jaxtyping import Array, Inexact
 
 from .._base import arrays
-from .._base.jit import compiled, own_settings
+from .._base.settings import own_settings
+from .._jax.jit import compiled
 from ._map import FeatureMap, _Adapted, _points
 
 _MOST_MONOMIALS = 1_000_000

@@ -9,10 +9,10 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Inexact
 
+from .._backend.linalg import times
 from .._base import arrays
-from .._base.closure import Adapter, is_function
-from .._base.jit import compiled
-from .._numerics.linalg import times
+from .._jax.closure import Adapter, is_function
+from .._jax.jit import compiled
 
 
 class FeatureMap(eqx.Module):

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from .._numerics.linalg import matmul
+from .._backend.linalg import matmul
 
 
 class Margin(NamedTuple):

@@ -10,8 +10,8 @@ from jax.scipy.special import gammaln
 from jaxtyping import Array, Bool, Float
 
 from .._base import arrays
-from .._base.derivatives import frozen
 from .._base.status import Status, flag
+from .._jax.derivatives import frozen
 from ._loss import Curvature, Gauge, Ramp, _BuiltIn, _weighed
 
 # By how much a probability may leave [0, 1], and a row's sum miss 1. That lets through the rounding of

@@ -9,12 +9,12 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
+from .._backend.linalg import matmul
 from .._base import arrays
-from .._base.derivatives import frozen
-from .._base.jit import compiled
 from .._base.status import Status, flag
+from .._jax.derivatives import frozen
+from .._jax.jit import compiled
 from .._numerics.curvature_bound import greatest_curvature
-from .._numerics.linalg import matmul
 from .._numerics.operator import probe
 
 

@@ -5,9 +5,9 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from .._backend.linalg import abs2, inner, safe_divide
 from .._base import arrays
 from .._base.status import Status, flag
-from .._numerics.linalg import abs2, inner, safe_divide
 from ._loss import Ramp, _BuiltIn
 
 

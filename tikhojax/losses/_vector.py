@@ -9,10 +9,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
+from .._backend import blocks, linalg
+from .._backend.linalg import matmul, safe_divide
 from .._base.arrays import eps
-from .._base.derivatives import frozen
-from .._numerics import blocks, linalg
-from .._numerics.linalg import matmul, safe_divide
+from .._jax.derivatives import frozen
 from .._numerics.operator import probe
 from ._loss import Curvature, Gauge, Loss
 

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
+from .._backend.linalg import flushed, inner, matmul
 from .._base import arrays
-from .._base.derivatives import frozen, known
-from .._numerics.linalg import flushed, inner, matmul
+from .._jax.derivatives import frozen, known
 from ._penalty import Penalty
 
 

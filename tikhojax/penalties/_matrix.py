@@ -8,11 +8,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
+from .._backend.linalg import adjoint, diagonal, eigh, inner, matmul, safe_divide, times
 from .._base import arrays
-from .._base.derivatives import frozen
 from .._base.record import set_fields
 from .._external.convert import as_operator, is_operator
-from .._numerics.linalg import adjoint, diagonal, eigh, inner, matmul, safe_divide, times
+from .._jax.derivatives import frozen
 from .._numerics.operator import Operator
 from ._penalty import Penalty, Scaled, near_null
 

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
+from .._backend.linalg import adjoint, inner, safe_divide, svd
 from .._base import arrays
-from .._base.derivatives import frozen
-from .._base.jit import compiled
-from .._numerics.linalg import adjoint, inner, safe_divide, svd
+from .._jax.derivatives import frozen
+from .._jax.jit import compiled
 from .._numerics.operator import probe
 
 

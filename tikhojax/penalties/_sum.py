@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
+from .._backend.linalg import flushed, matmul, safe_divide
 from .._base import arrays
-from .._base.derivatives import frozen
-from .._numerics.linalg import flushed, matmul, safe_divide
+from .._jax.derivatives import frozen
 from .._numerics.roots import rewhitening
 from ._diagonal import Diagonal
 from ._penalty import Penalty, Scaled, near_null

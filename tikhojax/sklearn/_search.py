@@ -10,8 +10,8 @@ from jaxtyping import Array
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier
 from sklearn.metrics import get_scorer
 
-from .._base.jit import compiled
 from .._base.status import Status, first, flag, worst
+from .._jax.jit import compiled
 from .._model.checks import Options
 from .._plan.problem import Problem
 from .._selection.select import select

@@ -10,10 +10,10 @@ from jaxtyping import Array, Float
 
 from .._base import arrays
 from .._base.arrays import within
-from .._base.derivatives import frozen
-from .._base.jit import compiled
 from .._base.status import is_bad, poison, report, worst
 from .._convex.risk import Point, Pointwise
+from .._jax.derivatives import frozen
+from .._jax.jit import compiled
 from .._model.checks import Options
 from .._plan.problem import Problem
 from .._solvers.gather import gather

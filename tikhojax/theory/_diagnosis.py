@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from .._backend import linalg
 from .._base import arrays
 from .._base.arrays import within
-from .._base.derivatives import no_derivative
-from .._base.jit import compiled
 from .._base.status import Status, flag, is_bad, poison, report, worst
+from .._jax.derivatives import no_derivative
+from .._jax.jit import compiled
 from .._model.checks import as_inputs, as_targets
-from .._numerics import linalg
 from .._solvers.spectrum import Spectrum, decompose
 
 

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._base import arrays
-from .._base.jit import compiled
 from .._base.status import Status
+from .._jax.jit import compiled
 from .._model.checks import as_weights
 from .._model.fit import Fit
 from .._solvers.constrained import ivanov

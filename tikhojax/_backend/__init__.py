@@ -1,0 +1,1 @@
+"""The primitives of linear algebra. This package alone knows the platform."""

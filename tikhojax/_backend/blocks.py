@@ -1,0 +1,331 @@
+"""Passes over the rows of a tall matrix, a block at a time, each device through its own rows.
+
+So no centred copy of X is written. On a CPU a block also stays in cache, and XLA multiplies about twice as
+fast when the left factor is already transposed in memory. Only `each`, `while_cached`, `total`, `heaviest`
+and `weighted_mean` are meant to be differentiated.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Inexact
+
+from .._jax.derivatives import frozen, known
+from .._jax.sharding import parts
+from . import limit, linalg
+from .linalg import abs2, adjoint, adjoint_times, matmul, safe_divide
+from .products import sum_of
+
+T = TypeVar("T")
+
+_ROWS = 512
+_HELD = 2**22  # The most entries of a block.
+_CACHED = 2**17  # A matrix of so few entries gains nothing from blocks, if its sums are short too.
+_PANELS = 4  # Only the upper panels of the Gram matrix are computed: 10 blocks of 16.
+_QR_ROWS = 4096
+_CHECK = 0.7390851  # Any number with many digits. Terms times this round differently.
+_NARROW = 128  # Below this many columns, panels cost more than they save.
+
+
+def rows_for(width: int) -> int:
+    """How many rows of a matrix that is computed on the fly to hold: a cache's worth, or a card's fill."""
+    if jax.default_backend() == "cpu":
+        return min(max(2**19 // width, _ROWS), 2 * _ROWS)
+    return min(max(2**25 // width, _ROWS), 2**16)
+
+
+def _rows_of(X: Array) -> int:
+    """How many rows of a matrix that is held to take at once. If few, all."""
+    width = X.size // len(X)
+    if jax.default_backend() != "cpu" and width <= 4 * _ROWS:
+        return 2**24 // max(width, 64) // _ROWS * _ROWS
+    return 4 * _ROWS if X.size <= _CACHED and len(X) <= 4 * _ROWS else _ROWS
+
+
+def _on_parts(function: Callable[..., T], *rows: Array) -> T:
+    """`function` of each device's rows, stacked."""
+    count = parts(len(rows[0]), rows)
+    if count == 1:
+        return jax.tree.map(lambda x: x[None], function(*rows))
+    return jax.vmap(function)(*[x.reshape(count, len(x) // count, *x.shape[1:]) for x in rows])
+
+
+def _summed(stacked: T) -> T:
+    return jax.tree.map(lambda x: jnp.sum(x, 0), stacked)
+
+
+def _joined(stacked: T) -> T:
+    return jax.tree.map(lambda x: x.reshape(len(x) * x.shape[1], *x.shape[2:]), stacked)
+
+
+def _stack(x: Array, size: int, mode: str = "edge") -> Array:
+    """The rows of x as even blocks of at most `size`, with the last one filled up."""
+    count = -(-len(x) // size)
+    size = -(-len(x) // count)
+    x = jnp.pad(x, [(0, count * size - len(x))] + [(0, 0)] * (x.ndim - 1), mode=mode)
+    return x.reshape(count, size, *x.shape[1:])
+
+
+def each(function: Callable[..., T], *rows: Array, size: int) -> T:
+    """`function(*rows)`, for a function that treats each row alone. Reverse mode holds one block too."""
+
+    def part(*rows: Array) -> T:
+        out = lax.map(jax.checkpoint(lambda block: function(*block)), [_stack(x, size) for x in rows])
+        return jax.tree.map(lambda x: x[: len(rows[0])], _joined(out))
+
+    return function(*rows) if len(rows[0]) <= size else _joined(_on_parts(part, *rows))
+
+
+def each_row(values: Callable[[Array], Array], X: Array, width: int) -> Inexact[Array, "*b n"]:
+    """`values(X)`, whose last axis is the rows, for a function that takes `width` entries for each."""
+    size = max(min(_HELD // width, rows_for(width)), 1)
+    return jnp.moveaxis(each(lambda X: jnp.moveaxis(values(X), -1, 0), X, size=size), 0, -1)
+
+
+def total(function: Callable[..., T], weights: Float[Array, " n"], *rows: Array, size: int) -> T:
+    """`function(weights, *rows)`, for a weighted sum over the rows. Reverse mode holds one block too."""
+    term = jax.checkpoint(lambda block: function(*block))
+
+    def part(weights: Array, *rows: Array) -> T:
+        blocks = [_stack(weights, size, "constant"), *(_stack(x, size) for x in rows)]
+        start = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, [x[0] for x in blocks]))
+        add = lambda sums, block: (jax.tree.map(jnp.add, sums, term(block)), None)  # noqa: E731
+        return lax.scan(add, start, blocks)[0]
+
+    return _summed(_on_parts(part, weights, *rows))
+
+
+def _by_rows(block: Array) -> Array:
+    """A GPU's compiler would give a whole array the layout that a library wants of its blocks, by a copy."""
+    if block.ndim != 2 or jax.default_backend() != "gpu":
+        return block
+    return lax.optimization_barrier(block.ravel()).reshape(block.shape)
+
+
+def _block(i: Array, size: int, *rows: Array) -> tuple[Bool[Array, " size"], list[Array]]:
+    """Block `i` of each array's rows, with no copy of the rest, and which of them no earlier block had."""
+    fresh = jnp.arange(size) >= (i + 1) * size - len(rows[0])
+    return fresh, [_by_rows(lax.dynamic_slice_in_dim(x, i * size, size)) for x in rows]
+
+
+def _cut(n: int, most: int) -> tuple[int, int]:
+    """The number of blocks, and their size. The last one overlaps the one before it."""
+    count, grain = -(-n // most), _ROWS if most > _QR_ROWS else 1  # A long block is whole runs of a product.
+    size = min(-(-n // (count * grain)) * grain, n)
+    return -(-n // size), most if most <= _ROWS and count > 16 else size
+
+
+def _written(i: Array, whole: Array, block: Array) -> Array:
+    return lax.dynamic_update_slice_in_dim(whole, _by_rows(block), i * len(block), 0)
+
+
+def summed(function: Callable[..., T], weights: Float[Array, " n"], *rows: Array, size: int = 0) -> T:
+    """`total`, with no copy of the rows and no derivative. By default the first of them sets the size."""
+    size = size or _rows_of(rows[0])
+
+    def part(*rows: Array) -> T:
+        count, b = _cut(len(rows[0]), size)
+
+        def add(i: Array, sums: T) -> T:
+            fresh, (p, *block) = _block(i, b, *rows)
+            return jax.tree.map(jnp.add, sums, function(jnp.where(fresh, p, 0), *block))
+
+        return sum_of(add, count, jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *rows)))
+
+    return function(weights, *rows) if len(weights) <= size else _summed(_on_parts(part, weights, *rows))
+
+
+class Gram(NamedTuple):
+    G: Inexact[Array, "d d"]
+    moments: Inexact[Array, "t d"]
+    checksum: Float[Array, " d"]  # G's diagonal, summed another way.
+
+    @property
+    def error(self) -> Float[Array, ""]:
+        """The relative error of the sums, as the checksum shows it. Repeated values make it many eps."""
+        gaps = safe_divide(jnp.abs(_CHECK * linalg.diagonal(self.G).real - self.checksum), self.checksum)
+        return linalg.reduce_together((lax.max, 0, gaps))[0]
+
+
+def gram_of(
+    columns: Callable[..., Inexact[Array, "b d"]],
+    weights: Float[Array, " n"],
+    Y: Inexact[Array, "t n"],
+    *rows: Array,
+    size: int,
+) -> Gram:
+    """AᴴPA and AᴴPy for each y, with A = `columns(*rows)`, which is never held, and P = diag(weights)."""
+    d = jax.eval_shape(columns, *[x[:1] for x in rows]).shape[1]
+    panels = _PANELS if d >= _NARROW and len(weights) > _ROWS else 1
+    spans = list(itertools.pairwise([8 * round(i * d / panels / 8) for i in range(panels)] + [d]))
+
+    def term(p: Array, y: Array, *block: Array) -> tuple:
+        A = columns(*block)
+        strips = [matmul(lax.optimization_barrier(adjoint(A[:, a:z]) * p), A[:, a:]) for a, z in spans]
+        return strips, adjoint_times(A, p * y.T), matmul(_CHECK * p, abs2(A))
+
+    strips, *others = summed(term, weights, Y.T, *rows, size=size)
+    upper = jnp.concatenate([jnp.pad(strip, ((0, 0), (d - strip.shape[1], 0))) for strip in strips])
+    return Gram(jnp.where(jnp.tri(d, k=-1, dtype=bool), adjoint(upper), upper), *others)
+
+
+class Centred(NamedTuple):
+    """A = X − mean, which is never held. Unless `live` is None, X may hold anything in the other rows."""
+
+    X: Inexact[Array, "n d"]
+    mean: Inexact[Array, " d"]
+    live: Bool[Array, " n"] | None = None
+
+    @property
+    def rows(self) -> tuple[Array, ...]:
+        """What `block` takes a block of."""
+        return (self.X,) if self.live is None else (self.X, self.live)
+
+    def block(self, X: Inexact[Array, "b d"], live: Bool[Array, " b"] | None = None) -> Inexact[Array, "b d"]:
+        return X - self.mean if live is None else jnp.where(live[:, None], X - self.mean, 0)
+
+    def each(self, function: Callable[..., T], *more: Array) -> T:
+        """`function(A, *more)`, for a function that treats each row alone."""
+        k = len(self.rows)
+        return while_cached(lambda *rows: function(self.block(*rows[:k]), *rows[k:]), *self.rows, *more)
+
+    def summed(self, function: Callable[..., T], weights: Float[Array, " n"], *more: Array) -> T:
+        """`function(weights, A, *more)`, for a weighted sum over the rows."""
+        k = len(self.rows)
+        term = lambda p, *rows: function(p, self.block(*rows[:k]), *rows[k:])  # noqa: E731
+        return summed(term, weights, *self.rows, *more)
+
+    def gram(self, weights: Float[Array, " n"], Y: Inexact[Array, "t n"]) -> Gram:
+        """AᴴPA and AᴴPy for each y, with P = diag(weights)."""
+        if len(weights) > min(size := _rows_of(self.X), 4 * _ROWS):
+            return gram_of(self.block, weights, Y, *self.rows, size=size)
+        A = self.block(*self.rows)
+        checksum = jnp.sum(_CHECK * weights[:, None] * abs2(A), 0)
+        return Gram(matmul(adjoint(A) * weights, A), adjoint_times(A, weights * Y), checksum)
+
+    def rotated(
+        self, scale: Float[Array, " n"], V: Inexact[Array, "d m"], shares: Float[Array, "k m"]
+    ) -> tuple[Inexact[Array, "n m"], Float[Array, "n k"]]:
+        """U = diag(scale) AV, and Σⱼ sharesⱼ|Uᵢⱼ|² for each row of shares, while U is in cache."""
+
+        def product(A: Array, scale: Array) -> tuple[Array, Array]:
+            U = matmul(scale[:, None] * A, V)
+            return U, jnp.stack([jnp.sum(abs2(U) * row, 1) for row in shares], 1)
+
+        return self.each(product, scale)
+
+
+def while_cached(function: Callable[..., T], *rows: Array) -> T:
+    """`function(*rows)`, for a function that treats each row alone, with nothing else written out."""
+    size = _rows_of(rows[0])
+
+    def part(*rows: Array) -> T:
+        count, b = _cut(len(rows[0]), size)
+
+        def fill(i: Array, out: T) -> T:
+            return jax.tree.map(functools.partial(_written, i), out, function(*_block(i, b, *rows)[1]))
+
+        return lax.fori_loop(0, count, fill, jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *rows)))
+
+    return function(*rows) if len(rows[0]) <= size else _joined(_on_parts(part, *rows))
+
+
+def qr(
+    columns: Callable[..., Inexact[Array, "b d"]], *rows: Array, width: int
+) -> tuple[Callable[[Inexact[Array, "m width"]], Inexact[Array, "n width"]], Inexact[Array, "m d"]]:
+    """The thin QR factorization of `columns(*rows)`: the product with Q, and R. With no `width`, R alone.
+
+    It is a tree: blocks of rows are factored, and then their triangles. So only triangles travel between
+    devices, no sum is long enough to drift, and no library is handed a matrix that overflows its integers.
+    The blocks' factors are kept in the array that the product then overwrites.
+    """
+    shape, devices = jax.eval_shape(columns, *rows), parts(len(rows[0]), rows)
+    n, d = shape.shape
+    longest = max(_QR_ROWS, min(16 * d, limit.MOST_ENTRIES // d))
+    if devices == 1 and n <= longest:
+        Q, R = linalg.qr(columns(*rows))
+        return functools.partial(matmul, Q), R
+    (count, b), spare = _cut(n // devices, longest), d - width
+    # A loop over the devices would fetch their rows.
+    factor = linalg.qr if devices == 1 else functools.partial(lax.linalg.qr, full_matrices=False)
+
+    def overwritten(i: Array, whole: Array, block: Array) -> Array:
+        fresh, (old,) = _block(i, b, whole)
+        return _written(i, whole, lax.optimization_barrier(jnp.where(fresh[:, None], block, old)))
+
+    def down(*rows: Array) -> tuple[Array, list[Array]]:
+        def step(i: Array, state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
+            fresh, block = _block(i, b, *rows)
+            Q, R = factor(jnp.where(fresh[:, None], columns(*block), 0))
+            Q, R = jnp.pad(Q, ((0, 0), (0, d - len(R)))), jnp.pad(R, ((0, d - len(R)), (0, 0)))
+            pieces = zip(state[1], (Q[:, :spare], Q[:, spare:]), strict=False)
+            return _written(i, state[0], R), [overwritten(i, *pair) for pair in pieces]
+
+        local = [jnp.zeros((len(rows[0]), k), shape.dtype) for k in (spare, width) if width]
+        return lax.fori_loop(0, count, step, (jnp.zeros((count * d, d), shape.dtype), local))
+
+    def up(head: Array, out: Array, small: Array) -> Array:
+        def step(i: Array, out: Array) -> Array:
+            block = matmul(jnp.hstack(_block(i, b, head, out)[1]), lax.dynamic_slice_in_dim(small, i * d, d))
+            return overwritten(i, out, block)
+
+        return lax.fori_loop(0, count, step, out)
+
+    triangles, local = _joined(_on_parts(down, *rows))
+    if count > 1:
+        above, R = qr(lambda R: R, triangles, width=width)
+    else:
+        Q, R = linalg.qr(triangles)
+        above = functools.partial(matmul, Q)
+    return lambda U: _joined(_on_parts(up, *local, above(U))), R
+
+
+def largest(values: Float[Array, " n"], k: int) -> tuple[Float[Array, " k"], Array]:
+    """The k largest values and their places. Only each device's own k largest travel."""
+    count = parts(len(values), values)
+    if count == 1:
+        return lax.top_k(values, k)
+    runs = (-values).reshape(count, -1), jnp.arange(len(values)).reshape(count, -1)
+    negated, places = (x[:, :k].ravel() for x in lax.sort(runs, num_keys=1))
+    highest, index = lax.top_k(-negated, k)
+    return highest, places[index]
+
+
+def heaviest(X: Inexact[Array, "n d"], weights: Float[Array, " n"]) -> Inexact[Array, "1 d"]:
+    """The row of greatest weight, frozen. Plain indexing would bring every row to every device."""
+    return lax.stop_gradient(jnp.take(X, jnp.argmax(weights)[None], 0))
+
+
+def mean_in_parts(
+    X: Inexact[Array, "n d"], weights: Float[Array, " n"], uniform: bool = False, lazy: Centred | None = None
+) -> tuple[Inexact[Array, " d"], Inexact[Array, " d"]]:
+    """Σ pᵢxᵢ for weights that sum to 1, and what rounding it has lost, which can rival a timestamp's spread.
+
+    Together their error follows the spread and not the offset. A constant column gives its constant exactly.
+    `lazy` is another way to the rows of X.
+    """
+    lazy = lazy or Centred(frozen(X), frozen(X[0]))
+    origin = lazy.X[0] if uniform else heaviest(lazy.X, weights)[0]
+    if X.size <= _HELD:
+        offset = _offset((weights, X, origin))
+    else:  # A CPU would write out the terms.
+        value = lazy._replace(mean=origin).summed(lambda p, A: _offset((p, A, 0)), frozen(weights))
+        offset = known(_offset, (weights, X, origin), value)
+    mean = origin + offset
+    return mean, lax.stop_gradient(offset - (mean - origin))
+
+
+def _offset(args: tuple[Array, Array, Array | int]) -> Array:
+    weights, X, origin = args
+    return jnp.sum(weights[:, None] * (X - origin), 0)
+
+
+def weighted_mean(
+    X: Inexact[Array, "n d"], weights: Float[Array, " n"], uniform: bool = False
+) -> Inexact[Array, " d"]:
+    return mean_in_parts(X, weights, uniform)[0]

@@ -1,0 +1,136 @@
+"""The matrix product, at full precision, with a long single-precision sum taken in runs.
+
+A GPU adds the terms of a product one after another, and a sum of a million like terms then drifts by
+thousands of eps. It is a primitive so that the sums of reverse mode are taken in runs too.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.export import is_symbolic_dim
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jaxtyping import Array
+
+from .._jax.sharding import parts, vary, varying
+
+T = TypeVar("T")
+
+# A name for each axis of the two factors and of the product, as in `einsum`.
+Labels = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
+
+_LONG = 2048
+_LONG_ON_CPU = 2**18  # It sums in blocks itself, except in a vector times a matrix.
+_RUN = 256
+_IN_TURN = 64  # Up to this many partial sums are simply added in turn.
+
+
+def product(a: Array, b: Array, axis: int) -> Array:
+    """The sum over the last axis of a and this axis of b, of their entries' products."""
+    dtype = jnp.result_type(a, b)
+    a, b, left = jnp.asarray(a, dtype), jnp.asarray(b, dtype), tuple(range(a.ndim))
+    right = tuple(left[-1] if i == axis % b.ndim else a.ndim + i for i in range(b.ndim))
+    labels = left, right, tuple(name for name in left + right if name != left[-1])
+    sides = a.shape + b.shape
+    if dtype not in (jnp.float32, jnp.complex64) or any(map(is_symbolic_dim, sides)) or max(sides) <= _LONG:
+        return _dot(a, b, labels)
+    return _product_p.bind(*vary((a, b), varying((a, b))), labels=labels)
+
+
+def sum_of(add: Callable[[Array, T], T], count: int, zero: T) -> T:
+    """`add` over `count` steps, in runs if they are many. A step beyond the count must add nothing."""
+    if count <= _IN_TURN:
+        return lax.fori_loop(0, count, add, zero)
+    run = math.isqrt(count)
+
+    def add_run(i: Array, sums: T) -> T:
+        # An accelerator waits for the host on each trip of a loop whose length it does not know.
+        steps = jnp.minimum(run, count - i * run) if jax.default_backend() == "cpu" else run
+        return jax.tree.map(jnp.add, sums, lax.fori_loop(0, steps, lambda j, x: add(i * run + j, x), zero))
+
+    return lax.fori_loop(0, -(-count // run), add_run, zero)
+
+
+def _dot(a: Array, b: Array, labels: Labels) -> Array:
+    left, right, out = labels
+    summed, batch = ([x for x in left if x in right and (x in out) == kept] for kept in (False, True))
+    axes = tuple(tuple([own.index(x) for x in names] for own in (left, right)) for names in (summed, batch))
+    order = batch + [x for x in left + right if (x in left) != (x in right)]
+    found = lax.dot_general(a, b, axes, lax.Precision.HIGHEST)  # pyright: ignore[reportArgumentType]
+    return lax.transpose(found, [order.index(x) for x in out])
+
+
+def _in_runs(a: Array, b: Array, *, labels: Labels) -> Array:
+    left, right, out = labels
+    sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
+    dot = functools.partial(_dot, labels=labels)
+    longest = max((x for x in left if x not in out), key=sizes.__getitem__, default=None)
+    free = [sizes[x] for x in out if (x in left) != (x in right)]
+    # Beside a result with as long a side, the partial sums would cost more than the product.
+    if longest is None or not (a.size and b.size) or sizes[longest] <= max(_LONG, 2 * max(free, default=0)):
+        return dot(a, b)
+    axes, shape = (left.index(longest), right.index(longest)), [sizes[x] for x in out]
+    room = 2**20 if jax.default_backend() == "cpu" else 2**24
+
+    def in_pieces(function: Callable[[Array, Array], Array], count: int, *factors: Array) -> Array:
+        if count == 1:
+            return function(*factors)
+        pairs = zip(factors, axes, strict=True)
+        cut = [x.reshape(*x.shape[:i], count, -1, *x.shape[i + 1 :]) for x, i in pairs]
+        return jnp.sum(lax.optimization_barrier(jax.vmap(function, axes)(*cut)), 0)  # Or XLA joins the sums.
+
+    def on_one_device(a: Array, b: Array) -> Array:
+        n, most = a.shape[axes[0]], max(room // math.prod(shape), 1)
+        run = next((run for run in range(_RUN, _RUN // 4, -1) if n % run == 0), n if n <= _RUN else 0)
+        if run and n // run <= most:
+            return in_pieces(dot, n // run, a, b)
+        runs = max(min(most, room * n // (max(a.size, b.size) * _RUN), n // _RUN), 1)
+        count = -(-n // (runs * _RUN))
+        runs = -(-n // (count * _RUN))
+
+        def add(k: Array, total: Array) -> Array:
+            """The last piece overlaps the one before it."""
+            size = runs * _RUN
+            x, y = (lax.dynamic_slice_in_dim(x, k * size, size, i) for x, i in zip((a, b), axes, strict=True))
+            fresh = lax.broadcasted_iota(k.dtype, x.shape, axes[0]) >= (k + 1) * size - n
+            return total + in_pieces(dot, runs, jnp.where(fresh, x, 0), y)
+
+        return sum_of(add, count, vary(jnp.zeros(shape, a.dtype), varying(a)))
+
+    in_runs = functools.partial(in_pieces, on_one_device, parts(sizes[longest], a, b))
+    by_vector = math.prod(free) == max(free, default=1) and axes != (a.ndim - 1, b.ndim - 1)
+    if by_vector or sizes[longest] > _LONG_ON_CPU:
+        return in_runs(a, b)
+    return lax.platform_dependent(a, b, cpu=dot, default=in_runs)
+
+
+def _batched(args: Sequence[Array], dims: Sequence[int | None], *, labels: Labels) -> tuple[Array, int]:
+    new, out = max(labels[0] + labels[1]) + 1, labels[2]
+    left, right = (x if i is None else (*x[:i], new, *x[i:]) for x, i in zip(labels, dims, strict=False))
+    place = 0 if new in left else sum(x in left for x in out)
+    return _product_p.bind(*args, labels=(left, right, (*out[:place], new, *out[place:]))), place
+
+
+def _pulled(side: int, ct: Array, other: Array, labels: Labels) -> Array:
+    return _product_p.bind(ct, other, labels=(labels[2], labels[1 - side], labels[side]))
+
+
+def _result(a: Any, b: Any, *, labels: Labels) -> Any:
+    return jax.make_jaxpr(functools.partial(_dot, labels=labels))(a, b).out_avals[0]
+
+
+_product_p = Primitive("product")
+_product_p.def_impl(jax.jit(_in_runs, static_argnames="labels"))
+_product_p.def_abstract_eval(_result)
+mlir.register_lowering(_product_p, mlir.lower_fun(_in_runs, multiple_results=False))
+batching.primitive_batchers[_product_p] = _batched
+ad.defbilinear(
+    _product_p,
+    lambda ct, a, b, labels: _pulled(0, ct, b, labels),
+    lambda ct, a, b, labels: _pulled(1, ct, a, labels),
+)

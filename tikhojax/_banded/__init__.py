@@ -1,0 +1,1 @@
+"""Routes for banded problems and long splines."""

@@ -1,0 +1,449 @@
+"""A frozen inverse of a linear system: by Cholesky for one λ, or by its spectrum for every λ."""
+
+import abc
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Inexact, Int
+
+from .._backend import linalg
+from .._backend.linalg import abs2, adjoint_times, matmul, safe_divide, times
+from .._base.arrays import eps
+from .._base.record import Record
+from .._base.status import RETRY, Status, flag, worst
+from .._jax.derivatives import frozen
+from ..filters import Filter, Tikhonov
+
+# What a mode is. Shapes are static, so modes are marked and never dropped.
+ACTIVE = 0  # Seen by the data, and penalized.
+NULL = 1  # Penalized, but not seen by the data: μ = 0.
+FREE = 2  # Seen by the data and not penalized: μ = ∞, in effect.
+ABSENT = 3  # No part of the problem: a row of weight zero, or a direction that was projected out.
+UNEXPLORED = 4  # Beyond the subspace in which one path of some targets was solved.
+
+NOISE = 4  # A computed eigenvalue is uncertain by this many times eps·μmax.
+# A Cholesky factor of up to this side is inverted. Solves are then products, which batch well, and which
+# compile faster.
+INVERTED = 256
+
+
+def finite(lam: Float[Array, "*s"], top: Float[Array, ""]) -> Float[Array, "*s"]:
+    """λ, with ∞ replaced by a number that no result can tell from it, if `top` is the scale of λ."""
+    huge = jnp.minimum(jnp.where(top > 0, top, 1) / eps(lam) ** 2, jnp.finfo(lam.dtype).max / 64)
+    return jnp.where(jnp.isposinf(lam), huge, lam)
+
+
+class Factor(Record):
+    """(G + λΩ)⁺, for the Hermitian G of a `System`. Nothing here has a derivative."""
+
+    trusted: Bool[Array, ""]  # Whether it keeps the accuracy promise. If not, the plan has a fallback.
+
+    @property
+    @abc.abstractmethod
+    def top(self) -> Float[Array, ""]:
+        """About the largest eigenvalue, and above 0: the scale of λ."""
+
+    @abc.abstractmethod
+    def solve(self, lam: Float[Array, "*#b 1"], v: Inexact[Array, "*b m"]) -> Inexact[Array, "*b m"]:
+        """(G + λΩ)⁺v, or NaN where that cannot be found."""
+
+    def attempt(
+        self, lam: Float[Array, "*#b 1"], v: Inexact[Array, "*b m"]
+    ) -> tuple[Array, Int[Array, "*#b"]]:
+        """The best that `solve` can do, and the status of that run."""
+        return self.solve(lam, v), flag(False, Status.OK)
+
+    def finite(self, lam: Float[Array, "*s"]) -> Float[Array, "*s"]:
+        return finite(lam, self.top)
+
+    def status(self, filter: Filter, *, null_matters: bool = False) -> Int[Array, "*path"]:
+        """The status along a filter's path. A kernel's α has a part in the null modes; w has none."""
+        unresolved = self._unresolved(frozen(filter), null_matters)
+        return worst(
+            flag(~filter._is_valid(), Status.BAD_PARAMETER),
+            flag(~self.trusted, RETRY),
+            flag(unresolved, Status.UNRESOLVED),
+        )
+
+    def _unresolved(self, filter: Filter, null_matters: bool) -> Bool[Array, "*#path"] | bool:
+        """Where rounding errors decide the result."""
+        return False
+
+    # What the derivative rule asks.
+
+    def capped(self, lam: Float[Array, "*s"]) -> Float[Array, "*s"]:
+        """λ, no greater than `solve` can take."""
+        return lam
+
+    def singular(self, lam: Float[Array, "*s"]) -> Bool[Array, "*s"] | None:
+        """Where λ is as good as 0 beside a null space, so that `solve` is a pseudo-inverse. None if never."""
+        return None
+
+    def undefined(self, lam: Float[Array, "*s"], moving: bool, turning: bool) -> Bool[Array, "*s"] | None:
+        """Where there is no derivative, if the matrix is `moving`, or the penalty's null space `turning`."""
+        return None
+
+    def rough(self, lam: Float[Array, "*s"], in_data: bool, gain: Any) -> Bool[Array, "*#s"] | None:
+        """Where a derivative needs refining, if it has `gain` times a solve's error. None if never."""
+        return None
+
+
+def _too_rough(error: Array, gain: Array | float, power: float = 0.625) -> Array:
+    """`gain` cannot exceed the condition number, of which `error` is a few times eps."""
+    return error * jnp.clip(gain, 1, error / eps(error)) > eps(error) ** power
+
+
+class StreamedPass(NamedTuple):
+    """What factoring has learned of rows that are not held."""
+
+    drift: Inexact[Array, " m"]  # See `Streamed.drift`.
+    stable: Bool[Array, ""]  # Whether the stable route was taken.
+    refine: Bool[Array, ""]  # Whether a solution needs a step of iterative refinement.
+    least: Float[Array, ""]  # A λ near the least that the factor was made for.
+
+
+class Direct(Factor):
+    """(G + λΩ)⁺ = W diag(gains) Wᴴ."""
+
+    basis: Inexact[Array, "m m"]
+    # WᴴAᴴPy, which is all that a tall problem needs of the targets that it was factored for.
+    moments: Inexact[Array, "t m"] | None = eqx.field(default=None, kw_only=True)
+    streamed: StreamedPass | None = eqx.field(default=None, kw_only=True)
+
+    def analyse(self, v: Inexact[Array, "*b m"]) -> Inexact[Array, "*b m"]:
+        """Wᴴv."""
+        return adjoint_times(self.basis, v)
+
+    def synthesize(self, z: Inexact[Array, "*b m"]) -> Inexact[Array, "*b m"]:
+        """Wz."""
+        return times(self.basis, z)
+
+    def denoised(self, v: Inexact[Array, "*b m"], size: Array | None = None) -> Inexact[Array, "*b m"]:
+        """Wᴴv, with 0 in a null mode where that is within the rounding of entries of this `size`, or v's.
+
+        A null mode has the gain 1/λ, and most vectors that are solved for lie exactly in the range.
+        """
+        return self.analyse(v)
+
+    @property
+    def W(self) -> Inexact[Array, "m m"]:
+        return self.basis
+
+    @abc.abstractmethod
+    def resolvent(self, lam: Float[Array, "*b 1"]) -> Float[Array, "*b m"]:
+        """The gains of ridge. At λ = 0 they are those of the pseudo-inverse."""
+
+    def solve(self, lam: Array, v: Array) -> Array:
+        return self.synthesize(self.resolvent(lam) * self.analyse(v))
+
+    def rate(self, lam: Array, z: Inexact[Array, "*b m"], metric: Callable[[Array], Array]) -> Array:
+        """dz/dλ, for the coordinates z of a solution. `metric` applies Ω."""
+        return -self.analyse(metric(self.synthesize(z)))
+
+    def rise(self, least: Array, lam: Array) -> Float[Array, "*b m"] | float:
+        """By how much the gains at `least` exceed those at λ, with no cancellation."""
+        return 0.0
+
+    def inverse_trace(self, lam: Float[Array, "*b 1"]) -> Float[Array, "*b 1"] | float:
+        """tr (G + λΩ)⁺, or 0 if that is small enough for a Cholesky factor to be trusted."""
+        return 0.0
+
+    @property
+    def in_range(self) -> Bool[Array, " m"] | bool:
+        """Which modes are not null."""
+        return True
+
+    def count(self, kind: int) -> Int[Array, ""] | int:
+        """How many modes are known to be of this kind."""
+        return 0
+
+    @abc.abstractmethod
+    def joined(self) -> "Joined":
+        """This factor, in the shape that both routes for one λ can take."""
+
+
+class Cholesky(Direct):
+    """G + λΩ = LLᴴ for one λ. `basis` is W = L⁻ᴴ up to a side of `INVERTED`, and L beyond."""
+
+    scale: Float[Array, ""]  # The largest entry of G.
+    error: Float[Array, ""]  # That of a solve, as the condition number has it.
+
+    @staticmethod
+    def of(M: Inexact[Array, "m m"], scale: Float[Array, ""]) -> "Cholesky":
+        basis = linalg.inverse_cholesky(M) if len(M) <= INVERTED else linalg.cholesky(M)
+        return Cholesky(jnp.array(True), basis, jnp.where(scale > 0, scale, 1), jnp.zeros_like(scale))
+
+    @property
+    def top(self) -> Array:
+        return self.scale
+
+    @property
+    def W(self) -> Array:
+        m = len(self.basis)
+        return self.basis if m <= INVERTED else self.synthesize(jnp.eye(m, dtype=self.basis.dtype)).T
+
+    @property
+    def log_det(self) -> Float[Array, ""]:
+        return (2 if len(self.basis) > INVERTED else -2) * jnp.sum(jnp.log(linalg.diagonal(self.basis).real))
+
+    def analyse(self, v: Array) -> Array:
+        return _triangular(self.basis, v, adjoint=False)
+
+    def synthesize(self, z: Array) -> Array:
+        return _triangular(self.basis, z, adjoint=True)
+
+    def resolvent(self, lam: Array) -> Array:
+        return jnp.ones((*lam.shape[:-1], len(self.basis)), lam.dtype)
+
+    def _unresolved(self, filter: Filter, null_matters: bool) -> Array:
+        return ~(self.error < 1)
+
+    def rough(self, lam: Array, in_data: bool, gain: Any) -> Array:
+        return _too_rough(self.error, gain)
+
+    def joined(self) -> "Joined":
+        m, floor = len(self.basis), jnp.where(self.error < 1, 0 * self.scale, jnp.inf)
+        modes = jnp.full(m, self.scale), jnp.full(m, ACTIVE, jnp.int8), floor, self.error
+        return Joined(self.trusted, self.basis, *modes, triangular=jnp.array(True), moments=self.moments)
+
+
+def _triangular(basis: Array, v: Array, *, adjoint: bool) -> Array:
+    """L⁻¹v or L⁻ᴴv, from the `basis` of a Cholesky factor."""
+    if len(basis) > INVERTED:
+        return linalg.solve_lower(basis, v, adjoint=adjoint)
+    return times(basis, v) if adjoint else adjoint_times(basis, v)
+
+
+class Left(NamedTuple):
+    """The left singular vectors of a tall design, as `Modes` describes them."""
+
+    vectors: Inexact[Array, "n m"]
+    slack: Float[Array, " n"]
+    orthonormal: Bool[Array, ""]
+
+
+class Right(NamedTuple):
+    """The rows σₖvₖᵀ of a wide design's SVD."""
+
+    rows: Inexact[Array, "m d"]
+    known: Bool[Array, ""]  # False if the factor came from the Gram matrix, and these are zeros.
+
+
+class Spectral(Direct):
+    """The gains are 1/(μ + λ) for every λ, or those of any filter."""
+
+    mu: Float[Array, " m"]  # Descending.
+    kind: Int[Array, " m"]
+    floor: Float[Array, ""]  # μ + λ below this is decided by rounding errors.
+    angle: Float[Array, ""]  # By which the range is uncertain.
+    left: Left | None = eqx.field(default=None, kw_only=True)
+    right: Right | None = eqx.field(default=None, kw_only=True)
+
+    @staticmethod
+    def of(
+        M: Inexact[Array, "m m"],
+        cancelled: Array,
+        absent: Array | int,
+        *,
+        cut: bool,
+        excess: Array | float = 1.0,
+    ) -> "Spectral":
+        """The eigendecomposition of M, whose `absent` lowest modes have been pushed out of the way.
+
+        `cancelled` is the size of whatever was subtracted from M: its rounding errors remain. M's own are
+        `excess` times the usual. With `cut`, eigenvalues at the level of rounding are taken for exact zeros
+        if a wide gap sets them apart. Without such a gap they are left as computed, sign and all: clipping
+        them at 0 would make the smallest λ look excellent to every criterion.
+        """
+        mu, basis = linalg.eigh(M)
+        kind = jnp.full(len(mu), ACTIVE, jnp.int8)
+        if not isinstance(absent, int):
+            present = jnp.arange(len(mu)) < len(mu) - absent
+            mu, kind = jnp.where(present, mu, 0), jnp.where(present, kind, ABSENT)
+        top = mu[0] + cancelled
+        clear, floor = mu > eps(mu) ** 0.5 * top, NOISE * eps(mu) * excess * top
+        least, gap = linalg.reduce_together(
+            (lax.min, jnp.inf, jnp.where(clear, mu, jnp.inf)),
+            (lax.bitwise_and, True, clear | (jnp.abs(mu) <= 4 * floor)),
+        )
+        if cut:
+            null = gap & ~clear & (kind == ACTIVE)
+            mu, kind = jnp.where(null, 0, mu), jnp.where(null, NULL, kind)
+        return Spectral(jnp.array(True), basis, mu, kind, floor, floor / least)
+
+    @property
+    def _census(self) -> tuple[Array, ...]:
+        """How many modes are active, null and free, and the least μ of an active one, or ∞."""
+        counts = [(lax.add, 0, (self.kind == kind).astype(jnp.int32)) for kind in (ACTIVE, NULL, FREE)]
+        return linalg.reduce_together(
+            *counts, (lax.min, jnp.inf, jnp.where(self.kind == ACTIVE, self.mu, jnp.inf))
+        )
+
+    def count(self, kind: int) -> Int[Array, ""]:
+        return self._census[kind]
+
+    def inverse_trace(self, lam: Array) -> Array:
+        return times(jnp.sum(abs2(self.basis), 0, keepdims=True), self.in_range * self.resolvent(lam))
+
+    @property
+    def in_range(self) -> Array:
+        return self.kind != NULL
+
+    @property
+    def lowest(self) -> Float[Array, ""]:
+        """The least eigenvalue of an active mode, or ∞ if there is none."""
+        return self._census[-1]
+
+    @property
+    def top(self) -> Array:
+        return jnp.where(self.mu[0] > 0, self.mu[0], 1)
+
+    @property
+    def bottom(self) -> Float[Array, ""]:
+        """The smallest eigenvalue that is not zero, or the level of rounding if that is higher."""
+        return jnp.maximum(jnp.minimum(self.lowest, self.top), self.floor)
+
+    @property
+    def lengths(self) -> Float[Array, " m"]:
+        """The norms of the columns of √P AW."""
+        return jnp.where(self.kind == FREE, 1, jnp.sqrt(jnp.abs(self.mu)))
+
+    @property
+    def by_modes(self) -> "Spectral":
+        """This factor, where it is known to be a spectrum."""
+        return self
+
+    def onto_null(self, v: Inexact[Array, "*b m"]) -> Inexact[Array, "*b m"]:
+        """The coefficient of 1/λ in (G + λΩ)⁻¹v."""
+        return times(self.basis, (self.kind == NULL) * adjoint_times(self.basis, v))
+
+    def denoised(self, v: Array, size: Array | None = None) -> Array:
+        z, noise = self.analyse(v), matmul(jnp.abs(v) if size is None else size, jnp.abs(self.basis))
+        lost = (self.kind == NULL) & (jnp.abs(z) <= jnp.minimum(self.angle, eps(z) ** 0.5) * noise)
+        return jnp.where(lost, 0, z)
+
+    def singular(self, lam: Array) -> Array:
+        return (lam == 0) & (self.count(NULL) > 0)
+
+    def undefined(self, lam: Array, moving: bool, turning: bool) -> Array | None:
+        """A change of the matrix is magnified by the square of its condition, which leaves no digit."""
+        return self.doubtful & (lam < self.lowest) if moving else None
+
+    @property
+    def doubtful(self) -> Bool[Array, ""]:
+        """Whether an SVD has kept a singular value of hardly two digits. Other routes have a `floor`."""
+        return (self.floor == 0) & (self.angle > 0.01)
+
+    def by_kind(self, gains: Float[Array, "*b m"]) -> Float[Array, "*b m"]:
+        """A filter's gains, with free modes passed whole and absent ones dropped."""
+        drop = (self.kind >= ABSENT) | ((self.kind == NULL) & jnp.isinf(gains))
+        return jnp.where(self.kind == FREE, 1, jnp.where(drop, 0, gains))
+
+    def resolvent(self, lam: Array) -> Array:
+        return self.by_kind(safe_divide(1, self.mu + lam))
+
+    def rate(self, lam: Array, z: Array, metric: Callable[[Array], Array]) -> Array:
+        return -self.resolvent(lam) * (self.kind != FREE) * z
+
+    def rise(self, least: Array, lam: Array) -> Array:
+        return (self.kind == ACTIVE) * self.resolvent(least) * ((lam - least) * self.resolvent(lam))
+
+    def rough(self, lam: Array, in_data: bool, gain: Any) -> Array:
+        error = NOISE * eps(lam) * self.top / (jnp.where(self.count(NULL) > 0, 0, self.lowest) + lam)
+        # An SVD gives the derivative in λ as it is. The condition of its free modes is not known.
+        after_svd = in_data & _too_rough(error, 1) | (self.count(FREE) > 0)
+        return jnp.where(self.floor > 0, _too_rough(error, gain * lam / (self.lowest + lam), 0.53), after_svd)
+
+    def gains(self, filter: Filter) -> Float[Array, " m"]:
+        """g(μ), for a filter with a scalar in its first field."""
+        if isinstance(filter, Tikhonov):
+            return self.resolvent(filter.lam)
+        return self.by_kind(filter._at_top(self.mu[0])._gain(jnp.maximum(self.mu, 0)))
+
+    def amplification(self, filter: Filter) -> Float[Array, "*path"]:
+        """By how much a filter magnifies an error in the factored matrix: 1/(μmin + λ), for ridge."""
+        if isinstance(filter, Tikhonov):
+            return 1 / jnp.maximum(self.lowest + filter.lam, 0)
+
+        active, grain = self.kind == ACTIVE, eps(self.mu) * self.top
+        mu = jnp.where(active, jnp.maximum(self.mu, grain), 0)
+
+        def one(filter: Filter) -> Array:
+            gains = filter._at_top(self.mu[0])._gain(mu)
+            # A cut between two close eigenvalues is sensitive too.
+            slopes = jnp.diff(mu * gains) / jnp.maximum(-jnp.diff(mu), grain)
+            steepest = jnp.max(jnp.abs(slopes), initial=0, where=active[1:] & (self.floor > 0))
+            return jnp.maximum(jnp.max(jnp.abs(gains), initial=0, where=active), steepest)
+
+        return filter._over_path(one)
+
+    def _unresolved(self, filter: Filter, null_matters: bool) -> Array:
+        unresolved = (self.amplification(filter) * self.floor > 1) | jnp.isinf(self.floor)
+        if not isinstance(filter, Tikhonov):
+            return unresolved | (jnp.min(self.mu) < -(eps(self.mu) ** 0.5) * self.top)
+        if null_matters:
+            unresolved |= (self.count(NULL) > 0) & (filter.lam > 0) & (filter.lam < self.floor)
+        return unresolved
+
+    def status(self, filter: Filter, *, null_matters: bool = False) -> Array:
+        status = super().status(filter, null_matters=null_matters)
+        return worst(status, flag(filter._diverges(self.mu[0]), Status.DIVERGED))
+
+    def _shared(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(Spectral)}
+
+    def joined(self) -> "Joined":
+        return Joined(**self._shared(), triangular=jnp.array(False))
+
+
+class Joined(Spectral):
+    """A `Cholesky` factor or a `Spectral` one, as the running program has chosen. It serves one λ.
+
+    They share their storage. With a Cholesky factor, each μ is its `scale` and `angle` is its `error`.
+    """
+
+    triangular: Bool[Array, ""] = eqx.field(kw_only=True)
+
+    def _either(self, v: Array, *, adjoint: bool) -> Array:
+        product = lambda: times(self.basis, v) if adjoint else adjoint_times(self.basis, v)  # noqa: E731
+        if len(self.basis) <= INVERTED:
+            return product()
+        return lax.cond(self.triangular, lambda: _triangular(self.basis, v, adjoint=adjoint), product)
+
+    def analyse(self, v: Array) -> Array:
+        return self._either(v, adjoint=False)
+
+    def synthesize(self, z: Array) -> Array:
+        return self._either(z, adjoint=True)
+
+    def resolvent(self, lam: Array) -> Array:
+        return jnp.where(self.triangular, 1, super().resolvent(lam))
+
+    def rate(self, lam: Array, z: Array, metric: Callable[[Array], Array]) -> Array:
+        return jnp.where(self.triangular, Direct.rate(self, lam, z, metric), super().rate(lam, z, metric))
+
+    def rough(self, lam: Array, in_data: bool, gain: Any) -> Array:
+        return jnp.where(self.triangular, _too_rough(self.angle, gain), super().rough(lam, in_data, gain))
+
+    @property
+    def doubtful(self) -> Array:
+        return ~self.triangular & super().doubtful
+
+    def inverse_trace(self, lam: Array) -> Array:
+        return jnp.where(self.triangular, 0, super().inverse_trace(lam))
+
+    @property
+    def by_modes(self) -> Spectral:
+        return Spectral(**self._shared())
+
+    def joined(self) -> "Joined":
+        return self
+
+    @property
+    def by_triangle(self) -> Cholesky:
+        """This factor, where it is known to be `triangular`."""
+        return Cholesky(self.trusted, self.basis, self.mu[0], self.angle, moments=self.moments)

@@ -1,0 +1,374 @@
+"""A linear model with more features than rows: the dual equations with K = AΩ⁻¹Aᴴ, A the centred design.
+
+w = Ω⁻¹Aᴴα is an unknown too, and comes first. That product cancels where rows repeat or where columns
+differ widely in size, so neither w nor its derivative may be found by it from α.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ClassVar, Self, cast
+
+import equinox as eqx
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Float, Inexact, Int
+
+from .._backend.linalg import (
+    abs2,
+    add_diagonal,
+    adjoint,
+    adjoint_times,
+    inner,
+    matmul,
+    safe_divide,
+    safe_sqrt,
+    times,
+)
+from .._base import arrays
+from .._base.arrays import eps
+from .._base.status import Status, flag, worst
+from .._jax.batching import anywhere
+from .._jax.derivatives import first_order, frozen
+from .._model import spline
+from .._model.data import Data
+from .._model.design import Dense, Design
+from .._model.model import MOST_FREE, Model
+from .._model.predictor import Predictor, Solution
+from .._model.uncertainty import Pairs
+from .._numerics.loop import choose
+from .._numerics.roots import column_sizes, graded_svd, rank_cut
+from ..penalties import Diagonal, Difference
+from .dual import Dual, Sums, for_each
+from .factor import Factor, Right, Spectral
+from .system import System
+
+
+class Wide(Dual):
+    """The penalty is diagonal, and the features that it leaves free join the unpenalized block."""
+
+    picks: Int[Array, " j"]  # The features that the block may hold,
+    frame: Inexact[Array, "j k"]  # and their coefficients for each of its columns after the constant.
+
+    null_matters: ClassVar[bool] = False
+
+    @classmethod
+    def of(cls, design: Any, data: Data, model: Model) -> Self:
+        design, penalty = design.centred(), model.penalty
+        A, k, picks = design.A, len(design.free), jnp.zeros(0, int)
+        N, frame = jnp.ones((len(A), k), A.dtype), jnp.zeros((0, 0), A.dtype)
+        omega = frame
+        if penalty is not None:
+            diagonal = penalty._times(jnp.ones(design.size, data.dtype))
+            picks = jnp.argsort(frozen(diagonal) != 0)[:MOST_FREE]
+            free = diagonal[picks] == 0
+            B = frozen(jnp.sqrt(design.weights)[:, None] * A[:, picks] * free)
+            frame = (
+                graded_svd(B, column_sizes(B, frozen(design.centre[picks]) * free)).whitener * free[:, None]
+            )
+            N = jnp.hstack([N, matmul(A[:, picks], frame)])
+            omega = matmul(adjoint(frame) * diagonal[picks], frame)
+        padded = data.sample_weight is not None
+        return cls(design, penalty, data.count, N, jnp.pad(omega, (k, 0)), padded, picks, frame)
+
+    @property
+    def _diagonal(self) -> Float[Array, " d"]:
+        assert self.penalty is not None
+        return self.penalty._times(jnp.ones(self.design.size, self.weights.dtype))
+
+    @property
+    def prior(self) -> Any:
+        """Ω⁻¹ on the penalized features, and 0 on the free. With no penalty, the number 1."""
+        return 1.0 if self.penalty is None else safe_divide(1, self._diagonal)
+
+    @property
+    def excess(self) -> float:
+        return 1.0
+
+    def beyond_matrix(self, factor: Any, lam: Array) -> Array | bool:
+        return _by_svd(
+            factor, lambda _: 32 * eps(lam) * factor.top > factor.lowest + lam, lambda: jnp.array(False)
+        )
+
+    def matrix(self) -> Array:
+        return matmul(self.design.A * self.prior, adjoint(self.design.A))
+
+    def _coef(self, alpha: Array) -> Array:
+        return self.prior * self.design.adjoint(alpha)
+
+    def kernel_times(self, alpha: Array) -> Array:
+        return self.design.apply(self._coef(alpha))
+
+    def status(self) -> Int[Array, ""]:
+        crowded = self.penalty is not None and jnp.sum(self._diagonal == 0) > MOST_FREE
+        return worst(super().status(), flag(crowded, Status.TOO_MANY_FREE))
+
+    def sums(self, Y: Array, K: Array | None = None) -> Sums:
+        sums, mean = super().sums(Y, K), self.design.centre
+        return sums._replace(cancelled=sums.cancelled + eps(sums.M) * inner(mean, self.prior * mean))
+
+    def conformed(self, factor: Any) -> Any:
+        return factor.replace(right=factor.right or Right(jnp.zeros_like(self.design.A), jnp.array(False)))
+
+    def _finished(self, w: Array, alpha: Array, beta: Array, level: Array) -> Solution:
+        k = len(self.design.free)
+        if self.penalty is not None:
+            w = w.at[..., self.picks].add(times(self.frame, beta[..., k:]))
+        level += jnp.sum(beta[..., :k], -1)
+        return Solution(
+            w, level - jnp.sum(self.design.removed(w), -1), safe_sqrt(self.squared_norm(w)), level=level
+        )
+
+    def solution(self, alpha: Array, beta: Array, level: Array) -> Solution:
+        return self._finished(self._coef(alpha), alpha, beta, level)
+
+    fitted = System.fitted
+
+    # The equations.
+
+    def _packed(self, u: Array, beta: Array | None = None) -> Array:
+        return jnp.pad(super()._packed(u, beta), [(0, 0)] * (u.ndim - 1) + [(self.design.size, 0)])
+
+    def matvec(self, lam: Array, x: Array) -> Array:
+        w, alpha = x[..., : self.design.size], self.scalings(lam)[0] * self.split(x)[0]
+        return jnp.concatenate([w - self._coef(alpha), self._equations(lam, self.design.apply(w), x)], -1)
+
+    def _joined(self, a: Array, w: Array, alpha: Array, beta: Array) -> Array:
+        u = alpha * safe_divide(1, self.weights)
+        if self.padded:
+            u = jnp.where(self.live, u, a - self.design.apply(w) - times(self.N, beta))
+        return jnp.concatenate([w, u, beta], -1)
+
+    def _of_modes(
+        self, factor: Any, a: Array, z: Array, w: Array | None = None
+    ) -> tuple[Array, Array, Array]:
+        """(w, α, β) for targets a, given the coordinates z of α, and w too unless it is Ω⁻¹Aᴴα."""
+        alpha, regress = self.root * factor.synthesize(z), adjoint(self.N) * self.weights
+        coef = _by_svd(factor, lambda rows: matmul(z, rows), lambda: self._coef(alpha)) if w is None else w
+        return coef, alpha, times(regress, a) - times(matmul(regress, self.design.A), coef)
+
+    def _eliminate(self, factor: Any, lam: Array, v: Array) -> Array:
+        e, (a, c) = v[..., : self.design.size], self.split(v)
+        held = self.weights * times(self.N, c)
+        wanted, gain = self.coordinates(factor, a), factor.resolvent(lam)
+        start = e + self._coef(held) if self.N.size else e
+
+        def by_rows() -> tuple[Array, Array]:
+            z = gain * (wanted - self.coordinates(factor, self.design.apply(start)))
+            return z, start + self._coef(self.root * factor.synthesize(z))
+
+        def by_modes(rows: Array) -> tuple[Array, Array]:
+            """A large column's entry of w cancels, so w is moved again until its image is the right one."""
+            image = lambda w: times(jnp.conj(rows), safe_divide(w, self.prior))  # noqa: E731
+            seen = image(start)
+            z, right = gain * (wanted - seen), gain * lam * seen + gain * factor.mu * wanted
+            step = lambda _, w: w + matmul(safe_divide(right - image(w), factor.mu), rows)  # noqa: E731
+            return z, lax.fori_loop(0, 2, step, start + matmul(z, rows))
+
+        w, alpha, beta = self._of_modes(factor, a, *_by_svd(factor, by_modes, by_rows))
+        return self._joined(a, w, alpha + held, beta - lam * c)
+
+    def inverse(self, factor: Any, lam: Array, v: Array, *, adjoint: bool = False) -> Array:
+        e, (a, c) = v[..., : self.design.size], self.split(v)
+        if not adjoint:
+            return self._refined(factor, lam, v)
+        # These are the same equations, in −Ω⁻¹w and α.
+        idle = jnp.where(self.live, 0, a)
+        if self.padded:
+            e, c = e - self.design.adjoint(idle), c - adjoint_times(self.N, idle)
+        x = self._refined(
+            factor, lam, jnp.concatenate([-self.prior * e, safe_divide(a, self.weights), c], -1)
+        )
+        w, (u, beta) = -safe_divide(x[..., : self.design.size], self.prior), self.split(x)
+        if self.penalty is not None:
+            w = jnp.where(self.prior > 0, w, e - self.design.adjoint(self.weights * u))
+        return jnp.concatenate([w, self.weights * u + idle, beta], -1)
+
+    def _refined(self, factor: Any, lam: Array, v: Array) -> Array:
+        """The solution. After an SVD it is refined, which gives a large column's entry its digits."""
+        solve = functools.partial(self._eliminate, factor, lam)
+        if (right := getattr(factor, "right", None)) is None:
+            return solve(v)
+        return self.iterated(solve, lam, 1 + 3 * anywhere(right.known), v)
+
+    def known_slope(self, factor: Any, Y: Array, lam: Array) -> Array:
+        z = factor.rate(lam, factor.top * factor.resolvent(lam) * self.coordinates(factor, Y), lambda v: v)
+        return self._joined(0 * Y, *self._of_modes(factor, 0 * Y, z)) / factor.top  # Which keeps z in range.
+
+    def _ridge(self, factor: Any, Y: Array, level: Array, lam: Array) -> tuple[Solution, Array]:
+        still, fixed, at = frozen((self, Y, lam))
+        z = factor.resolvent(at) * still.coordinates(factor, fixed)
+        x = self.differentiable(factor, Y, lam, still._joined(fixed, *still._of_modes(factor, fixed, z)))
+        alpha, beta = self.scalings(lam)[0] * self.split(x)[0], self.split(x)[1]
+        solution = self._finished(x[..., : self.design.size], alpha, beta, level)
+        return solution.replace(rms=safe_sqrt(inner(alpha, Y))), flag(False, Status.OK)
+
+    def filtered(self, factor: Spectral, Y: Array, gains: Array) -> Solution:
+        Y, level = self.centre(Y)
+        return self._finished(*self._of_modes(factor, Y, gains * self.coordinates(factor, Y)), level)
+
+    def _drift(self, factor: Spectral) -> Array:
+        """A heavy row lies along the strong modes, so its repeat may be far lighter than `angle` tells."""
+        most = jnp.broadcast_to(super()._drift(factor), self.weights.shape)
+
+        def by_rows(rows: Array) -> Array:
+            sizes = rank_cut(most) * column_sizes(self.root[:, None] * self.design.A, self.design.centre)
+            inverse = matmul(jnp.conj(factor.basis), safe_divide(sizes * rows, factor.mu[:, None]))
+            return jnp.minimum(inner(inverse, inverse) + rank_cut(most) ** 2, most)
+
+        return _by_svd(factor, by_rows, lambda: most)
+
+    # New rows.
+
+    def uncertainty(
+        self, factor: Any, lam: Array, pairs: Pairs, predictor: Predictor, X: Array, prior: Any
+    ) -> tuple[Array, Array]:
+        rows = predictor.design(X)
+        return self._by_solves(factor, lam, pairs, self.centred_rows(rows), self.at(rows))
+
+    def _by_solves(
+        self, factor: Any, lam: Array, pairs: Pairs, rows: Array, block: Array
+    ) -> tuple[Array, Array]:
+        """As sums of squares, which do not cancel."""
+        v = jnp.conj(jnp.hstack([-self.prior * rows, jnp.zeros((len(rows), len(self.N)), rows.dtype), block]))
+        unit = safe_divide(1, frozen(matmul(self.weights, abs2(self.design.A)) + abs2(rows)) * self.prior**2)
+
+        def one(lam: Array) -> tuple[Array, Array]:
+            x = self.solve(factor, lam, v)
+            w, (u, beta) = x[:, : self.design.size], self.split(x)
+            error = pairs.inner(w, safe_divide(w, self.prior)) + pairs.inner(beta, times(self.omega, beta))
+            lost = jnp.max(abs2(w) * unit, -1) < 64 * eps(lam) * jnp.where(lam == 0, 1, eps(lam))
+            return jnp.where(pairs.either(lost), 0, error), self.passed(pairs, lam, u)
+
+        return for_each(one, lam, v.size)
+
+    def between(self, pairs: Pairs, predictor: Predictor, X: Array, prior: Any) -> tuple[Array, Array]:
+        rows = predictor.design(X)
+        return self._between(pairs, self.centred_rows(rows), self.at(rows))
+
+    def _between(self, pairs: Pairs, rows: Array, block: Array) -> tuple[Array, Array]:
+        k = jnp.hstack([self.design.apply(self.prior * jnp.conj(rows)), jnp.conj(block)])
+        return k, pairs.inner(jnp.conj(rows), self.prior * jnp.conj(rows))
+
+    def centred_rows(self, rows: Inexact[Array, "a d"]) -> Inexact[Array, "a d"]:
+        return self.design.at(rows)
+
+    def at(self, rows: Inexact[Array, "a d"]) -> Inexact[Array, "a k"]:
+        ones = jnp.ones((len(rows), len(self.design.free)), rows.dtype)
+        return jnp.hstack([ones, matmul(self.centred_rows(rows)[:, self.picks], self.frame)])
+
+    def _right(self, factor: Spectral) -> Inexact[Array, "n d"]:
+        """The rows σₖvₖᵀ."""
+        rows = self._coef(self.root * factor.basis.T)
+        return rows if factor.right is None else jnp.where(factor.right.known, factor.right.rows, rows)
+
+    def _left_at(self, factor: Spectral, rows: Array) -> Array:
+        block = matmul(adjoint(self.N) * self.weights, self.design.A)
+        return matmul(self.centred_rows(rows) - matmul(self.at(rows), block), self._right(factor).T)
+
+    def eigenvectors(self, factor: Spectral) -> Array:
+        return self._right(factor).T * safe_divide(1, safe_sqrt(factor.mu))
+
+
+def _by_svd(factor: Any, known: Callable[[Array], Any], otherwise: Callable[[], Any]) -> Any:
+    """`known` of the rows σₖvₖᵀ, if the factor has them."""
+    if (right := getattr(factor, "right", None)) is None:
+        return otherwise()
+    # Under `vmap`, only some of the problems may have them.
+    return lax.cond(
+        anywhere(right.known), lambda: choose(right.known, known(right.rows), otherwise()), otherwise
+    )
+
+
+class Spline(Wide):
+    """Its answer is told as the kernel's α, though it is not found or evaluated by that."""
+
+    knots: Float[Array, " n"]
+    sites: Float[Array, " n"]
+
+    @classmethod
+    def of(cls, design: Design, data: Data, model: Model) -> Self:
+        picks, frame = jnp.zeros(0, int), jnp.zeros((0, 0), data.dtype)
+        places = {"knots": spline.knots(data), "sites": frozen(data.X[:, 0])}
+        return cls(**vars(Dual.of(design, data, model)), picks=picks, frame=frame, **places)
+
+    @property
+    def _beyond(self) -> Float[Array, " n"]:
+        """How far each site of weight zero lies beyond the knots, with a sign. Frozen."""
+        return self.sites - jnp.clip(self.sites, self.knots[0], self.knots[-1])
+
+    def matrix(self) -> Array:
+        """With the variance that the features lack beyond the knots, for the derivative in such a weight."""
+        return add_diagonal(super().matrix(), jnp.abs(self._beyond) ** 3 / 3)
+
+    def _finished(self, w: Array, alpha: Array, beta: Array, level: Array) -> Solution:
+        """`intercept` and `slope` go with the kernel's form, whose line is the mean of the two outer ones."""
+        (at_first, slope), first, last = self.design.free.line(beta), self.knots[0], self.knots[-1]
+        at_first += level
+        assert slope is not None
+        rise = matmul(w, spline.features(self.knots, last[None, None])[0])
+        bend = matmul(w[..., : len(self.knots) - 1], jnp.sqrt(jnp.diff(self.knots)))
+        lift, turn = spline.outer_turn(alpha, self.sites, self._beyond)
+        height = at_first - slope * first + (rise - bend * last) / 2 + lift
+        line = height, safe_sqrt(inner(w, w)), slope + bend / 2 + turn
+        return Solution(alpha, *line, spline=jnp.concatenate([w, at_first[..., None], slope[..., None]], -1))
+
+    def fitted(self, solution: Solution) -> Array:
+        if solution.spline is None:  # A caller's α, for which the line is of no account.
+            return self.kernel_times(solution.coef)
+        w, at_first, slope = jnp.split(solution.spline, [self.design.size, self.design.size + 1], -1)
+        return self.design.apply(w) + at_first + slope * self.design.free.abscissae
+
+    def uncertainty(
+        self, factor: Factor, lam: Array, pairs: Pairs, predictor: Predictor, X: Array, prior: Any
+    ) -> tuple[Array, Array]:
+        error, passed = self._by_solves(
+            factor, lam, pairs, spline.features(self.knots, X), self.design.free.at(X - self.knots[0])
+        )
+        beam = spline.remainder(self.knots, X if pairs.joint else X[:, 0], X[:, 0])
+        guard = first_order("second derivatives of a spline's `predict_std` in its sites", self.design.A)
+        return error + beam + 0 * guard[0, 0], passed
+
+    def between(self, pairs: Pairs, predictor: Predictor, X: Array, prior: Any) -> tuple[Array, Array]:
+        k, own = self._between(pairs, spline.features(self.knots, X), self.design.free.at(X - self.knots[0]))
+        return k, own + spline.remainder(self.knots, X if pairs.joint else X[:, 0], X[:, 0])
+
+    eigenvectors = Dual.eigenvectors
+
+
+class Differenced(Wide):
+    """With `Difference` along one axis, in Eldén's standard form: the unknowns are w's differences.
+
+    The first few are the free ones, from which running sums start.
+    """
+
+    outer: Any = eqx.field(kw_only=True)  # The design of w itself.
+    order: int = eqx.field(static=True, kw_only=True)
+
+    @classmethod
+    def of(cls, design: Any, data: Data, model: Model) -> Self:
+        outer, order = design.centred(), cast(Difference, model.penalty).order
+        A, diagonal = _running_sums(outer.A, order, adjoint=True), np.arange(design.size) >= order
+        model = model.replace(penalty=arrays.cast(Diagonal(diagonal), data.dtype))
+        inner = Wide.of(Dense(design.free, A, jnp.zeros_like(A[0]), A), data, model)
+        return cls(**vars(inner), outer=outer, order=order)
+
+    def _finished(self, w: Array, alpha: Array, beta: Array, level: Array) -> Solution:
+        found = super()._finished(w, alpha, beta, level)
+        w = _running_sums(found.coef, self.order)
+        return found.replace(coef=w, intercept=found.intercept - jnp.sum(self.outer.removed(w), -1))
+
+    def fitted(self, solution: Solution) -> Array:
+        return System.fitted(self.replace(design=self.outer), solution)
+
+    def centred_rows(self, rows: Array) -> Array:
+        return _running_sums(self.outer.at(rows), self.order, adjoint=True)
+
+    def eigenvectors(self, factor: Spectral) -> Array:
+        return _running_sums(super().eigenvectors(factor).T, self.order).T
+
+
+def _running_sums(v: Inexact[Array, "*b d"], order: int, adjoint: bool = False) -> Inexact[Array, "*b d"]:
+    for _ in range(order):
+        v = lax.cumsum(v, v.ndim - 1, reverse=adjoint)
+    return v

@@ -1,0 +1,1 @@
+"""All that touches JAX's internals: `jit`, batching, derivative rules, and primitives of our own."""

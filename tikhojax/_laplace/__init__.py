@@ -1,1 +1,0 @@
-"""Laplace's approximation to the fit of any smooth loss: its Hessian, its evidence and its posterior."""

@@ -1,1 +1,0 @@
-"""The linear systems of ridge, and their factors."""

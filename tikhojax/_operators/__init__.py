@@ -1,0 +1,1 @@
+"""Routes for a design that is known by its products."""

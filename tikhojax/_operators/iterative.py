@@ -1,0 +1,403 @@
+"""The factor of a design that is known by its products: the Krylov run that suits each case.
+
+Inside it, A has its rows weighted, A and L are scaled to a norm of about 1, and λ is measured in `top`.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Inexact, Int
+
+from .._backend.linalg import inner, normalized, safe_sqrt, top_eigenvalue
+from .._base.arrays import eps, pad_axes
+from .._base.status import Status, flag, poison, worst
+from .._base.stop import Stop
+from .._dense.factor import Factor
+from .._dense.primal import Primal
+from .._dense.system import System
+from .._jax.batching import along_path, anywhere, in_batches
+from .._jax.derivatives import directional, frozen, implicit
+from .._model.design import OperatorDesign
+from .._model.harmonics import Approximation
+from .._model.predictor import Solution
+from .._numerics import multishift as krylov
+from .._numerics.loop import choose
+from .._numerics.operator import probe
+from ..penalties import Penalty
+
+MAX_STEPS = 20_000
+_ROUNDS, _TRIED = 50, 8
+_FEW = 2  # With no penalty, a preconditioned run for each of so many λ beats one plain run for all.
+
+
+class MatrixFree(Primal):
+    """The normal equations, with a `Krylov` factor."""
+
+    def _ridge(self, factor: Any, Y: Array, level: Array, lam: Array) -> tuple[Solution, Array]:
+        lam = jnp.broadcast_to(lam, (*lam.shape[:-2], len(Y), 1))
+        w, status = factor.least_squares(*frozen((Y, lam)))
+        return self.solution(self.differentiable(factor, Y, lam, w), level), status
+
+    def inverse(self, factor: Factor, lam: Array, v: Array, *, adjoint: bool = False) -> Array:
+        return factor.solve(lam, v)
+
+    def refinable(self, factor: Any, lam: Array) -> bool:
+        return False
+
+    def known_slope(self, factor: Any, Y: Array, lam: Array) -> Array | None:
+        return factor.slope(Y, lam)
+
+    def minimum_norm_tangent(
+        self, change: System, factor: Factor, Y: Array, lam: Array, x: Array, v: Array, singular: Array
+    ) -> Array:
+        """With no penalty, the projector onto the null space is I − G⁺G. With one, see `undefined`."""
+        if self.penalty is not None:
+            return self.solve(factor, lam, v)
+        pulled = self.solve(factor, lam, jnp.where(singular, x, 0))
+        turn = directional(lambda system: system.matvec(lam, pulled), self, change)
+        return turn + self.solve(factor, lam, v - self.matvec(lam, turn))
+
+    def misfit(self, Y: Inexact[Array, "t n"], w: Inexact[Array, "*b t d"]) -> Float[Array, "*b t"]:
+        """The mean squared residual, with the best intercept."""
+        residual = self.design.free.remove(Y - self.design.times(w))
+        return inner(residual, self.weights * residual)
+
+    def rms(self, factor: Any, Y: Array, lam: Array, w: Inexact[Array, "*b t d"]) -> Float[Array, "*b t"]:
+        """The root of the objective. λ has the leading axes of w."""
+        lam = jnp.broadcast_to(pad_axes(factor.finite(lam), w.ndim - 1), w.shape[:-1])
+        pairs = lam.reshape(-1, len(Y), 1), w.reshape(-1, *w.shape[-2:])
+        objective = in_batches(lambda pair: _objective((self, factor, Y, pair[0]), pair[1]), pairs, 8)
+        return safe_sqrt(objective).reshape(lam.shape)
+
+    def minimum(
+        self, factor: Any, Y: Inexact[Array, "t n"], lam: Float[Array, "*path #t"]
+    ) -> tuple[Array, Array]:
+        """The least objective for each λ and target, and its status. Its first derivatives need no solve."""
+        lam = jnp.broadcast_to(factor.finite(lam), (*lam.shape[:-1], len(Y)))[..., None]
+        Y = self.design.free.remove(Y)
+        w, status = factor.least_squares(*frozen((Y, lam)))
+        params = self, frozen(factor), Y, lam
+        return implicit(_envelope, (params, w), _objective(params, w)), status
+
+
+def _objective(params: tuple[MatrixFree, Factor, Array, Array], w: Array) -> Array:
+    system, factor, Y, lam = params
+    # With a penalty, ‖Lw‖ stops falling at the level of rounding, and λ‖Lw‖² would grow again.
+    return system.misfit(Y, w) + jnp.where(factor.capped(lam) < lam, 0, lam)[..., 0] * system.squared_norm(w)
+
+
+def _envelope(args: tuple[Any, Array], dargs: tuple, _: Array) -> Array:
+    (system, *rest), w = args
+    w = system.differentiable(*rest, w)
+    return directional(lambda params: _objective(params, w), args[0], dargs[0])
+
+
+def krylov_route(system: MatrixFree, stop: Stop) -> "Krylov":
+    design, penalty = system.design, system.penalty
+    X, free, p = design.X, design.free, design.weights
+    (n, d), z = X.shape, probe(X.shape[1], X.dtype)
+    mean = jnp.sum(normalized(X.adjoint(p * free.basis))[1] ** 2) if len(free) else 0
+    norm = top_eigenvalue(lambda w: X.adjoint(p * design.apply(w)), z) + eps(p) ** 2 * mean
+    norm = jnp.where(norm > 0, norm, 1)
+    stiffness = jnp.ones_like(norm) if penalty is None else top_eigenvalue(penalty._times, z)
+
+    small, symmetric = krylov.whole_basis(n, d), None
+    plain = penalty is None and not len(free) and free.uniform and not jnp.iscomplexobj(z)
+    if plain and n == d and not small:
+        image = X.apply(z)
+        symmetric = normalized(image - X.adjoint(z))[1] <= 16 * eps(p) * normalized(image)[1]
+    # A penalty gives no bound on the error, and a small problem costs little.
+    tol = 0.0 if stop.tol is None and (small or penalty is not None) else stop.tolerance(p)
+    stiffness, noise = jnp.where(stiffness > 0, stiffness, 1), jnp.sqrt(1 + mean / norm)
+    steps = MAX_STEPS if stop.max_steps is None else stop.max_steps
+    near = None if small and penalty is None else Approximation.of(design, penalty, norm)
+    return Krylov(jnp.array(True), design, penalty, norm, stiffness, noise, symmetric, near, tol, steps)
+
+
+class Krylov(Factor):
+    """(AᴴPA + λΩ)⁺, by LSQR or conjugate gradients."""
+
+    design: OperatorDesign
+    penalty: Penalty | None
+    norm: Float[Array, ""]  # About that of AᴴPA.
+    stiffness: Float[Array, ""]  # About the norm of Ω.
+    noise: Float[Array, ""]  # How much larger X was before centring, and so its rounding errors are.
+    symmetric: Bool[Array, ""] | None  # Whether A = Aᵀ. None if that cannot be, or would not help.
+    near: Approximation | None  # The preconditioner.
+    tol: Float[Array, ""] | float
+    steps: int = eqx.field(static=True)
+
+    @property
+    def top(self) -> Float[Array, ""]:
+        """The λ at which the penalty weighs as much as the data."""
+        return self.norm / self.stiffness
+
+    def finite(self, lam: Array) -> Array:
+        huge = self.top / eps(lam) ** 2
+        return jnp.where(lam > huge, huge, poison(lam, ~(lam >= 0)))
+
+    def capped(self, lam: Array) -> Array:
+        return lam if self.penalty is None else jnp.minimum(lam, self.top / eps(lam))
+
+    def undefined(self, lam: Array, moving: bool, turning: bool) -> Array | None:
+        """At λ = 0 a penalty may pick one of many fits, and at λ = ∞ its null space may turn."""
+        return None if self.penalty is None else self.singular(lam) | turning & (self.capped(lam) < lam)
+
+    def least_squares(
+        self, Y: Inexact[Array, "t n"], lam: Float[Array, "*path t 1"]
+    ) -> tuple[Inexact[Array, "*path t d"], Int[Array, "*path t"]]:
+        """The solution for each λ and target, and its status."""
+        return self._along(_solve_path, Y, lam)
+
+    def slope(self, Y: Inexact[Array, "t n"], lam: Float[Array, "*path t 1"]) -> Array | None:
+        """With no penalty the Krylov vectors do not depend on λ, so one more run serves the whole path."""
+        return None if self._apart(math.prod(lam.shape[:-2])) else self._along(_slope_path, Y, lam)
+
+    def _apart(self, count: int) -> bool:
+        """Whether each of so many λ may take a run of its own."""
+        return self.penalty is not None or (self.near is not None and count <= _FEW)
+
+    def _along(self, function: Callable[[Any, Array], Any], Y: Array, lam: Float[Array, "*path t 1"]) -> Any:
+        flat = jnp.where(lam >= 0, lam, self.top).reshape(math.prod(lam.shape[:-2]), len(Y))
+        return jax.tree.map(lambda x: x.reshape(lam.shape[:-1] + x.shape[2:]), function((self, Y), flat))
+
+    @property
+    def _rows(self) -> Float[Array, " n"]:
+        return jnp.sqrt(self.design.weights) / jnp.sqrt(self.norm)
+
+    def _apply(self, w: Array) -> Array:
+        return self._rows * self.design.apply(w)
+
+    def _adjoint(self, r: Array) -> Array:
+        return self.design.adjoint(self._rows * r)
+
+    def _penalize(self, w: Array) -> Array:
+        return w if self.penalty is None else self.penalty(w) / jnp.sqrt(self.stiffness)
+
+    def _preconditioner(self, lam: Float[Array, ""]) -> krylov.Product:
+        """z ↦ Cz, for a Hermitian C near (AᴴA + λΩ)^(−½), or the identity if that would not pay."""
+        if (near := self.near) is None:
+            return lambda z: z
+        gains, pays = jnp.sqrt(near.gains(1 / self.norm, lam / self.stiffness)), self._pays(lam)
+        return lambda z: near.times(gains, z, pays, z)
+
+    def _pays(self, lam: Array) -> Any:
+        if self.near is None:
+            return False
+        pays = (lam >= self.near.useful[0]) & (lam <= self.near.useful[1])
+        if self.penalty is not None:
+            return anywhere(pays)
+        # `_by_symmetry` is faster, and near λ = 0 it would change which of many fits has the least norm.
+        return ~anywhere(~pays | (lam < 16 * eps(lam)) | (self.symmetric is not None and self.symmetric))
+
+    def _stacked(self, lam: Array, like: Array) -> tuple[krylov.Product, krylov.Product]:
+        """The products with [A; √λ L]C and with its adjoint."""
+        n, transpose = len(self.design.X), jax.vjp(self._penalize, jnp.zeros_like(like))[1]
+        precondition = self._preconditioner(lam)
+
+        def apply(z: Array) -> Array:
+            w = precondition(z)
+            return jnp.concatenate([self._apply(w), jnp.sqrt(lam) * self._penalize(w)])
+
+        def adjoint(r: Array) -> Array:
+            pulled = jnp.conj(transpose(jnp.conj(r[n:]))[0])
+            return precondition(self._adjoint(r[:n]) + jnp.sqrt(lam) * pulled)
+
+        return apply, adjoint
+
+    def _lsqr(self, products: tuple[Callable, Callable], b: Array, lam: Array, **changes: Any) -> krylov.Run:
+        settings: Any = dict(noise=self.noise, tol=self.tol, steps=self.steps) | changes
+        return krylov.lsqr(*products, b, lam, **settings)
+
+    def _lanczos(self, apply: Callable, b: Array, shift: Array, factor: Array) -> krylov.Run:
+        steps = 2 * self.steps
+        return krylov.lanczos(apply, b, shift, factor=factor, floor=jnp.abs(shift), tol=self.tol, steps=steps)
+
+    def _in_batches(self, function: Callable[[Any], Any], items: Any) -> Any:
+        """Runs go side by side only if one cannot fill the device. In turn, none waits for another."""
+        n, d = self.design.X.shape
+        room = 2**12 if jax.default_backend() == "cpu" else 2**21
+        size = min(room // (n + d), 64, len(jax.tree.leaves(items)[0]))
+        return in_batches(function, items, size) if size > 1 else lax.map(function, items)
+
+    def _solutions(
+        self, Y: Inexact[Array, "t n"], lam: Float[Array, "l t"]
+    ) -> tuple[Inexact[Array, "l t d"], Int[Array, "l t"]]:
+        if not lam.size:
+            return jnp.zeros((*lam.shape, self.design.X.shape[1]), Y.dtype), flag(lam < 0, Status.OK)
+        B, lam = self._rows * self.design.free.remove(Y), lam / self.top
+
+        def together() -> tuple[Array, Array]:
+            w, status = self._in_batches(lambda pair: self._path(*pair), (B, lam.T))
+            return jnp.swapaxes(w, 0, 1), status.T
+
+        def apart() -> tuple[Array, Array]:
+            pairs = jnp.arange(lam.size) % len(B), lam.ravel()
+            w, status = self._in_batches(lambda pair: self._general(B[pair[0]], pair[1]), pairs)
+            return w.reshape(*lam.shape, -1), status.reshape(lam.shape)
+
+        if self.penalty is not None:
+            return apart()
+        return lax.cond(self._pays(jnp.min(lam)), apart, together) if self._apart(len(lam)) else together()
+
+    def _slopes(self, Y: Inexact[Array, "t n"], lam: Float[Array, "l t"]) -> Inexact[Array, "l t d"]:
+        finer = self.replace(tol=self.tol / 64, near=None)
+        lam = jnp.maximum(lam, self.top * eps(lam) ** 2)  # Its root is taken.
+        return jax.jvp(lambda lam: finer._solutions(Y, lam)[0], (lam,), (jnp.ones_like(lam),))[1]
+
+    def _checked_lsqr(
+        self, products: tuple[Callable, Callable], b: Array, lam: Array, floor: Array | None = None
+    ) -> tuple:
+        """LSQR's solutions, and their statuses. With a penalty, `floor` is a guess."""
+        # A column within rounding of 0 beside the others passes for a null space. Each column's own
+        # equation tells them apart, with its length estimated from probes.
+        e, z = eps(lam), probe(4 * len(self._rows), b.dtype).reshape(4, -1)
+        lengths, own, short = jnp.sum(jnp.abs(self.design.X.adjoint(self._rows * z)), 0), 0, False
+        if self.penalty is not None and floor is not None:
+            own = jnp.sum(jnp.abs(jax.vmap(products[1])(probe(4 * len(b), b.dtype).reshape(4, -1))), 0)
+            # A column that is short in both A and L refutes the guess. Its error is about gradient/own².
+            lengths, short = lengths + own, own**2 < e**0.5 * floor
+            floor = jnp.minimum(floor, jnp.min(own**2))
+        run = self._lsqr(products, b, lam, floor=floor)
+        x, grain = run.x[jnp.argmin(lam)], 8 * e * self.noise
+        gradient = jnp.abs(products[1](b - products[0](x)) - jnp.min(lam) * x)
+        data, size = normalized(b)[1], normalized(x)[1]
+        overlooked = ~run.bounded & jnp.any(gradient > lengths * (e**0.5 * data + grain * size))
+        if short is not False:
+            allowed = own**2 / 16 * jnp.maximum(e**0.5, self.tol) * size + lengths * grain * data
+            overlooked |= jnp.any(short & (gradient > allowed))
+        blurred = overlooked | ((32 * e * self.noise) ** 2 * run.inverse > 1)
+        return run.x, worst(flag(~run.converged, Status.NOT_CONVERGED), flag(blurred, Status.UNRESOLVED))
+
+    def _by_symmetry(self, b: Array, lam: Array, factor: Array) -> krylov.Run:
+        """Re factor·(A − i√λ)⁻¹b, where (A − i√λ)⁻¹ = (A + i√λ)/(A² + λ).
+
+        Each step takes one product, not two. If A is semidefinite, as most blurs nearly are, the steps
+        grow as λ^(−1/4) and not as λ^(−1/2).
+        """
+        return self._lanczos(self._apply, b, -1j * jnp.sqrt(lam), factor)
+
+    def _asymmetric(self, lam: Array) -> Array:
+        """Whether to do without `_by_symmetry`, whose real part drowns in the imaginary as λ vanishes."""
+        assert self.symmetric is not None
+        return anywhere(~self.symmetric | (lam < 16 * eps(lam)))
+
+    def _path(self, b: Inexact[Array, " n"], lam: Float[Array, " l"]) -> tuple[Array, Array]:
+        def by_symmetry() -> tuple[Array, Array]:
+            run = self._by_symmetry(b, lam, jnp.ones_like(lam))
+            return run.x, flag(~run.converged, Status.NOT_CONVERGED)
+
+        general = functools.partial(self._checked_lsqr, (self._apply, self._adjoint), b, lam)
+        if self.symmetric is None or jnp.iscomplexobj(b):
+            return general()
+        return lax.cond(self._asymmetric(lam), general, by_symmetry)
+
+    def _general(self, b: Inexact[Array, " n"], lam: Float[Array, ""]) -> tuple[Array, Array]:
+        """One λ with a penalty.
+
+        A residual r moves w along A's null space by eps·r/λ, and hides a weak penalty's choice there. So then
+        a few rounds of multipliers are tried too. They settle if a gap sets that null space apart.
+        """
+        e, w, size = eps(lam), jnp.zeros(self.design.X.shape[1], b.dtype), lambda v: normalized(v)[1]
+
+        def attempt(carry: tuple) -> tuple:
+            k, due, old = carry
+            low = (lam < e**1.5) | (due & (k > 0))
+            w, status, step = self._in_rounds(b, lam, low, jnp.where(k > 0, _TRIED, _ROUNDS))
+            # If only rounding along the null space keeps them moving, they may still refute the first answer.
+            refuted = (size(self._apply(step)) < 64 * e * size(b)) & (size(w - old[0]) > 16 * size(step))
+            w, status = choose((k == 0) | due & ((status == Status.OK) | refuted), (w, status), old)
+            share = jnp.minimum(size(b - self._apply(w)) / size(w), 1)
+            exposed = (share > e ** (1 / 3)) & (4 * lam < e**0.5 * share)
+            return k + 1, exposed & ~low & (k == 0) & (status == Status.OK), (w, status)
+
+        start = jnp.int32(0), jnp.array(True), (w, flag(False, Status.OK))
+        return lax.while_loop(lambda carry: anywhere(carry[1]), attempt, start)[2]
+
+    def _in_rounds(self, b: Array, lam: Array, low: Bool[Array, ""], rounds: Array) -> tuple[Array, ...]:
+        """Least squares on [A; √λ L]: the solution, its status, and the last round's step.
+
+        At either end of the path, one block is lost in the other's rounding errors. There a moderate λ is
+        used again and again, on targets that are corrected by the method of multipliers.
+        """
+        e, w, high = eps(lam), jnp.zeros(self.design.X.shape[1], b.dtype), lam > 1 / eps(lam)
+        used = jnp.where(low, e**0.5, jnp.where(high, e**-0.5, lam))
+        products, c = self._stacked(used, w), jnp.zeros_like(self._penalize(w))
+        data = jnp.concatenate([b, c])
+        shares = jnp.where(low, 1 - lam / used, 0), jnp.where(high, 1 - used / lam, 0)
+        carried = jnp.concatenate([jnp.full(len(b), shares[0]), jnp.full(len(c), shares[1])])
+
+        def again(carry: tuple) -> tuple:
+            k, goal, old, _, first, *_ = carry
+            run = self._checked_lsqr(
+                products, goal, jnp.zeros(1, lam.dtype), floor=jnp.minimum(used, 1) / 100
+            )
+            z, status = (x[0] for x in run)
+            w = self._preconditioner(used)(z)
+            first = jnp.where(k == 0, normalized(w)[1], first)
+            moving = (low | high) & (
+                normalized(w - old)[1] > e**0.5 * jnp.maximum(normalized(w)[1], first / 100)
+            )
+            return k + 1, data + carried * (goal - products[0](z)), w, status, first, moving, w - old
+
+        def unsettled(carry: tuple) -> Array:
+            return (carry[0] < rounds) & anywhere(carry[5] & (carry[3] == Status.OK))
+
+        start = jnp.int32(0), data, w, flag(False, Status.OK), jnp.zeros_like(lam), jnp.array(True), w
+        _, _, w, status, _, moving, step = lax.while_loop(unsettled, again, start)
+        return w, worst(status, flag(moving, Status.NOT_CONVERGED)), step
+
+    def singular(self, lam: Float[Array, "*s"]) -> Bool[Array, "*s"]:
+        """Where A has a null space, and λ is too small to tell from 0 beside the rest of the spectrum."""
+        e, z = eps(lam), probe(self.design.X.shape[1], self.design.X.dtype)
+        lam = lam / self.top
+        weak = lam < (e**0.5 if self.penalty is None else e**1.5)
+        b = jnp.where(anywhere(weak), self._apply(z), 0)
+        run = self._lsqr((self._apply, self._adjoint), b, jnp.where(weak, lam, 1).ravel(), tol=0.0)
+        missed = normalized(run.x - z)[1].reshape(lam.shape) > e**0.25
+        return weak & missed & (lam * run.inverse.reshape(lam.shape) < e**0.5)
+
+    def solve(self, lam: Array, v: Array) -> Array:
+        flat = jnp.broadcast_to(lam[..., 0] / self.top, v.shape[:-1]).ravel()
+        x = self._in_batches(lambda pair: self._inverse(*pair), (flat, v.reshape(len(flat), -1)))
+        return x.reshape(v.shape) / self.norm
+
+    def _inverse(self, lam: Float[Array, ""], v: Inexact[Array, " d"]) -> Inexact[Array, " d"]:
+        shift = lam[None]
+
+        def by_least_squares() -> krylov.Run:
+            """S⁺(Sᴴ)⁺v, with S = [A; √λ L]. It never squares S, and takes a null space in its stride."""
+            products, zero = self._stacked(lam, v), jnp.zeros_like(shift)
+            half = self._lsqr((products[1], products[0]), self._preconditioner(lam)(v), zero, tol=0.0)
+            run = self._lsqr(products, half.x[0], zero, tol=0.0)
+            return run._replace(
+                x=self._preconditioner(lam)(run.x[0])[None], converged=run.converged & half.converged
+            )
+
+        def by_conjugate_gradients() -> krylov.Run:
+            return self._lanczos(lambda w: self._adjoint(self._apply(w)), v, shift, jnp.ones_like(shift))
+
+        if self.penalty is not None or krylov.whole_basis(*self.design.X.shape):
+            run = by_least_squares()
+        else:
+            routes = [by_conjugate_gradients, by_least_squares]
+            route = (anywhere(lam < eps(lam) ** 0.5) | self._pays(lam)).astype(int)
+            if self.symmetric is not None and not jnp.iscomplexobj(v):
+
+                def by_symmetry() -> krylov.Run:
+                    run = self._by_symmetry(v, shift, -1j * jnp.ones_like(shift))
+                    return run._replace(x=run.x / jnp.sqrt(lam))
+
+                routes, route = [*routes, by_symmetry], jnp.where(self._asymmetric(lam), route, 2)
+            run = lax.switch(route, routes)
+        return jnp.where(run.converged[0], run.x[0], jnp.nan)
+
+
+_solve_path = along_path(lambda args, lam: args[0]._solutions(args[1], lam))
+_slope_path = along_path(lambda args, lam: args[0]._slopes(args[1], lam))

@@ -1,0 +1,111 @@
+"""What every public solver does around its work: one cached program, a retry, and a report.
+
+The checks and the plan take some hundreds of microseconds, which is longer than a small fit. Where they read
+only shapes and types, they run under `jit` with the rest, whose cache then holds them.
+"""
+
+import contextvars
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple, TypeVar, cast
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from .._backend import limit
+from .._base.status import RETRY, report
+from .._jax.jit import compiled, scattering, tracing
+from .._numerics.loop import as_steps
+
+F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
+
+# Which routes a plan holds. A plain call tries the fast one alone, and compiles the stable one only if it
+# must. Under the caller's `jit` nothing can be read in between, so both are compiled.
+Rung = Literal["fast", "stable", "both"]
+rung: contextvars.ContextVar[Rung] = contextvars.ContextVar("rung", default="both")
+
+_FLOATS = frozenset(np.dtype(kind) for kind in (jax.dtypes.bfloat16, np.float16, np.float32, np.float64))
+
+
+class _Reported(NamedTuple):
+    result: Any
+    status: Any
+
+
+def with_status(result: T, status: Any) -> T:
+    """For a `public` function to return, if the status to report is not `result.status`."""
+    return cast(T, _Reported(result, status))
+
+
+def _is_fit(value: Any) -> bool:
+    return hasattr(value, "_unshared")
+
+
+def _is_setting(value: Any) -> bool:
+    return value is None or type(value) in (bool, str)
+
+
+def _is_large_and_sparse(X: Any) -> bool:
+    """SciPy counts the entries in `nnz`, and JAX in `nse`."""
+    return any(hasattr(type(X), count) and getattr(X, count) > 2**18 for count in ("nnz", "nse"))
+
+
+def _is_data(value: Any) -> bool:
+    """Whether `jit` takes this as it is, and no check reads its values."""
+    if type(value) is np.ndarray:
+        return value.dtype in _FLOATS
+    if isinstance(value, eqx.Module):
+        if getattr(value, "_checked_already", False):
+            return True
+        # A Krylov filter's counts, and the zeros of a penalty, choose a route if they are known.
+        chooses = getattr(value, "_depends_on_y", False) or getattr(value, "_separable", False)
+        own = type(value).__module__.startswith("tikhojax.")
+        return own and not chooses and all(map(_is_data, jax.tree.leaves(value)))
+    return type(value) is float or isinstance(value, jax.Array)
+
+
+def public(function: F) -> F:
+    """Decorator for a solver, whose status is then raised or warned of if it is concrete."""
+    names = list(inspect.signature(function).parameters)
+
+    def run(routes: Rung, given: dict[str, Any]) -> _Reported:
+        tokens = rung.set(routes), scattering.set(_is_large_and_sparse(given.get("X")))
+        try:
+            out = function(**given)
+        finally:
+            rung.reset(tokens[0])
+            scattering.reset(tokens[1])
+        return out if type(out) is _Reported else _Reported(out, out.status)
+
+    def whole(routes: Rung, gigabytes: float, settings: tuple, data: dict[str, Any]) -> _Reported:
+        return run(routes, dict(settings) | data)
+
+    whole.__name__ = function.__name__
+    cached, positional = compiled("routes", "gigabytes", "settings")(whole), function.__code__.co_argcount
+
+    @functools.wraps(function)
+    def call(*args: Any, **options: Any) -> Any:
+        given = dict(zip(names, args, strict=False)) | options
+        if len(args) > positional or len(given) < len(args) + len(options):
+            function(*args, **options)  # Which raises Python's own error.
+        if "steps" in given and "steps" in names:  # They bound the loop, so they are read before tracing.
+            given["steps"] = as_steps(given["steps"], given.pop("max_steps", None))
+        settings = tuple(item for item in given.items() if _is_setting(item[1]))
+        data = {name: value for name, value in given.items() if not _is_setting(value)}
+        if tracing():
+            result, status = run("both", given)
+            result = jax.tree.map(lambda x: x._unshared() if _is_fit(x) else x, result, is_leaf=_is_fit)
+        else:
+            attempt = functools.partial(run, given=given)
+            if all(map(_is_data, data.values())):
+                attempt = lambda routes: cached(routes, limit.current(), settings, data)  # noqa: E731
+            result, status = attempt("fast")
+            if RETRY in np.asarray(status):
+                result, status = attempt("stable")
+        report(status, function.__name__)
+        return result
+
+    return cast(F, call)

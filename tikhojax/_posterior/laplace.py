@@ -1,0 +1,178 @@
+"""The posterior of a smooth loss: a Gaussian at the fit, whose precision has Fisher's weights."""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from .._backend import limit
+from .._backend.linalg import inner, safe_sqrt
+from .._base.arrays import is_mapped
+from .._base.status import is_bad, poison
+from .._jax.batching import in_batches
+from .._model.data import Data
+from .._model.fit import Fit
+from .._model.model import Model
+from .._model.predictor import Predictor
+from .._model.uncertainty import Covariance, Pairs, Posterior, Read, predictions
+from .._numerics.operator import Operator
+from .._plan.plan import make_plan
+from .._plan.problem import Problem
+from ..filters import _tikhonov
+from ..losses import Loss
+from .hessian import COPIES, Columns, Inverse, Outputs, Space, side, without_overflow
+from .likelihood import Likelihood
+
+_SUMMED = 256  # Up to this side, the Hessian of a single fit costs less than the fit.
+_COPIED = _SUMMED**2  # The entries of an X that a `vmap` or a pickle may copy, as it would a Hessian.
+
+Entry = tuple[Float[Array, "c n"], Float[Array, "c n"], Float[Array, ""]]  # One problem's f, y and λ.
+
+
+def entries(data: Data, loss: Loss, fit: Fit) -> Entry:
+    """Those of each λ and target along one axis. A coupled loss has a single target, of several outputs."""
+    f, Y = data.shifted(predictions(fit, data.X)), loss._encode(data.Y)
+    shape = -1, len(Y) if loss._coupled else 1, len(data)
+    return f.reshape(shape), jnp.broadcast_to(Y, f.shape).reshape(shape), _lams(fit)
+
+
+def _lams(fit: Fit) -> Float[Array, " e"]:
+    lam = fit.lam.reshape(fit.lam.shape + (1,) * (fit.norm.ndim - fit.lam.ndim))
+    return jnp.broadcast_to(lam, fit.norm.shape).ravel()
+
+
+def objective(data: Data, loss: Loss, entry: Entry, norm: Float[Array, ""]) -> tuple[Array, Array]:
+    """The mean `_excess` of the loss, and that plus the penalty."""
+    f, Y, lam = entry
+    misfit = jnp.sum(inner(data.weights, loss._excess(without_overflow(loss, data.weights, f, Y), Y)))
+    return misfit, misfit + jnp.where(jnp.isinf(lam), 0, lam) * norm**2
+
+
+def with_posterior(problem: Problem, loss: Loss, fit: Fit, *, summed: bool = False) -> Fit:
+    """The fit of a factored problem, with its noise and its posterior if the loss and the plan allow those.
+
+    With `summed`, or if that costs little, it keeps its Hessian. Otherwise it keeps the rows.
+    """
+    if not (loss._smooth and problem.plan.spectral and fit.norm.size):
+        return fit
+    data, noise, m = problem.data, jnp.ones_like(fit.norm), side(problem, loss)
+    if loss._dispersed:
+        likelihood = Likelihood.of(loss, data, problem.system.free_count(problem.factor))
+
+        def dispersion(entry: Entry, norm: Array) -> Array:
+            return likelihood.dispersion(objective(data, loss, entry, norm)[1], entry[1])
+
+        variance = jax.vmap(dispersion)(entries(data, loss, fit), fit.norm.ravel())
+        noise = safe_sqrt(variance).reshape(noise.shape)
+
+    shared = data.total_weight * (1 if loss._gaussian else 2), loss._gaussian
+    cheap = math.prod(fit.shape) == 1 and fit.norm.size * m <= _SUMMED
+    if (summed or cheap) and not problem.system.dual:
+        space, outputs = Columns.of(problem), Outputs.of(loss, data)
+        sums = in_batches(_summer(space, outputs, data, loss), entries(data, loss, fit), 1)
+        found = FromHessian(*shared, space.replace(design=None, prior=0.0), outputs, sums)
+    else:
+        found = FromRows(*shared, data.replace(offset=None), problem.model.replace(prior_mean=None), loss)
+    noise = poison(noise, is_bad(fit.status))
+    return dataclasses.replace(fit, _misfit=noise, _model=fit._model.replace(posterior=found))
+
+
+def _summer(space: Space, outputs: Outputs, data: Data, loss: Loss) -> Callable[[Entry], Array]:
+    return lambda entry: space.summed(outputs.weights(loss, data.weights, *entry[:2], fisher=True))
+
+
+class _Laplace(eqx.Module):
+    """It depends on the fit, and so makes a `Posterior` for each entry of the path and each target."""
+
+    precision: Float[Array, ""]  # That of f is this times half the Hessian, over the dispersion.
+    observable: bool = eqx.field(static=True)
+
+    @abc.abstractmethod
+    def _parts(self, fit: Fit) -> tuple[Space, Outputs, Callable[[Any], Array], Any]:
+        """The last has an item for each problem, of which the one before makes its `Space.summed`."""
+
+    def read(self, fit: Fit, read: Read) -> Array:
+        space, outputs, summed, items = self._parts(fit)
+
+        def one(pair: tuple[Any, Array]) -> Array:
+            inverse = space.inverse(summed(pair[0]), outputs, pair[1])
+            found = read(_AtFit(inverse, outputs, self.precision), fit._model, pair[1][None])
+            return poison(found, inverse.unresolved)
+
+        found = in_batches(one, (items, _lams(fit)), 1)
+        targets = math.prod(fit.norm.shape[len(fit.shape) :])
+        return found.reshape(*fit.shape, targets * found.shape[1], *found.shape[2:])
+
+
+class FromHessian(_Laplace):
+    space: Columns
+    outputs: Outputs
+    summed: Float[Array, "t rm rm"]
+
+    def _parts(self, fit: Fit) -> tuple[Space, Outputs, Callable[[Any], Array], Any]:
+        each = jnp.tile(self.summed, (math.prod(fit.shape), 1, 1))
+        return self.space, self.outputs, lambda summed: summed, each
+
+    def unshared(self) -> "FromHessian":
+        return self
+
+
+class FromRows(_Laplace):
+    data: Data  # Cleaned.
+    model: Model
+    loss: Loss
+
+    def _parts(self, fit: Fit) -> tuple[Space, Outputs, Callable[[Any], Array], Any]:
+        data, loss = self.data, self.loss
+        problem = Problem(data, self.model, make_plan(data, self.model, "svd", "modes", jnp.inf, "both"))
+        advice = "That is the Hessian, which the posterior inverts."
+        limit.check(side(problem, loss), data.dtype, limit.current(), advice, copies=COPIES)
+        problem = problem.on(data)
+        space = Space.of(problem if problem.system.dual else problem.factored(_tikhonov(data.weights[0])))
+        outputs = Outputs.of(loss, data)
+        return space, outputs, _summer(space, outputs, data, loss), entries(data, loss, fit)
+
+    @property
+    def _large(self) -> bool:
+        """Whether the rows are a burden that the fit would not have without its posterior."""
+        return self.model.kernel is None and self.data.X.size > _COPIED
+
+    def unshared(self) -> "FromRows | None":
+        return None if self._large and not is_mapped(self.data.X) else self
+
+    def stored(self) -> "FromRows | None":
+        """A pickle must stay small, and must open where the classes of the user's options are unknown."""
+        parts = [self.loss, self.model.penalty, *getattr(self.model.penalty, "terms", ())]
+        own = all(x is None or type(x).__module__.startswith("tikhojax.") for x in parts)
+        opaque = any(isinstance(getattr(x, "L", None), Operator) for x in parts)
+        return self if own and not (opaque or self._large) else None
+
+
+class _AtFit(Posterior):
+    """That of one problem. Where `Posterior` has an axis for λ, this has one for the outputs."""
+
+    inverse: Inverse
+    outputs: Outputs
+    precision: Float[Array, ""]
+
+    def covariance(self, predictor: Predictor, lam: Array, pairs: Pairs, estimated: bool) -> Covariance:
+        def at(X: Array, prior: Array | None) -> Array:
+            C, B = self.inverse.covariance(predictor, X, prior, pairs) / self.precision, self.outputs.basis
+            if not pairs.across:
+                return jnp.einsum("ac,bc,ab...->c...", B, B, C, precision="highest")
+            joint = jnp.einsum("ac,bd,abij->cidj", B, B, C, precision="highest")
+            return joint.reshape(1, B.shape[1] * len(X), -1)
+
+        return at
+
+    def noise(self, lam: Array) -> Array:
+        return jnp.ones_like(lam)
+
+    def dof(self, lam: Array) -> Array:
+        return self.inverse.dof[None]

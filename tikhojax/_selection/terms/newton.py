@@ -1,0 +1,148 @@
+"""Newton's method for a score of a few log λ, any of which may head for ±∞. Scores are in nats."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from ..._backend import linalg
+from ..._backend.linalg import adjoint_times, inner, times
+from ..._base.arrays import eps
+from ..._base.status import poison
+from ..._jax.batching import anywhere
+from ..._jax.derivatives import directional, implicit
+from ..._numerics.loop import choose
+
+_MOST_STEPS = 200
+_LONGEST = 4  # Of a step in one log λ, before it is stretched along a tail.
+_SHORTEST = 1e-3  # The least share of a step that is tried.
+_TAIL = 0.02  # A curvature below which a score is taken to near its limit as exp(∓ρ).
+
+
+class Expansion(NamedTuple):
+    """A score at one ρ, to second order."""
+
+    rho: Float[Array, " J"]
+    value: Float[Array, ""]
+    gradient: Float[Array, " J"]
+    hessian: Float[Array, "J J"]
+    state: Any  # What the next one starts from.
+
+    @staticmethod
+    def of(score: Callable, rho: Array, state: Any, rough: Callable | None = None) -> "Expansion":
+        """A `rough` score, if there is one, gives the Hessian."""
+
+        def slope(rho: Array) -> tuple[Array, tuple[Array, Array]]:
+            value, gradient = jax.value_and_grad(score)(rho)
+            return gradient, (value, gradient)
+
+        if rough is not None:
+            return Expansion(rho, *slope(rho)[1], jax.hessian(rough)(rho), state)
+        hessian, (value, gradient) = jax.jacfwd(slope, has_aux=True)(rho)
+        return Expansion(rho, value, gradient, hessian, state)
+
+    @property
+    def flat(self) -> float:
+        """A slope or a curvature that counts as none."""
+        return 3 * eps(self.rho) ** 0.5
+
+    @property
+    def bound(self) -> Float[Array, ""]:
+        return jnp.asarray(-1.25 * jnp.log(eps(self.rho)), self.rho.dtype)
+
+    @property
+    def at_edge(self) -> Bool[Array, " J"]:
+        """Where the score does not rise on both sides."""
+        return (linalg.diagonal(self.hessian) < 4 * self.flat) | (jnp.abs(self.rho) >= self.bound)
+
+    @property
+    def moving(self) -> Bool[Array, " J"]:
+        blocked = (jnp.abs(self.rho) >= self.bound) & (self.gradient * self.rho < 0)
+        return ~blocked & ((jnp.abs(self.gradient) > self.flat) | ~self.at_edge)
+
+    def step(self) -> Float[Array, " J"]:
+        """Newton's, made to descend and kept short."""
+        moving, curvature = self.moving, jnp.abs(linalg.diagonal(self.hessian))
+        g, least = moving * self.gradient, jnp.abs(self.gradient) / _LONGEST
+        size = jnp.sqrt(jnp.where(moving, jnp.maximum(curvature, least), 1))
+        H = jnp.where(moving & moving[:, None], self.hessian, 0) / size / size[:, None]
+        mu, V = linalg.eigh(H)
+        pull = adjoint_times(V, g / size)
+        # No direction is followed further than its curvature can be trusted.
+        reach = jnp.max(jnp.abs(V) / size[:, None] * moving[:, None], 0)
+        mu = jnp.maximum(jnp.maximum(jnp.abs(mu), jnp.abs(pull) * reach / _LONGEST), self.flat)
+        step = -times(V, pull / mu) / size * moving
+        on_tail = (curvature < _TAIL) & (jnp.abs(jnp.abs(step) - 1) < 0.2) & (g * step < 0)
+        # Above its minimum a score is like a·exp(ρ) − bρ, where Newton's step is never as long as 1.
+        exact = jnp.minimum(step, jnp.log1p(jnp.maximum(step, -0.9)))
+        longer = jnp.where(on_tail, 3 * step, jnp.where((step < 0) & (g > 0), exact, step))
+        # A λ that moves with others, and not by its own slope, would leave the valley that they follow.
+        return jnp.where(jnp.abs(g) > curvature * jnp.abs(step) / 2, longer, step)
+
+
+class _State(NamedTuple):
+    best: Expansion
+    length: Float[Array, ""]
+    going: Bool[Array, ""]
+    steps: Int[Array, ""]
+
+
+class End(NamedTuple):
+    expansion: Expansion
+    stationary: Bool[Array, ""]  # Whether its gradient vanishes.
+    blocked: Bool[Array, ""]  # Whether no step, however short, lowers it: as at a jump or a kink.
+
+    @property
+    def at_edge(self) -> Bool[Array, " J"]:
+        """That of the expansion, and where the score is flat as several λ fall or rise together."""
+        inside = ~self.expansion.at_edge
+        mu, V = linalg.eigh(jnp.where(inside & inside[:, None], self.expansion.hessian, jnp.diag(~inside)))
+        together = (mu < 4 * self.expansion.flat) & (jnp.abs(jnp.sum(V, 0)) > 0.9 * jnp.sum(jnp.abs(V), 0))
+        return ~inside | jnp.any(together & (jnp.abs(V) > 0.5 * jnp.max(jnp.abs(V), 0)), 1)
+
+    def rho(self, nats: Callable[[Any, Array], Array], params: Any) -> Float[Array, " J"]:
+        """ρ, with the derivative that keeps the gradient of `nats(params, ρ)` zero. At an edge it stays."""
+
+        def gradient(params: Any, rho: Array) -> Array:
+            return jax.grad(nats, 1)(params, rho)
+
+        def tangent(args: tuple[Any, Array, Array], dargs: tuple, rho: Array) -> Array:
+            params, inside, stationary = args
+            H = jnp.where(inside & inside[:, None], jax.jacfwd(gradient, 1)(params, rho), jnp.diag(~inside))
+            H += 16 * eps(H) * jnp.diag(jnp.diag(H))  # Terms may repeat.
+            change = directional(lambda params: gradient(params, rho), params, dargs[0])
+            return -times(poison(jnp.linalg.inv(H), ~stationary), jnp.where(inside, change, 0))
+
+        return implicit(tangent, (params, ~self.expansion.at_edge, self.stationary), self.expansion.rho)
+
+
+def minimum(expand: Callable[[Array, Any], Expansion], rho: Array, state: Any, terms: Array) -> End:
+    """The least score near ρ.
+
+    The score is a sum of so many `terms`, which sets its rounding.
+    """
+
+    def rounding(at: Expansion) -> Array:
+        return 16 * eps(at.rho) * (jnp.abs(at.value) + terms)
+
+    def advance(state: _State) -> _State:
+        best, fresh = state.best, state.steps == 0
+        step = jnp.where(fresh, 0, state.length * best.step())
+        new = expand(jnp.clip(best.rho + step, -best.bound, best.bound), best.state)
+        # Where values tell nothing, a step must at least lessen the slope.
+        slopes = [jnp.max(jnp.abs(at.gradient) * best.moving) for at in (new, best)]
+        level = (new.value <= best.value + rounding(best)) & (slopes[0] < slopes[1])
+        better = (new.value < best.value - rounding(best)) | level
+        better = fresh | (better & jnp.all(jnp.isfinite(new.hessian)))
+        best, length = choose(better, new, best), jnp.where(better, 1, state.length / 3)
+        going = jnp.any(best.moving & (jnp.abs(best.gradient) > best.flat)) & (length > _SHORTEST)
+        ahead = _State(best, length, going & (state.steps < _MOST_STEPS), state.steps + 1)
+        return choose(state.going, ahead, state)
+
+    first = Expansion(rho, rho[0], rho, jnp.diag(rho), state)  # Only ρ and the state are read.
+    start = _State(first, jnp.ones_like(first.value), jnp.array(True), jnp.zeros((), int))
+    end, length, *_ = lax.while_loop(lambda state: anywhere(state.going), advance, start)
+    return End(end, -inner(end.gradient, end.step()) < 100 * end.flat + rounding(end), length <= _SHORTEST)

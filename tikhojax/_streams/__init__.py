@@ -1,0 +1,1 @@
+"""Routes for rows that are never held: streamed features, and summaries."""

@@ -1,1 +1,0 @@
-"""Systems and factors for matrices with structure: bands, convolutions and sparsity."""

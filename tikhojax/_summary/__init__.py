@@ -1,1 +1,0 @@
-"""The summary of a stream of rows, and the few rows that stand in for it."""

@@ -1,0 +1,1 @@
+"""The route for a convolution that a fast transform diagonalizes."""
