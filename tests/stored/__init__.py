@@ -1,1 +1,1 @@
-"""Objects that the release pickled, and what it answered."""
+"""Objects that each release pickled, and what it answered."""

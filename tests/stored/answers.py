@@ -1,4 +1,4 @@
-"""What a user can ask of a stored object. The archive holds the answers, so a change here needs a new one."""
+"""What a user can ask of a stored object. The archives hold the answers, so a question must never change."""
 
 import operator
 import pickle
@@ -10,7 +10,7 @@ import numpy as np
 
 import tikhojax as tj
 
-ARCHIVE = Path(__file__).with_name("released.zip")
+ARCHIVES = {format: Path(__file__).with_name(f"format_{format}.zip") for format in (0, 1)}
 
 
 def made_up(seed, *shape):
@@ -19,11 +19,37 @@ def made_up(seed, *shape):
 
 
 X, Y, LAMS = made_up(0, 12, 3), made_up(1, 12), np.array([0.01, 0.1, 1.0])
-LABELS = 1.0 * (Y > 0)
+LABELS, MIXING = 1.0 * (Y > 0), made_up(8, 3, 3)
+
+
+# A user's own options. The pickles of format 1 find these here, by name.
+
+
+def embedded(A):
+    return jax.numpy.tanh(A @ MIXING)
+
+
+class Bell(tj.kernels.Kernel):
+    width: float
+    power: int
+
+    def __call__(self, A, B):
+        return 1 / (1 + ((A[:, None] - B) ** 2).sum(-1) / self.width) ** self.power
+
+
+class OnHost:
+    def __init__(self, A):
+        self.A, self.shape, self.dtype = A, A.shape, A.dtype
+
+    def matvec(self, v):
+        return self.A @ v
+
+    def rmatvec(self, u):
+        return u @ self.A
 
 
 def each(question):
-    """`question` for a Spectrum, or for each of those that `vmap` made."""
+    """`question` for a Spectrum or a Summary, or for each of those that `vmap` made."""
     return lambda it, y: (jax.vmap(question, (0, None)) if it.status.ndim else question)(it, y)
 
 
@@ -43,6 +69,21 @@ SPECTRUM = {
     "filter_factors": lambda it, _: it.filter_factors(tj.filters.Tikhonov(0.1)),
     "ridge": lambda it, y: fitted(tj.ridge(it, y, LAMS)),
     "evaluate": lambda it, y: tj.evaluate(it, y, LAMS),
+    "ridge.noise": lambda it, y: tj.ridge(it, y, LAMS).noise,
+}
+
+
+def solved(summary, new):
+    """`new` is (whether to fit an intercept, new rows, the options of `fresh`)."""
+    return tj.ridge(summary, None, LAMS, intercept=new[0])
+
+
+SUMMARY = {
+    "ridge": lambda it, new: fitted(solved(it, new), new[1]),
+    "merge.count": lambda it, _: it.merge(it).count,
+    "merge with fresh rows": lambda it, new: fitted(solved(it.merge(fresh(**new[2])), new)),
+    "ridge.predict_std": lambda it, new: solved(it, new).predict_std(new[1]),
+    "update": lambda it, new: fitted(solved(it.update(X + 1, Y, decay=0.9), new)),
 }
 
 # Each question takes the object, and the argument that is stored beside it.
@@ -56,6 +97,9 @@ QUESTIONS = {
         "[1].lam": lambda it, _: it[1].lam,
         "[1].predict": lambda it, new: it[1].predict(new),
         "[1].predict_std": lambda it, new: it[1].predict_std(new),
+        "predict_cov": lambda it, new: it.predict_cov(new),
+        "predict_std with a prior": lambda it, new: it.predict_std(new, prior=1.0),
+        "predict by group": lambda it, new: it.predict(new, split=True),
     },
     "Selection": {
         "fit.predict": lambda it, new: it.fit.predict(new),
@@ -63,13 +107,7 @@ QUESTIONS = {
     },
     "Tuned": {},
     "Spectrum": {name: each(question) for name, question in SPECTRUM.items()},
-    "Summary": {
-        "ridge": lambda it, new: fitted(tj.ridge(it, None, LAMS, intercept=new[0]), new[1]),
-        "merge.count": lambda it, _: it.merge(it).count,
-        "merge with fresh rows": lambda it, new: fitted(
-            tj.ridge(it.merge(fresh(**new[2])), None, LAMS, intercept=new[0])
-        ),
-    },
+    "Summary": {name: each(question) for name, question in SUMMARY.items()},
     "kernel": {"call": lambda it, new: it(new, new[:2])},
     "features": {"call": lambda it, new: it(new)},
     "penalty": {"call": lambda it, w: it(w)},
@@ -117,12 +155,17 @@ def ask(name, thing, question, argument):
     return plain(function(thing, argument) if function else operator.attrgetter(question)(thing))
 
 
-def names():
-    with zipfile.ZipFile(ARCHIVE) as archive:
+def without_x64(name):
+    """Whether the object was made and asked with `jax_enable_x64` off."""
+    return name.endswith(" without x64")
+
+
+def names(format=0):
+    with zipfile.ZipFile(ARCHIVES[format]) as archive:
         return [name.removesuffix(".pickle") for name in archive.namelist() if name.endswith(".pickle")]
 
 
-def read(name):
+def read(name, format=0):
     """(the object's pickle, the argument of its questions, the release's answers)."""
-    with zipfile.ZipFile(ARCHIVE) as archive:
+    with zipfile.ZipFile(ARCHIVES[format]) as archive:
         return archive.read(f"{name}.pickle"), *pickle.loads(archive.read(f"{name}.answers"))
