@@ -13,7 +13,7 @@ import sys
 
 import jax
 
-from .harness import first_call, measure, measure_cold
+from .harness import first_call, first_calls, measure, measure_cold
 
 COLUMNS = "workload,case,ours,over plain JAX,library,over it,aim,error,first call,working,peak".split(",")  # noqa: SIM905
 PEERS = {"both": ("plain", "library"), "plain": ("plain",), "none": ()}
@@ -26,13 +26,15 @@ def workloads():
 
 
 def run(name, peers):
-    jax.config.update("jax_enable_x64", True)
-    return measure(workloads()[name], peers)
+    workload = workloads()[name]
+    jax.config.update("jax_enable_x64", workload.x64)
+    return measure(workload, peers)
 
 
 def run_first(name, side):
-    jax.config.update("jax_enable_x64", True)
-    return first_call(workloads()[name], side)
+    workload = workloads()[name]
+    jax.config.update("jax_enable_x64", workload.x64)
+    return first_call(workload, side)
 
 
 def backend():
@@ -68,16 +70,18 @@ def line(row):
         times = row[key] / row["ours"]
         return f"**{times:{'.2g' if times < 1 else '.1f' if times < 10 else '.0f'}}×**"
 
+    precision = f" in {row['plain peer'].precision}" if "plain peer" in row else ""
+    first_ratio = f", {row['first'] / row['plain first']:.1f}× plain's" if "plain first" in row else ""
     cells = [
         row.get("name", ""),
         row["case"],
         time("ours"),
-        ratio("plain"),
+        ratio("plain") + precision,
         row.get("peer", ""),
         ratio("library"),
         row.get("aim", ""),
         show("error", "{:.0e}") + ("" if row.get("agrees", True) else " DISAGREES"),
-        time("first"),
+        time("first") + first_ratio,
         show("working", "{:.0f} MB", 1e-6),
         show("peak", "{:.0f} MB", 1e-6),
     ]
@@ -100,10 +104,11 @@ def main():
     agreed = True
     for name in names:
         workload, peers = workloads()[name], PEERS[options.peers]
-        if workload.cold:
-            rows = measure_cold(workload, functools.partial(apart, run_first, name), peers)
-        else:
-            rows = apart(run, name, peers)
+        fresh = functools.partial(apart, run_first, name)
+        rows = measure_cold(workload, fresh, peers) if workload.cold else apart(run, name, peers)
+        if "plain peer" in rows[0]:
+            seconds, _ = first_calls({"first": "ours", "plain first": rows[0]["plain peer"]}, fresh)
+            rows[0] |= seconds
         rows[0] |= {"name": name, "aim": workload.aim}
         agreed &= all(row.get("agrees", True) for row in rows)
         print("\n".join(map(line, rows)), flush=True)

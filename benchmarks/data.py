@@ -41,3 +41,30 @@ def digit_features(n):
     patches = np.lib.stride_tricks.sliding_window_view(images, (5, 5), (1, 2)).reshape(n, 2, 2, 2, 2, 25)
     maps = np.maximum(patches @ rng.standard_normal((25, 96)) / 5 + rng.standard_normal(96) / 4, 0)
     return maps.mean((2, 4)).reshape(n, 384).astype(np.float32), labels
+
+
+def tanh_jacobian(rng, inputs, width):
+    """The gradients in its parameters, at each number of `inputs`, of a network with two tanh layers."""
+    w1, b1, b2 = rng.standard_normal((3, width))
+    W2 = rng.standard_normal((width, width)) / np.sqrt(width)
+    w3 = rng.standard_normal(width) / np.sqrt(width)
+    first = np.tanh(inputs[:, None] * w1 + b1)
+    second = np.tanh(first @ W2 + b2)
+    in_b2 = w3 * (1 - second**2)
+    in_b1 = in_b2 @ W2.T * (1 - first**2)
+    in_W2 = (first[:, :, None] * in_b2[:, None]).reshape(len(inputs), -1)
+    return np.hstack([inputs[:, None] * in_b1, in_b1, in_W2, in_b2, second])
+
+
+def conditioned(rng, n, d, condition):
+    """A tall X for which the eigenvalues of XᵀX/n fall geometrically from 1 to exactly 1/condition."""
+    Z = rng.standard_normal((n, d))
+    whitening = np.linalg.inv(np.linalg.cholesky(Z.T @ Z / n)).T
+    rotation = np.linalg.qr(rng.standard_normal((d, d)))[0]
+    return Z @ (whitening * np.geomspace(1, condition**-0.5, d) @ rotation)
+
+
+def dummies(rng, n, d, factors=5):
+    """Indicators of every level of some factors. Each factor's sum to 1: the rank is d − factors + 1."""
+    levels = d // factors
+    return np.hstack([np.eye(levels)[rng.permutation(n) % levels] for _ in range(factors)])

@@ -1,7 +1,10 @@
 """How a workload is described, and how it is timed.
 
-A module of this package lists its workloads in `WORKLOADS`. Each runs in a process of its own, with
-float64 enabled, so that its first call and its peak memory are its alone.
+A module of this package lists its workloads in `WORKLOADS`. Each runs in a process of its own, so that its
+first call and its peak memory are its alone.
+
+Float64 is enabled unless a workload turns it off. Every answer is then judged by that of the first plain peer
+in float64, and a plain peer that is wrong in float32 is timed in float64 instead.
 """
 
 import contextlib
@@ -20,6 +23,7 @@ import numpy as np
 
 PATIENCE = 15  # On an accelerator, a library is stopped after so many seconds, and left out.
 LONG = 5  # A call of so many seconds is not repeated: warming up is lost in it.
+SQRT_EPS = float(np.finfo(np.float32).eps) ** 0.5  # The error that float32 results are promised to be within.
 
 
 def relative_error(ours, theirs):
@@ -58,6 +62,33 @@ class Workload(NamedTuple):
     cases: Mapping[str, dict] = {"": {}}
     direct: bool = False  # Whether the libraries' time follows from the shapes, so that cases may share it.
     cold: bool = False  # Whether to time only the first call of each side, in fresh processes.
+    x64: bool = True  # Whether float64 is enabled.
+
+
+class PlainPeer(NamedTuple):
+    """One of a trial's plain functions, and the precision it computes in. It takes and returns float32."""
+
+    position: int
+    precision: str
+
+    def function(self, trial):
+        plain = trial.plain[self.position]
+        return in_float64(plain) if self.precision == "float64" else plain
+
+    @contextlib.contextmanager
+    def settings(self):
+        """The context to trace it in. By default an accelerator's float32 products keep fewer digits."""
+        with jax.enable_x64(self.precision == "float64"), jax.default_matmul_precision("highest"):
+            yield
+
+
+def cast(tree, dtype):
+    return jax.tree.map(lambda x: x.astype(dtype), tree)
+
+
+def in_float64(function):
+    """`function` with float32 arguments and results, and float64 inside. It needs x64 enabled."""
+    return lambda *args: cast(function(*cast(args, np.float64)), np.float32)
 
 
 def jitted(function, *args):
@@ -100,10 +131,10 @@ def clock(function):
     return time.perf_counter() - start, result
 
 
-def best_time(function, first):
-    """The least time of the calls that fit in about a second, after a `first` that took so long."""
+def best_time(function, first, budget=1.0):
+    """The least time of the calls that fit in about `budget` seconds, after a `first` that took so long."""
     times = []
-    while first < LONG and sum(times) < 1 and len(times) < 200:
+    while first < LONG and sum(times) < budget and len(times) < 200:
         times.append(clock(function)[0])
     return min([first, *times])
 
@@ -159,6 +190,25 @@ def time_library(peer, threads, patience):
     return seconds, answer
 
 
+def float64_reference(trial):
+    with jax.enable_x64(True):
+        return jax.device_get(jax.jit(trial.plain[0])(*cast(trial.args, np.float64)))
+
+
+def fastest_right_peer(trial, args, reference):
+    """(seconds, peer). Each plain function runs in float32 if it is right there, and else in float64."""
+    right = []
+    for position in range(len(trial.plain)):
+        for precision in "float32", "float64":
+            peer = PlainPeer(position, precision)
+            with peer.settings():
+                seconds, answer, *_ = time_compiled(peer.function(trial), args)
+            if trial.error(answer, reference) <= trial.tolerance:
+                right.append((seconds, peer))
+                break
+    return min(right)
+
+
 def first_call(workload, side):
     """(seconds, answer) of the first call of "ours" or of a peer, in a process that has compiled nothing."""
     jax.config.update("jax_enable_compilation_cache", False)
@@ -168,20 +218,31 @@ def first_call(workload, side):
         with contextlib.suppress(ImportError):
             importlib.import_module(module)
     jax.jit(lambda x: x + 1)(np.ones(1)).block_until_ready()
-    own = {"ours": trial.ours, "plain": jax.jit(trial.plain[0])}
-    seconds, answer = clock(trial.libraries.get(side) or (lambda: own[side](*trial.args)))
+    if isinstance(side, PlainPeer):
+        with side.settings():
+            seconds, answer = clock(lambda: jax.jit(side.function(trial))(*trial.args))
+    else:
+        ours = trial.ours if workload.cold else jax.jit(trial.ours)
+        own = {"ours": ours, "plain": jax.jit(trial.plain[0])}
+        seconds, answer = clock(trial.libraries.get(side) or (lambda: own[side](*trial.args)))
     return seconds, jax.device_get(answer)
 
 
+def first_calls(sides, fresh):
+    """(median seconds, answers) of each side's first call. `fresh(side)` is `first_call` in a new process."""
+    rounds = [{key: fresh(side) for key, side in sides.items()} for _ in range(3)]  # In turn, as load drifts.
+    seconds = {key: float(np.median([calls[key][0] for calls in rounds])) for key in sides}
+    return seconds, {key: answer for key, (_, answer) in rounds[0].items()}
+
+
 def measure_cold(workload, fresh, peers):
-    """The row of a cold workload. `fresh(side)` is `first_call` in a new process."""
+    """The row of a cold workload."""
     trial = workload.build(False)
     (library,) = trial.libraries
     sides = {"ours": "ours", "plain": "plain", "library": library}
     sides = {key: side for key, side in sides.items() if key in ("ours", *peers)}
-    rounds = [{key: fresh(side) for key, side in sides.items()} for _ in range(3)]  # In turn, as load drifts.
-    row = {key: float(np.median([calls[key][0] for calls in rounds])) for key in sides}
-    errors = [trial.error(rounds[0]["ours"][1], rounds[0][key][1]) for key in peers]
+    row, answers = first_calls(sides, fresh)
+    errors = [trial.error(answers["ours"], answers[key]) for key in peers]
     return [_judged(row | {"case": "", "peer": library}, errors, trial)]
 
 
@@ -206,10 +267,16 @@ def measure(workload, peers):
         if not rows:
             row["peak"] = peak_bytes()
 
-        for function in trial.plain if "plain" in peers else ():
-            seconds, theirs, *_ = time_compiled(function, args)
-            row["plain"] = min(seconds, row.get("plain", math.inf))
-            errors.append(trial.error(answer, theirs))
+        if workload.x64:
+            for function in trial.plain if "plain" in peers else ():
+                seconds, theirs, *_ = time_compiled(function, args)
+                row["plain"] = min(seconds, row.get("plain", math.inf))
+                errors.append(trial.error(answer, theirs))
+        else:
+            reference = float64_reference(trial)
+            errors.append(trial.error(answer, reference))
+            if "plain" in peers:
+                row["plain"], row["plain peer"] = fastest_right_peer(trial, args, reference)
         shapes = tuple(map(np.shape, jax.tree.leaves(args))) if workload.direct else case
         for name, peer in trial.libraries.items() if "library" in peers and shapes not in known else ():
             with contextlib.suppress(ImportError, TimeoutError):

@@ -1,6 +1,9 @@
 """Tests run in float64 unless they ask for float32 data."""
 
 import gc
+import os
+import shutil
+import tempfile
 
 import jax
 import numpy as np
@@ -32,6 +35,12 @@ def _platform(request):
 
 
 def pytest_configure(config):
+    # Compiling is half the time, and many programs come again. The workers inherit one cache, for this run.
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        os.environ["JAX_COMPILATION_CACHE_DIR"] = directory = tempfile.mkdtemp()
+        config.add_cleanup(lambda: shutil.rmtree(directory, ignore_errors=True))
+    jax.config.update("jax_compilation_cache_dir", os.environ["JAX_COMPILATION_CACHE_DIR"])
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
     # A hang must fail, not wait for ever. Plugins are optional, so that a bare pytest runs the suite too.
     if config.pluginmanager.hasplugin("timeout") and config.option.timeout is None:
         config.option.timeout = 300

@@ -15,6 +15,8 @@ from jax import lax
 from jax._src import compiler
 from jax._src.interpreters import mlir
 
+from tikhojax._backend import devices
+
 FACTORIZATIONS = lax.linalg.eigh_p, lax.linalg.svd_p
 
 
@@ -64,8 +66,7 @@ def emulating(platform):
     rules = mlir._platform_specific_lowerings
     name = {"gpu": "cuda"}.get(platform, platform)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(jax, "default_backend", lambda: platform)
-        patch.setattr(lax, "platform_dependent", lambda *args, **by: by.get(name, by["default"])(*args))
+        patch.setitem(devices.DEVICES, "cpu", devices.DEVICES[name]._replace(on_host=True))
         patch.setattr(lax.linalg, "eigh", _unsorted(lax.linalg.eigh))
         dot = rules["cpu"].get(lax.dot_general_p) or mlir._lowerings[lax.dot_general_p]
         patch.setitem(rules["cpu"], lax.dot_general_p, mlir.LoweringRuleEntry(_dot_general(dot.rule), True))

@@ -13,7 +13,7 @@ import scipy.sparse.linalg
 from sklearn.linear_model import LogisticRegression
 
 import tikhojax as tj
-from tikhojax._backend import linalg
+from tikhojax._backend import factorizations
 
 from . import test_sweep
 from .emulation import emulating, keeping_subnormals
@@ -62,7 +62,7 @@ class TestTPU:
         graded, singular = (A * np.geomspace(1e8, 1e-8, 21)).astype(dtype), A.astype(dtype)
         singular[:, 3], singular[:, 5] = 0, singular[:, 4]
         for M in (singular, graded):
-            U, sigma, Vh = map(np.asarray, linalg.svd(jnp.asarray(M)))
+            U, sigma, Vh = map(np.asarray, factorizations.svd(jnp.asarray(M)))
             assert np.all(np.abs(U * sigma @ Vh - M).max(0) <= 1e-5 * np.abs(M).max(0))
             assert max(error(Q @ Q.conj().T, np.eye(21)) for Q in (U, Vh)) < 3e-6
         assert abs(np.log(sigma.astype(float)).sum() - np.linalg.slogdet(graded.astype(complex))[1]) < 1e-3

@@ -17,15 +17,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, Inexact
 
 from . import storage
-from ._backend.linalg import adjoint, safe_sqrt
-from ._dense.factor import INVERTED, Joined, Right, Spectral, StreamedPass
+from ._backend.factorizations import solve_lower
+from ._backend.linalg import safe_sqrt
+from ._dense.factor import INVERTED, Right, Spectral, StreamedPass
 from ._model.data import Data
 from ._model.fit import Fit
 from ._model.model import Model
 from ._model.predictor import Predictor
-from ._posterior.gaussian import FromData, FromFactor
+from ._posterior.dual import FromData
+from ._posterior.gaussian import FromFactor
 from ._solvers.spectrum import Spectrum
 from ._streams.summary import Summary
+from ._upgrade import summary_fields
 from .kernels import Precomputed
 from .penalties import Groups
 
@@ -52,13 +55,14 @@ class _Converted(eqx.Module):
 class _Fit(_Converted):
     @staticmethod
     def convert(old: Any) -> Fit:
-        """A fit for one λ now holds a `Joined` factor, whichever route made it. Its objective is a root."""
+        """A fit for one λ now says whether its factor is a triangle, whichever route made it. Its objective is a root."""
         predictor, root = Predictor(**vars(old._model)), jax.tree.map(safe_sqrt, old._misfit)
         posterior, mapped = predictor.posterior, predictor.mapped
         single = math.prod(old.lam.shape[mapped.ndim :]) == 1
-        if single and isinstance(posterior, FromFactor) and not isinstance(posterior.factor, Joined):
-            factor = posterior.factor.joined().replace(triangular=jnp.zeros(mapped.shape, bool))
-            predictor = replace(predictor, posterior=replace(posterior, factor=factor))
+        if single and isinstance(posterior, FromFactor) and posterior.triangular is None:
+            predictor = replace(
+                predictor, posterior=replace(posterior, triangular=jnp.zeros(mapped.shape, bool))
+            )
         penalty = getattr(getattr(posterior, "model", posterior), "penalty", None)
         predictor = replace(predictor, groups=penalty if isinstance(penalty, Groups) else None)
         return Fit(**vars(old) | {"_model": predictor, "_misfit": root})
@@ -75,14 +79,16 @@ class _Spectrum(_Converted):
 class _Summary(_Converted):
     @staticmethod
     def convert(old: Any) -> Summary:
-        return Summary(**vars(old))
+        return Summary(**summary_fields(vars(old)))
 
 
 class _FromFactors(_Converted):
     @staticmethod
     def convert(old: Any) -> FromFactor:
         mean, spare = jnp.stack([old.mean, 0 * old.mean], -2), old.spare.astype(old.total.dtype)
-        return FromFactor(_factor(old.factors), mean, old.penalty, old.total, spare, old.intercept)
+        return FromFactor(
+            _factor(old.factors), mean, old.penalty, old.total, spare, old.intercept, old.factors.triangular
+        )
 
 
 class _FromData(_Converted):
@@ -118,7 +124,7 @@ def _factor(old: Any) -> Spectral:
         basis = old.basis
         if basis.shape[-1] <= INVERTED:
             basis = jnp.where(old.triangular[..., None, None], _inverse_adjoint(basis), basis)
-        return Joined(trusted, basis, *modes, triangular=old.triangular)
+        return Spectral(trusted, basis, *modes)
     factor = Spectral(trusted, old.basis, *modes)
     if isinstance(extra, _Sums):
         return factor.replace(streamed=StreamedPass(extra.centre, extra.stable, extra.rough, extra.weakest))
@@ -132,8 +138,9 @@ def _factor(old: Any) -> Spectral:
 
 def _inverse_adjoint(L: Inexact[Array, "*b m m"]) -> Inexact[Array, "*b m m"]:
     L = jnp.asarray(L)
-    eye = jnp.broadcast_to(jnp.eye(L.shape[-1], dtype=L.dtype), L.shape)
-    return adjoint(jax.lax.linalg.triangular_solve(L, eye, left_side=True, lower=True))
+    if L.ndim > 2:
+        return jax.vmap(_inverse_adjoint)(L)
+    return solve_lower(L, jnp.eye(len(L), dtype=L.dtype), adjoint=True).T
 
 
 def _same(prefix: str, names: str) -> dict[str, str]:

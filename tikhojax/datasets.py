@@ -19,7 +19,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, PRNGKeyArray
 
-from ._backend import linalg
+from ._backend import factorizations
 from ._backend.linalg import matmul, safe_sqrt
 from ._base import arrays
 from ._base.arrays import within
@@ -256,7 +256,7 @@ def _regression(n: int, mu: Array, key: PRNGKeyArray, noise: Array, w: Array | N
     d, keys = len(mu), jax.random.split(key, 4)
 
     def frame(key: PRNGKeyArray, rows: int) -> Array:
-        Q, R = linalg.qr(_normal(key, (rows, min(n, d)), mu.dtype))
+        Q, R = factorizations.qr(_normal(key, (rows, min(n, d)), mu.dtype))
         return Q * jnp.sign(jnp.diag(R))
 
     sigma = safe_sqrt(n * mu[:n]) * jnp.where(jnp.any(mu[n:] != 0), jnp.nan, 1)

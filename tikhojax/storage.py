@@ -17,7 +17,8 @@ from typing import Any, NamedTuple
 
 import jax
 
-from . import datasets, features, kernels
+from . import _upgrade, datasets, features, kernels
+from ._backend.precision import Parts
 from ._banded.posterior import FromBands
 from ._base.record import set_fields
 from ._dense import factor
@@ -30,10 +31,12 @@ from ._numerics import operator
 from ._posterior import gaussian as posterior
 from ._posterior import hessian
 from ._posterior import laplace as laplace
+from ._posterior.dual import FromData, refactored
+from ._streams.moments import InParts, Rooted
 from ._streams.recent import Recent
-from ._transform import transform
+from ._transform.posterior import FromTransform
 
-FORMAT = 1
+FORMAT = 2
 
 # The stable name of a public class is its path below `tikhojax`.
 _PUBLIC = {
@@ -57,9 +60,11 @@ _PRIVATE: dict[str, type] = {
     "Model": Model,
     "Predictor": Predictor,
     "Recent": Recent,
+    "Parts": Parts,
+    "moments.InParts": InParts,
+    "moments.Rooted": Rooted,
     "datasets.Separable": datasets._Separable,
     "features.Adapted": features._Adapted,
-    "factor.Joined": factor.Joined,
     "factor.Left": factor.Left,
     "factor.Right": factor.Right,
     "factor.Spectral": factor.Spectral,
@@ -77,9 +82,9 @@ _PRIVATE: dict[str, type] = {
     "operator.Lineax": lineax.Lineax,
     "operator.Sparse": sparse.Sparse,
     "posterior.FromBands": FromBands,
-    "posterior.FromData": posterior.FromData,
+    "posterior.FromData": FromData,
     "posterior.FromFactor": posterior.FromFactor,
-    "posterior.FromTransform": transform.FromTransform,
+    "posterior.FromTransform": FromTransform,
     "posterior.Unknown": posterior.Unknown,
 }
 _NAMES = [prefix + name for prefix, names in _PUBLIC.items() for name in names.split()] + list(_PRIVATE)
@@ -87,6 +92,8 @@ _NAMES = [prefix + name for prefix, names in _PUBLIC.items() for name in names.s
 
 def restore(format: int, name: str, fields: dict[str, Any]) -> Any:
     """The object that a pickle describes. Its fields are taken as they are, with no check or conversion."""
+    if format == 1:
+        name, fields = _upgrade.from_format_1(name, fields)
     if format > FORMAT or name not in _NAMES:
         raise pickle.UnpicklingError(
             f"This pickle holds a {name} in format {format}, from a newer tikhojax than this one, which "
@@ -102,9 +109,9 @@ def restore(format: int, name: str, fields: dict[str, Any]) -> Any:
         return cls.holding(_traced(**option) if isinstance(option, dict) else option, fields["row"])
     thing = object.__new__(cls)
     set_fields(thing, fields)
-    if cls is posterior.FromData and (lam := fields["kept"]) is not None:
-        vars(thing)["kept"] = posterior.refactored(dataclasses.replace(thing, kept=None), lam)
-    return thing
+    if cls is FromData and (lam := fields["kept"]) is not None:
+        vars(thing)["kept"] = refactored(dataclasses.replace(thing, kept=None), lam)
+    return _upgrade.in_present_precision(thing) if cls is Rooted else thing
 
 
 class _Named(NamedTuple):
@@ -159,7 +166,7 @@ def _reduce(name: str, thing: Any) -> tuple[Any, ...]:
     fields: dict[str, Any] = thing._asdict() if issubclass(type(thing), tuple) else vars(thing)
     if isinstance(thing, Adapter):
         fields = {"option": _stored_option(thing.option), "row": thing.row}
-    if isinstance(thing, posterior.FromData) and thing.kept is not None:
+    if isinstance(thing, FromData) and thing.kept is not None:
         fields = fields | {"kept": thing.kept.lam}  # The factor is n × n, and can be made again.
     if isinstance(rows := fields.get("posterior"), laplace.FromRows):
         fields = fields | {"posterior": rows.stored()}

@@ -17,11 +17,13 @@ from jaxtyping import Array, Bool, Float, Inexact
 
 from .._jax.derivatives import frozen, known
 from .._jax.sharding import parts
-from . import limit, linalg
-from .linalg import abs2, adjoint, adjoint_times, matmul, safe_divide
+from . import factorizations, limit, linalg
+from .devices import CPU, Device, by_device
+from .linalg import abs2, adjoint, adjoint_times, matmul, safe_divide, times
 from .products import sum_of
 
 T = TypeVar("T")
+Size = Callable[[Device], int]  # The rows of a block.
 
 _ROWS = 512
 _HELD = 2**22  # The most entries of a block.
@@ -32,19 +34,26 @@ _CHECK = 0.7390851  # Any number with many digits. Terms times this round differ
 _NARROW = 128  # Below this many columns, panels cost more than they save.
 
 
-def rows_for(width: int) -> int:
+def rows_for(width: int, most: int = 2**62) -> Size:
     """How many rows of a matrix that is computed on the fly to hold: a cache's worth, or a card's fill."""
-    if jax.default_backend() == "cpu":
-        return min(max(2**19 // width, _ROWS), 2 * _ROWS)
-    return min(max(2**25 // width, _ROWS), 2**16)
+    return lambda device: min(max(device.computed_block // width, _ROWS), device.computed_rows, most)
 
 
-def _rows_of(X: Array) -> int:
+def _rows_of(X: Array) -> Size:
     """How many rows of a matrix that is held to take at once. If few, all."""
     width = X.size // len(X)
-    if jax.default_backend() != "cpu" and width <= 4 * _ROWS:
-        return 2**24 // max(width, 64) // _ROWS * _ROWS
-    return 4 * _ROWS if X.size <= _CACHED and len(X) <= 4 * _ROWS else _ROWS
+
+    def size(device: Device) -> int:
+        if device.stored_block and width <= 4 * _ROWS:
+            return device.stored_block // max(width, 64) // _ROWS * _ROWS
+        return 4 * _ROWS if X.size <= _CACHED and len(X) <= 4 * _ROWS else _ROWS
+
+    return size
+
+
+def _at_most(size: Size | int, n: int) -> Size:
+    """Devices that take all n rows at once then agree, so a small job is traced once."""
+    return lambda device: min(size if isinstance(size, int) else size(device), n)
 
 
 def _on_parts(function: Callable[..., T], *rows: Array) -> T:
@@ -71,40 +80,49 @@ def _stack(x: Array, size: int, mode: str = "edge") -> Array:
     return x.reshape(count, size, *x.shape[1:])
 
 
-def each(function: Callable[..., T], *rows: Array, size: int) -> T:
+def each(function: Callable[..., T], *rows: Array, size: Size | int) -> T:
     """`function(*rows)`, for a function that treats each row alone. Reverse mode holds one block too."""
 
-    def part(*rows: Array) -> T:
+    def part(size: int, *rows: Array) -> T:
         out = lax.map(jax.checkpoint(lambda block: function(*block)), [_stack(x, size) for x in rows])
         return jax.tree.map(lambda x: x[: len(rows[0])], _joined(out))
 
-    return function(*rows) if len(rows[0]) <= size else _joined(_on_parts(part, *rows))
+    def blocked(size: int) -> T:
+        return (
+            function(*rows)
+            if size == len(rows[0])
+            else _joined(_on_parts(functools.partial(part, size), *rows))
+        )
+
+    return by_device(_at_most(size, len(rows[0])), blocked)
 
 
 def each_row(values: Callable[[Array], Array], X: Array, width: int) -> Inexact[Array, "*b n"]:
     """`values(X)`, whose last axis is the rows, for a function that takes `width` entries for each."""
-    size = max(min(_HELD // width, rows_for(width)), 1)
+    size = rows_for(width, max(_HELD // width, 1))
     return jnp.moveaxis(each(lambda X: jnp.moveaxis(values(X), -1, 0), X, size=size), 0, -1)
 
 
-def total(function: Callable[..., T], weights: Float[Array, " n"], *rows: Array, size: int) -> T:
+def total(function: Callable[..., T], weights: Float[Array, " n"], *rows: Array, size: Size | int) -> T:
     """`function(weights, *rows)`, for a weighted sum over the rows. Reverse mode holds one block too."""
     term = jax.checkpoint(lambda block: function(*block))
 
-    def part(weights: Array, *rows: Array) -> T:
+    def part(size: int, weights: Array, *rows: Array) -> T:
         blocks = [_stack(weights, size, "constant"), *(_stack(x, size) for x in rows)]
         start = jax.tree.map(jnp.zeros_like, jax.eval_shape(term, [x[0] for x in blocks]))
         add = lambda sums, block: (jax.tree.map(jnp.add, sums, term(block)), None)  # noqa: E731
         return lax.scan(add, start, blocks)[0]
 
-    return _summed(_on_parts(part, weights, *rows))
+    blocked = lambda size: _summed(_on_parts(functools.partial(part, size), weights, *rows))  # noqa: E731
+    return by_device(_at_most(size, len(weights)), blocked)
 
 
 def _by_rows(block: Array) -> Array:
-    """A GPU's compiler would give a whole array the layout that a library wants of its blocks, by a copy."""
-    if block.ndim != 2 or jax.default_backend() != "gpu":
+    """A block of an array that keeps its layout, whatever a library wants of the block."""
+    if block.ndim != 2:
         return block
-    return lax.optimization_barrier(block.ravel()).reshape(block.shape)
+    fenced = lambda: lax.optimization_barrier(block.ravel()).reshape(block.shape)  # noqa: E731
+    return by_device(lambda device: device.relayouts, lambda relayouts: fenced() if relayouts else block)
 
 
 def _block(i: Array, size: int, *rows: Array) -> tuple[Bool[Array, " size"], list[Array]]:
@@ -124,20 +142,25 @@ def _written(i: Array, whole: Array, block: Array) -> Array:
     return lax.dynamic_update_slice_in_dim(whole, _by_rows(block), i * len(block), 0)
 
 
-def summed(function: Callable[..., T], weights: Float[Array, " n"], *rows: Array, size: int = 0) -> T:
+def summed(function: Callable[..., T], weights: Float[Array, " n"], *rows: Array, size: Size | int = 0) -> T:
     """`total`, with no copy of the rows and no derivative. By default the first of them sets the size."""
-    size = size or _rows_of(rows[0])
 
-    def part(*rows: Array) -> T:
+    def part(size: int, *rows: Array) -> T:
         count, b = _cut(len(rows[0]), size)
 
         def add(i: Array, sums: T) -> T:
             fresh, (p, *block) = _block(i, b, *rows)
             return jax.tree.map(jnp.add, sums, function(jnp.where(fresh, p, 0), *block))
 
-        return sum_of(add, count, jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *rows)))
+        return sum_of(add, count, jax.tree.map(jnp.zeros_like, whole.eval_shape(*rows)))
 
-    return function(weights, *rows) if len(weights) <= size else _summed(_on_parts(part, weights, *rows))
+    def blocked(size: int) -> T:
+        if size == len(weights):
+            return whole(weights, *rows)
+        return _summed(_on_parts(functools.partial(part, size), weights, *rows))
+
+    whole = jax.jit(function, inline=True)  # So that it is traced once.
+    return by_device(_at_most(size or _rows_of(rows[0]), len(weights)), blocked)
 
 
 class Gram(NamedTuple):
@@ -157,12 +180,12 @@ def gram_of(
     weights: Float[Array, " n"],
     Y: Inexact[Array, "t n"],
     *rows: Array,
-    size: int,
+    size: Size | int,
 ) -> Gram:
     """AᴴPA and AᴴPy for each y, with A = `columns(*rows)`, which is never held, and P = diag(weights)."""
     d = jax.eval_shape(columns, *[x[:1] for x in rows]).shape[1]
     panels = _PANELS if d >= _NARROW and len(weights) > _ROWS else 1
-    spans = list(itertools.pairwise([8 * round(i * d / panels / 8) for i in range(panels)] + [d]))
+    spans = _spans(d, panels)
 
     def term(p: Array, y: Array, *block: Array) -> tuple:
         A = columns(*block)
@@ -170,12 +193,33 @@ def gram_of(
         return strips, adjoint_times(A, p * y.T), matmul(_CHECK * p, abs2(A))
 
     strips, *others = summed(term, weights, Y.T, *rows, size=size)
+    return Gram(_from_strips(strips), *others)
+
+
+def row_gram(A: Inexact[Array, "n d"], weights: Float[Array, " d"] | None) -> Inexact[Array, "n n"]:
+    """A diag(weights) Aᴴ, from its upper panels."""
+    n, scaled = len(A), A if weights is None else A * weights
+    if n < _NARROW:
+        return matmul(scaled, adjoint(A))
+    return _from_strips([times(jnp.conj(A[a:]), scaled[a:z]) for a, z in _spans(n, _PANELS)])
+
+
+def _spans(d: int, panels: int) -> list[tuple[int, int]]:
+    return list(itertools.pairwise([8 * round(i * d / panels / 8) for i in range(panels)] + [d]))
+
+
+def _from_strips(strips: list[Array]) -> Inexact[Array, "d d"]:
+    """The Hermitian matrix whose upper panels these are."""
+    d = strips[0].shape[1]
     upper = jnp.concatenate([jnp.pad(strip, ((0, 0), (d - strip.shape[1], 0))) for strip in strips])
-    return Gram(jnp.where(jnp.tri(d, k=-1, dtype=bool), adjoint(upper), upper), *others)
+    return jnp.where(jnp.tri(d, k=-1, dtype=bool), adjoint(upper), upper)
 
 
 class Centred(NamedTuple):
-    """A = X − mean, which is never held. Unless `live` is None, X may hold anything in the other rows."""
+    """A = X − mean, which is never held. Unless `live` is None, X may hold anything in the other rows.
+
+    X may be in float32 beside a mean in float64. Each block is then widened as it is read.
+    """
 
     X: Inexact[Array, "n d"]
     mean: Inexact[Array, " d"]
@@ -202,7 +246,7 @@ class Centred(NamedTuple):
 
     def gram(self, weights: Float[Array, " n"], Y: Inexact[Array, "t n"]) -> Gram:
         """AᴴPA and AᴴPy for each y, with P = diag(weights)."""
-        if len(weights) > min(size := _rows_of(self.X), 4 * _ROWS):
+        if len(weights) > (size := _rows_of(self.X))(CPU):
             return gram_of(self.block, weights, Y, *self.rows, size=size)
         A = self.block(*self.rows)
         checksum = jnp.sum(_CHECK * weights[:, None] * abs2(A), 0)
@@ -222,17 +266,22 @@ class Centred(NamedTuple):
 
 def while_cached(function: Callable[..., T], *rows: Array) -> T:
     """`function(*rows)`, for a function that treats each row alone, with nothing else written out."""
-    size = _rows_of(rows[0])
 
-    def part(*rows: Array) -> T:
+    def part(size: int, *rows: Array) -> T:
         count, b = _cut(len(rows[0]), size)
 
         def fill(i: Array, out: T) -> T:
             return jax.tree.map(functools.partial(_written, i), out, function(*_block(i, b, *rows)[1]))
 
-        return lax.fori_loop(0, count, fill, jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *rows)))
+        return lax.fori_loop(0, count, fill, jax.tree.map(jnp.zeros_like, whole.eval_shape(*rows)))
 
-    return function(*rows) if len(rows[0]) <= size else _joined(_on_parts(part, *rows))
+    def blocked(size: int) -> T:
+        return (
+            whole(*rows) if size == len(rows[0]) else _joined(_on_parts(functools.partial(part, size), *rows))
+        )
+
+    whole = jax.jit(function, inline=True)  # So that it is traced once.
+    return by_device(_at_most(_rows_of(rows[0]), len(rows[0])), blocked)
 
 
 def qr(
@@ -248,11 +297,11 @@ def qr(
     n, d = shape.shape
     longest = max(_QR_ROWS, min(16 * d, limit.MOST_ENTRIES // d))
     if devices == 1 and n <= longest:
-        Q, R = linalg.qr(columns(*rows))
+        Q, R = factorizations.qr(columns(*rows))
         return functools.partial(matmul, Q), R
     (count, b), spare = _cut(n // devices, longest), d - width
     # A loop over the devices would fetch their rows.
-    factor = linalg.qr if devices == 1 else functools.partial(lax.linalg.qr, full_matrices=False)
+    factor = factorizations.qr if devices == 1 else functools.partial(lax.linalg.qr, full_matrices=False)
 
     def overwritten(i: Array, whole: Array, block: Array) -> Array:
         fresh, (old,) = _block(i, b, whole)
@@ -280,7 +329,7 @@ def qr(
     if count > 1:
         above, R = qr(lambda R: R, triangles, width=width)
     else:
-        Q, R = linalg.qr(triangles)
+        Q, R = factorizations.qr(triangles)
         above = functools.partial(matmul, Q)
     return lambda U: _joined(_on_parts(up, *local, above(U))), R
 
@@ -310,7 +359,7 @@ def mean_in_parts(
     `lazy` is another way to the rows of X.
     """
     lazy = lazy or Centred(frozen(X), frozen(X[0]))
-    origin = lazy.X[0] if uniform else heaviest(lazy.X, weights)[0]
+    origin = (lazy.X[0] if uniform else heaviest(lazy.X, weights)[0]).astype(X.dtype)
     if X.size <= _HELD:
         offset = _offset((weights, X, origin))
     else:  # A CPU would write out the terms.

@@ -8,11 +8,11 @@ from collections.abc import Iterator
 import jax
 import numpy as np
 
+from .devices import host
+
 _DEFAULT = 2.2
 _WORKING = 5
-# Beyond these sides, the workspace of an eigendecomposition overflows LAPACK's integers, or cuSOLVER's.
-_LONGEST, _LONGEST_ELSEWHERE = 32_000, 24_000
-LONGEST_SVD = 23_000  # That of an SVD is 4n².
+LONGEST_SVD = 23_000  # Beyond this side, its workspace of 4n² overflows the library's integers.
 MOST_ENTRIES = 2**30  # Of a matrix that is not square.
 
 _given: contextvars.ContextVar[float | None] = contextvars.ContextVar("dense_limit", default=None)
@@ -22,7 +22,7 @@ def current() -> float:
     """The limit in force: the caller's, or a sixth of what JAX may use of an accelerator's memory."""
     if (given := _given.get()) is not None:
         return given
-    if jax.default_backend() == "cpu":
+    if host().on_host:
         return _DEFAULT
     memory = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit")
     return round(memory / (_WORKING + 1) / 1e9, 2) if memory else _DEFAULT
@@ -64,7 +64,7 @@ def check(
     """Raise if a square matrix is too large to hold, or to factor in so many `copies` of it."""
     size = side**2 * dtype.itemsize
     need = f"This needs a {side:,} × {side:,} matrix, {_gigabytes(size)} of memory"
-    longest = _LONGEST if jax.default_backend() == "cpu" else _LONGEST_ELSEWHERE
+    longest = host().longest
     if factored and side > longest:
         refusal = f"no side beyond {longest:,} can be factored, whatever `tj.dense_limit` allows"
         raise ValueError(f"{need}, and {refusal}. {route}")

@@ -1,26 +1,18 @@
-"""Products at full precision, and the factorizations.
+"""Products at full precision, and arithmetic on vectors that stays in range.
 
-Vectors lie along the last axis, so that a grid times targets of them is one matrix product. The
-factorizations have no derivatives: give them frozen input.
+Vectors lie along the last axis, so that a grid times targets of them is one matrix product.
 """
 
-import itertools
 from collections.abc import Callable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Inexact
 
-from .._jax.batching import one_at_a_time
 from .._jax.derivatives import implicit, with_value
-from . import limit
 from .products import product
-
-_PANELS = 5
-_SWEEPS = 30
 
 
 def matmul(a: Array, b: Array) -> Array:
@@ -181,170 +173,6 @@ def top_eigenvalue(
     return lax.fori_loop(0, steps, step, (start, jnp.zeros((), jnp.finfo(start.dtype).dtype)))[1]
 
 
-@one_at_a_time
-def eigh(M: Inexact[Array, "m m"]) -> tuple[Float[Array, " m"], Inexact[Array, "m m"]]:
-    """Eigenvalues, descending, and eigenvectors of a Hermitian matrix."""
-    small = _refined_eigh if len(M) <= 32 else _library_eigh  # There a GPU takes Jacobi's method too.
-    negated, vectors = lax.platform_dependent(M, cpu=_library_eigh, tpu=_refined_eigh, default=small)
-    negated, order = _ascending(negated)
-    return -negated, _picked(vectors.T, order).T
-
-
-def _library_eigh(M: Inexact[Array, "m m"]) -> tuple[Array, Array]:
-    """That of −M."""
-    # Mᵀ is M's conjugate, and is M in the column-major layout that LAPACK wants: no copy is needed.
-    vectors, values = lax.linalg.eigh(-adjoint(M), symmetrize_input=False)
-    return values, vectors
-
-
-@jax.jit  # So that it is traced once for each shape.
-def _refined_eigh(M: Inexact[Array, "m m"]) -> tuple[Array, Array]:
-    """The same, for a library that squares the entries as they are, and stops at some ten eps.
-
-    A first-order correction, as Ogita and Aishima's, gives the accuracy of LAPACK.
-    """
-
-    def orthonormal(V: Array) -> Array:
-        return V - matmul(V, add_diagonal(matmul(adjoint(V), V), -1.0)) / 2
-
-    unit = power_of_two(jnp.max(jnp.abs(M), initial=0))
-    V = orthonormal(_library_eigh(M / unit)[1])
-    S = -matmul(adjoint(V), matmul(M / unit, V))
-    S, values = (S + adjoint(S)) / 2, jnp.diagonal(S).real
-    gaps = values - values[:, None]
-    turn = jnp.where(100 * jnp.abs(S) < jnp.abs(gaps), safe_divide(S, gaps), 0)
-    return unit * values, orthonormal(V + matmul(V, turn))
-
-
-def _ascending(values: Float[Array, " m"]) -> tuple[Array, Array]:
-    """The values in order, and their places. A TPU's compiler may ignore that they were asked for sorted."""
-    return lax.sort_key_val(values, lax.iota(np.int32, len(values)))
-
-
-def _picked(rows: Array, order: Array) -> Array:
-    return rows.at[order].get(mode="promise_in_bounds", wrap_negative_indices=False)
-
-
-@one_at_a_time
-def cholesky(M: Inexact[Array, "m m"]) -> Inexact[Array, "m m"]:
-    """The lower Cholesky factor, or NaN if M is not positive definite."""
-    return lax.linalg.cholesky(adjoint(M), symmetrize_input=False)
-
-
-@one_at_a_time
-def inverse_cholesky(M: Inexact[Array, "m m"]) -> Inexact[Array, "m m"]:
-    """L⁻ᴴ for the lower Cholesky factor L, or NaN if M is not positive definite."""
-    L = lax.linalg.cholesky(adjoint(M), symmetrize_input=False)
-    return adjoint(
-        lax.linalg.triangular_solve(L, jnp.asarray(np.eye(len(M), dtype=M.dtype)), left_side=True, lower=True)
-    )
-
-
-def solve_lower(
-    L: Inexact[Array, "m m"], v: Inexact[Array, "*b m"], *, adjoint: bool
-) -> Inexact[Array, "*b m"]:
-    """L⁻¹v, or L⁻ᴴv, for each vector v."""
-
-    @one_at_a_time
-    def solve(L: Array, v: Array) -> Array:
-        columns = v.reshape(-1, len(L)).T
-        return lax.linalg.triangular_solve(
-            L, columns, left_side=True, lower=True, transpose_a=adjoint, conjugate_a=adjoint
-        ).T.reshape(v.shape)
-
-    dtype = jnp.result_type(L, v)
-    return solve(L.astype(dtype), v.astype(dtype))
-
-
-def cholesky_solver(M: Inexact[Array, "m m"]) -> Callable[[Array], Array]:
-    """v ↦ M⁻¹v, for many calls on a few vectors each. NaN if M is not positive definite.
-
-    LAPACK's triangular solve runs at a quarter of the speed of a product then, so it gets only the diagonal
-    blocks of the factor.
-    """
-    U, edges = adjoint(cholesky(M)), np.linspace(0, len(M), _PANELS + 1).astype(int)
-    panels = lax.optimization_barrier([(U[a:z, a:z], U[a:z, z:]) for a, z in itertools.pairwise(edges)])
-
-    def solve(v: Array) -> Array:
-        parts = []
-        for block, panel in panels:
-            parts.append(solve_lower(adjoint(block), v[..., : len(block)], adjoint=False))
-            v = v[..., len(block) :] - adjoint_times(panel, parts[-1])
-        for (block, panel), part in zip(panels[::-1], parts[::-1], strict=True):
-            v = jnp.concatenate([solve_lower(adjoint(block), part - times(panel, v), adjoint=True), v], -1)
-        return v
-
-    return solve
-
-
-@one_at_a_time
-def qr(A: Inexact[Array, "n d"]) -> tuple[Inexact[Array, "n m"], Inexact[Array, "m d"]]:
-    """The thin QR factorization."""
-    Q, R = lax.linalg.qr(A, full_matrices=False)
-    return Q, R
-
-
-def svd(
-    A: Inexact[Array, "n d"], *, graded: bool = False, rough: bool = False
-) -> tuple[Inexact[Array, "n m"], Float[Array, " m"], Inexact[Array, "m d"]]:
-    """The thin SVD (U, σ, Vᴴ): LAPACK's on a CPU, and elsewhere by Jacobi's method.
-
-    `graded` takes LAPACK's slower QR iteration, which keeps the small singular values of a matrix whose
-    columns fall steeply in size. An accelerator's own SVD is too `rough` for that, or to decide a rank.
-    """
-    limit.check_svd(*A.shape)
-
-    def by_library(A: Array) -> tuple[Array, Array, Array]:
-        algorithm = lax.linalg.SvdAlgorithm.QR if graded else None
-        return tuple(lax.linalg.svd(A, full_matrices=False, algorithm=algorithm))
-
-    @one_at_a_time
-    def factor(A: Array) -> tuple[Array, Array, Array]:
-        A = jnp.where(jnp.isfinite(A), A, 0)  # LAPACK's SVD may never return from NaN.
-        return by_library(A) if rough else lax.platform_dependent(A, cpu=by_library, default=_jacobi_svd)
-
-    return factor(A)
-
-
-@jax.jit  # So that it is traced once for each shape.
-def _jacobi_svd(A: Inexact[Array, "n d"]) -> tuple[Array, Array, Array]:
-    """The rows of A's triangle are rotated in pairs until they are orthogonal (Drmač and Veselić).
-
-    Columns are never mixed, so each keeps its own precision. All pairs of a round turn at once.
-    """
-    Q, R = lax.linalg.qr(A, full_matrices=False)
-    (m, d), half = R.shape, max(-(-len(R) // 2), 2)
-    rows = jnp.pad(jnp.hstack([R, jnp.eye(m, dtype=R.dtype)]), ((0, 2 * half - m), (0, 0)))
-    eps = float(jnp.finfo(R.dtype).eps)
-    noise = eps / 2 * jnp.max(jnp.abs(R), 0)
-
-    def turn(_: int, state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        a, b, worst = state
-        (u, first), (v, second) = normalized(a[:, :d]), normalized(b[:, :d])
-        overlap = jnp.sum(u * jnp.conj(v), -1)
-        ratio = safe_divide(jnp.minimum(first, second), jnp.maximum(first, second))
-        twice, gap = 2 * ratio * jnp.abs(overlap), (1 - ratio) * (1 + ratio)
-        t = jnp.where(second < first, -1, 1) * safe_divide(twice, gap + jnp.hypot(gap, twice))
-        t = jnp.where(jnp.abs(overlap) > eps, t, 0)[:, None]
-        # Rutishauser's form. A cosine that rounds to 1 would lengthen the rows at every turn.
-        secant, phase = jnp.sqrt(1 + t**2), jnp.sign(overlap)[:, None]
-        sine, tangent = t / secant, t / (1 + secant)
-        a, b = a - sine * (phase * b + tangent * a), b + sine * (jnp.conj(phase) * a - tangent * b)
-        a, b = jnp.vstack([a[:1], b[:1], a[1:-1]]), jnp.vstack([b[1:], a[-1:]])
-        return a, b, jnp.maximum(worst, jnp.max(jnp.abs(overlap)))
-
-    def cleared(rows: Array) -> Array:
-        """What is left of a dependent row might never become orthogonal to the others."""
-        return jnp.where(jnp.all(jnp.abs(rows[:, :d]) <= noise, 1)[:, None] & (np.arange(d + m) < d), 0, rows)
-
-    def sweep(state: tuple) -> tuple:
-        a, b, worst = lax.fori_loop(0, 2 * half - 1, turn, (*state[:2], 0 * state[2]))
-        return cleared(a), cleared(b), worst, state[3] + 1
-
-    start = rows[:half], rows[half:], jnp.ones((), R.real.dtype), 0
-    end = lax.while_loop(lambda state: (state[2] > 16 * eps) & (state[3] < _SWEEPS), sweep, start)
-    rows = jnp.vstack(end[:2])[:m]
-    Vh, sigma = normalized(rows[:, :d])
-    negated, order = _ascending(-sigma)
-    U, sigma, Vh = matmul(Q, adjoint(_picked(rows[:, d:], order))), -negated, _picked(Vh, order)
-    return U, sigma, jnp.where(sigma[:, None] > 0, Vh, lax.linalg.qr(Vh.T, full_matrices=False)[0].T)
+def materialized(tree: Any) -> Any:
+    """`tree`, written out as the program runs. The compiler neither folds it nor fuses it with its readers."""
+    return lax.optimization_barrier(tree)

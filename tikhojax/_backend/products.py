@@ -14,18 +14,19 @@ import jax.numpy as jnp
 from jax import lax
 from jax.export import is_symbolic_dim
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, mlir
 from jaxtyping import Array
 
+from .._jax.primitives import define_batching, define_lowering
 from .._jax.sharding import parts, vary, varying
+from .devices import DEVICES, Device, holds, host, waits
 
 T = TypeVar("T")
 
 # A name for each axis of the two factors and of the product, as in `einsum`.
 Labels = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
 
-_LONG = 2048
-_LONG_ON_CPU = 2**18  # It sums in blocks itself, except in a vector times a matrix.
+_LONG = min(device.long_sum for device in DEVICES.values())
 _RUN = 256
 _IN_TURN = 64  # Up to this many partial sums are simply added in turn.
 
@@ -49,8 +50,7 @@ def sum_of(add: Callable[[Array, T], T], count: int, zero: T) -> T:
     run = math.isqrt(count)
 
     def add_run(i: Array, sums: T) -> T:
-        # An accelerator waits for the host on each trip of a loop whose length it does not know.
-        steps = jnp.minimum(run, count - i * run) if jax.default_backend() == "cpu" else run
+        steps = jnp.where(holds(waits), run, jnp.minimum(run, count - i * run))
         return jax.tree.map(jnp.add, sums, lax.fori_loop(0, steps, lambda j, x: add(i * run + j, x), zero))
 
     return lax.fori_loop(0, -(-count // run), add_run, zero)
@@ -65,7 +65,7 @@ def _dot(a: Array, b: Array, labels: Labels) -> Array:
     return lax.transpose(found, [order.index(x) for x in out])
 
 
-def _in_runs(a: Array, b: Array, *, labels: Labels) -> Array:
+def _in_runs(device: Device, a: Array, b: Array, *, labels: Labels) -> Array:
     left, right, out = labels
     sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
     dot = functools.partial(_dot, labels=labels)
@@ -75,7 +75,7 @@ def _in_runs(a: Array, b: Array, *, labels: Labels) -> Array:
     if longest is None or not (a.size and b.size) or sizes[longest] <= max(_LONG, 2 * max(free, default=0)):
         return dot(a, b)
     axes, shape = (left.index(longest), right.index(longest)), [sizes[x] for x in out]
-    room = 2**20 if jax.default_backend() == "cpu" else 2**24
+    room = device.partial_sums
 
     def in_pieces(function: Callable[[Array, Array], Array], count: int, *factors: Array) -> Array:
         if count == 1:
@@ -103,10 +103,14 @@ def _in_runs(a: Array, b: Array, *, labels: Labels) -> Array:
         return sum_of(add, count, vary(jnp.zeros(shape, a.dtype), varying(a)))
 
     in_runs = functools.partial(in_pieces, on_one_device, parts(sizes[longest], a, b))
+    # Even a CPU adds the terms of a vector times a matrix in turn.
     by_vector = math.prod(free) == max(free, default=1) and axes != (a.ndim - 1, b.ndim - 1)
-    if by_vector or sizes[longest] > _LONG_ON_CPU:
-        return in_runs(a, b)
-    return lax.platform_dependent(a, b, cpu=dot, default=in_runs)
+    return in_runs(a, b) if by_vector or sizes[longest] > device.long_sum else dot(a, b)
+
+
+def _lowered(platform: str, context: Any, *factors: Any, labels: Labels) -> Any:
+    function = functools.partial(_in_runs, DEVICES[platform], labels=labels)
+    return mlir.lower_fun(function, multiple_results=False)(context, *factors)
 
 
 def _batched(args: Sequence[Array], dims: Sequence[int | None], *, labels: Labels) -> tuple[Array, int]:
@@ -124,11 +128,12 @@ def _result(a: Any, b: Any, *, labels: Labels) -> Any:
     return jax.make_jaxpr(functools.partial(_dot, labels=labels))(a, b).out_avals[0]
 
 
+_eagerly = jax.jit(_in_runs, static_argnames=("device", "labels"))
 _product_p = Primitive("product")
-_product_p.def_impl(jax.jit(_in_runs, static_argnames="labels"))
+_product_p.def_impl(lambda a, b, labels: _eagerly(host(), a, b, labels=labels))
 _product_p.def_abstract_eval(_result)
-mlir.register_lowering(_product_p, mlir.lower_fun(_in_runs, multiple_results=False))
-batching.primitive_batchers[_product_p] = _batched
+define_lowering(_product_p, _lowered)
+define_batching(_product_p, _batched)
 ad.defbilinear(
     _product_p,
     lambda ct, a, b, labels: _pulled(0, ct, b, labels),

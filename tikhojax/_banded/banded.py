@@ -11,29 +11,29 @@ from typing import Any, NamedTuple, Self
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from .._backend.devices import Device, by_device
 from .._backend.linalg import inner, safe_sqrt
+from .._backend.loops import side_by_side
 from .._base.arrays import eps
 from .._base.status import Status, flag, poison, worst
-from .._base.stop import Stop
 from .._dense.diagnostics import View
 from .._dense.factor import Factor
-from .._jax.batching import in_batches
+from .._dense.primal import Primal, capped_objective
+from .._dense.route import Request
 from .._jax.derivatives import frozen, implicit, known, with_value
 from .._jax.sharding import parts
 from .._model.data import Data
 from .._model.model import Model, zeroed
 from .._model.predictor import Solution
 from .._numerics.operator import WIDEST, Band, Operator
-from .._operators.iterative import MatrixFree, _objective
 from ..filters import Filter
 from ..penalties import Difference, Matrix, Penalty, Sum
 from . import banded_qr, two_filter
 
 
-class Rows(NamedTuple):
+class BandRows(NamedTuple):
     """A banded matrix, by its products, with a weight for each row."""
 
     band: Band
@@ -51,16 +51,16 @@ class Rows(NamedTuple):
         return rows, jnp.zeros_like(rows[:, 0]).at[slot, group].set(self.weights), jnp.stack([slot, group])
 
 
-def penalty_rows(penalty: Any, d: int, dtype: Any) -> list[Rows] | None:
+def penalty_rows(penalty: Any, d: int, dtype: Any) -> list[BandRows] | None:
     """The rows of L, for each term, if they are banded."""
     if penalty is None or penalty._separable:
         weights = 1 if penalty is None else penalty._times(jnp.ones(d, dtype))
-        return [Rows(Band.regular(d, 1), lambda w: w, weights)]
+        return [BandRows(Band.regular(d, 1), lambda w: w, weights)]
     if type(penalty) is Difference and len(penalty.shape or [d]) == 1 and penalty.order < min(WIDEST, d):
         band = Band.regular(d - penalty.order, penalty.order + 1)
-        return None if getattr(penalty, "periodic", False) else [Rows(band, jax.vmap(penalty), 1)]
+        return None if getattr(penalty, "periodic", False) else [BandRows(band, jax.vmap(penalty), 1)]
     if type(penalty) is Matrix and isinstance(penalty.L, Operator) and (band := penalty.L.band):
-        return [Rows(band, penalty.L.apply, 1)]
+        return [BandRows(band, penalty.L.apply, 1)]
     if type(penalty) is not Sum:
         return None
     terms: Any = [(weight, penalty_rows(term, d, dtype)) for weight, term in penalty._pairs()]
@@ -120,10 +120,8 @@ class Chain(Factor):
     # leave rounding errors that pass for a row.
     local: int = eqx.field(static=True)
 
-    tol = 0.0  # Of a solve, for those who search on it as on `Krylov`.
-
     @staticmethod
-    def of(X: list[Rows], L: list[Rows], d: int, dtype: Any, free: int | None) -> "Chain":
+    def of(X: list[BandRows], L: list[BandRows], d: int, dtype: Any, free: int | None) -> "Chain":
         """Any matrix after the first of `X` holds new rows, of weight zero."""
         b = max(2, *(rows.band.width for rows in X + L)) - 1
         rows, weights, places = zip(*(part.grouped(b, d, dtype) for part in X + L), strict=True)
@@ -212,7 +210,7 @@ class Chain(Factor):
     def sequential(self) -> bool:
         """Whether `two_filter` serves. With larger states it compiles slowly, and loses more digits."""
         K, columns, _ = self.rows.shape
-        return jax.default_backend() == "cpu" and 0 < self.local <= 4 and K <= 8 and columns <= 4
+        return 0 < self.local <= 4 and K <= 8 and columns <= 4
 
     def smoothed(self, lam: Float[Array, ""], Y: Float[Array, "t n"]) -> tuple[Array, ...]:
         """The residuals and 1 − leverage in X's slots at least, the least objective, and log det."""
@@ -223,9 +221,13 @@ class Chain(Factor):
 
         if not self.sequential or parts(0, self.rows, Y) > 1:  # Its kernel cannot reach other devices.
             return by_qr((self, lam, Y))
-        found = two_filter.smoothed(*frozen(self._stacked(lam, Y)), self.local)
+
+        def by_sweeps(args: tuple[Chain, Array, Array]) -> tuple[Array, ...]:
+            return tuple(two_filter.smoothed(*args[0]._stacked(*args[1:]), args[0].local))
+
         # In halves, so that a criterion does not pay for the one that it does not read.
         args, halves = (self, lam, Y), (slice(2), slice(2, 4))
+        found = by_device(lambda device: by_sweeps if device.scalar else by_qr, lambda by: by(frozen(args)))
         return sum((known(lambda args, k=k: by_qr(args)[k], args, found[k]) for k in halves), ())
 
     def at_rows(self, x: Float[Array, "K *t m"]) -> Float[Array, "*t n"]:
@@ -252,20 +254,16 @@ class Chain(Factor):
         out = self.each(lambda pair: function(*pair), (lam, V))
         return jax.tree.map(lambda x: x.reshape(shape + x.shape[2:]), out)
 
-    @property
-    def batch(self) -> int:
+    def _batch(self, device: Device) -> int:
         """How many factorizations to make at once. On a CPU they are quickest while they fit the cache."""
-        return max((2**15 if jax.default_backend() == "cpu" else 2**25) // self.rows.size, 1)
+        return max(device.banded_batch // self.rows.size, 1)
 
-    @property
-    def lanes(self) -> int:
+    def lanes(self, device: Device) -> int:
         """How many λ to score at once."""
-        return max(self.batch, 8 * self.sequential)
+        return max(self._batch(device), 8 * (self.sequential and device.scalar))
 
     def each(self, function: Callable[[Any], Any], items: Any) -> Any:
-        if self.batch > 1:
-            return in_batches(function, items, self.batch)
-        return lax.map(jax.checkpoint(function), items)
+        return side_by_side(function, items, self._batch)
 
     def solve(self, lam: Array, v: Array) -> Array:
         return self.along(lambda lam, v: self.factored(lam).whitened(v / self.scale)[1] / self.scale, lam, v)
@@ -295,25 +293,25 @@ def _largest(x: Array) -> Float[Array, ""]:
     return jnp.where(size > 0, size, 1)
 
 
-def banded_route(system: "Banded", stop: Stop) -> Chain:
+def banded_route(system: Any, request: Request) -> Chain:
     return system.chain
 
 
-class Banded(MatrixFree):
+class Banded(Primal):
     """An intercept adds nothing to the fit here. It takes the mean of w, as the least norm has it."""
 
     chain: Chain
 
     @classmethod
     def of(cls, design: Any, data: Data, model: Model) -> Self:
-        return cls(design.centred(), model.penalty, data.count, cls.chained(data, model))
+        return cls(design.centred(), model.penalty, data.count, cls.chained(data, model), digits=data.digits)
 
     @staticmethod
     def chained(data: Data, model: Model, new: Any = None) -> Chain:
         """With the `new` rows too, at weight zero, if they are banded."""
 
-        def rows(X: Any, weights: Any) -> Rows:
-            return Rows(X.band, lambda w: X.apply(zeroed(w, model.off)), weights)
+        def rows(X: Any, weights: Any) -> BandRows:
+            return BandRows(X.band, lambda w: X.apply(zeroed(w, model.off)), weights)
 
         X, d, penalty = [rows(data.X, data.weights)], model.width, model.penalty
         if isinstance(new, Operator) and new.band:
@@ -327,13 +325,16 @@ class Banded(MatrixFree):
     def inverse(self, factor: Factor, lam: Array, v: Array, *, adjoint: bool = False) -> Array:
         return self._least_norm(factor.solve(lam, self._least_norm(v)))
 
-    def known_slope(self, factor: Any, Y: Array, lam: Array) -> None:
+    def refinable(self, factor: Chain, lam: Array) -> bool:
+        return False
+
+    def known_slope(self, factor: Chain, Y: Array, lam: Array) -> None:
         return None
 
-    def free_count(self, factor: Any) -> Any:
+    def free_count(self, factor: Chain) -> Any:
         return factor.free_count()
 
-    def _ridge(self, factor: Any, Y: Array, level: Array, lam: Array) -> tuple[Solution, Array]:
+    def _ridge(self, factor: Chain, Y: Array, level: Array, lam: Array) -> tuple[Solution, Array]:
         def one(lam: Array, Y: Array) -> tuple[Array, Array, Array]:
             w, status = factor.coefficients(qr := factor.factored(lam, Y))
             # Beside a null space a residual magnifies errors, and `check` has none. Refinement shows them.
@@ -347,32 +348,33 @@ class Banded(MatrixFree):
 
         w, status, minimum = factor.along(one, *frozen((lam, Y)))
         w = self.differentiable(factor, Y, lam, self._least_norm(w))
-        minimum = known(lambda args: _objective(*args), ((self, factor, Y, lam), w), minimum)
+        minimum = known(lambda args: capped_objective(*args), ((self, factor, Y, lam), w), minimum)
         return self.solution(w, level, safe_sqrt(minimum)), status
 
-    def views(self, factor: Any, Y: Array) -> Callable[[Filter], View]:
-        """What cannot be trusted is NaN."""
-        chain, Y, p, n = self.chain, self.centre(Y)[0], self.weights, self.count
-        free, huge = factor.free_count(), factor.finite(jnp.array(jnp.inf, p.dtype))
-        limit = chain.volume(huge, chain.smoothed(huge, Y)[3], free)
 
-        def view(filter: Any) -> View:
-            lam = factor.finite(filter.lam)
-            e, slack, minimum, log_det = chain.smoothed(lam, Y)
-            trusted = jnp.sum(chain.data[: len(e)] * e[:, -1] ** 2) < eps(p)
-            if not chain.local:
-                trusted &= chain.coefficients(frozen(chain.factored(lam, Y)))[1][0] == Status.OK
-            if not self.design.free.uniform:
-                idle = implicit(_leverage_tangent, (chain, lam), jnp.zeros_like(slack))
-                slack = jnp.where(chain.data[: len(e)] > 0, slack, 1 - idle)
-            residual, slack = jnp.where(trusted, chain.at_rows(e[:, :-1]), jnp.nan), chain.at_rows(slack)
-            spare = jnp.sum(slack - ~self.live)
-            volume = (n - free) * jnp.log(minimum) + chain.volume(lam, log_det, free) - limit
-            norm = lambda Y: chain.squared_norm(lam, chain.residuals(chain.factored(lam, Y))[0])  # noqa: E731
-            fit = residual, residual / (spare / n), n - spare, 1 - slack, Y, norm
-            return View(*fit, left_out=residual / slack, log_volume=jnp.where(trusted, volume, jnp.nan))
+def views(system: Any, factor: Chain, Y: Array) -> Callable[[Filter], View]:
+    """What cannot be trusted is NaN."""
+    chain, Y, p, n = system.chain, system.centre(Y)[0], system.weights, system.count
+    free, huge = factor.free_count(), factor.finite(jnp.array(jnp.inf, p.dtype))
+    limit = chain.volume(huge, chain.smoothed(huge, Y)[3], free)
 
-        return view
+    def view(filter: Filter) -> View:
+        lam = factor.finite(filter._parameter)
+        e, slack, minimum, log_det = chain.smoothed(lam, Y)
+        trusted = jnp.sum(chain.data[: len(e)] * e[:, -1] ** 2) < eps(p)
+        if not chain.local:
+            trusted &= chain.coefficients(frozen(chain.factored(lam, Y)))[1][0] == Status.OK
+        if not system.design.free.uniform:
+            idle = implicit(_leverage_tangent, (chain, lam), jnp.zeros_like(slack))
+            slack = jnp.where(chain.data[: len(e)] > 0, slack, 1 - idle)
+        residual, slack = jnp.where(trusted, chain.at_rows(e[:, :-1]), jnp.nan), chain.at_rows(slack)
+        spare = jnp.sum(slack - ~system.live)
+        log_det = jnp.where(trusted, chain.volume(lam, log_det, free) - limit, jnp.nan)
+        norm = lambda Y: chain.squared_norm(lam, chain.residuals(chain.factored(lam, Y))[0])  # noqa: E731
+        fit = residual, residual / (spare / n), n - spare, 1 - slack, Y, norm
+        return View(*fit, left_out=residual / slack, objective=minimum, log_det=log_det)
+
+    return view
 
 
 def _leverage_tangent(params: tuple[Chain, Array], change: tuple[Chain, Any], zeros: Array) -> Array:

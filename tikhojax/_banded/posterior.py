@@ -12,7 +12,7 @@ from .._jax.batching import in_chunks
 from .._jax.derivatives import frozen
 from .._model.data import Data
 from .._model.model import Model, linear_values, zeroed
-from .._model.uncertainty import Covariance, Pairs, Posterior
+from .._model.uncertainty import NewRows, Pairs, Posterior
 from .._numerics.operator import Operator
 from .banded import Banded, Chain
 from .spline import BandedSpline
@@ -49,7 +49,7 @@ class FromBands(Posterior):
         chain = self._chain()
         return self._checked(chain.each(chain.dof, chain.finite(lam)), lam)
 
-    def covariance(self, predictor: Any, lam: Array, pairs: Pairs, estimated: bool) -> Covariance:
+    def covariance(self, predictor: Any, lam: Array, pairs: Pairs, estimated: bool, new: NewRows) -> Array:
         def at(X: Any, _: Array | None) -> Array:
             chain = self._chain(X[:, 0] if self.model.is_spline else X)
             (slot, group), d, size = chain.places[:, len(self.data) :], len(chain.truth), chain.rows.shape[1]
@@ -89,4 +89,4 @@ class FromBands(Posterior):
                 spread = poison(spread.T, pairs.either(~jnp.isfinite(X[:, 0]))).T
             return spread / (self._spare if estimated else self.data.total_weight)
 
-        return at
+        return at(new.X, None)

@@ -5,7 +5,7 @@ h is small. The rotations do not mind that, so a tie is only a very heavy row. B
 so here the solution is differentiated through them, and not by its equations.
 """
 
-from typing import Any
+from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
@@ -14,13 +14,14 @@ from jaxtyping import Array, Float, Int
 from .._backend.linalg import safe_divide, safe_sqrt
 from .._base.arrays import eps
 from .._base.status import worst
+from .._dense.primal import Primal
 from .._jax.derivatives import first_order, frozen
 from .._model import spline
 from .._model.data import Data
 from .._model.design import range_status
 from .._model.model import Model
 from .._model.predictor import Solution
-from .banded import Banded, Chain
+from .banded import Chain
 
 
 class Knots(Chain):
@@ -50,10 +51,17 @@ class Knots(Chain):
         return (total.T * safe_divide(p, weight))[:, self.places[1]]
 
 
-class BandedSpline(Banded):
+class BandedSpline(Primal):
     """Its design only holds the sites."""
 
-    chain: Any  # `Knots`.
+    chain: Knots
+
+    @classmethod
+    def of(cls, design: Any, data: Data, model: Model) -> Self:
+        return cls(design.centred(), None, data.count, cls.chained(data, model), digits=data.digits)
+
+    def free_count(self, factor: Knots) -> int:
+        return 2
 
     @staticmethod
     def chained(data: Data, model: Model, new: Any = None) -> Knots:
@@ -91,7 +99,7 @@ class BandedSpline(Banded):
         length = self.chain.knots[-1] - self.chain.knots[0]
         return worst(super().status(), range_status(length**1.5))
 
-    def _ridge(self, factor: Any, Y: Array, level: Array, lam: Array) -> tuple[Solution, Array]:
+    def _ridge(self, factor: Knots, Y: Array, level: Array, lam: Array) -> tuple[Solution, Array]:
         chain = self.chain
 
         def one(lam: Array, Y: Array) -> tuple[Array, ...]:

@@ -9,16 +9,14 @@ from typing import cast
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Float
 
-from .._backend.linalg import adjoint_times, matmul, safe_divide, safe_sqrt, times
-from .._dense.factor import ACTIVE, FREE, Spectral
-from .._dense.system import System
+from .._backend.linalg import adjoint_times, materialized, matmul, safe_divide, safe_sqrt, times
+from .._dense.factor import ACTIVE, FREE
 from .._jax.derivatives import frozen
 from .._model.design import Design, OperatorDesign
-from .._model.harmonics import Approximation
-from .._transform.transform import diagonalizes
+from .._model.harmonics import Approximation, diagonalizes
+from .._plan.problem import Problem
 from ..operators import Convolution
 from ..penalties import Penalty
 
@@ -77,9 +75,10 @@ class Modal(Frame):
     Z: Float[Array, "n m"]
 
     @staticmethod
-    def of(system: System, factor: Spectral) -> "Modal":
-        system, p = frozen((system, system.weights))
-        modes = system.modes(factor, jnp.zeros((1, len(p)), p.dtype))
+    def of(problem: Problem) -> "Modal":
+        problem = frozen(problem)
+        system, factor, p = problem.system, problem.spectrum, problem.system.weights
+        modes = problem.modes(jnp.zeros((1, len(p)), p.dtype))
         free, active = factor.kind == FREE, (factor.kind == ACTIVE) & (factor.mu > 0)
         gram, N = jnp.where(free, 1, active * factor.mu), system.block
         Z = modes.vectors * jnp.where(modes.orthonormal, safe_sqrt(gram), gram > 0)
@@ -121,7 +120,7 @@ class Plain(Frame):
             gram = matmul(p, still.entries**2)
         else:  # Hutchinson's estimate.
             signs = rng.choice(np.array([-1, 1], np.int8), (_PROBES, len(p)))
-            signs = lax.optimization_barrier(signs)  # Or XLA would multiply them as it compiles, slowly.
+            signs = materialized(signs)  # Or XLA would multiply them as it compiles, slowly.
             gram = _pooled(jnp.mean(still.adjoint(jnp.sqrt(p) * signs) ** 2, 0))
         omega = jnp.ones_like(gram)
         if penalty is not None and penalty._separable:

@@ -9,13 +9,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
-from .._backend import linalg
+from .._backend import factorizations, linalg
+from .._backend.devices import by_device, holds, waits
 from .._backend.linalg import safe_divide
 from .._base.arrays import eps
 from .._jax.batching import anywhere
 from .._jax.sharding import parts
 from .._numerics.cg import conjugate_gradients
-from .._numerics.loop import in_strides
 from ..losses._loss import Curvature, Gauge
 from .frame import Frame
 from .newton_step import column_matrix
@@ -84,8 +84,13 @@ class Hessian(eqx.Module):
         if Z is None or c * m > max(_LARGEST, len(Z) + 2):
             return self._by_cg(v, tol, wanted, _MOST_PRODUCTS)
         x, solved = (jnp.zeros_like(v), ~wanted) if stiff else self._by_cg(v, tol, wanted, 16 + c * m // 8)
-        few = stiff and len(Z) > _CHUNK and not in_strides() and parts(len(Z), Z) == 1
-        gram = functools.partial(_gram_of_few if few else _gram, Z)
+        few = stiff and len(Z) > _CHUNK and parts(len(Z), Z) == 1
+
+        def gram(D: Float[Array, " n"]) -> Float[Array, "m m"]:
+            return by_device(
+                lambda device: _gram_of_few if few and not device.waits else _gram, lambda by: by(Z, D)
+            )
+
         return self._by_cholesky(gram, v, x, ~solved), jnp.ones_like(wanted)
 
     def _through_rows(self, tol: Number | float) -> Callable[[Vector], Vector]:
@@ -97,10 +102,10 @@ class Hessian(eqx.Module):
             forces = p * self.curvature.times(frame.apply(x))
             return frame.adjoint(jnp.where(forces == 0, 0, forces))
 
-        if frame.coarse is None or self.curvature.coupled or in_strides():
+        if frame.coarse is None or self.curvature.coupled:
             return exact
         Z, root, D = frame.coarse, jnp.sqrt(frame.gram * self.level), p * self.curvature.d / self.level
-        D, enough = D.astype(Z.dtype), ~anywhere(jnp.asarray(tol) < 100 * eps(Z))
+        D, enough = D.astype(Z.dtype), ~(anywhere(jnp.asarray(tol) < 100 * eps(Z)) | holds(waits))
 
         def coarse(x: Vector) -> Vector:
             return root * linalg.adjoint_times(Z, D * linalg.times(Z, (root * x).astype(Z.dtype)))
@@ -178,7 +183,7 @@ def _gram_of_few(Z: Float[Array, "n m"], D: Float[Array, " n"]) -> Float[Array, 
     def add(state: tuple[Array, Array]) -> tuple[Array, Array]:
         rows = lax.dynamic_slice_in_dim(index, state[1], _CHUNK)
         A, weights = jnp.take(Z, rows, 0, mode="clip"), jnp.take(D, rows, mode="fill", fill_value=0)
-        return state[0] + linalg.matmul(lax.optimization_barrier(A.T * weights), A), state[1] + _CHUNK
+        return state[0] + linalg.matmul(linalg.materialized(A.T * weights), A), state[1] + _CHUNK
 
     start = jnp.zeros((m, m), Z.dtype), jnp.int32(0)
     return lax.while_loop(lambda state: index[state[1]] < n, add, start)[0]
@@ -190,8 +195,10 @@ def _solve_definite(H: Float[Array, "m m"], v: Float[Array, " m"]) -> Float[Arra
     H = scale[:, None] * H * scale
 
     def attempt(state: tuple[Array, Array]) -> tuple[Array, Array]:
-        return linalg.cholesky(linalg.add_diagonal(H, state[1])), 8 * state[1]
+        return factorizations.cholesky(linalg.add_diagonal(H, state[1])), 8 * state[1]
 
     start = jnp.full_like(H, jnp.nan), jnp.asarray(4 * eps(H), H.dtype)
     L, _ = lax.while_loop(lambda state: jnp.isnan(state[0][-1, -1]) & (state[1] < 1), attempt, start)
-    return scale * linalg.solve_lower(L, linalg.solve_lower(L, scale * v, adjoint=False), adjoint=True)
+    return scale * factorizations.solve_lower(
+        L, factorizations.solve_lower(L, scale * v, adjoint=False), adjoint=True
+    )

@@ -13,11 +13,11 @@ from jax import lax
 from jaxtyping import Array, Bool, Int
 
 from .._backend.linalg import matmul, safe_divide
+from .._backend.loops import choose
 from .._base.arrays import eps
 from .._base.status import Status, flag, worst
 from .._base.stop import Stop
 from .._jax.batching import anywhere
-from .._numerics.loop import choose
 from .._numerics.root_finding import line_search
 from .hessian import Mask, Number, Values, Vector, reduce_together, total
 from .multipliers import Multipliers, Tol, by_splitting

@@ -11,9 +11,9 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from .._backend.loops import choose, repeat
 from .._base.arrays import eps
 from .._jax.batching import anywhere
-from .._numerics.loop import choose, repeat
 from ..losses import Squared
 from .hessian import Mask, Number, Values, Vector, reduce_together, total
 from .objective import Objective, PrimalDual

@@ -16,14 +16,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
-from jax.scipy.linalg import solve_triangular
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
-from .._backend import linalg
+from .._backend import factorizations, linalg
 from .._backend.linalg import adjoint, adjoint_times, inner, matmul, safe_divide, times
 from .._base.arrays import eps
 from .._base.status import Status, flag, worst
-from .._jax.batching import one_at_a_time, redone
+from .._jax.batching import redone
 from .._jax.derivatives import frozen, linear_solve
 from .._jax.jit import compiled
 from .._model.design import Dense, Design
@@ -224,22 +223,21 @@ class _Inverse(NamedTuple):
     right: Float[Array, " m"]
 
     def __call__(self, v: Array) -> Array:
-        z = _solve_lu(self.lu, (self.left * v.ravel())[self.order], adjoint=False)
+        z = _solve_lu(self.lu, (self.left * v.ravel())[self.order], transposed=False)
         return (self.right * times(self.S, z)).reshape(v.shape)
 
     def adjoint(self, v: Array) -> Array:
-        z = _solve_lu(self.lu, adjoint_times(self.S, self.right * v.ravel()), adjoint=True)
+        z = _solve_lu(self.lu, adjoint_times(self.S, self.right * v.ravel()), transposed=True)
         return (self.left * jnp.zeros_like(z).at[self.order].set(z)).reshape(v.shape)
 
 
-@compiled("adjoint")
-def _solve_lu(lu: Inexact[Array, "m m"], v: Inexact[Array, "m *b"], *, adjoint: bool) -> Array:
-    def solve(lu: Array, v: Array) -> Array:
-        for lower in (not adjoint, adjoint):
-            v = solve_triangular(lu, v, "C" if adjoint else "N", lower, unit_diagonal=lower)
-        return v
-
-    return one_at_a_time(solve)(lu, v)
+def _solve_lu(lu: Inexact[Array, "m m"], v: Inexact[Array, "*b m"], *, transposed: bool) -> Array:
+    """(LU)⁻¹v, or (LU)⁻ᴴv if `transposed`, for each vector v."""
+    if transposed:
+        half = factorizations.solve_lower(adjoint(lu), v, adjoint=False)
+        return factorizations.solve_lower(lu, half, adjoint=True, unit=True)
+    half = factorizations.solve_lower(lu, v, adjoint=False, unit=True)
+    return factorizations.solve_lower(adjoint(lu), half, adjoint=True)
 
 
 @compiled("dtype")
@@ -248,9 +246,9 @@ def _invert(system: _System, dtype: np.dtype) -> tuple[_Inverse, Bool[Array, ""]
     M = system.matrix().astype(dtype)
     left, right = system.scales(M)
     M, eye = left[:, None] * M * right, jnp.eye(len(M), dtype=dtype)
-    lu, _, order = one_at_a_time(lambda M: tuple(lax.linalg.lu(M)))(M)
+    lu, order = factorizations.lu(M)
     growth = linalg.top_eigenvalue(
-        lambda v: _solve_lu(lu, v[:, order].T, adjoint=False).T, linalg.probes(len(M), dtype), 2
+        lambda v: _solve_lu(lu, v[:, order], transposed=False), linalg.probes(len(M), dtype), 2
     )
     condition = jnp.max(jnp.sum(jnp.abs(M), 1)) * growth
     singular = ~(NOISE * eps(M) * condition < 1)
@@ -265,10 +263,10 @@ def _invert(system: _System, dtype: np.dtype) -> tuple[_Inverse, Bool[Array, ""]
 
 def _pseudo_inverse(M: Inexact[Array, "m m"], units: Float[Array, " m"]) -> tuple[Array, Bool[Array, ""]]:
     """The inverse whose result times `units` has the least norm, and whether no gap marks the rank."""
-    U, sigma, Vh = linalg.svd(M)
+    U, sigma, Vh = factorizations.svd(M)
     cut = NOISE * eps(sigma) * sigma[0]
     kept, V = sigma > cut, adjoint(Vh)
     S = units[:, None] * matmul(V * safe_divide(1, kept * sigma), adjoint(U))
-    null = linalg.qr(units[:, None] * V[:, ::-1])[0] * ~kept[::-1]
+    null = factorizations.qr(units[:, None] * V[:, ::-1])[0] * ~kept[::-1]
     S -= matmul(null, matmul(adjoint(null), S))
     return S / units[:, None], ~kept[-1] & jnp.any(kept & (sigma < 100 * cut))

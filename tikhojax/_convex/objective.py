@@ -3,10 +3,9 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from .._backend.linalg import safe_divide
+from .._backend.linalg import materialized, safe_divide
 from .._base.arrays import eps
 from .._base.status import Status, flag, worst
 from ..losses._loss import Curvature, Ramp
@@ -82,7 +81,7 @@ class Objective(MeanLoss):
         bound_slope = None if self.bounds is None else jnp.zeros_like(x)
         x = x if self.bounds is None else jnp.clip(x, *self.bounds)
         f = self.shifted(jnp.zeros((len(one), c, n), one.dtype) if cold else self.frame.apply(x))
-        f = lax.optimization_barrier(f)  # Or XLA would evaluate the loss at 0 while it compiles, slowly.
+        f = materialized(f)  # Or XLA would evaluate the loss at 0 while it compiles, slowly.
         # A start from elsewhere may lie far out along a direction of little curvature.
         least, status = one if cold else one * eps(one) ** 0.5, jnp.zeros(one.shape, jnp.int32)
         return PrimalDual(x, f, jnp.zeros_like(f), bound_slope, status, 0 * one, least)

@@ -6,7 +6,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Inexact
 
 from .._backend import linalg
-from .._backend.linalg import abs2, adjoint_times, eigh, matmul, safe_divide, times
+from .._backend.factorizations import eigh
+from .._backend.linalg import abs2, adjoint_times, matmul, safe_divide, times
 from .._base.arrays import eps
 from .._jax.derivatives import frozen, with_value
 from .._model.design import Dense, Design

@@ -6,11 +6,11 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from .._backend.loops import choose
 from .._base.arrays import eps
 from .._base.status import Status, flag, worst
 from .._base.stop import Stop
 from .._jax.batching import anywhere
-from .._numerics.loop import choose
 from .._numerics.root_finding import Secant
 from .hessian import Mask, Number
 from .minimize import minimize

@@ -13,6 +13,7 @@ from jax import lax
 from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Float, Int
 
+from .._backend.devices import Device
 from .._backend.linalg import inner, safe_divide, safe_sqrt
 from .._base.arrays import eps
 from .._base.settings import own_settings
@@ -62,7 +63,7 @@ class Task(eqx.Module, Generic[F]):
             status = worst(status, flag(jnp.any(jnp.sum(data.weights * Y, -1) <= 0), Status.SEPARABLE))
         if problem.plan.spectral and bounds is None:
             problem = factored_for(problem, loss, lowest)
-            frame = Modal.of(problem.system, problem.factor)
+            frame = Modal.of(problem)
             status = worst(status, problem.status())
             return ThroughRidge(problem, frame, loss, group(Y), offset, None, gauge, status)
 
@@ -81,14 +82,13 @@ class Task(eqx.Module, Generic[F]):
 
     def objective(self, lam: Number) -> Objective:
         """The objective, with ∞ replaced by a λ that no result can tell from it."""
-        lam = finite(jnp.where(lam >= 0, lam, 1), self.frame.top)
+        lam = finite(jnp.where(lam >= 0, lam, 1), self.frame.top, self.problem.data.digits)
         return Objective(self.loss, self.Y, self.offset, self.gauge, self.frame, lam, self.bounds)
 
-    @property
-    def in_turn(self) -> bool:
-        """Whether one λ alone keeps a CPU busy, so that a path gains more from warm starts than in step."""
+    def in_turn(self, device: Device) -> bool:
+        """Whether one λ alone keeps the device busy, so that a path gains more from warm starts than in step."""
         _, classes, n = self.Y.shape
-        return classes > 2 and classes * n * len(self.frame.gram) >= _BUSY and jax.default_backend() == "cpu"
+        return classes > 2 and classes * n * len(self.frame.gram) >= _BUSY and device.scalar
 
     @property
     def steady(self) -> Float[Array, ""] | float:

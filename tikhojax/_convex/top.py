@@ -5,7 +5,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Inexact
 
-from .._backend.linalg import eigh, inner, matmul, safe_divide
+from .._backend.factorizations import eigh
+from .._backend.linalg import inner, matmul, safe_divide
 from .._jax.derivatives import first_order, frozen
 from .._model.design import Design, Free
 from .._numerics.lanczos import top_eigenpair

@@ -1,7 +1,7 @@
 """One fit of the squared loss as the criteria read it: by its modes, and as the data change."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import equinox as eqx
 import jax
@@ -15,7 +15,7 @@ from .._base.arrays import eps
 from .._jax.derivatives import first_order, frozen
 from .._model.predictor import Solution
 from ..filters import Filter, Tikhonov
-from .factor import ABSENT, ACTIVE, FREE, NULL, Spectral
+from .factor import ABSENT, ACTIVE, FREE, NULL, Direct, Spectral
 
 _UNCACHED = 2**22  # Entries.
 
@@ -31,8 +31,10 @@ class View(NamedTuple):
     squared_norm: Callable[[Array], Array]
     # For ridge only.
     left_out: Inexact[Array, "t n"] | None = None  # Each row's residual when it is left out of the fit.
-    # ν·log F + Σ log(1 + μ/λ), where ν rows are not spent on free modes.
-    log_volume: Float[Array, " t"] | None = None
+    # The least objective F, and Σ log(1 + μ/λ). A factor c may move from one to the other, as F/c and ν·log c,
+    # where ν rows are not spent on free modes. That keeps both finite at λ = 0.
+    objective: Float[Array, " t"] | None = None
+    log_det: Float[Array, ""] | None = None
     # From the slow way only.
     solution: Solution | None = None
     # The mean squares of `residual` and `inflated`, where there is a better way than to sum them.
@@ -134,18 +136,19 @@ class Modes(eqx.Module):
             jnp.where(whole, 0, inner(rest, rest)) + common * inner(c, unit * c),
             misfit + filter.lam * squared_norm(vector),
         )
-        shrinkage = jnp.sum(jnp.log(jnp.where(counted, common * unit, 1)))
-        log_volume = (n - self.free) * jnp.log(objective) - shrinkage
+        log_det = -jnp.sum(jnp.log(jnp.where(counted, common * unit, 1)))
         leverage = jnp.where(self.weights > 0, 1 - slack - weight * diagonal, 0)
         shares = jnp.where(self.orthonormal, factor.mu, 1) * gains
         own = times(abs2(self.vectors), shares)
         whole_y = self.rest + self.orthonormal * times(self.vectors, counted * c)
         prediction = unweight * safe_divide(times(self.vectors, shares * c) - own * whole_y, 1 - own)
-        view = View(residual, inflation * reduced, dof, leverage, vector, squared_norm, left_out, log_volume)
-        return view._replace(misfit=misfit, gcv=gcv, loo_prediction=prediction)
+        view = View(residual, inflation * reduced, dof, leverage, vector, squared_norm, left_out)
+        return view._replace(
+            objective=objective, log_det=log_det, misfit=misfit, gcv=gcv, loo_prediction=prediction
+        )
 
 
-def off_zero(factor: Any, lam: Array, interpolates: Bool[Array, ""] | None) -> Array:
+def off_zero(factor: Direct, lam: Array, interpolates: Bool[Array, ""] | None) -> Array:
     """The λ at which the slow way differentiates.
 
     At λ = 0, some rows may be interpolated and others not, and the equations then give 0/0 for one of the
@@ -154,6 +157,7 @@ def off_zero(factor: Any, lam: Array, interpolates: Bool[Array, ""] | None) -> A
     lam = factor.finite(lam)
     if interpolates is None:
         return lam
+    factor = cast(Spectral, factor)
     least = jnp.minimum(jnp.sqrt(eps(factor.mu) * factor.top) * jnp.sqrt(factor.bottom), factor.bottom / 100)
     return lam + frozen(jnp.where(interpolates, jnp.maximum(least - lam, 0), 0))
 

@@ -6,29 +6,24 @@ Here q is the weights, and ω is zero but carries the derivative in a penalty of
 zero keeps its residual in u, so that λ = 0 is no special case: there λ is 1 and q is the weight over λ.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Inexact, Int
+from jaxtyping import Array, Float, Inexact, Int
 
 from .._backend import linalg
-from .._backend.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, safe_sqrt, times
+from .._backend.linalg import adjoint, adjoint_times, inner, matmul, safe_divide, safe_sqrt, times
 from .._base.arrays import eps
-from .._base.status import poison
 from .._jax.batching import in_batches
-from .._jax.derivatives import directional, frozen, known, linear_solve, with_value
+from .._jax.derivatives import directional, frozen
 from .._model.data import Data
 from .._model.design import Design
 from .._model.model import Model
 from .._model.predictor import Predictor, Solution
 from .._model.uncertainty import Pairs
-from ..filters import Filter, Tikhonov
-from . import diagnostics
-from .diagnostics import Modes, View, off_zero
-from .factor import NULL, Cholesky, Direct, Factor, Joined, Spectral
+from .factor import Direct, Factor, Spectral
 from .system import System
 
 
@@ -55,9 +50,8 @@ class Dual(System):
     @classmethod
     def of(cls, design: Design, data: Data, model: Model) -> Self:
         N = design.free.basis.T.astype(design.dtype)
-        return cls(
-            design, None, data.count, N, jnp.zeros((N.shape[1],) * 2, N.dtype), data.sample_weight is not None
-        )
+        omega = jnp.zeros((N.shape[1],) * 2, N.dtype)
+        return cls(design, None, data.count, N, omega, data.sample_weight is not None, digits=data.digits)
 
     @property
     def block(self) -> Array:
@@ -68,7 +62,7 @@ class Dual(System):
         """By what factor rounding counts for more than usual. Lines cancel most of a spline's kernel."""
         return eps(self.N) ** -0.25 if len(self.design.free) == 2 else 1.0
 
-    def beyond_matrix(self, factor: Any, lam: Array) -> Array | bool:
+    def beyond_matrix(self, factor: Direct, lam: Array) -> Array | bool:
         """Where the factor resolves a λ that K itself does not."""
         return False
 
@@ -206,15 +200,15 @@ class Dual(System):
         return self._packed(safe_divide(alpha, self.weights), -adjoint_times(self.KN, alpha))
 
     def minimum_norm_tangent(
-        self, change: System, factor: Any, Y: Array, lam: Array, x: Array, v: Array, singular: Array
+        self, change: System, factor: Spectral, Y: Array, lam: Array, x: Array, v: Array, singular: Array
     ) -> Array:
-        still, modes, lam0 = frozen(self), factor.by_modes, frozen(lam)
-        pulled = still._eliminate(modes, lam0, still.metric(jnp.where(singular, x, 0)))
-        unfitted = jnp.where(singular, still._onto_null(modes, still._packed(Y)), 0)
+        still, lam0 = frozen(self), frozen(lam)
+        pulled = still._eliminate(factor, lam0, still.metric(jnp.where(singular, x, 0)))
+        unfitted = jnp.where(singular, still._onto_null(factor, still._packed(Y)), 0)
         both = jnp.stack(jnp.broadcast_arrays(pulled, unfitted))
         turn, leak = directional(lambda system: system.matvec(lam0, both), self, change)
-        v += still.metric(still._eliminate(modes, lam0, leak))
-        return self.solve(factor, lam, v) + still._onto_null(modes, turn)
+        v += still.metric(still._eliminate(factor, lam0, leak))
+        return self.solve(factor, lam, v) + still._onto_null(factor, turn)
 
     def _ridge(self, factor: Factor, Y: Array, level: Array, lam: Array) -> tuple[Solution, Array]:
         still, fixed, at = frozen((self, Y, lam))
@@ -235,33 +229,11 @@ class Dual(System):
         """The unpenalized functions at new rows of the design, which tell nothing of a spline's lines."""
         return jnp.ones((len(rows), self.N.shape[1]), rows.dtype)
 
-    def uncertainty(
-        self, factor: Any, lam: Float[Array, " l"], pairs: Pairs, predictor: Predictor, X: Array, prior: Any
-    ) -> tuple[Inexact[Array, "l ..."], Inexact[Array, "l ..."]]:
-        """At new rows, the covariance of the error of interpolating the prior, and of the noise passed on.
-
-        The posterior's is the first over λ, plus the second, in units of the noise's variance.
-        """
-        args = self, factor, lam, *self.between(pairs, predictor, X, prior)
-        if len(lam) == 1 or isinstance(factor, Joined):
-            return _by_solves(pairs, args)
-        still, _, lam, k, own = frozen(args)
-        (z, c, block), gains = still._whitened(factor, pairs, k), factor.resolvent(lam[:, None])
-        explained = pairs.weighted(z, gains * (1 + lam[:, None] * gains))
-        size = pairs.diagonal(jnp.abs(own) + jnp.abs(block) + explained)
-        value = _beyond_rounding(pairs, own - block - explained, size), pairs.weighted(z, gains**2) + c
-        return known(functools.partial(_by_solves, pairs), args, value)
-
-    def remainder(
-        self, factor: Any, lam: Float[Array, " l"], pairs: Pairs, predictor: Predictor, X: Array, prior: Any
-    ) -> tuple[Inexact[Array, "l ..."], Bool[Array, ""]]:
-        """The first of those plus λ times the second, and whether half its digits are left. Frozen."""
-        k, own = self.between(pairs, predictor, X, prior)
-        z, c, block = self._whitened(factor, pairs, k)
-        explained = pairs.weighted(z, factor.resolvent(lam[:, None]))
-        left = own - block - explained + pairs.spread(lam) * c
-        size = jnp.abs(own) + jnp.abs(block) + explained
-        return left, jnp.all((pairs.diagonal(left - eps(lam) ** 0.5 * size) > 0) & (lam[:, None] > 0))
+    def variances_by_squares(
+        self, factor: Direct, lam: Array, pairs: Pairs, predictor: Predictor, X: Array
+    ) -> Any:
+        """The two covariances of a posterior as sums of squares, or None if only differences give them."""
+        return None
 
     def between(self, pairs: Pairs, predictor: Predictor, X: Array, prior: Any) -> tuple[Array, Array]:
         """The right-hand sides of new rows, and the kernel's values at their pairs."""
@@ -270,147 +242,20 @@ class Dual(System):
             prior = predictor.kernel._checked(X, X) if pairs.joint else predictor.kernel._diagonal(X)
         return jnp.conj(jnp.hstack([predictor.design(X), self.design.free.at(X)])), prior
 
-    def _whitened(self, factor: Direct, pairs: Pairs, k: Array) -> tuple[Array, Array, Array]:
-        """Their coordinates; and for the unpenalized block, its inner products and what it explains."""
-        a, c = self.split(k)
-        c = c * jnp.any(self.N != 0, 0)
-        block = pairs.inner(c, adjoint_times(self.N, self.weights * (2 * a - times(self.KN, c))))
-        return factor.analyse(self.reduced(a, c)), pairs.inner(c, c), block
-
-    def _left_at(self, factor: Spectral, rows: Array) -> Inexact[Array, "a n"]:
+    def left_at(self, factor: Spectral, rows: Array) -> Inexact[Array, "a n"]:
         return matmul((rows - matmul(self.at(rows), adjoint(self.KN))) * self.root, factor.basis)
 
-    def forecast(self, factor: Spectral, Y: Array, rows: Array) -> tuple[Array, Array, Array]:
-        Y, level = self.centre(Y)
-        base = level[:, None] + times(self.at(rows), adjoint_times(self.N, self.weights * Y))
-        return self._left_at(factor, rows), self.coordinates(factor, Y), base
-
-    def _drift(self, factor: Spectral) -> Float[Array, " #n"]:
+    def drift(self, factor: Spectral) -> Float[Array, " #n"]:
         """The squared distance by which rounding may have moved each row's unit vector off the range."""
         return factor.angle[None] ** 2
 
-    def modes(self, factor: Spectral, Y: Array) -> Modes:
-        U, null = factor.basis, factor.kind == NULL
-        c = adjoint_times(U, self.reduced(self.centre(Y)[0]))
-        slack = times(abs2(U), null.astype(factor.mu.dtype))
-        slack = jnp.where(slack > jnp.minimum(self._drift(factor), 10 * eps(slack)), slack, 0)
-        rest, free = times(U, null * c), self.free_count()
-        return Modes(factor, self.weights, U, c, rest, slack, jnp.array(True), free, self.count)
-
-    def views(self, factor: Any, Y: Array) -> Callable[[Filter], View]:
-        (Y, level), K = self.centre(Y), self.matrix()
-        squared_norm = lambda alpha: inner(alpha, times(K, alpha))  # noqa: E731
-
-        def by_inverse(lam: Array) -> View:
-            (n, k), (q, lams) = self.N.shape, self.scalings(lam)
-            B = jnp.block([[linalg.add_diagonal(K * q, lams), self.N], [adjoint(self.N) * q, -self.omega]])
-            inverse = functools.partial(Dual.inverse, frozen(self), factor, frozen(lam)[None])
-            beyond = jnp.asarray(self.beyond_matrix(factor, frozen(lam)))
-            solve = lambda v, adjoint=False: poison(inverse(v, adjoint=adjoint), beyond)  # noqa: E731
-            # The inverse itself is computed only if its diagonal is read, or a derivative of its volume.
-            T = linalg.inverse(B, known_inverse := solve(jnp.eye(n + k, dtype=B.dtype)).T)
-            x = linear_solve(
-                lambda x: times(B, x), Dual._packed(self, Y), solve, functools.partial(solve, adjoint=True)
-            )
-            (u, beta), diagonal = self.split(x), jnp.diagonal(T)[:n].real
-            trace, spare = jnp.sum(self.live * diagonal), self.count - self.free_count()
-            if self.padded:  # The leverage of a row of weight zero is 0, but has a derivative.
-                trace -= safe_divide(with_value(jnp.sum(~self.live * (1 - diagonal)), 0 * trace), lam)
-            volume = spare * jnp.log(inner(q * u, Y)) + linalg.log_det(B, known_inverse)
-            if isinstance(factor, Cholesky):  # It holds the absent modes too, at its scale.
-                volume += factor.log_det - (n - spare) * jnp.log(factor.scale + frozen(lam))
-            read = lams * u, u * self.count / trace, self.count - lam * trace, 1 - lams * diagonal, q * u
-            view = View(
-                *read, squared_norm, solution=self.solution(q * u, beta, level), left_out=u / diagonal
-            )
-            return view._replace(log_volume=volume - linalg.log_det(*self._block_gram))
-
-        def by_filter(filter: Filter) -> View:
-            centred, basis, dM = self._rotated(factor, K)
-            H, penalized = diagnostics.response(factor, filter, dM)
-            H = poison(H, jnp.asarray(self.beyond_matrix(factor, 1 / factor.amplification(frozen(filter)))))
-            alpha = times(basis, times(H, adjoint_times(basis, left := self._remove(Y))))
-            block, dof = matmul(self.N, linalg.inverse(*self._block_gram)), self.free_count() + penalized
-            leverage = self.weights * inner(self.N, block) + inner(basis, matmul(centred, matmul(basis, H)))
-            if self.padded:
-                still = frozen((centred, basis, jnp.eye(len(K), dtype=K.dtype)))
-                more = functools.partial(diagnostics.tangent_at_zero_weight, factor, filter, self._rise)
-                gained = jnp.sum(still[0] * more(*still), -1).real
-                alpha, leverage, dof = (
-                    alpha + more(*still[:2], left),
-                    leverage + gained,
-                    dof + jnp.sum(gained),
-                )
-            unexplained = Y - times(K, alpha)
-            residual = self._remove(unexplained)
-            solution = self.solution(alpha, self._regress(unexplained), level)
-            inflated = residual / (1 - dof / self.count)
-            return View(residual, inflated, dof, leverage, alpha, squared_norm, solution=solution)
-
-        def view(filter: Filter) -> View:
-            if isinstance(filter, Tikhonov):
-                return by_inverse(off_zero(factor, filter.lam, factor.singular(jnp.zeros_like(factor.top))))
-            return by_filter(filter)
-
-        return view
-
     @property
-    def _block_gram(self) -> tuple[Inexact[Array, "k k"], Inexact[Array, "k k"]]:
+    def block_gram(self) -> tuple[Inexact[Array, "k k"], Inexact[Array, "k k"]]:
         """NᴴPN, and the value of its pseudo-inverse."""
         present = jnp.diag(jnp.any(self.N != 0, 0)).astype(self.N.dtype)
         return matmul(adjoint(self.N) * self.weights, self.N), present
-
-    def _regress(self, v: Inexact[Array, "*b n"]) -> Inexact[Array, "*b k"]:
-        """The least-squares coefficients of v on the unpenalized block."""
-        return times(linalg.inverse(*self._block_gram), adjoint_times(self.N, self.weights * v))
-
-    def _remove(self, v: Inexact[Array, "*b n"]) -> Inexact[Array, "*b n"]:
-        return v - times(self.N, self._regress(v))
-
-    @property
-    def _rise(self) -> Float[Array, " n"]:
-        """The change of the weights that are zero."""
-        return diagnostics.change(jnp.where(self.live, 0, self.weights))
-
-    def _rotated(self, factor: Spectral, K: Array) -> tuple[Array, Array, Array]:
-        """K without the unpenalized block, √P W, and the change of M in the basis W."""
-        K, basis = self._remove(adjoint(self._remove(jnp.conj(K)))).T, self.root[:, None] * factor.basis
-        return K, basis, diagnostics.change(matmul(adjoint(basis), matmul(K, basis)))
-
-    def eigenvalues(self, factor: Spectral) -> Array:
-        K, basis, dM = self._rotated(factor, self.matrix())
-        if self.padded:
-            dM = linalg.add_diagonal(
-                dM, safe_divide(matmul(self._rise, abs2(frozen(matmul(K, basis)))), factor.mu)
-            )
-        return diagnostics.eigenvalues(factor, dM)
 
 
 def for_each(function: Callable[[Array], Any], lam: Float[Array, " l"], entries: int) -> Any:
     """`function` of each λ, in shape (1,), where each takes arrays of so many entries."""
     return in_batches(function, lam[:, None], max(2**22 // max(entries, 1), 1))
-
-
-def _by_solves(pairs: Pairs, args: tuple[Dual, Factor, Array, Array, Array]) -> tuple[Array, Array]:
-    system, factor, lam, k, own = args
-
-    def one(lam: Array) -> tuple[Array, Array]:
-        u, beta = system.split(system.solve(factor, lam, k))
-        # Not `hstack`, which would pass an empty β to a function: XLA then fails to find LAPACK.
-        weights = jnp.concatenate([system.scalings(lam)[0] * u, beta], -1)
-        passed = system.passed(pairs, lam, u)
-        size = jnp.abs(pairs.diagonal(own)) + inner(jnp.abs(k), jnp.abs(weights))
-        return _beyond_rounding(pairs, own - pairs.inner(k, weights) - lam * passed, size), passed
-
-    return for_each(one, lam, k.size)
-
-
-def _beyond_rounding(pairs: Pairs, error: Array, size: Float[Array, "*b a"]) -> Array:
-    """At a training point the error vanishes with λ, and what rounding leaves must not be divided by λ.
-
-    It is NaN where it is plainly negative: the new rows' own values then belong to no kernel.
-    """
-    own, noise = pairs.diagonal(error), 4 * eps(size) * size
-    lost = pairs.either(own <= noise) & (jnp.abs(error) <= pairs.either(jnp.maximum(noise, -own)))
-    error = jnp.where(lost, 0, error)
-    return poison(error, pairs.either((own < -0.01 * size) | jnp.isinf(size)))

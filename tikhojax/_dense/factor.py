@@ -1,17 +1,18 @@
 """A frozen inverse of a linear system: by Cholesky for one λ, or by its spectrum for every λ."""
 
 import abc
-import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import equinox as eqx
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
-from .._backend import linalg
+from .._backend import factorizations, linalg
 from .._backend.linalg import abs2, adjoint_times, matmul, safe_divide, times
+from .._backend.precision import Digits, given_dtype
 from .._base.arrays import eps
 from .._base.record import Record
 from .._base.status import RETRY, Status, flag, worst
@@ -23,7 +24,6 @@ ACTIVE = 0  # Seen by the data, and penalized.
 NULL = 1  # Penalized, but not seen by the data: μ = 0.
 FREE = 2  # Seen by the data and not penalized: μ = ∞, in effect.
 ABSENT = 3  # No part of the problem: a row of weight zero, or a direction that was projected out.
-UNEXPLORED = 4  # Beyond the subspace in which one path of some targets was solved.
 
 NOISE = 4  # A computed eigenvalue is uncertain by this many times eps·μmax.
 # A Cholesky factor of up to this side is inverted. Solves are then products, which batch well, and which
@@ -31,16 +31,21 @@ NOISE = 4  # A computed eigenvalue is uncertain by this many times eps·μmax.
 INVERTED = 256
 
 
-def finite(lam: Float[Array, "*s"], top: Float[Array, ""]) -> Float[Array, "*s"]:
+def finite(lam: Float[Array, "*s"], top: Float[Array, ""], digits: Digits = "own") -> Float[Array, "*s"]:
     """λ, with ∞ replaced by a number that no result can tell from it, if `top` is the scale of λ."""
-    huge = jnp.minimum(jnp.where(top > 0, top, 1) / eps(lam) ** 2, jnp.finfo(lam.dtype).max / 64)
+    info = np.finfo(given_dtype(lam.dtype, digits))
+    huge = jnp.minimum(jnp.where(top > 0, top, 1) / float(info.eps) ** 2, float(info.max) / 64)
     return jnp.where(jnp.isposinf(lam), huge, lam)
 
 
 class Factor(Record):
     """(G + λΩ)⁺, for the Hermitian G of a `System`. Nothing here has a derivative."""
 
-    trusted: Bool[Array, ""]  # Whether it keeps the accuracy promise. If not, the plan has a fallback.
+    trusted: Bool[Array, ""]  # Whether it keeps the accuracy promise. If not, the plan goes on.
+    digits: Digits = eqx.field(static=True, default="own", kw_only=True)  # Those of its system.
+
+    def _as_result(self) -> Self:
+        return self.replace(digits="own")
 
     @property
     @abc.abstractmethod
@@ -57,8 +62,13 @@ class Factor(Record):
         """The best that `solve` can do, and the status of that run."""
         return self.solve(lam, v), flag(False, Status.OK)
 
+    @property
+    def tolerance(self) -> Float[Array, ""] | float:
+        """The relative error at which a solve stops, or 0 if it goes on to the last digit."""
+        return 0.0
+
     def finite(self, lam: Float[Array, "*s"]) -> Float[Array, "*s"]:
-        return finite(lam, self.top)
+        return finite(lam, self.top, self.digits)
 
     def status(self, filter: Filter, *, null_matters: bool = False) -> Int[Array, "*path"]:
         """The status along a filter's path. A kernel's α has a part in the null modes; w has none."""
@@ -106,75 +116,24 @@ class StreamedPass(NamedTuple):
     least: Float[Array, ""]  # A λ near the least that the factor was made for.
 
 
-class Direct(Factor):
-    """(G + λΩ)⁺ = W diag(gains) Wᴴ."""
+class Cholesky(Factor):
+    """G + λΩ = LLᴴ for one λ, so that its inverse is WWᴴ with W = L⁻ᴴ. Its gains are all 1.
+
+    `basis` is W up to a side of `INVERTED`, and L beyond.
+    """
 
     basis: Inexact[Array, "m m"]
-    # WᴴAᴴPy, which is all that a tall problem needs of the targets that it was factored for.
-    moments: Inexact[Array, "t m"] | None = eqx.field(default=None, kw_only=True)
-    streamed: StreamedPass | None = eqx.field(default=None, kw_only=True)
-
-    def analyse(self, v: Inexact[Array, "*b m"]) -> Inexact[Array, "*b m"]:
-        """Wᴴv."""
-        return adjoint_times(self.basis, v)
-
-    def synthesize(self, z: Inexact[Array, "*b m"]) -> Inexact[Array, "*b m"]:
-        """Wz."""
-        return times(self.basis, z)
-
-    def denoised(self, v: Inexact[Array, "*b m"], size: Array | None = None) -> Inexact[Array, "*b m"]:
-        """Wᴴv, with 0 in a null mode where that is within the rounding of entries of this `size`, or v's.
-
-        A null mode has the gain 1/λ, and most vectors that are solved for lie exactly in the range.
-        """
-        return self.analyse(v)
-
-    @property
-    def W(self) -> Inexact[Array, "m m"]:
-        return self.basis
-
-    @abc.abstractmethod
-    def resolvent(self, lam: Float[Array, "*b 1"]) -> Float[Array, "*b m"]:
-        """The gains of ridge. At λ = 0 they are those of the pseudo-inverse."""
-
-    def solve(self, lam: Array, v: Array) -> Array:
-        return self.synthesize(self.resolvent(lam) * self.analyse(v))
-
-    def rate(self, lam: Array, z: Inexact[Array, "*b m"], metric: Callable[[Array], Array]) -> Array:
-        """dz/dλ, for the coordinates z of a solution. `metric` applies Ω."""
-        return -self.analyse(metric(self.synthesize(z)))
-
-    def rise(self, least: Array, lam: Array) -> Float[Array, "*b m"] | float:
-        """By how much the gains at `least` exceed those at λ, with no cancellation."""
-        return 0.0
-
-    def inverse_trace(self, lam: Float[Array, "*b 1"]) -> Float[Array, "*b 1"] | float:
-        """tr (G + λΩ)⁺, or 0 if that is small enough for a Cholesky factor to be trusted."""
-        return 0.0
-
-    @property
-    def in_range(self) -> Bool[Array, " m"] | bool:
-        """Which modes are not null."""
-        return True
-
-    def count(self, kind: int) -> Int[Array, ""] | int:
-        """How many modes are known to be of this kind."""
-        return 0
-
-    @abc.abstractmethod
-    def joined(self) -> "Joined":
-        """This factor, in the shape that both routes for one λ can take."""
-
-
-class Cholesky(Direct):
-    """G + λΩ = LLᴴ for one λ. `basis` is W = L⁻ᴴ up to a side of `INVERTED`, and L beyond."""
-
     scale: Float[Array, ""]  # The largest entry of G.
     error: Float[Array, ""]  # That of a solve, as the condition number has it.
+    # WᴴAᴴPy, which is all that a tall problem needs of the targets that it was factored for.
+    moments: Inexact[Array, "t m"] | None = None
+    streamed: StreamedPass | None = None
+
+    in_range: ClassVar[bool] = True  # No mode is null.
 
     @staticmethod
     def of(M: Inexact[Array, "m m"], scale: Float[Array, ""]) -> "Cholesky":
-        basis = linalg.inverse_cholesky(M) if len(M) <= INVERTED else linalg.cholesky(M)
+        basis = factorizations.inverse_cholesky(M) if len(M) <= INVERTED else factorizations.cholesky(M)
         return Cholesky(jnp.array(True), basis, jnp.where(scale > 0, scale, 1), jnp.zeros_like(scale))
 
     @property
@@ -182,7 +141,7 @@ class Cholesky(Direct):
         return self.scale
 
     @property
-    def W(self) -> Array:
+    def W(self) -> Inexact[Array, "m m"]:
         m = len(self.basis)
         return self.basis if m <= INVERTED else self.synthesize(jnp.eye(m, dtype=self.basis.dtype)).T
 
@@ -190,32 +149,43 @@ class Cholesky(Direct):
     def log_det(self) -> Float[Array, ""]:
         return (2 if len(self.basis) > INVERTED else -2) * jnp.sum(jnp.log(linalg.diagonal(self.basis).real))
 
-    def analyse(self, v: Array) -> Array:
-        return _triangular(self.basis, v, adjoint=False)
+    def analyse(self, v: Inexact[Array, "*b m"]) -> Inexact[Array, "*b m"]:
+        """Wᴴv."""
+        if len(self.basis) > INVERTED:
+            return factorizations.solve_lower(self.basis, v, adjoint=False)
+        return adjoint_times(self.basis, v)
 
-    def synthesize(self, z: Array) -> Array:
-        return _triangular(self.basis, z, adjoint=True)
+    def denoised(self, v: Inexact[Array, "*b m"], size: Array | None = None) -> Inexact[Array, "*b m"]:
+        return self.analyse(v)
 
-    def resolvent(self, lam: Array) -> Array:
+    def synthesize(self, z: Inexact[Array, "*b m"]) -> Inexact[Array, "*b m"]:
+        """Wz."""
+        if len(self.basis) > INVERTED:
+            return factorizations.solve_lower(self.basis, z, adjoint=True)
+        return times(self.basis, z)
+
+    def solve(self, lam: Array, v: Array) -> Array:
+        return self.synthesize(self.resolvent(lam) * self.analyse(v))
+
+    def resolvent(self, lam: Float[Array, "*b 1"]) -> Float[Array, "*b m"]:
         return jnp.ones((*lam.shape[:-1], len(self.basis)), lam.dtype)
+
+    def rate(self, lam: Array, z: Inexact[Array, "*b m"], metric: Callable[[Array], Array]) -> Array:
+        return -self.analyse(metric(self.synthesize(z)))
+
+    def inverse_trace(self, lam: Array) -> float:
+        """It is small enough for the factor to be trusted."""
+        return 0.0
+
+    def count(self, kind: int) -> int:
+        """No mode is known to be of any kind."""
+        return 0
 
     def _unresolved(self, filter: Filter, null_matters: bool) -> Array:
         return ~(self.error < 1)
 
     def rough(self, lam: Array, in_data: bool, gain: Any) -> Array:
         return _too_rough(self.error, gain)
-
-    def joined(self) -> "Joined":
-        m, floor = len(self.basis), jnp.where(self.error < 1, 0 * self.scale, jnp.inf)
-        modes = jnp.full(m, self.scale), jnp.full(m, ACTIVE, jnp.int8), floor, self.error
-        return Joined(self.trusted, self.basis, *modes, triangular=jnp.array(True), moments=self.moments)
-
-
-def _triangular(basis: Array, v: Array, *, adjoint: bool) -> Array:
-    """L⁻¹v or L⁻ᴴv, from the `basis` of a Cholesky factor."""
-    if len(basis) > INVERTED:
-        return linalg.solve_lower(basis, v, adjoint=adjoint)
-    return times(basis, v) if adjoint else adjoint_times(basis, v)
 
 
 class Left(NamedTuple):
@@ -233,13 +203,16 @@ class Right(NamedTuple):
     known: Bool[Array, ""]  # False if the factor came from the Gram matrix, and these are zeros.
 
 
-class Spectral(Direct):
-    """The gains are 1/(μ + λ) for every λ, or those of any filter."""
+class Spectral(Factor):
+    """(G + λΩ)⁺ = W diag(gains) Wᴴ. The gains are 1/(μ + λ) for every λ, or those of any filter."""
 
+    basis: Inexact[Array, "d m"]  # W.
     mu: Float[Array, " m"]  # Descending.
     kind: Int[Array, " m"]
     floor: Float[Array, ""]  # μ + λ below this is decided by rounding errors.
     angle: Float[Array, ""]  # By which the range is uncertain.
+    moments: Inexact[Array, "t m"] | None = eqx.field(default=None, kw_only=True)  # As `Cholesky` has them.
+    streamed: StreamedPass | None = eqx.field(default=None, kw_only=True)
     left: Left | None = eqx.field(default=None, kw_only=True)
     right: Right | None = eqx.field(default=None, kw_only=True)
 
@@ -259,7 +232,7 @@ class Spectral(Direct):
         if a wide gap sets them apart. Without such a gap they are left as computed, sign and all: clipping
         them at 0 would make the smallest λ look excellent to every criterion.
         """
-        mu, basis = linalg.eigh(M)
+        mu, basis = factorizations.eigh(M)
         kind = jnp.full(len(mu), ACTIVE, jnp.int8)
         if not isinstance(absent, int):
             present = jnp.arange(len(mu)) < len(mu) - absent
@@ -276,6 +249,21 @@ class Spectral(Direct):
         return Spectral(jnp.array(True), basis, mu, kind, floor, floor / least)
 
     @property
+    def W(self) -> Inexact[Array, "d m"]:
+        return self.basis
+
+    def analyse(self, v: Inexact[Array, "*b d"]) -> Inexact[Array, "*b m"]:
+        """Wᴴv."""
+        return adjoint_times(self.basis, v)
+
+    def synthesize(self, z: Inexact[Array, "*b m"]) -> Inexact[Array, "*b d"]:
+        """Wz."""
+        return times(self.basis, z)
+
+    def solve(self, lam: Array, v: Array) -> Array:
+        return self.synthesize(self.resolvent(lam) * self.analyse(v))
+
+    @property
     def _census(self) -> tuple[Array, ...]:
         """How many modes are active, null and free, and the least μ of an active one, or ∞."""
         counts = [(lax.add, 0, (self.kind == kind).astype(jnp.int32)) for kind in (ACTIVE, NULL, FREE)]
@@ -284,13 +272,16 @@ class Spectral(Direct):
         )
 
     def count(self, kind: int) -> Int[Array, ""]:
+        """How many modes are of this kind."""
         return self._census[kind]
 
-    def inverse_trace(self, lam: Array) -> Array:
+    def inverse_trace(self, lam: Float[Array, "*b 1"]) -> Float[Array, "*b 1"]:
+        """tr (G + λΩ)⁺."""
         return times(jnp.sum(abs2(self.basis), 0, keepdims=True), self.in_range * self.resolvent(lam))
 
     @property
-    def in_range(self) -> Array:
+    def in_range(self) -> Bool[Array, " m"]:
+        """Which modes are not null."""
         return self.kind != NULL
 
     @property
@@ -312,18 +303,18 @@ class Spectral(Direct):
         """The norms of the columns of √P AW."""
         return jnp.where(self.kind == FREE, 1, jnp.sqrt(jnp.abs(self.mu)))
 
-    @property
-    def by_modes(self) -> "Spectral":
-        """This factor, where it is known to be a spectrum."""
-        return self
-
     def onto_null(self, v: Inexact[Array, "*b m"]) -> Inexact[Array, "*b m"]:
         """The coefficient of 1/λ in (G + λΩ)⁻¹v."""
         return times(self.basis, (self.kind == NULL) * adjoint_times(self.basis, v))
 
-    def denoised(self, v: Array, size: Array | None = None) -> Array:
+    def denoised(self, v: Inexact[Array, "*b d"], size: Array | None = None) -> Inexact[Array, "*b m"]:
+        """Wᴴv, with 0 in a null mode where that is within the rounding of entries of this `size`, or v's.
+
+        A null mode has the gain 1/λ, and most vectors that are solved for lie exactly in the range.
+        """
         z, noise = self.analyse(v), matmul(jnp.abs(v) if size is None else size, jnp.abs(self.basis))
-        lost = (self.kind == NULL) & (jnp.abs(z) <= jnp.minimum(self.angle, eps(z) ** 0.5) * noise)
+        most = float(np.finfo(given_dtype(z.dtype, self.digits)).eps) ** 0.5
+        lost = (self.kind == NULL) & (jnp.abs(z) <= jnp.minimum(self.angle, most) * noise)
         return jnp.where(lost, 0, z)
 
     def singular(self, lam: Array) -> Array:
@@ -331,7 +322,7 @@ class Spectral(Direct):
 
     def undefined(self, lam: Array, moving: bool, turning: bool) -> Array | None:
         """A change of the matrix is magnified by the square of its condition, which leaves no digit."""
-        return self.doubtful & (lam < self.lowest) if moving else None
+        return self.doubtful & (lam < self.lowest) if moving and self.digits == "own" else None
 
     @property
     def doubtful(self) -> Bool[Array, ""]:
@@ -340,16 +331,19 @@ class Spectral(Direct):
 
     def by_kind(self, gains: Float[Array, "*b m"]) -> Float[Array, "*b m"]:
         """A filter's gains, with free modes passed whole and absent ones dropped."""
-        drop = (self.kind >= ABSENT) | ((self.kind == NULL) & jnp.isinf(gains))
+        drop = (self.kind == ABSENT) | ((self.kind == NULL) & jnp.isinf(gains))
         return jnp.where(self.kind == FREE, 1, jnp.where(drop, 0, gains))
 
-    def resolvent(self, lam: Array) -> Array:
+    def resolvent(self, lam: Float[Array, "*b 1"]) -> Float[Array, "*b m"]:
+        """The gains of ridge. At λ = 0 they are those of the pseudo-inverse."""
         return self.by_kind(safe_divide(1, self.mu + lam))
 
     def rate(self, lam: Array, z: Array, metric: Callable[[Array], Array]) -> Array:
+        """dz/dλ, for the coordinates z of a solution. `metric` applies Ω."""
         return -self.resolvent(lam) * (self.kind != FREE) * z
 
-    def rise(self, least: Array, lam: Array) -> Array:
+    def rise(self, least: Array, lam: Array) -> Float[Array, "*b m"]:
+        """By how much the gains at `least` exceed those at λ, with no cancellation."""
         return (self.kind == ACTIVE) * self.resolvent(least) * ((lam - least) * self.resolvent(lam))
 
     def rough(self, lam: Array, in_data: bool, gain: Any) -> Array:
@@ -393,57 +387,11 @@ class Spectral(Direct):
         status = super().status(filter, null_matters=null_matters)
         return worst(status, flag(filter._diverges(self.mu[0]), Status.DIVERGED))
 
-    def _shared(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(Spectral)}
 
-    def joined(self) -> "Joined":
-        return Joined(**self._shared(), triangular=jnp.array(False))
+class Ritz(Spectral):
+    """The modes of G on a subspace that holds the solutions of some targets along one path. It serves no other."""
+
+    gram: Inexact[Array, "d d"] = eqx.field(kw_only=True)  # G, from which a posterior can start.
 
 
-class Joined(Spectral):
-    """A `Cholesky` factor or a `Spectral` one, as the running program has chosen. It serves one λ.
-
-    They share their storage. With a Cholesky factor, each μ is its `scale` and `angle` is its `error`.
-    """
-
-    triangular: Bool[Array, ""] = eqx.field(kw_only=True)
-
-    def _either(self, v: Array, *, adjoint: bool) -> Array:
-        product = lambda: times(self.basis, v) if adjoint else adjoint_times(self.basis, v)  # noqa: E731
-        if len(self.basis) <= INVERTED:
-            return product()
-        return lax.cond(self.triangular, lambda: _triangular(self.basis, v, adjoint=adjoint), product)
-
-    def analyse(self, v: Array) -> Array:
-        return self._either(v, adjoint=False)
-
-    def synthesize(self, z: Array) -> Array:
-        return self._either(z, adjoint=True)
-
-    def resolvent(self, lam: Array) -> Array:
-        return jnp.where(self.triangular, 1, super().resolvent(lam))
-
-    def rate(self, lam: Array, z: Array, metric: Callable[[Array], Array]) -> Array:
-        return jnp.where(self.triangular, Direct.rate(self, lam, z, metric), super().rate(lam, z, metric))
-
-    def rough(self, lam: Array, in_data: bool, gain: Any) -> Array:
-        return jnp.where(self.triangular, _too_rough(self.angle, gain), super().rough(lam, in_data, gain))
-
-    @property
-    def doubtful(self) -> Array:
-        return ~self.triangular & super().doubtful
-
-    def inverse_trace(self, lam: Array) -> Array:
-        return jnp.where(self.triangular, 0, super().inverse_trace(lam))
-
-    @property
-    def by_modes(self) -> Spectral:
-        return Spectral(**self._shared())
-
-    def joined(self) -> "Joined":
-        return self
-
-    @property
-    def by_triangle(self) -> Cholesky:
-        """This factor, where it is known to be `triangular`."""
-        return Cholesky(self.trusted, self.basis, self.mu[0], self.angle, moments=self.moments)
+Direct = Cholesky | Spectral  # A factor of the form W diag(gains) Wᴴ.

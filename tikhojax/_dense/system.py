@@ -5,12 +5,14 @@ import functools
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
-from .._backend.blocks import mean_in_parts
+from .._backend.precision import Digits, given_dtype
 from .._base.record import Record
 from .._base.status import worst
 from .._jax.batching import anywhere
@@ -19,9 +21,8 @@ from .._model.data import Data
 from .._model.design import Design
 from .._model.model import Model
 from .._model.predictor import Solution
-from ..filters import Filter, _tikhonov
+from ..filters import _tikhonov
 from ..penalties import Penalty
-from .diagnostics import Modes, View
 from .factor import FREE, Direct, Factor, Spectral
 
 _STEPS = 3
@@ -37,6 +38,7 @@ class System(Record):
     design: Design
     penalty: Penalty | None
     count: Array  # The number of rows that have weight.
+    digits: Digits = eqx.field(static=True, kw_only=True)
 
     dual: ClassVar[bool] = False  # Whether the unknowns are the residuals.
     null_matters: ClassVar[bool] = False  # Whether the coefficients have a part in the null modes.
@@ -48,6 +50,19 @@ class System(Record):
     @property
     def weights(self) -> Float[Array, " n"]:
         return self.design.weights
+
+    @property
+    def given_eps(self) -> float:
+        """The machine epsilon of the caller's data. The accuracy promise is its root."""
+        return float(np.finfo(given_dtype(self.weights.dtype, self.digits)).eps)
+
+    @property
+    def offset_share(self) -> float:
+        """A column's mean squared, times this, counts toward the condition number.
+
+        A direction that is only the rounding of columns far from 0 then sends a problem to the stable route.
+        """
+        return 1 / 48 if self.digits == "double" else self.given_eps
 
     @property
     def live(self) -> Bool[Array, " n"]:
@@ -72,7 +87,7 @@ class System(Record):
         """That constant, in two parts."""
         if not self.intercept:
             return jnp.zeros_like(Y[:, :1]), jnp.zeros_like(Y[:, :1])
-        level, drift = mean_in_parts(Y.T, self.weights, self.design.free.uniform)
+        level, drift = self.design.mean_in_parts(Y)
         return level[:, None], drift[:, None]
 
     def squared_norm(self, coef: Inexact[Array, "*b m"]) -> Float[Array, "*b"]:
@@ -85,7 +100,7 @@ class System(Record):
 
     def status(self) -> Int[Array, ""]:
         """The status of the matrix."""
-        return self.design.status()
+        return self.design.status(given_dtype(self.weights.dtype, self.digits))
 
     def fitted(self, solution: Solution) -> Inexact[Array, "*b n"]:
         """f at the rows, less the offset."""
@@ -198,24 +213,6 @@ class System(Record):
     ) -> Solution:
         """The solution for given gains, differentiable in those and in Y. Call it on a frozen system."""
 
-    @abc.abstractmethod
-    def modes(self, factor: Spectral, Y: Inexact[Array, "t n"]) -> Modes:
-        """The fast way to a `View`, differentiable in the filter alone. Call it on a frozen system."""
-
-    @abc.abstractmethod
-    def views(self, factor: Direct, Y: Inexact[Array, "t n"]) -> Callable[[Filter], View]:
-        """The slow way to a `View`, differentiable in everything."""
-
-    @abc.abstractmethod
-    def forecast(
-        self, factor: Spectral, Y: Inexact[Array, "t n"], rows: Inexact[Array, "k d"]
-    ) -> tuple[Inexact[Array, "k m"], Inexact[Array, "t m"], Inexact[Array, "t #k"]]:
-        """(Z, c, base), such that gains g predict base + Z(g∘c) at new rows of the design. Frozen."""
-
-    @abc.abstractmethod
-    def eigenvalues(self, factor: Spectral) -> Float[Array, " m"]:
-        """μ, with first derivatives."""
-
     def eigenvectors(self, factor: Spectral) -> Inexact[Array, "d m"]:
         return factor.basis
 
@@ -243,7 +240,8 @@ def _tangent(params: tuple[System, Factor, Array, Array], dparams: tuple, x: Arr
         else:
             dx = system.minimum_norm_tangent(change, factor, Y, effective, x, v, singular)
     still, at = frozen((system, effective))
-    in_data, refinable = moves((change.design, dY)), still.refinable(factor, at)
+    # Float64 has digits to spare for float32 data, and a trial is trusted only if its derivatives are right.
+    in_data, refinable = moves((change.design, dY)), system.digits == "own" and still.refinable(factor, at)
     if (in_data or dlam is not None) and refinable is not False and factor.rough(at, False, 1) is not None:
         gain = 1 if dlam is None else still.slope_gain(factor, *frozen((Y, x)), at)
         rough: Any = factor.rough(at, in_data, gain)

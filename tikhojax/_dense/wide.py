@@ -6,41 +6,26 @@ differ widely in size, so neither w nor its derivative may be found by it from �
 
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, Self, cast
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
 
-from .._backend.linalg import (
-    abs2,
-    add_diagonal,
-    adjoint,
-    adjoint_times,
-    inner,
-    matmul,
-    safe_divide,
-    safe_sqrt,
-    times,
-)
-from .._base import arrays
+from .._backend.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, safe_sqrt, times
+from .._backend.loops import choose
 from .._base.arrays import eps
 from .._base.status import Status, flag, worst
 from .._jax.batching import anywhere
-from .._jax.derivatives import first_order, frozen
-from .._model import spline
+from .._jax.derivatives import frozen
 from .._model.data import Data
-from .._model.design import Dense, Design
 from .._model.model import MOST_FREE, Model
 from .._model.predictor import Predictor, Solution
 from .._model.uncertainty import Pairs
-from .._numerics.loop import choose
-from .._numerics.roots import column_sizes, graded_svd, rank_cut
-from ..penalties import Diagonal, Difference
+from .._numerics.roots import column_sizes, column_squares, rank_cut, stable_svd
 from .dual import Dual, Sums, for_each
-from .factor import Factor, Right, Spectral
+from .factor import Direct, Right, Spectral
 from .system import System
 
 
@@ -49,6 +34,8 @@ class Wide(Dual):
 
     picks: Int[Array, " j"]  # The features that the block may hold,
     frame: Inexact[Array, "j k"]  # and their coefficients for each of its columns after the constant.
+
+    form: "StandardForm"
 
     null_matters: ClassVar[bool] = False
 
@@ -63,13 +50,23 @@ class Wide(Dual):
             picks = jnp.argsort(frozen(diagonal) != 0)[:MOST_FREE]
             free = diagonal[picks] == 0
             B = frozen(jnp.sqrt(design.weights)[:, None] * A[:, picks] * free)
-            frame = (
-                graded_svd(B, column_sizes(B, frozen(design.centre[picks]) * free)).whitener * free[:, None]
-            )
+            sizes = column_sizes(column_squares(B), frozen(design.centre[picks]) * free, data.digits)
+            frame = stable_svd(B, sizes, data.digits).whitener * free[:, None]
             N = jnp.hstack([N, matmul(A[:, picks], frame)])
             omega = matmul(adjoint(frame) * diagonal[picks], frame)
         padded = data.sample_weight is not None
-        return cls(design, penalty, data.count, N, jnp.pad(omega, (k, 0)), padded, picks, frame)
+        return cls(
+            design,
+            penalty,
+            data.count,
+            N,
+            jnp.pad(omega, (k, 0)),
+            padded,
+            picks,
+            frame,
+            StandardForm(),
+            digits=data.digits,
+        )
 
     @property
     def _diagonal(self) -> Float[Array, " d"]:
@@ -85,13 +82,13 @@ class Wide(Dual):
     def excess(self) -> float:
         return 1.0
 
-    def beyond_matrix(self, factor: Any, lam: Array) -> Array | bool:
+    def beyond_matrix(self, factor: Direct, lam: Array) -> Array | bool:
         return _by_svd(
             factor, lambda _: 32 * eps(lam) * factor.top > factor.lowest + lam, lambda: jnp.array(False)
         )
 
     def matrix(self) -> Array:
-        return matmul(self.design.A * self.prior, adjoint(self.design.A))
+        return self.form.matrix(self.design.row_gram(None if self.penalty is None else self.prior))
 
     def _coef(self, alpha: Array) -> Array:
         return self.prior * self.design.adjoint(alpha)
@@ -105,12 +102,13 @@ class Wide(Dual):
 
     def sums(self, Y: Array, K: Array | None = None) -> Sums:
         sums, mean = super().sums(Y, K), self.design.centre
-        return sums._replace(cancelled=sums.cancelled + eps(sums.M) * inner(mean, self.prior * mean))
+        return sums._replace(cancelled=sums.cancelled + self.offset_share * inner(mean, self.prior * mean))
 
-    def conformed(self, factor: Any) -> Any:
+    def conformed(self, factor: Spectral) -> Spectral:
         return factor.replace(right=factor.right or Right(jnp.zeros_like(self.design.A), jnp.array(False)))
 
-    def _finished(self, w: Array, alpha: Array, beta: Array, level: Array) -> Solution:
+    def in_own_unknowns(self, w: Array, beta: Array, level: Array) -> Solution:
+        """The solution, if w and β are the model's own coefficients."""
         k = len(self.design.free)
         if self.penalty is not None:
             w = w.at[..., self.picks].add(times(self.frame, beta[..., k:]))
@@ -120,9 +118,10 @@ class Wide(Dual):
         )
 
     def solution(self, alpha: Array, beta: Array, level: Array) -> Solution:
-        return self._finished(self._coef(alpha), alpha, beta, level)
+        return self.form.solution(self, self._coef(alpha), alpha, beta, level)
 
-    fitted = System.fitted
+    def fitted(self, solution: Solution) -> Array:
+        return self.form.fitted(self, solution)
 
     # The equations.
 
@@ -140,14 +139,14 @@ class Wide(Dual):
         return jnp.concatenate([w, u, beta], -1)
 
     def _of_modes(
-        self, factor: Any, a: Array, z: Array, w: Array | None = None
+        self, factor: Direct, a: Array, z: Array, w: Array | None = None
     ) -> tuple[Array, Array, Array]:
         """(w, α, β) for targets a, given the coordinates z of α, and w too unless it is Ω⁻¹Aᴴα."""
         alpha, regress = self.root * factor.synthesize(z), adjoint(self.N) * self.weights
         coef = _by_svd(factor, lambda rows: matmul(z, rows), lambda: self._coef(alpha)) if w is None else w
         return coef, alpha, times(regress, a) - times(matmul(regress, self.design.A), coef)
 
-    def _eliminate(self, factor: Any, lam: Array, v: Array) -> Array:
+    def _eliminate(self, factor: Direct, lam: Array, v: Array) -> Array:
         e, (a, c) = v[..., : self.design.size], self.split(v)
         held = self.weights * times(self.N, c)
         wanted, gain = self.coordinates(factor, a), factor.resolvent(lam)
@@ -168,7 +167,7 @@ class Wide(Dual):
         w, alpha, beta = self._of_modes(factor, a, *_by_svd(factor, by_modes, by_rows))
         return self._joined(a, w, alpha + held, beta - lam * c)
 
-    def inverse(self, factor: Any, lam: Array, v: Array, *, adjoint: bool = False) -> Array:
+    def inverse(self, factor: Direct, lam: Array, v: Array, *, adjoint: bool = False) -> Array:
         e, (a, c) = v[..., : self.design.size], self.split(v)
         if not adjoint:
             return self._refined(factor, lam, v)
@@ -184,50 +183,56 @@ class Wide(Dual):
             w = jnp.where(self.prior > 0, w, e - self.design.adjoint(self.weights * u))
         return jnp.concatenate([w, self.weights * u + idle, beta], -1)
 
-    def _refined(self, factor: Any, lam: Array, v: Array) -> Array:
+    def _refined(self, factor: Direct, lam: Array, v: Array) -> Array:
         """The solution. After an SVD it is refined, which gives a large column's entry its digits."""
         solve = functools.partial(self._eliminate, factor, lam)
         if (right := getattr(factor, "right", None)) is None:
             return solve(v)
         return self.iterated(solve, lam, 1 + 3 * anywhere(right.known), v)
 
-    def known_slope(self, factor: Any, Y: Array, lam: Array) -> Array:
+    def known_slope(self, factor: Direct, Y: Array, lam: Array) -> Array:
         z = factor.rate(lam, factor.top * factor.resolvent(lam) * self.coordinates(factor, Y), lambda v: v)
         return self._joined(0 * Y, *self._of_modes(factor, 0 * Y, z)) / factor.top  # Which keeps z in range.
 
-    def _ridge(self, factor: Any, Y: Array, level: Array, lam: Array) -> tuple[Solution, Array]:
+    def _ridge(self, factor: Direct, Y: Array, level: Array, lam: Array) -> tuple[Solution, Array]:
         still, fixed, at = frozen((self, Y, lam))
         z = factor.resolvent(at) * still.coordinates(factor, fixed)
         x = self.differentiable(factor, Y, lam, still._joined(fixed, *still._of_modes(factor, fixed, z)))
         alpha, beta = self.scalings(lam)[0] * self.split(x)[0], self.split(x)[1]
-        solution = self._finished(x[..., : self.design.size], alpha, beta, level)
+        solution = self.form.solution(self, x[..., : self.design.size], alpha, beta, level)
         return solution.replace(rms=safe_sqrt(inner(alpha, Y))), flag(False, Status.OK)
 
     def filtered(self, factor: Spectral, Y: Array, gains: Array) -> Solution:
         Y, level = self.centre(Y)
-        return self._finished(*self._of_modes(factor, Y, gains * self.coordinates(factor, Y)), level)
+        return self.form.solution(
+            self, *self._of_modes(factor, Y, gains * self.coordinates(factor, Y)), level
+        )
 
-    def _drift(self, factor: Spectral) -> Array:
+    def drift(self, factor: Spectral) -> Array:
         """A heavy row lies along the strong modes, so its repeat may be far lighter than `angle` tells."""
-        most = jnp.broadcast_to(super()._drift(factor), self.weights.shape)
+        most = jnp.broadcast_to(super().drift(factor), self.weights.shape)
+
+        cut = rank_cut(most, self.digits)
 
         def by_rows(rows: Array) -> Array:
-            sizes = rank_cut(most) * column_sizes(self.root[:, None] * self.design.A, self.design.centre)
+            squares = column_squares(self.root[:, None] * self.design.A)
+            sizes = cut * column_sizes(squares, self.design.centre, self.digits)
             inverse = matmul(jnp.conj(factor.basis), safe_divide(sizes * rows, factor.mu[:, None]))
-            return jnp.minimum(inner(inverse, inverse) + rank_cut(most) ** 2, most)
+            return jnp.minimum(inner(inverse, inverse) + cut**2, most)
 
         return _by_svd(factor, by_rows, lambda: most)
 
     # New rows.
 
-    def uncertainty(
-        self, factor: Any, lam: Array, pairs: Pairs, predictor: Predictor, X: Array, prior: Any
-    ) -> tuple[Array, Array]:
-        rows = predictor.design(X)
-        return self._by_solves(factor, lam, pairs, self.centred_rows(rows), self.at(rows))
+    def variances_by_squares(
+        self, factor: Direct, lam: Array, pairs: Pairs, predictor: Predictor, X: Array
+    ) -> Any:
+        rows, block, unspanned = self.form.new_rows(self, pairs, predictor, X)
+        error, passed = self._by_solves(factor, lam, pairs, rows, block)
+        return error + unspanned, passed
 
     def _by_solves(
-        self, factor: Any, lam: Array, pairs: Pairs, rows: Array, block: Array
+        self, factor: Direct, lam: Array, pairs: Pairs, rows: Array, block: Array
     ) -> tuple[Array, Array]:
         """As sums of squares, which do not cancel."""
         v = jnp.conj(jnp.hstack([-self.prior * rows, jnp.zeros((len(rows), len(self.N)), rows.dtype), block]))
@@ -243,15 +248,12 @@ class Wide(Dual):
         return for_each(one, lam, v.size)
 
     def between(self, pairs: Pairs, predictor: Predictor, X: Array, prior: Any) -> tuple[Array, Array]:
-        rows = predictor.design(X)
-        return self._between(pairs, self.centred_rows(rows), self.at(rows))
-
-    def _between(self, pairs: Pairs, rows: Array, block: Array) -> tuple[Array, Array]:
+        rows, block, unspanned = self.form.new_rows(self, pairs, predictor, X)
         k = jnp.hstack([self.design.apply(self.prior * jnp.conj(rows)), jnp.conj(block)])
-        return k, pairs.inner(jnp.conj(rows), self.prior * jnp.conj(rows))
+        return k, pairs.inner(jnp.conj(rows), self.prior * jnp.conj(rows)) + unspanned
 
     def centred_rows(self, rows: Inexact[Array, "a d"]) -> Inexact[Array, "a d"]:
-        return self.design.at(rows)
+        return self.form.centred_rows(self, rows)
 
     def at(self, rows: Inexact[Array, "a d"]) -> Inexact[Array, "a k"]:
         ones = jnp.ones((len(rows), len(self.design.free)), rows.dtype)
@@ -262,15 +264,15 @@ class Wide(Dual):
         rows = self._coef(self.root * factor.basis.T)
         return rows if factor.right is None else jnp.where(factor.right.known, factor.right.rows, rows)
 
-    def _left_at(self, factor: Spectral, rows: Array) -> Array:
+    def left_at(self, factor: Spectral, rows: Array) -> Array:
         block = matmul(adjoint(self.N) * self.weights, self.design.A)
         return matmul(self.centred_rows(rows) - matmul(self.at(rows), block), self._right(factor).T)
 
     def eigenvectors(self, factor: Spectral) -> Array:
-        return self._right(factor).T * safe_divide(1, safe_sqrt(factor.mu))
+        return self.form.eigenvectors(factor, self._right(factor).T * safe_divide(1, safe_sqrt(factor.mu)))
 
 
-def _by_svd(factor: Any, known: Callable[[Array], Any], otherwise: Callable[[], Any]) -> Any:
+def _by_svd(factor: Direct, known: Callable[[Array], Any], otherwise: Callable[[], Any]) -> Any:
     """`known` of the rows σₖvₖᵀ, if the factor has them."""
     if (right := getattr(factor, "right", None)) is None:
         return otherwise()
@@ -280,95 +282,30 @@ def _by_svd(factor: Any, known: Callable[[Array], Any], otherwise: Callable[[], 
     )
 
 
-class Spline(Wide):
-    """Its answer is told as the kernel's α, though it is not found or evaluated by that."""
+class StandardForm(eqx.Module):
+    """How the unknowns of a `Wide` system stand to the model. Here they are its own coefficients."""
 
-    knots: Float[Array, " n"]
-    sites: Float[Array, " n"]
+    def matrix(self, K: Inexact[Array, "n n"]) -> Inexact[Array, "n n"]:
+        """The model's kernel matrix, given that of the features."""
+        return K
 
-    @classmethod
-    def of(cls, design: Design, data: Data, model: Model) -> Self:
-        picks, frame = jnp.zeros(0, int), jnp.zeros((0, 0), data.dtype)
-        places = {"knots": spline.knots(data), "sites": frozen(data.X[:, 0])}
-        return cls(**vars(Dual.of(design, data, model)), picks=picks, frame=frame, **places)
+    def solution(self, system: Wide, w: Array, alpha: Array, beta: Array, level: Array) -> Solution:
+        return system.in_own_unknowns(w, beta, level)
 
-    @property
-    def _beyond(self) -> Float[Array, " n"]:
-        """How far each site of weight zero lies beyond the knots, with a sign. Frozen."""
-        return self.sites - jnp.clip(self.sites, self.knots[0], self.knots[-1])
+    def fitted(self, system: Wide, solution: Solution) -> Array:
+        return System.fitted(system, solution)
 
-    def matrix(self) -> Array:
-        """With the variance that the features lack beyond the knots, for the derivative in such a weight."""
-        return add_diagonal(super().matrix(), jnp.abs(self._beyond) ** 3 / 3)
+    def centred_rows(self, system: Wide, rows: Inexact[Array, "a d"]) -> Inexact[Array, "a d"]:
+        """New rows of the model's design, as rows of the system's."""
+        return system.design.at(rows)
 
-    def _finished(self, w: Array, alpha: Array, beta: Array, level: Array) -> Solution:
-        """`intercept` and `slope` go with the kernel's form, whose line is the mean of the two outer ones."""
-        (at_first, slope), first, last = self.design.free.line(beta), self.knots[0], self.knots[-1]
-        at_first += level
-        assert slope is not None
-        rise = matmul(w, spline.features(self.knots, last[None, None])[0])
-        bend = matmul(w[..., : len(self.knots) - 1], jnp.sqrt(jnp.diff(self.knots)))
-        lift, turn = spline.outer_turn(alpha, self.sites, self._beyond)
-        height = at_first - slope * first + (rise - bend * last) / 2 + lift
-        line = height, safe_sqrt(inner(w, w)), slope + bend / 2 + turn
-        return Solution(alpha, *line, spline=jnp.concatenate([w, at_first[..., None], slope[..., None]], -1))
+    def new_rows(
+        self, system: Wide, pairs: Pairs, predictor: Predictor, X: Array
+    ) -> tuple[Array, Array, Any]:
+        """At new inputs: the system's features, its unpenalized block, and the covariance that both lack."""
+        rows = predictor.design(X)
+        return system.centred_rows(rows), system.at(rows), 0
 
-    def fitted(self, solution: Solution) -> Array:
-        if solution.spline is None:  # A caller's α, for which the line is of no account.
-            return self.kernel_times(solution.coef)
-        w, at_first, slope = jnp.split(solution.spline, [self.design.size, self.design.size + 1], -1)
-        return self.design.apply(w) + at_first + slope * self.design.free.abscissae
-
-    def uncertainty(
-        self, factor: Factor, lam: Array, pairs: Pairs, predictor: Predictor, X: Array, prior: Any
-    ) -> tuple[Array, Array]:
-        error, passed = self._by_solves(
-            factor, lam, pairs, spline.features(self.knots, X), self.design.free.at(X - self.knots[0])
-        )
-        beam = spline.remainder(self.knots, X if pairs.joint else X[:, 0], X[:, 0])
-        guard = first_order("second derivatives of a spline's `predict_std` in its sites", self.design.A)
-        return error + beam + 0 * guard[0, 0], passed
-
-    def between(self, pairs: Pairs, predictor: Predictor, X: Array, prior: Any) -> tuple[Array, Array]:
-        k, own = self._between(pairs, spline.features(self.knots, X), self.design.free.at(X - self.knots[0]))
-        return k, own + spline.remainder(self.knots, X if pairs.joint else X[:, 0], X[:, 0])
-
-    eigenvectors = Dual.eigenvectors
-
-
-class Differenced(Wide):
-    """With `Difference` along one axis, in Eldén's standard form: the unknowns are w's differences.
-
-    The first few are the free ones, from which running sums start.
-    """
-
-    outer: Any = eqx.field(kw_only=True)  # The design of w itself.
-    order: int = eqx.field(static=True, kw_only=True)
-
-    @classmethod
-    def of(cls, design: Any, data: Data, model: Model) -> Self:
-        outer, order = design.centred(), cast(Difference, model.penalty).order
-        A, diagonal = _running_sums(outer.A, order, adjoint=True), np.arange(design.size) >= order
-        model = model.replace(penalty=arrays.cast(Diagonal(diagonal), data.dtype))
-        inner = Wide.of(Dense(design.free, A, jnp.zeros_like(A[0]), A), data, model)
-        return cls(**vars(inner), outer=outer, order=order)
-
-    def _finished(self, w: Array, alpha: Array, beta: Array, level: Array) -> Solution:
-        found = super()._finished(w, alpha, beta, level)
-        w = _running_sums(found.coef, self.order)
-        return found.replace(coef=w, intercept=found.intercept - jnp.sum(self.outer.removed(w), -1))
-
-    def fitted(self, solution: Solution) -> Array:
-        return System.fitted(self.replace(design=self.outer), solution)
-
-    def centred_rows(self, rows: Array) -> Array:
-        return _running_sums(self.outer.at(rows), self.order, adjoint=True)
-
-    def eigenvectors(self, factor: Spectral) -> Array:
-        return _running_sums(super().eigenvectors(factor).T, self.order).T
-
-
-def _running_sums(v: Inexact[Array, "*b d"], order: int, adjoint: bool = False) -> Inexact[Array, "*b d"]:
-    for _ in range(order):
-        v = lax.cumsum(v, v.ndim - 1, reverse=adjoint)
-    return v
+    def eigenvectors(self, factor: Spectral, vectors: Inexact[Array, "d m"]) -> Array:
+        """The model's, given the system's."""
+        return vectors

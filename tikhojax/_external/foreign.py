@@ -5,13 +5,11 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
-from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Inexact
 
 from .._base import arrays
+from .._jax.primitives import linear_map
 from .._numerics.operator import Operator
 
 
@@ -31,10 +29,10 @@ class Foreign(Operator):
         return self.kind
 
     def _product(self, v: Array, transpose: bool) -> Array:
-        return _foreign_p.bind(v, X=self, transpose=transpose)
+        return _foreign(v, X=self, transpose=transpose)[0]
 
 
-def _on_host(v: Inexact[Array, "*b _"], *, X: Foreign, transpose: bool) -> Inexact[Array, "*b _"]:
+def _on_host(v: Inexact[Array, "*b _"], *, X: Foreign, transpose: bool) -> list[Inexact[Array, "*b _"]]:
     result = jax.ShapeDtypeStruct((*v.shape[:-1], X.shape[transpose]), v.dtype)
 
     def products(v: Any) -> np.ndarray:
@@ -44,19 +42,11 @@ def _on_host(v: Inexact[Array, "*b _"], *, X: Foreign, transpose: bool) -> Inexa
             out[i] = np.ravel(np.conj(X.rmatvec(v[i].conj())) if transpose else X.matvec(v[i]))
         return out
 
-    return jax.pure_callback(products, result, v)
+    return [jax.pure_callback(products, result, v)]
 
 
-# A callback has no derivative. This primitive is known to be linear, so it has them all.
-_foreign_p = Primitive("foreign_product")
-_foreign_p.def_impl(_on_host)
-_foreign_p.def_abstract_eval(lambda v, X, transpose: v.update(shape=(*v.shape[:-1], X.shape[transpose])))
-mlir.register_lowering(_foreign_p, mlir.lower_fun(_on_host, multiple_results=False), cacheable=False)
-ad.deflinear2(_foreign_p, lambda r, _, X, transpose: [X._product(ad.instantiate_zeros(r), not transpose)])
-batching.primitive_batchers[_foreign_p] = lambda args, axes, **which: (
-    _foreign_p.bind(jnp.moveaxis(args[0], axes[0], 0), **which),
-    0,
-)
+# A callback has no derivative. This one is known to be linear, so it has them all.
+_foreign = linear_map("foreign_product", _on_host, lambda r, X, transpose: [X._product(r, not transpose)])
 
 
 def from_foreign(X: Any, name: str) -> Operator:

@@ -1,7 +1,7 @@
 """Keeping work shared, and memory bounded, under `vmap` and along a grid."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import jax
 import jax.core
@@ -10,12 +10,12 @@ import numpy as np
 from jax import lax
 from jax.custom_batching import custom_vmap
 from jax.extend.core import Primitive
-from jax.interpreters import batching, mlir
+from jax.interpreters import mlir
 from jaxtyping import Array, Bool
 
 from .._base.settings import own_settings
+from .primitives import define_batching
 
-F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
 Run = Callable[[list], list]
 
@@ -34,7 +34,7 @@ _anywhere_p = Primitive("anywhere")
 _anywhere_p.def_impl(lambda x: x)
 _anywhere_p.def_abstract_eval(lambda x: x)
 mlir.register_lowering(_anywhere_p, lambda _, x: [x], cacheable=False)
-batching.primitive_batchers[_anywhere_p] = lambda args, _: (anywhere(args[0]), None)
+define_batching(_anywhere_p, lambda args, _: (anywhere(args[0]), None))
 
 
 @custom_vmap
@@ -52,36 +52,6 @@ def _lone_batched(size: int, batched: list[Any], matrix: Array, others: Any) -> 
         ones = jax.tree.map(lambda x, mapped: jnp.ones(x.shape[mapped:], x.dtype), others, batched[1])
         return (ones, jnp.zeros((), bool)), (jax.tree.map(lambda _: False, ones), False)
     return lone(matrix, others), (batched[1], False)  # Asked again, for any outer `vmap`.
-
-
-def one_at_a_time(function: F) -> F:
-    """Under `vmap` on a CPU, loop over the matrices in the first argument. Not differentiable.
-
-    jaxlib spreads a batched LAPACK call over the thread pool that runs the program, and two such calls
-    can wait on each other for ever.
-    """
-    function = own_settings()(function)  # A batching rule is traced after the caller has returned.
-    wrapped = custom_vmap(function)
-
-    @wrapped.def_vmap
-    def _batched(size: int, batched: list[bool], *args: Array) -> Any:
-        together = jax.vmap(function, [0 if mapped else None for mapped in batched])
-
-        def in_turn() -> Any:
-            def one(entries: list[Array | None]) -> Any:
-                return wrapped(
-                    *[x if entry is None else entry for x, entry in zip(args, entries, strict=True)]
-                )
-
-            return lax.map(one, [x if mapped else None for x, mapped in zip(args, batched, strict=True)])
-
-        if batched[0]:
-            out = lax.platform_dependent(cpu=in_turn, default=lambda: together(*args))
-        else:  # One matrix so far, but an outer `vmap` may bring more.
-            out = one_at_a_time(together)(*args)
-        return out, jax.tree.map(lambda _: True, out)
-
-    return cast(F, wrapped)
 
 
 def either(condition: Bool[Array, ""], first: Callable[[], T], second: Callable[[], T]) -> T:
@@ -124,7 +94,7 @@ def _redone(run: Run, needed: Array, matrix: Array, inputs: list, value: list) -
     @wrapped.def_vmap
     def _batched(size: int, batched: list[Any], needed: Array, matrix: Array, *args: list) -> Any:
         (inputs, value), axes = args, [0 if mapped else None for mapped in batched[2]]
-        flags = [True] * len(value) if batched[1] else _mapped_results(run, axes, inputs, size)
+        flags = [True] * len(value) if batched[1] else mapped_results(run, axes, inputs, size)
         flags = [a or b for a, b in zip(flags, batched[3], strict=True)]
         value = [
             lax.broadcast(x, [size]) if new and not old else x
@@ -147,12 +117,13 @@ def _redone(run: Run, needed: Array, matrix: Array, inputs: list, value: list) -
     return wrapped(needed, matrix, inputs, value)
 
 
-def _mapped_results(run: Run, axes: list[int | None], inputs: list, size: int) -> list[bool]:
-    """Which of a function's results depend on the inputs that are mapped."""
+def mapped_results(run: Run, axes: Sequence[int | None], inputs: Sequence[Any], size: int = 0) -> list[bool]:
+    """Which of a function's results depend on the inputs that are mapped, along an axis of this `size`."""
+    size = next((x.shape[axis] for x, axis in zip(inputs, axes, strict=True) if axis is not None), size)
     found, probe = [], custom_vmap(lambda results, index: index)
     probe.def_vmap(lambda _, batched, results, index: (found.extend(batched[0]) or index, True))
-    mapped = jax.vmap(lambda inputs, index: probe(run(inputs), index), (axes, 0))
-    jax.eval_shape(mapped, inputs, np.arange(size))
+    mapped = jax.vmap(lambda inputs, index: probe(run(inputs), index), (list(axes), 0))
+    jax.eval_shape(mapped, list(inputs), np.arange(size))
     return found
 
 

@@ -23,6 +23,7 @@ from jaxtyping import Array, Bool
 
 from .._base.arrays import pad_axes
 from .._base.settings import own_settings
+from .primitives import define_batching
 
 T = TypeVar("T")
 
@@ -91,9 +92,8 @@ def _implicit_jvp(primals: Sequence[Any], tangents: Sequence[Any], *, rule: Any,
 def _implicit_batched(args: Sequence[Any], dims: Sequence[Any], *, rule: Any, count: int) -> Any:
     """The solution takes on the parameters' batch axis, since its derivative will have it."""
     size = next(x.shape[dim] for x, dim in zip(args, dims, strict=True) if dim is not None)
-    solution = [
-        batching.bdim_at_front(x, dim, size) for x, dim in zip(args[count:], dims[count:], strict=True)
-    ]
+    pairs = zip(args[count:], dims[count:], strict=True)
+    solution = [batching.bdim_at_front(x, dim, size) for x, dim in pairs]
     mapped = jax.vmap(rule, (list(dims[:count]), list(dims[:count]), 0))
     return _implicit_p.bind(*args[:count], *solution, rule=mapped, count=count), [0] * len(solution)
 
@@ -108,7 +108,7 @@ _implicit_p.def_impl(_solution)
 _implicit_p.def_abstract_eval(_solution)
 mlir.register_lowering(_implicit_p, lambda _, *args, **params: _solution(*args, **params), cacheable=False)
 ad.primitive_jvps[_implicit_p] = _implicit_jvp
-batching.primitive_batchers[_implicit_p] = _implicit_batched
+define_batching(_implicit_p, _implicit_batched)
 
 
 def at_rest(tree: Any) -> Bool[Array, ""]:
@@ -121,7 +121,7 @@ _at_rest_p.def_impl(lambda *_: jnp.array(True))
 _at_rest_p.def_abstract_eval(lambda *_: jax.typeof(np.True_))
 mlir.register_lowering(_at_rest_p, lambda *_: [mlir.ir_constant(np.True_)], cacheable=False)
 ad.primitive_jvps[_at_rest_p] = lambda *_: (jnp.array(False), ad.Zero(jax.typeof(np.True_).to_tangent_aval()))
-batching.primitive_batchers[_at_rest_p] = lambda args, _: (at_rest(args), None)
+define_batching(_at_rest_p, lambda args, _: (at_rest(args), None))
 
 
 def known(function: Callable[[Any], T], args: Any, value: T) -> T:

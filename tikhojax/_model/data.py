@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._backend import blocks
 from .._backend.linalg import adjoint, flushed, reduce_together
+from .._backend.precision import Digits, given_dtype
 from .._base.arrays import all_finite, ordinary
 from .._base.record import Record
 from .._base.status import Status, flag, worst
@@ -28,6 +29,8 @@ class Summarized(eqx.Module):
     status: Int[Array, ""]
     features: FeatureMap | None
     columns: int = eqx.field(static=True)
+    total: Float[Array, ""]  # Of the weights.
+    moments: Any = None  # The summary's own, if the rows are only points at which functions are tabulated.
 
 
 class Data(Record):
@@ -43,6 +46,7 @@ class Data(Record):
     pairwise: bool = eqx.field(static=True, default=False)  # Whether X's columns are its rows too.
     given_offset: Inexact[Array, "#t n"] | None = None  # The caller's part of it, which `predict` leaves out.
     stack: Inexact[Array, "m n n"] | None = None  # The kernels that X is mixed from. Cleaning drops them.
+    digits: Digits = eqx.field(static=True, default="own")  # The arithmetic of the rung that they are on.
 
     def __len__(self) -> int:
         return len(self.X)
@@ -51,6 +55,14 @@ class Data(Record):
     def dtype(self) -> np.dtype:
         """The real dtype of the computation."""
         return jnp.finfo(self.X.dtype).dtype
+
+    @property
+    def given_dtype(self) -> np.dtype:
+        """The real dtype of the caller's data, and so of the results."""
+        return given_dtype(self.X.dtype, self.digits)
+
+    def _as_result(self) -> Self:
+        return self.replace(digits="own")
 
     @property
     def weights(self) -> Float[Array, " n"]:
@@ -62,6 +74,8 @@ class Data(Record):
 
     @property
     def total_weight(self) -> Float[Array, ""]:
+        if self.summarized is not None:
+            return self.summarized.total
         s = self.sample_weight
         return jnp.asarray(len(self), self.dtype) if s is None else jnp.sum(s)
 

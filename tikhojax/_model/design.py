@@ -6,7 +6,7 @@ along the last axis, and everything here may be differentiated.
 
 import abc
 import dataclasses
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._backend import blocks, linalg
 from .._backend.linalg import adjoint_times, matmul, safe_divide, safe_sqrt, times
+from .._backend.precision import as_given, narrowed
 from .._base.record import Record
 from .._base.status import Status, flag, worst
 from .._jax.derivatives import frozen, known
@@ -101,6 +102,7 @@ class Design(Record):
 
     held: ClassVar[bool] = False  # Whether the entries are at hand.
     dual: ClassVar[bool] = False  # Whether there is a coefficient for each row.
+    streamed: ClassVar[bool] = False  # Whether they are computed a block of rows at a time.
 
     @classmethod
     @abc.abstractmethod
@@ -163,6 +165,14 @@ class Design(Record):
         """The design AW."""
         raise refusal("this call")
 
+    def gram_in(self, W: Inexact[Array, "m m"]) -> Inexact[Array, "m m"]:
+        """The Gram matrix of AW."""
+        return self.rotated(W).gram()
+
+    def off_range(self, w: Inexact[Array, "*b m"]) -> Inexact[Array, "*b m"]:
+        """A*PAw, with only the derivative that leaves the range of A*. The rest would add rounding errors."""
+        return self.adjoint(frozen(self.weights * self.apply(w)))
+
     def row_forms(self, H: Inexact[Array, "m m"]) -> Float[Array, " n"]:
         """aHaᴴ for each row a."""
         raise refusal("a leverage")
@@ -171,8 +181,20 @@ class Design(Record):
     def magnitude(self) -> Float[Array, ""]:
         """The size of the largest entry of the data, frozen. It is not finite if any entry is not."""
 
-    def status(self) -> Int[Array, ""]:
-        return range_status(self.magnitude())
+    def status(self, dtype: np.dtype) -> Int[Array, ""]:
+        """That of the entries, for results in this dtype."""
+        return range_status(self.magnitude(), dtype)
+
+    def mean_in_parts(self, Y: Inexact[Array, "t n"]) -> tuple[Inexact[Array, " t"], Inexact[Array, " t"]]:
+        """The mean of each target, and what rounding it has lost."""
+        return blocks.mean_in_parts(Y.T, self.weights, self.free.uniform)
+
+    def mean_square(self, r: Inexact[Array, "*b n"]) -> Float[Array, "*b"]:
+        return linalg.inner(r, self.weights * r)
+
+    def misfit(self, r: Inexact[Array, "*b n"]) -> Float[Array, "*b"]:
+        """The mean square of what the free functions leave of a residual."""
+        return self.mean_square(self.free.remove(r))
 
     @abc.abstractmethod
     def centred(self) -> Self:
@@ -195,21 +217,23 @@ class Design(Record):
         return w
 
 
-def out_of_range(size: Float[Array, "*s"]) -> Bool[Array, "*s"]:
-    """Where the square of a size leaves too little room to compute in."""
-    info = jnp.finfo(size.dtype)
+def out_of_range(size: Float[Array, "*s"], dtype: Any = None) -> Bool[Array, "*s"]:
+    """Where the square of a size leaves too little room to compute in its own dtype, or in this one."""
+    info = jnp.finfo(size.dtype if dtype is None else dtype)
     least, most = float(info.tiny / info.eps) ** 0.5, float(info.max * info.eps) ** 0.5
     return (size > most) | (size > 0) & (size < least)
 
 
-def range_status(size: Float[Array, ""]) -> Int[Array, ""]:
+def range_status(size: Float[Array, ""], dtype: Any = None) -> Int[Array, ""]:
     """The status of data whose largest entry has this size."""
-    return worst(flag(~jnp.isfinite(size), Status.BAD_DATA), flag(out_of_range(size), Status.OUT_OF_RANGE))
+    return worst(
+        flag(~jnp.isfinite(size), Status.BAD_DATA), flag(out_of_range(size, dtype), Status.OUT_OF_RANGE)
+    )
 
 
 def targets_status(loss: Loss, data: Data) -> Int[Array, ""]:
     """Whether the loss can square what it has to of y."""
-    return flag(jnp.any(out_of_range(loss._magnitudes(data.sizes))), Status.OUT_OF_RANGE)
+    return flag(jnp.any(out_of_range(loss._magnitudes(data.sizes), data.given_dtype)), Status.OUT_OF_RANGE)
 
 
 class Dense(Design):
@@ -225,8 +249,9 @@ class Dense(Design):
 
     @classmethod
     def of(cls, data: Data, model: Model) -> Self:
-        X = data.X if model.features is None else model.features._mix(model.features._columns(data.X))
-        return cls(Free.of(data, model), X, None, X)
+        X = data.X if model.features is None else model.features._values(data.X)
+        design = cls(Free.of(data, model), X, None, X)
+        return design.from_float32() if data.digits == "double" and model.features is None else design
 
     @property
     def size(self) -> int:
@@ -248,12 +273,22 @@ class Dense(Design):
             return blocks.Centred(*frozen((self.X, self.centre)))
         return blocks.Centred(self.given, frozen(self.centre), self.weights != 0)
 
+    def from_float32(self) -> Self:
+        """This design, whose X holds float32 values. Its passes read those, so a large X is never widened whole."""
+        given = frozen(self.X) if self.given is None else self.given
+        return self.replace(given=narrowed(given)) if self.X.size > _COPIED else self
+
+    def sums(self, Y: Inexact[Array, "t n"]) -> tuple[Array, Array, Float[Array, ""]]:
+        """AᴴPA, AᴴPy for each y, and their relative error. Frozen."""
+        gram = self.lazily.gram(self.weights, Y)
+        return gram.G, gram.moments, gram.error
+
     def lean(self) -> Design:
         return self if self.X.size <= _COPIED or self.mean is self.given is None else _Lean(**vars(self))
 
     def uncleaned(self, clean: Data, given: Data) -> Self:
         copied = self.X is clean.X and clean.X is not given.X and self.X.size > _COPIED
-        return self.replace(given=frozen(given.X)) if copied else self
+        return self.replace(given=as_given(frozen(given.X), clean.digits)) if copied else self
 
     def apply(self, w: Array) -> Array:
         return times(self.A, w)
@@ -272,8 +307,9 @@ class Dense(Design):
         X, centre, p = frozen((self.X, self.centre, D))
         return known(_gram, (self.A, D), blocks.Centred(X, centre).gram(p, jnp.zeros((0, len(X)), X.dtype)).G)
 
-    def row_gram(self) -> Array:
-        return matmul(self.A, linalg.adjoint(self.A))
+    def row_gram(self, prior: Float[Array, " m"] | None = None) -> Array:
+        """With a `prior`, A diag(prior) A*."""
+        return known(_row_gram, (self.A, prior), blocks.row_gram(*frozen((self.A, prior))))
 
     def at(self, rows: Array) -> Array:
         return rows - self.centre - self.drift
@@ -292,6 +328,11 @@ class Dense(Design):
         # NaN shows in a mean, and may not in a maximum. That spares a pass over X.
         X, mean = frozen((self.X, matmul(self.weights, self.X) if self.mean is None else self.mean))
         return jnp.max(jnp.abs(X)) + jnp.sum(0 * jnp.abs(mean))
+
+    def recentred(self) -> "Dense":
+        """This design, once its arrays have more digits than its weights and its mean were found to."""
+        free = dataclasses.replace(self.free, weights=self.weights / jnp.sum(self.weights))
+        return Dense(free, self.X, None, self.X, given=self.given).from_float32().centred()
 
     def centred(self) -> Self:
         if self.mean is not None or not len(self.free):
@@ -330,6 +371,11 @@ class _Lean(Dense):
 def _gram(args: tuple[Inexact[Array, "n m"], Float[Array, " n"]]) -> Inexact[Array, "m m"]:
     A, D = args
     return matmul(linalg.adjoint(A) * D, A)
+
+
+def _row_gram(args: tuple[Inexact[Array, "n m"], Float[Array, " m"] | None]) -> Inexact[Array, "n n"]:
+    A, prior = args
+    return matmul(A if prior is None else A * prior, linalg.adjoint(A))
 
 
 class Implicit(Design):

@@ -1,16 +1,20 @@
 """What every solver returns."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, cast
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Inexact, Int
+from jaxtyping import Array, Bool, Float, Inexact, Int
 
+from .._backend.ladder import climb
+from .._backend.linalg import normalized
+from .._backend.precision import Parts, as_given, in_float64
 from .._base import arrays
 from .._base.status import Status, describe, first, flag, is_bad, poison, report, worst
 from .._external.convert import as_operator, is_operator
@@ -18,7 +22,7 @@ from .._jax.derivatives import frozen
 from .._jax.jit import compiled
 from .._numerics.operator import Operator, refusal
 from ..features import _as_key
-from ..kernels import Precomputed
+from ..kernels import Kernel, Precomputed
 from . import uncertainty
 from .checks import mixed, require_stack
 from .data import Data
@@ -26,6 +30,13 @@ from .labels import names_of, require_same_order
 from .model import Model, zeroed
 from .predictor import Predictor, Solution
 from .uncertainty import Posterior
+
+_FEW = (
+    2**18
+)  # So many terms of a kernel's predictions are summed in float64 without asking whether they cancel.
+_ROUNDING = (
+    64  # A kernel's value errs by a few eps, and most predictions are some times less than the largest.
+)
 
 
 class Fit(eqx.Module):
@@ -59,6 +70,8 @@ class Fit(eqx.Module):
     _model: Predictor
     _spline: Inexact[Array, "..."] | None = None  # See `Solution.spline`.
     _dof: Float[Array, "..."] | None = None  # A filter's, which no posterior can tell.
+    # A kernel's terms cancel at a small λ. So in float32 it has the other `Parts` of its `_terms`.
+    _rest: tuple[Any, Any] | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -253,6 +266,29 @@ class Fit(eqx.Module):
         fit = self._mapped(lambda x: poison(x, is_bad(status)))
         return dataclasses.replace(fit, status=worst(fit.status, status))
 
+    @property
+    def _terms(self) -> tuple[Array, Array, Array | None]:
+        return self.coef, self.intercept, self.slope
+
+    def _with_terms(self, terms: tuple[Array, Array, Array | None], rest: tuple[Any, Any] | None) -> "Fit":
+        coef, intercept, slope = terms
+        return dataclasses.replace(self, coef=coef, intercept=intercept, slope=slope, _rest=rest)
+
+    def _as_result(self) -> "Fit":
+        if self._model.kernel is None or self._spline is not None:
+            return self
+        parts = jax.tree.map(Parts.of, self._terms)
+        high, middle, low = jax.tree.transpose(jax.tree.structure(self._terms), None, parts)
+        return self._with_terms(high, (middle, low))
+
+    def _whole(self) -> "Fit":
+        """This fit, with all its digits. Call it in float64."""
+        if self._rest is None:
+            return self
+        return self._with_terms(
+            jax.tree.map(lambda *parts: Parts(*parts).whole, self._terms, *self._rest), None
+        )
+
     def _unshared(self) -> "Fit":
         """This fit, less any kept factor that leaving a `vmap` would copy for each entry."""
         model = self._model
@@ -285,21 +321,44 @@ def _predict(fit: Fit, X: Any, split: bool) -> Inexact[Array, "..."]:
     X, rows = fit._model.flattened(X)
     if fit._model.stacked is not None:
         X, rows = X.reshape(rows[0], math.prod(rows[1:]), X.shape[1]), rows[1:]
+    values = functools.partial(_values, split=split)
 
     def one(fit: Fit) -> Array:
-        axis, model, stacked = len(fit.shape), fit._model, fit._model.stacked
-        coef, pieces = jax.tree.map(lambda x: jnp.moveaxis(x, axis, -1), (fit.coef, fit._spline))
-        solution = Solution(coef, fit.intercept, fit.norm, fit.slope, spline=pieces)
-        if split:
-            f = jnp.moveaxis(model.shares(X, solution), 0, axis)
-        elif stacked is not None and stacked.p.ndim > 1:
-            f = jnp.sum(model.shares(X, solution), 0) + solution.intercept[..., None]
-        else:
-            f = model.values(X if stacked is None else stacked._mix(X), solution)
-        lead = axis + split
+        def attempt(precisely: bool) -> tuple[Any, Array]:
+            if precisely:
+                return False, in_float64(lambda args: values(args[0]._whole(), args[1]), (fit, X))
+            f = values(fit, X)
+            return fit._rest is not None and _cancels(fit, f), f
+
+        few = fit._rest is not None and len(X) * fit.coef.size <= _FEW
+        f = climb([False] if fit._rest is None else [True] if few else [False, True], attempt)
+        lead = len(fit.shape) + split
         return jnp.moveaxis(f, -1, lead).reshape(f.shape[:lead] + rows + f.shape[lead:-1])
 
-    return uncertainty.on_each_model(one, fit)
+    return uncertainty.on_each_model(one, dataclasses.replace(fit, _model=fit._model.replace(posterior=None)))
+
+
+def _values(fit: Fit, X: Any, split: bool) -> Inexact[Array, "... k"]:
+    axis, model, stacked = len(fit.shape), fit._model, fit._model.stacked
+    coef, pieces = jax.tree.map(lambda x: jnp.moveaxis(x, axis, -1), (fit.coef, fit._spline))
+    solution = Solution(coef, fit.intercept, fit.norm, fit.slope, spline=pieces)
+    if split:
+        return jnp.moveaxis(model.shares(X, solution), 0, axis)
+    if stacked is not None and stacked.p.ndim > 1:
+        return jnp.sum(model.shares(X, solution), 0) + solution.intercept[..., None]
+    return model.values(X if stacked is None else stacked._mix(X), solution)
+
+
+def _cancels(fit: Fit, f: Inexact[Array, "... k"]) -> Bool[Array, ""]:
+    """Whether the rounding of a kernel's terms may leave fewer than half the digits of their sums f."""
+    fit, f = frozen((fit, f))
+    kernel, inputs = cast(Kernel, fit._model.kernel), cast(Array, fit._model.inputs)
+    terms = normalized(jnp.moveaxis(fit.coef, len(fit.shape), -1))[1] * jnp.max(
+        jnp.abs(kernel._diagonal(inputs))
+    )
+    sums = jnp.max(jnp.abs(f), -1)
+    sums = jnp.max(sums, len(fit.shape)) if sums.ndim > terms.ndim else sums
+    return jnp.any(_ROUNDING * arrays.eps(f) ** 0.5 * terms > sums)
 
 
 def assemble(
@@ -320,7 +379,7 @@ def assemble(
     coef = zeroed(solution.coef, model.off)
     coef = coef if model.prior_mean is None else coef + model.prior_mean
     status = jnp.broadcast_to(status, coef.shape[:-2])
-    finite = jnp.sum(0 * frozen(coef + solution.intercept[..., None]), (-2, -1)) == 0
+    finite = jnp.sum(0 * as_given(frozen(coef + solution.intercept[..., None]), data.digits), (-2, -1)) == 0
     status = first(status, flag(~finite, Status.OUT_OF_RANGE))
 
     parts = (

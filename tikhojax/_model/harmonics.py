@@ -10,10 +10,10 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact
 
-from .._backend.linalg import abs2
+from .._backend.linalg import abs2, materialized
+from .._backend.loops import unless_idle
 from .._base.arrays import eps
 from .._jax.derivatives import frozen
-from .._numerics.loop import in_strides
 from ..operators import Convolution
 from ..penalties import Difference, Penalty
 from .design import Design
@@ -47,7 +47,7 @@ class Harmonics(eqx.Module):
             angles = np.pi / side * (np.minimum(k, side - k) if self.periodic else k / 2)
             values = jnp.asarray((2 * np.sin(angles)) ** (2 * penalty.order), dtype)
             # Without the barrier, XLA would take the sum as it compiles.
-            total = jnp.expand_dims(total, -1) + lax.optimization_barrier(values)
+            total = jnp.expand_dims(total, -1) + materialized(values)
         return total.ravel()
 
     def analyse(self, v: Inexact[Array, "*b d"]) -> Inexact[Array, "*b d"]:
@@ -181,7 +181,16 @@ class Approximation(eqx.Module):
         return 1 / jnp.where(values > 0, values, 1)
 
     def times(self, gains: Array, v: Array, where: Bool[Array, ""], otherwise: Array) -> Array:
-        """H diag(gains) Hᵀv, `where` that pays. An accelerator would wait longer for a branch."""
-        if in_strides():
-            return jnp.where(where, self.harmonics.filtered(gains, v), otherwise)
-        return lax.cond(where, lambda: self.harmonics.filtered(gains, v), lambda: otherwise)
+        """H diag(gains) Hᵀv, `where` that pays."""
+        filtered = lambda: jnp.where(where, self.harmonics.filtered(gains, v), otherwise)  # noqa: E731
+        return unless_idle(where, filtered, lambda: otherwise)
+
+
+def diagonalizes(X: Any, penalty: Any) -> bool:
+    """Whether one transform diagonalizes both."""
+    if not (isinstance(X, Convolution) and Harmonics.of(X).suits(penalty)):
+        return False
+    order, wraps = (0, False) if penalty is None else (penalty.order, penalty.periodic)
+    if X.boundary == "periodic":
+        return order == 0 or wraps
+    return X.boundary == "reflect" and X.symmetric and (order == 0 or (order == 1 and not wraps))

@@ -9,6 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
 
 from .._backend import linalg
+from .._backend.devices import by_device
 from .._backend.linalg import adjoint, adjoint_times, times
 from .._base.arrays import all_finite
 from .._base.status import Status, flag
@@ -61,7 +62,7 @@ class KernelDesign(_Kernel):
     def magnitude(self) -> Array:
         return jnp.max(jnp.abs(frozen(self.K)))
 
-    def status(self) -> Array:
+    def status(self, dtype: np.dtype) -> Array:
         return flag(~all_finite(self.K), Status.BAD_DATA)
 
 
@@ -79,7 +80,7 @@ class Tiled(_Kernel):
     def magnitude(self) -> Array:
         return jnp.max(jnp.abs(frozen(self).diagonal()))
 
-    def status(self) -> Array:
+    def status(self, dtype: np.dtype) -> Array:
         return flag(False, Status.OK)  # Only the solver sees the entries.
 
     def diagonal(self) -> Float[Array, " n"]:
@@ -97,7 +98,12 @@ class Tiled(_Kernel):
         if isinstance(self.kernel, Precomputed):
             return (times(self.X, w) + adjoint_times(self.X, w)) / 2
         n = len(self.X)
-        count = -(-n // max(512 if jax.default_backend() == "cpu" else 8192, n // 256))
+        return by_device(
+            lambda device: -(-n // max(device.tile, n // 256)), lambda count: self._by_tiles(w, count)
+        )
+
+    def _by_tiles(self, w: Array, count: int) -> Array:
+        n = len(self.X)
         side = -(-n // count)
         X = jnp.pad(self.X, ((0, count * side - n), (0, 0)), mode="edge").reshape(count, side, -1)
         flat = jnp.pad(w.reshape(w.size // n, n), ((0, 0), (0, count * side - n)))

@@ -15,7 +15,7 @@ from .._base.status import Status, first, flag, worst
 from .._jax.derivatives import frozen
 from .._numerics.operator import Operator
 from ..features import FeatureMap
-from ..kernels import CubicSpline, Kernel
+from ..kernels import CubicSpline, Kernel, Precomputed, _is_built_in
 from ..penalties import Diagonal, Groups, Penalty
 from .data import Data
 
@@ -40,6 +40,13 @@ class Model(Record):
     @property
     def is_spline(self) -> bool:
         return type(self.kernel) is CubicSpline
+
+    @property
+    def in_any_precision(self) -> bool:
+        """Whether it means the same in float64. A rounded matrix does not: it has lost its null space."""
+        if self.kernel is not None:
+            return _is_built_in(self.kernel) and not isinstance(self.kernel, Precomputed)
+        return all(option is None or option._in_any_precision for option in (self.features, self.penalty))
 
     def size(self, data: Data) -> int:
         """The number of coefficients."""
@@ -124,7 +131,7 @@ class _MaskedFeatures(FeatureMap):
     off: Bool[Array, " m"]
 
     def __call__(self, X: Array, /) -> Array:
-        return zeroed(self.features._mix(self.features._columns(X)), self.off)
+        return zeroed(self.features._values(X), self.off)
 
 
 class _MaskedOperator(Operator):
@@ -145,4 +152,11 @@ def linear_values(features: FeatureMap | None, X: Any, w: Inexact[Array, "*b m"]
     """features(X)·w for each vector w. The features are computed a block of rows at a time."""
     if isinstance(X, Operator):
         return X.apply(w)
-    return times(X, w) if features is None else blocks.each_row(features._times(w), X, w.shape[-1])
+    if features is None:
+        return times(X, w)
+
+    def by_blocks(features: FeatureMap, args: tuple[Array, Array]) -> Array:
+        X, w = args
+        return blocks.each_row(features._times(w), X, w.shape[-1])
+
+    return features._precisely(by_blocks, (X, w))

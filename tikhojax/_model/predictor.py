@@ -85,7 +85,7 @@ class Predictor(Record):
     def design(self, X: Inexact[Array, "k d"]) -> Inexact[Array, "k m"]:
         """The matrix that multiplies `coef`."""
         if self.kernel is None or self.inputs is None:
-            X = X if self.features is None else self.features._mix(self.features._columns(X))
+            X = X if self.features is None else self.features._values(X)
             return zeroed(X, self.off)
         if isinstance(self.kernel, Precomputed):
             return jnp.where(self.inputs | jnp.isfinite(X), X, 0)

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Inexact, Shaped
 
-from .._backend import blocks, linalg
+from .._backend import blocks, factorizations, linalg
 from .._backend.linalg import abs2, adjoint, matmul, safe_divide, safe_sqrt, times
 from .._base.arrays import all_finite, eps
 from .._base.status import is_bad, poison
@@ -56,19 +56,36 @@ class Pairs(NamedTuple):
 # From k rows, and their own kernel values if those are given, to f's covariance at the pairs, for each λ.
 Covariance = Callable[[Inexact[Array, "k d"], Array | None], Inexact[Array, "l ..."]]
 
-Read = Callable[["Posterior", "Predictor", Float[Array, " l"]], Inexact[Array, "l ..."]]
+
+class NewRows(eqx.Module):
+    """Those that a posterior is asked about."""
+
+    X: Any  # An array of shape (k, d), or for a banded fit an `Operator`.
+    prior: Array | None
+    size: int | None = eqx.field(static=True, default=None)  # How many to take at once, if not all.
+
+    def each(self, covariance: Covariance) -> Inexact[Array, "l ..."]:
+        if self.size is None:
+            return covariance(self.X, self.prior)
+        if self.prior is None:
+            return blocks.each(lambda X: covariance(X, None).T, self.X, size=self.size).T
+        return blocks.each(lambda X, prior: covariance(X, prior).T, self.X, self.prior, size=self.size).T
+
+
+# A question. It may close over no array: (posterior, predictor, λ, new rows or None) ↦ the answer for each λ.
+Read = Callable[["Posterior", "Predictor", Float[Array, " l"], Any], Inexact[Array, "l ..."]]
 
 
 class Posterior(eqx.Module):
     """What the uncertainty of a fit is found from, for the solvers that offer it."""
 
     observable: ClassVar[bool] = True  # Whether y is f plus noise.
-    banded: ClassVar[bool] = False  # Whether it takes all new rows at once, and an operator for them too.
+    banded: ClassVar[bool] = False  # Whether it takes an operator as new rows.
 
     @abc.abstractmethod
     def covariance(
-        self, predictor: "Predictor", lam: Float[Array, " l"], pairs: Pairs, estimated: bool
-    ) -> Covariance:
+        self, predictor: "Predictor", lam: Float[Array, " l"], pairs: Pairs, estimated: bool, new: NewRows
+    ) -> Inexact[Array, "l ..."]:
         """For a noise of 1, or if `estimated` for the noise that a `Solution.rms` of 1 suggests."""
 
     @abc.abstractmethod
@@ -79,10 +96,16 @@ class Posterior(eqx.Module):
     def dof(self, lam: Float[Array, " l"]) -> Float[Array, " l"]:
         """The trace of the map from y to the fitted values."""
 
-    def read(self, fit: "Fit", read: Read) -> Inexact[Array, "..."]:
+    def read(self, fit: "Fit", read: Read, new: NewRows | None) -> Inexact[Array, "..."]:
         """`read` at the fit's λ, with the axes of its path, and one for the targets or of length 1."""
-        out = read(self, fit._model, fit.lam.ravel())
+        out = self.answer(read, fit._model.replace(posterior=None), fit.lam.ravel(), new)
         return out.reshape(*fit.shape, math.prod(fit.lam.shape[len(fit.shape) :]), *out.shape[1:])
+
+    def answer(
+        self, read: Read, predictor: "Predictor", lam: Float[Array, " l"], new: NewRows | None
+    ) -> Array:
+        """`read`, in the precision that it needs."""
+        return read(self, predictor, lam, new)
 
     def unshared(self) -> "Posterior | None":
         """This posterior for a mapped fit, less what is large and would be copied for each entry."""
@@ -114,9 +137,13 @@ def on_each_model(function: Callable[["Fit"], Any], fit: "Fit") -> Any:
     return function(fit)
 
 
-def _by_lam(fit: "Fit", read: Read) -> Inexact[Array, "..."]:
-    one = lambda fit: fit._model.posterior.read(fit, read)  # noqa: E731
+def _by_lam(fit: "Fit", read: Read, new: NewRows | None = None) -> Inexact[Array, "..."]:
+    one = lambda fit: fit._model.posterior.read(fit, read, new)  # noqa: E731
     return poison(on_each_model(one, fit), is_bad(fit.status))
+
+
+def _covariance_of(pairs: Pairs, estimated: bool) -> Read:
+    return lambda posterior, predictor, lam, new: posterior.covariance(predictor, lam, pairs, estimated, new)
 
 
 def _level(fit: "Fit", noise: Array | None) -> Float[Array, "*path t"]:
@@ -126,7 +153,7 @@ def _level(fit: "Fit", noise: Array | None) -> Float[Array, "*path t"]:
 
 
 def _unit_noise(fit: "Fit") -> Float[Array, "*path #t"]:
-    return _by_lam(fit, lambda posterior, _, lam: jnp.broadcast_to(posterior.noise(lam), lam.shape))
+    return _by_lam(fit, lambda posterior, _, lam, __: jnp.broadcast_to(posterior.noise(lam), lam.shape))
 
 
 def _shaped(fit: "Fit", values: Array, rows: tuple[int, ...]) -> Array:
@@ -147,7 +174,7 @@ def noise_of(fit: "Fit") -> Float[Array, "..."]:
 
 @compiled()
 def dof_of(fit: "Fit") -> Float[Array, "..."]:
-    dof = _by_lam(fit, lambda posterior, _, lam: posterior.dof(lam))
+    dof = _by_lam(fit, lambda posterior, _, lam, __: posterior.dof(lam))
     return dof.reshape(fit.lam.shape if dof.size == fit.lam.size else fit.norm.shape)
 
 
@@ -160,15 +187,7 @@ def std(fit: "Fit", X: Array, noise: Array | None, prior: Array | None, observat
         prior = (prior.ravel() if prior.shape == rows else jnp.diagonal(prior.reshape(len(X), len(X)))).real
     size = max(_BLOCK // fit.coef.shape[len(fit.shape)], 1)
 
-    def variances(posterior: Posterior, predictor: "Predictor", lam: Array) -> Array:
-        covariance = posterior.covariance(predictor, lam, Pairs(False), noise is None)
-        if posterior.banded:
-            return covariance(X, None)
-        if prior is None:
-            return blocks.each(lambda X: covariance(X, None).T, X, size=size).T
-        return blocks.each(lambda X, prior: covariance(X, prior).T, X, prior, size=size).T
-
-    unit = _by_lam(fit, variances)
+    unit = _by_lam(fit, _covariance_of(Pairs(False), noise is None), NewRows(X, prior, size))
     if observation:
         unit += _unit_noise(fit)[..., None] ** 2 if noise is None else 1
     return _shaped(fit, safe_sqrt(unit) * _level(fit, noise)[..., None], rows)
@@ -178,7 +197,7 @@ def _joint(
     fit: "Fit", X: Array, estimated: bool, prior: Array | None, pairs: Pairs = Pairs(True)
 ) -> Inexact[Array, "*path #t k k"]:
     prior = None if prior is None else prior.reshape(len(X), len(X))
-    unit = _by_lam(fit, lambda it, model, lam: it.covariance(model, lam, pairs, estimated)(X, prior))
+    unit = _by_lam(fit, _covariance_of(pairs, estimated), NewRows(X, prior))
     unit = unit / 2 + adjoint(unit) / 2
     if prior is None:
         return unit
@@ -222,7 +241,7 @@ def _root(C: Inexact[Array, "k k"]) -> Inexact[Array, "k k"]:
     """
     size = safe_sqrt(safe_sqrt(jnp.diagonal(C).real))
     C = safe_divide(safe_divide(C, size), size[:, None])
-    s, V = linalg.eigh(frozen(C))
+    s, V = factorizations.eigh(frozen(C))
     r = jnp.sqrt(jnp.where(s > 4 * eps(s) * s[0], s, 0))
     change = matmul(adjoint(V), matmul(first_order("second derivatives of `sample` in its covariance", C), V))
     live = matmul(V, matmul(safe_divide(change, r[:, None] + r), adjoint(V)))

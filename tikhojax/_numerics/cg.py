@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._backend.linalg import inner, normalized, safe_divide
+from .._backend.loops import repeat
 from .._jax.batching import anywhere
 from .._jax.derivatives import linear_solve
-from .loop import repeat
 
 Vector = Inexact[Array, "*b m"]
 

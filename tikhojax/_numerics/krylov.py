@@ -14,12 +14,13 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._backend.linalg import abs2, inner, safe_divide, safe_sqrt
+from .._backend.loops import choose, repeat
 from .._base.arrays import eps
 from .._base.status import Status, flag, worst
 from .._jax.derivatives import frozen, implicit, with_value
 from .cg import solve_hermitian
 from .lanczos import NOISE, Recurrence, Scalar, Vector, golub_kahan_step, lanczos_step, reorthogonalize
-from .loop import Stepper, Steps, choose, iterate, repeat
+from .loop import Stepper, Steps, iterate
 
 
 class LinearMap(Protocol):

@@ -12,9 +12,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
 
-from .._backend.linalg import eigh, inner, matmul, normalized, times
+from .._backend.devices import by_device
+from .._backend.factorizations import eigh
+from .._backend.linalg import inner, matmul, normalized, times
 from .._base.arrays import eps
-from .loop import in_strides
 
 Vector = Inexact[Array, " m"]
 Scalar = Float[Array, ""]
@@ -70,10 +71,13 @@ def reorthogonalize(
     def project(block: Array, v: Array) -> Array:
         return v - matmul(jnp.conj(times(block, jnp.conj(weights * v))), block)
 
-    if used is None or in_strides():  # A loop of unknown length would wait for the host.
-        basis = basis.reshape(1, math.prod(basis.shape[:2]), -1)
-        return project(basis[0], project(basis[0], v))
-    return lax.fori_loop(0, 2 * used, lambda i, v: project(basis[i % used], v), v)
+    def twice(at_once: bool) -> Array:
+        if at_once:
+            whole = basis.reshape(math.prod(basis.shape[:2]), -1)
+            return project(whole, project(whole, v))
+        return lax.fori_loop(0, 2 * used, lambda i, v: project(basis[i % used], v), v)
+
+    return by_device(lambda device: used is None or device.waits, twice)
 
 
 def top_eigenpair(apply: Product, start: Vector) -> tuple[Scalar, Vector]:

@@ -12,6 +12,8 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Int
 
+from .._backend.devices import by_device
+from .._backend.loops import STRIDE, repeat, unless_idle
 from .._base import arrays
 from .._jax.batching import along_path, anywhere
 from .._jax.derivatives import frozen, known
@@ -21,7 +23,6 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 _LEAST_LIMIT = 32
-STRIDE = 8
 
 
 class Steps(eqx.Module):
@@ -102,30 +103,6 @@ def iterate(stepper: Stepper, steps: Steps) -> Any:
     return known(lambda args: _march(*args), (stepper, steps), kept)
 
 
-def choose(condition: Bool[Array, ""], new: T, old: T) -> T:
-    """One of two states."""
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
-
-
-def in_strides() -> bool:
-    """Whether loops go `STRIDE` steps at a time. An accelerator waits for the host at each test or branch."""
-    return jax.default_backend() != "cpu"
-
-
-def repeat(
-    going: Callable[[T], Bool[Array, ""]], step: Callable[[T], T], state: T, undo: Callable = choose
-) -> T:
-    """`lax.while_loop`, for steps that are small and hold no branch. It has no reverse mode.
-
-    In a stride, `undo(going, new, old)` takes back the steps beyond the end.
-    """
-
-    def stride(state: T) -> T:
-        return lax.fori_loop(0, STRIDE, lambda _, old: undo(going(old), step(old), old), state)
-
-    return lax.while_loop(going, stride if in_strides() else step, state)
-
-
 def _pick(kept: T, ordered: Int[Array, " s"], counts: Int[Array, "*steps"]) -> T:
     """From the order of the trajectory to the order asked for."""
     place = jnp.searchsorted(ordered, counts)
@@ -134,9 +111,15 @@ def _pick(kept: T, ordered: Int[Array, " s"], counts: Int[Array, "*steps"]) -> T
 
 def _step_if(wanted: Array | bool, stepper: Stepper, k: Array, state: T) -> T:
     """Step k. A CPU skips one that is not wanted, where an accelerator does better to take it."""
-    if wanted is True or (stepper.small and in_strides()):
-        return stepper.step(k, state)
-    return lax.cond(anywhere(wanted), lambda: stepper.step(k, state), lambda: state)
+    if wanted is True:
+        return _step(stepper, k, state)
+    branch = unless_idle if stepper.small else lax.cond
+    return branch(anywhere(wanted), lambda: _step(stepper, k, state), lambda: state)
+
+
+@jax.jit  # So that it is traced once for all devices.
+def _step(stepper: Stepper, k: Array, state: T) -> T:
+    return stepper.step(k, state)
 
 
 def _slots(stepper: Stepper, ordered: Int[Array, " s"]) -> tuple[Any, Any]:
@@ -153,7 +136,15 @@ def _note(slots: T, kept: T, ordered: Int[Array, " s"], k: Array) -> T:
 
 @compiled()
 def _walk(stepper: Stepper, counts: Int[Array, " s"]) -> Any:
-    """By loops that have no overhead, and no reverse mode either: from each count to the next, on a CPU."""
+    """By loops that have no overhead, and no reverse mode either."""
+    return by_device(
+        lambda device: stepper.small and device.waits,
+        lambda waits: (_in_strides if waits else _in_legs)(stepper, counts),
+    )
+
+
+def _in_legs(stepper: Stepper, counts: Int[Array, " s"]) -> Any:
+    """A loop from each count to the next."""
     ordered, zero = jnp.sort(counts), jnp.zeros((), counts.dtype)
 
     def leg(carry: tuple[Array, Any], count: Array) -> tuple[tuple[Array, Any], Any]:
@@ -161,11 +152,15 @@ def _walk(stepper: Stepper, counts: Int[Array, " s"]) -> Any:
         state = lax.fori_loop(carry[0], count, step, carry[1])
         return (count, state), stepper.keep(state)
 
-    if not (stepper.small and in_strides()):
-        return _pick(lax.scan(leg, (zero, stepper.start()), ordered)[1], ordered, counts)
+    return _pick(lax.scan(leg, (zero, stepper.start()), ordered)[1], ordered, counts)
+
+
+def _in_strides(stepper: Stepper, counts: Int[Array, " s"]) -> Any:
+    """One loop, which notes each iterate in its slot."""
+    ordered, zero = jnp.sort(counts), jnp.zeros((), counts.dtype)
 
     def step(carry: tuple[Array, Any, Any]) -> tuple[Array, Any, Any]:
-        k, state = carry[0], stepper.step(*carry[:2])
+        k, state = carry[0], _step(stepper, *carry[:2])
         return k + 1, state, _note(carry[2], stepper.keep(state), ordered, k)
 
     def going(carry: tuple[Array, Any, Any]) -> Array:
@@ -180,7 +175,7 @@ def _walk(stepper: Stepper, counts: Int[Array, " s"]) -> Any:
 def _march(stepper: Stepper, steps: Steps) -> Any:
     """The same by √limit blocks of √limit steps. Reverse mode stores a state for each, and recomputes."""
     ordered = jnp.sort(steps.counts.ravel())
-    width = max(math.isqrt(steps.limit) + 1, STRIDE * in_strides())
+    width = max(math.isqrt(steps.limit) + 1, STRIDE)
 
     @jax.checkpoint
     def advance(k: Array, state: Any) -> Any:

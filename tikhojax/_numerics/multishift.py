@@ -22,10 +22,10 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._backend.linalg import abs2, matmul, normalized
+from .._backend.loops import STRIDE, choose, repeat, unless_idle
 from .._base.arrays import eps
 from .._jax.batching import anywhere
 from .lanczos import Normalize, Product, Recurrence, golub_kahan_step, lanczos_step, reorthogonalize
-from .loop import STRIDE, choose, in_strides, repeat
 
 _BASIS = 2**22  # A whole basis of up to this many entries is kept, and kept orthogonal.
 _BLOCK = 64
@@ -209,8 +209,7 @@ def _run(
 ) -> tuple[Inexact[Array, "shifts d"], Inexact[Array, "fields shifts"]]:
     """Step until every shift has converged. Returns x and the last numbers."""
     (fields, groups, size), d = numbers.shape, len(first.v)
-    block, stride = min(whole or max(2 * shifts, 8), _BLOCK), STRIDE if in_strides() else 1
-    block = -(-block // stride) * stride
+    block = -(-min(whole or max(2 * shifts, 8), _BLOCK) // STRIDE) * STRIDE
     rows, steps = -(-whole // block) * block or block, min(steps, whole or steps)
     field, is_p, column = np.arange(fields)[:, None, None], np.arange(2)[:, None] == 1, np.arange(block + 1)
 
@@ -254,7 +253,7 @@ def _run(
             """One group of shifts. Most converge long before the last, and then cost nothing."""
             updated = lambda: _set(held, _combine(_get(coefficients, i), _get(held, i), vectors), i, 0)  # noqa: E731
             running = anywhere(_get(before, i, 1)[0].real == _RUNNING)
-            return updated() if in_strides() else lax.cond(running, updated, lambda: held)
+            return unless_idle(running, updated, lambda: held)
 
         return k, after, new, basis, lax.fori_loop(0, groups, update, held)
 

@@ -16,8 +16,8 @@ from jax.flatten_util import ravel_pytree
 from jaxtyping import Array, Bool, Float, Int
 
 from .._backend.linalg import inner, safe_divide
+from .._backend.loops import choose
 from .._base.arrays import all_finite, cast, eps
-from .loop import choose
 
 _REACH = 3.0  # No logarithm moves further at once, since a score is flat far from its minimum.
 _TRIALS = 30

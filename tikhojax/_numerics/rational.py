@@ -12,7 +12,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
-from .._backend import linalg
+from .._backend import factorizations, linalg
 from .._backend.linalg import abs2, adjoint, inner, matmul, times
 from .._base.arrays import eps
 from .._jax.batching import anywhere
@@ -49,7 +49,7 @@ def _orthonormal(block: Inexact[Array, "t m"], V: Inexact[Array, "k m"]) -> Inex
 
     def once(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         W, _, count = state
-        Q, R = linalg.qr((W - matmul(jnp.conj(times(V, jnp.conj(W))), V)).T)
+        Q, R = factorizations.qr((W - matmul(jnp.conj(times(V, jnp.conj(W))), V)).T)
         return Q.T, anywhere(jnp.abs(linalg.diagonal(R)) < 0.7) & (count < 4), count + 1
 
     return lax.while_loop(lambda state: state[1], once, (block, jnp.array(True), jnp.int32(0)))[0]
@@ -89,7 +89,7 @@ def ritz_pairs(
     def judged(state: _State) -> _State:
         used = jnp.arange(len(state.V)) < state.rounds * _ROUND * t
         H = matmul(jnp.conj(state.V), state.MV.T)
-        values, S = linalg.eigh(linalg.add_diagonal((H + adjoint(H)) / 2, jnp.where(used, 0, -1)))
+        values, S = factorizations.eigh(linalg.add_diagonal((H + adjoint(H)) / 2, jnp.where(used, 0, -1)))
         moments, each = matmul(matmul(B, adjoint(state.V)), jnp.conj(S)), lam[:, None]
         z = used * moments / (values + each[..., None])
         size = jnp.sqrt(inner(z, z))
@@ -126,7 +126,7 @@ def ritz_pairs(
         shifts = jnp.maximum(jnp.minimum(jnp.ceil(decades / _DECADES), state.shifts), 1)
         # The next shift does the last of the work between the two.
         shift, limit = (low * 10 ** (share * decades / shifts) for share in (0.5, 0.8))
-        solve = linalg.cholesky_solver(shifted(shift))
+        solve = factorizations.cholesky_solver(shifted(shift))
 
         def bound() -> Array:
             largest = linalg.top_eigenvalue(solve, linalg.probes(m, B.dtype))

@@ -9,9 +9,9 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float
 
+from .._backend.loops import repeat
 from .._base.arrays import eps
 from .._jax.batching import anywhere
-from .loop import repeat
 
 Number = Float[Array, "*s"]
 Mask = Bool[Array, "*s"]

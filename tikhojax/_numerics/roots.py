@@ -4,15 +4,18 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact
 
-from .._backend import blocks, linalg
+from .._backend import blocks, factorizations, linalg
 from .._backend.linalg import abs2, adjoint, adjoint_times, matmul, safe_divide
+from .._backend.loops import repeat
+from .._backend.precision import Digits, given_dtype, in_float64
 from .._base.arrays import all_finite, eps
 from .._jax.batching import anywhere
 from .._jax.derivatives import frozen, implicit, linear_solve, with_value
-from .loop import repeat
+from . import gram_svd
 
 _CUT = 8  # An eigenvalue under this many times eps·max is rounding error.
 _DOUBT = 100  # A rank is in doubt if a singular value that was kept lies within this factor of the cut.
@@ -20,7 +23,7 @@ _DOUBT = 100  # A rank is in doubt if a singular value that was kept lies within
 
 def inverse_root(K: Inexact[Array, "m m"]) -> tuple[Inexact[Array, "m m"], Inexact[Array, "m m"]]:
     """The Hermitian K^(−½) on K's numerical range, and the projector onto that, with all derivatives."""
-    s, V = linalg.eigh(frozen(K))
+    s, V = factorizations.eigh(frozen(K))
     kept = s > _CUT * eps(s) * s[0]
     s = jnp.where(kept, s, 0) * jnp.where(all_finite(K), 1, jnp.nan).astype(s.dtype)
     scale = safe_divide(1, jnp.sqrt(s))
@@ -61,7 +64,7 @@ def turned(rough: Inexact[Array, "d d"]) -> tuple[Inexact[Array, "d d"], Inexact
     """
     sizes = jnp.sqrt(jnp.abs(linalg.diagonal(rough)))
     unit = safe_divide(1, sizes)[:, None]
-    V = linalg.eigh(unit * rough * unit.T)[1]
+    V = factorizations.eigh(unit * rough * unit.T)[1]
     return unit * V, adjoint(V) * sizes
 
 
@@ -82,7 +85,7 @@ def accurate_root(
 
     lengths = jnp.sqrt(jnp.diagonal(G).real)
     unit = safe_divide(1, lengths)
-    s, U = linalg.eigh(unit[:, None] * G * unit)
+    s, U = factorizations.eigh(unit[:, None] * G * unit)
     root = jnp.sqrt(jnp.where(s <= _CUT * eps(s) * s[0], 0, s))
     R = matmul(root[:, None] * adjoint(U) * lengths, back)
     return R, safe_divide(adjoint_times(U, unit * moments), root)
@@ -95,7 +98,10 @@ class Graded(NamedTuple):
     sigma: Float[Array, " m"]
     V: Inexact[Array, "d m"]
     angle: Float[Array, ""]  # By which the range is uncertain.
-    doubtful: Bool[Array, ""]
+
+    @property
+    def doubtful(self) -> Bool[Array, ""]:
+        return _DOUBT * self.angle > 1
 
     @property
     def kept(self) -> Bool[Array, " m"]:
@@ -107,29 +113,61 @@ class Graded(NamedTuple):
         return self.V * safe_divide(1, self.sigma)
 
 
-def rank_cut(like: Array) -> float:
+def rank_cut(like: Array, digits: Digits = "own") -> float:
     """The singular value of columns of unit size that is all rounding. No number of rows raises it."""
-    return 10 * eps(like)
+    return gram_svd.CUT if digits == "double" else 10 * eps(like)
 
 
-def column_sizes(B: Inexact[Array, "n d"], mean: Inexact[Array, " d"] | float) -> Float[Array, " d"]:
-    """What each column's rounding errors are proportional to. Centring does not remove them.
+def column_sizes(
+    squares: Float[Array, " d"], mean: Inexact[Array, " d"] | float, digits: Digits = "own"
+) -> Float[Array, " d"]:
+    """What each column's rounding errors are proportional to, given its centred sum of `squares`.
 
-    So a column that varies only in its last digits is noise, and so is the gap between °C and K. But what
-    is dropped as noise must be negligible too, beside its own column or beside the least of the others.
+    Centring does not remove them. So a column that varies only in its last digits is noise, and so is the gap
+    between °C and K. But what is dropped as noise must be negligible too, beside its own column or beside the
+    least of the others.
     """
-    spread, offset = jnp.sqrt(jnp.sum(abs2(B), 0)), jnp.abs(mean / 4)
-    most = eps(spread) ** 0.5 / (4 * rank_cut(spread))
+    spread, offset = jnp.sqrt(squares), jnp.abs(mean / 4)
+    most = float(np.finfo(given_dtype(spread.dtype, digits)).eps) ** 0.5 / (4 * rank_cut(spread, digits))
     least = jnp.min(jnp.where(most * spread > offset, spread, jnp.inf))
     size = jnp.minimum(jnp.hypot(spread, offset), most * jnp.maximum(spread, least))
     return jnp.where(spread > 0, size, 0)
+
+
+def column_squares(B: Inexact[Array, "n d"]) -> Float[Array, " d"]:
+    return jnp.sum(abs2(B), 0)
+
+
+def stable_svd(B: Inexact[Array, "n d"], sizes: Float[Array, " d"], digits: Digits) -> Graded:
+    """`graded_svd`, but from Gram matrices in float64 if the data are float32. Beyond the rank, V may be 0."""
+    if digits == "double":
+        return _by_gram((B, sizes))
+    if eps(sizes) < gram_svd.CUT**2:
+        return graded_svd(B, sizes)
+    return in_float64(_by_gram, (B, sizes), lambda args: graded_svd(*args))
+
+
+def _by_gram(args: tuple[Inexact[Array, "n d"], Float[Array, " d"]]) -> Graded:
+    B, sizes = args
+    if B.shape[1] > len(B):
+        U, sigma, V = gram_svd.left_vectors(B, sizes)
+        # The columns at unit size have the same range, on which their least singular value is what counts.
+        image = matmul(adjoint(U), B * safe_divide(1, sizes))
+        squares = factorizations.eigh(linalg.add_diagonal(matmul(image, adjoint(image)), 1.0 * (sigma == 0)))[
+            0
+        ]
+        angle = gram_svd.CUT * (B.shape[1] / len(B)) ** 0.5 * lax.rsqrt(squares[-1])
+    else:
+        sigma, V = gram_svd.right_vectors(matmul(adjoint(B), B), sizes)
+        U, angle = matmul(B, W := V * safe_divide(1, sigma)), gram_svd.uncertainty(W, sizes)
+    return Graded(U, sigma, V, angle)
 
 
 def graded_svd(B: Inexact[Array, "n d"], sizes: Float[Array, " d"]) -> Graded:
     """Decide the rank with every column at unit size, then factor what is left in the original units."""
     n, d = B.shape
     unit = B * safe_divide(1, sizes)
-    rotation, s, Zh = linalg.svd(adjoint(linalg.qr(adjoint(unit))[1]) if d > n else unit)
+    rotation, s, Zh = factorizations.svd(adjoint(factorizations.qr(adjoint(unit))[1]) if d > n else unit)
     cut = rank_cut(s) * jnp.maximum(s[0], max(1, (d / n) ** 0.5))
     kept = s > cut
     largest, least = linalg.reduce_together(
@@ -146,17 +184,17 @@ def graded_svd(B: Inexact[Array, "n d"], sizes: Float[Array, " d"]) -> Graded:
         U, sigma, Vh = _steep_svd(matmul(reduced, Q) * ~dropped)
         return U, sigma, matmul(Vh, adjoint(Q))
 
-    U, sigma, Vh = lax.cond(anywhere(largest * eps(s) ** 0.25 > least), steeply, lambda: linalg.svd(reduced))
-    kept &= sigma > 0
-    return Graded(
-        matmul(rotation, U * kept), jnp.where(kept, sigma, 0), adjoint(Vh), angle, _DOUBT * angle > 1
+    U, sigma, Vh = lax.cond(
+        anywhere(largest * eps(s) ** 0.25 > least), steeply, lambda: factorizations.svd(reduced)
     )
+    kept &= sigma > 0
+    return Graded(matmul(rotation, U * kept), jnp.where(kept, sigma, 0), adjoint(Vh), angle)
 
 
 def _steep_svd(B: Inexact[Array, "m d"]) -> tuple[Array, Array, Array]:
     """The SVD of a matrix whose columns differ hugely in size, right in each column's own units."""
     order = jnp.argsort(-jnp.max(jnp.abs(B), 0))  # So that reflections do not swamp the small columns.
-    U, sigma, Vh = linalg.svd(B[:, order], graded=True)
+    U, sigma, Vh = factorizations.svd(B[:, order], graded=True)
     # A weak mode has tiny entries in the large columns, and they come out right only to eps. Steps of
     # Gram–Schmidt, which make its image orthogonal to those of the strong modes, give them their digits.
     weights = safe_divide(sigma > 16 * sigma[:, None], sigma)
@@ -201,7 +239,7 @@ def complete(
     `absent` is the projector onto the absent modes. Returns the basis and which of its columns are absent.
     """
     vectors = vectors * kept
-    level, others = linalg.eigh(2 * matmul(vectors, adjoint(vectors)) + absent)
+    level, others = factorizations.eigh(2 * matmul(vectors, adjoint(vectors)) + absent)
     return jnp.where(kept, vectors, others), ~kept & (level > 0.5)
 
 
@@ -216,8 +254,11 @@ def rewhitening(
     top = jnp.where(jnp.any(factors > 0), jnp.max(factors), 1)
     factors, identity = factors[:, None] / top, jnp.diag(free).astype(Q.dtype)
     # With the factors unsquared, the eigenvalues span half as many decades.
-    turn = linalg.eigh(matmul(adjoint(Q), factors * Q) - identity)[1] * ~free * ~free[:, None]
+    turn = factorizations.eigh(matmul(adjoint(Q), factors * Q) - identity)[1] * ~free * ~free[:, None]
     B = factors * matmul(Q, turn)
     size = jnp.where(free, 1, linalg.normalized(B.T)[1])
     B /= size
-    return matmul(turn / size, linalg.inverse_cholesky(matmul(adjoint(B), B) + identity)) / top + identity
+    return (
+        matmul(turn / size, factorizations.inverse_cholesky(matmul(adjoint(B), B) + identity)) / top
+        + identity
+    )

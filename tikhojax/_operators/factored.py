@@ -7,19 +7,20 @@ are those of `Krylov`, whose runs take over each λ that cannot be verified.
 import dataclasses
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
-from .._backend import limit, linalg
+from .._backend import factorizations, limit, linalg
 from .._backend.linalg import adjoint, adjoint_times, matmul, normalized, safe_divide, times
 from .._base.arrays import eps
 from .._base.status import RETRY, Status, flag
-from .._base.stop import Stop
-from .._dense.routes import estimated_cholesky
+from .._dense.factor import NOISE, Cholesky
+from .._dense.gram import bounded_condition
+from .._dense.route import Request
 from .._jax.batching import anywhere, in_batches, in_chunks
 from .._jax.derivatives import attach
 from .._numerics.operator import Operator
@@ -50,9 +51,10 @@ class Pencil(NamedTuple):
     @staticmethod
     def of(G: Inexact[Array, "m m"], Omega: Inexact[Array, "m m"], sigma: Float[Array, ""]) -> "Pencil":
         M = G + sigma * Omega
-        root = estimated_cholesky(M, sigma, jnp.sqrt(linalg.diagonal(M).real))[0]
-        theta, U = linalg.eigh(jnp.nan_to_num(root.analyse(adjoint(root.analyse(G.T))).T))
-        return Pencil(root.synthesize(U.T).T, jnp.clip(theta, 0, 1), sigma, root.error)
+        root = Cholesky.of(M, sigma)
+        error = NOISE * eps(M) * bounded_condition(root, M, jnp.sqrt(linalg.diagonal(M).real))
+        theta, U = factorizations.eigh(jnp.nan_to_num(root.analyse(adjoint(root.analyse(G.T))).T))
+        return Pencil(root.synthesize(U.T).T, jnp.clip(theta, 0, 1), sigma, error)
 
     def values(self, lam: Float[Array, "*b"]) -> Float[Array, "*b m"]:
         """The diagonal of Wᴴ(G + λΩ)W."""
@@ -65,7 +67,16 @@ class Pencil(NamedTuple):
 class Verified(Krylov):
     """A factor that has a faster way to a solution, which it checks by iterative refinement."""
 
+    faster: Callable[["Verified", Array, Array], tuple[Array, Array]] = eqx.field(static=True, kw_only=True)
+    pencil: Pencil | None = eqx.field(default=None, kw_only=True)
     alone: bool = eqx.field(static=True, default=False, kw_only=True)  # See `without_runs`.
+
+    def _solutions(self, Y: Array, lam: Array) -> tuple[Array, Array]:
+        return self.faster(self, Y, lam)
+
+    def _slopes(self, Y: Array, lam: Array) -> Array:
+        """A solution may be right though its rounding errors along a null mode, over λ, are not small."""
+        return self.runs._slopes(Y, lam)
 
     @property
     def runs(self) -> Krylov:
@@ -113,70 +124,63 @@ class Verified(Krylov):
 
 
 @functools.cache
-def without_runs(route: Callable[[MatrixFree, Stop], Verified]) -> Callable[[MatrixFree, Stop], Verified]:
+def without_runs(
+    route: Callable[[MatrixFree, Request], Verified],
+) -> Callable[[MatrixFree, Request], Verified]:
     """The route of a plain call's first plan. The runs are compiled only if its status is `RETRY`."""
-    return lambda system, stop: route(system, stop).replace(alone=True)
+    return lambda system, request: route(system, request).replace(alone=True)
 
 
-def factored_route(system: MatrixFree, stop: Stop) -> "Factored":
-    return Factored.of(krylov_route(system, stop))
+def factored_route(system: MatrixFree, request: Request) -> Verified:
+    return factored(krylov_route(system, request))
 
 
-class Factored(Verified):
-    pencil: Pencil
-
-    @staticmethod
-    def of(runs: Krylov) -> "Factored":
-        G, Omega = Verified(**vars(runs))._matrices(jnp.eye(runs.design.size, dtype=runs.design.X.dtype))
-        # Halfway between where the two weigh alike in the mean, and where they do at their greatest.
-        sigma = jnp.sqrt(safe_divide(jnp.trace(G).real, jnp.trace(Omega).real))
-        pencil = Pencil.of(G, Omega, jnp.where(sigma > 0, sigma, 1))
-        return Factored(**vars(runs), pencil=pencil._replace(error=runs.noise * pencil.error))
-
-    def _solutions(self, Y: Array, lam: Array) -> tuple[Array, Array]:
-        B, at, pencil = self._rows * self.design.free.remove(Y), lam / self.top, self.pencil
-
-        def once(state: tuple) -> tuple:
-            count, w, _ = state
-            change = pencil.solve(at, self._residual(count, B, at, w))
-            return count + 1, w + change, normalized(change)[1] <= self._goal * normalized(w)[1]
-
-        # A step is as large as the error only if every mode is known to a digit.
-        known = 16 * pencil.error * jnp.maximum(at / pencil.sigma, 1) < jnp.min(pencil.values(at), -1)
-        start = jnp.int32(0), jnp.zeros((*lam.shape, self.design.size), B.dtype), jnp.zeros_like(known)
-        _, w, still = lax.while_loop(lambda s: (s[0] < _PASSES) & anywhere(known & ~s[2]), once, start)
-        return self._completed(Y, lam, w, known & still)
-
-    def _slopes(self, Y: Array, lam: Array) -> Array:
-        """A solution may be right though its rounding errors along a null mode, over λ, are not small."""
-        return self.runs._slopes(Y, lam)
+def factored(runs: Krylov) -> Verified:
+    factor = Verified(**vars(runs), faster=_by_pencil)
+    G, Omega = factor._matrices(jnp.eye(runs.design.size, dtype=runs.design.X.dtype))
+    # Halfway between where the two weigh alike in the mean, and where they do at their greatest.
+    sigma = jnp.sqrt(safe_divide(jnp.trace(G).real, jnp.trace(Omega).real))
+    pencil = Pencil.of(G, Omega, jnp.where(sigma > 0, sigma, 1))
+    return factor.replace(pencil=pencil._replace(error=runs.noise * pencil.error))
 
 
-class FactoredPrimal(MatrixFree):
-    """The normal equations, with a `Factored` factor."""
+def _by_pencil(factor: Verified, Y: Array, lam: Array) -> tuple[Array, Array]:
+    B, at, pencil = factor._rows * factor.design.free.remove(Y), lam / factor.top, cast(Pencil, factor.pencil)
 
-    def spare(
-        self, factor: Factored, lam: Float[Array, " l"]
-    ) -> tuple[Float[Array, " l"], Bool[Array, " l"]]:
-        """n − dof, and where the spectrum gives it better than probes would."""
-        pencil, lam = factor.pencil, factor.finite(lam) / factor.top
-        rows = self.count.astype(lam.dtype) - self.intercept
-        possible = jnp.arange(len(pencil.theta)) < rows  # The other modes are null, whatever was computed.
-        values, shift = pencil.values(lam), (lam / pencil.sigma)[:, None]
-        left = jnp.sum(possible * safe_divide(shift * (1 - pencil.theta), values), -1) + (
-            rows - jnp.sum(possible)
-        )
-        errors = jnp.fmin(pencil.error * (shift + pencil.error) / (values * jnp.minimum(values, 1)), 1)
-        # With many rows all of dof is a small part of what is left, and still decides the choice of λ.
-        known = jnp.sum(possible * errors, -1) < eps(lam) ** 0.3 * jnp.minimum(left, len(possible))
-        left = jnp.where(known, left, 0)
-        return attach(left, _minus_dof, (self, factor), jnp.where(known, lam, pencil.sigma)), known
+    def once(state: tuple) -> tuple:
+        count, w, _ = state
+        change = pencil.solve(at, factor._residual(count, B, at, w))
+        return count + 1, w + change, normalized(change)[1] <= factor._goal * normalized(w)[1]
+
+    # A step is as large as the error only if every mode is known to a digit.
+    known = 16 * pencil.error * jnp.maximum(at / pencil.sigma, 1) < jnp.min(pencil.values(at), -1)
+    start = jnp.int32(0), jnp.zeros((*lam.shape, factor.design.size), B.dtype), jnp.zeros_like(known)
+    _, w, still = lax.while_loop(lambda s: (s[0] < _PASSES) & anywhere(known & ~s[2]), once, start)
+    return factor._completed(Y, lam, w, known & still)
 
 
-def _minus_dof(data: tuple[MatrixFree, Factored], lam: Float[Array, " l"]) -> Float[Array, " l"]:
+def residual_dof(
+    system: MatrixFree, factor: Verified, lam: Float[Array, " l"]
+) -> tuple[Float[Array, " l"], Bool[Array, " l"]]:
+    """n − dof, and where the spectrum gives it better than probes would."""
+    pencil, lam = cast(Pencil, factor.pencil), factor.finite(lam) / factor.top
+    rows = system.count.astype(lam.dtype) - system.intercept
+    possible = jnp.arange(len(pencil.theta)) < rows  # The other modes are null, whatever was computed.
+    values, shift = pencil.values(lam), (lam / pencil.sigma)[:, None]
+    left = jnp.sum(possible * safe_divide(shift * (1 - pencil.theta), values), -1) + (
+        rows - jnp.sum(possible)
+    )
+    errors = jnp.fmin(pencil.error * (shift + pencil.error) / (values * jnp.minimum(values, 1)), 1)
+    # With many rows all of dof is a small part of what is left, and still decides the choice of λ.
+    known = jnp.sum(possible * errors, -1) < eps(lam) ** 0.3 * jnp.minimum(left, len(possible))
+    left = jnp.where(known, left, 0)
+    return attach(left, _minus_dof, (system, factor), jnp.where(known, lam, pencil.sigma)), known
+
+
+def _minus_dof(data: tuple[MatrixFree, Verified], lam: Float[Array, " l"]) -> Float[Array, " l"]:
     """−tr (G + λΩ)⁻¹G, with every derivative."""
     system, factor = data
-    pencil, live = factor.pencil, factor.replace(design=system.design, penalty=system.penalty)
+    pencil, live = cast(Pencil, factor.pencil), factor.replace(design=system.design, penalty=system.penalty)
     G, Omega = (matmul(adjoint(pencil.W), M) for M in live._matrices(pencil.W))
 
     def one(lam: Array) -> Array:

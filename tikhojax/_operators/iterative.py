@@ -14,12 +14,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
-from .._backend.linalg import inner, normalized, safe_sqrt, top_eigenvalue
+from .._backend.linalg import normalized, safe_sqrt, top_eigenvalue
+from .._backend.loops import choose, side_by_side
 from .._base.arrays import eps, pad_axes
 from .._base.status import Status, flag, poison, worst
-from .._base.stop import Stop
 from .._dense.factor import Factor
-from .._dense.primal import Primal
+from .._dense.primal import Primal, capped_objective
+from .._dense.route import Request
 from .._dense.system import System
 from .._jax.batching import along_path, anywhere, in_batches
 from .._jax.derivatives import directional, frozen, implicit
@@ -27,7 +28,6 @@ from .._model.design import OperatorDesign
 from .._model.harmonics import Approximation
 from .._model.predictor import Solution
 from .._numerics import multishift as krylov
-from .._numerics.loop import choose
 from .._numerics.operator import probe
 from ..penalties import Penalty
 
@@ -39,7 +39,7 @@ _FEW = 2  # With no penalty, a preconditioned run for each of so many λ beats o
 class MatrixFree(Primal):
     """The normal equations, with a `Krylov` factor."""
 
-    def _ridge(self, factor: Any, Y: Array, level: Array, lam: Array) -> tuple[Solution, Array]:
+    def _ridge(self, factor: "Krylov", Y: Array, level: Array, lam: Array) -> tuple[Solution, Array]:
         lam = jnp.broadcast_to(lam, (*lam.shape[:-2], len(Y), 1))
         w, status = factor.least_squares(*frozen((Y, lam)))
         return self.solution(self.differentiable(factor, Y, lam, w), level), status
@@ -47,10 +47,10 @@ class MatrixFree(Primal):
     def inverse(self, factor: Factor, lam: Array, v: Array, *, adjoint: bool = False) -> Array:
         return factor.solve(lam, v)
 
-    def refinable(self, factor: Any, lam: Array) -> bool:
+    def refinable(self, factor: Factor, lam: Array) -> bool:
         return False
 
-    def known_slope(self, factor: Any, Y: Array, lam: Array) -> Array | None:
+    def known_slope(self, factor: "Krylov", Y: Array, lam: Array) -> Array | None:
         return factor.slope(Y, lam)
 
     def minimum_norm_tangent(
@@ -63,43 +63,32 @@ class MatrixFree(Primal):
         turn = directional(lambda system: system.matvec(lam, pulled), self, change)
         return turn + self.solve(factor, lam, v - self.matvec(lam, turn))
 
-    def misfit(self, Y: Inexact[Array, "t n"], w: Inexact[Array, "*b t d"]) -> Float[Array, "*b t"]:
-        """The mean squared residual, with the best intercept."""
-        residual = self.design.free.remove(Y - self.design.times(w))
-        return inner(residual, self.weights * residual)
-
-    def rms(self, factor: Any, Y: Array, lam: Array, w: Inexact[Array, "*b t d"]) -> Float[Array, "*b t"]:
+    def rms(self, factor: Factor, Y: Array, lam: Array, w: Inexact[Array, "*b t d"]) -> Float[Array, "*b t"]:
         """The root of the objective. λ has the leading axes of w."""
         lam = jnp.broadcast_to(pad_axes(factor.finite(lam), w.ndim - 1), w.shape[:-1])
         pairs = lam.reshape(-1, len(Y), 1), w.reshape(-1, *w.shape[-2:])
-        objective = in_batches(lambda pair: _objective((self, factor, Y, pair[0]), pair[1]), pairs, 8)
+        objective = in_batches(lambda pair: capped_objective((self, factor, Y, pair[0]), pair[1]), pairs, 8)
         return safe_sqrt(objective).reshape(lam.shape)
 
     def minimum(
-        self, factor: Any, Y: Inexact[Array, "t n"], lam: Float[Array, "*path #t"]
+        self, factor: "Krylov", Y: Inexact[Array, "t n"], lam: Float[Array, "*path #t"]
     ) -> tuple[Array, Array]:
         """The least objective for each λ and target, and its status. Its first derivatives need no solve."""
         lam = jnp.broadcast_to(factor.finite(lam), (*lam.shape[:-1], len(Y)))[..., None]
         Y = self.design.free.remove(Y)
         w, status = factor.least_squares(*frozen((Y, lam)))
         params = self, frozen(factor), Y, lam
-        return implicit(_envelope, (params, w), _objective(params, w)), status
-
-
-def _objective(params: tuple[MatrixFree, Factor, Array, Array], w: Array) -> Array:
-    system, factor, Y, lam = params
-    # With a penalty, ‖Lw‖ stops falling at the level of rounding, and λ‖Lw‖² would grow again.
-    return system.misfit(Y, w) + jnp.where(factor.capped(lam) < lam, 0, lam)[..., 0] * system.squared_norm(w)
+        return implicit(_envelope, (params, w), capped_objective(params, w)), status
 
 
 def _envelope(args: tuple[Any, Array], dargs: tuple, _: Array) -> Array:
     (system, *rest), w = args
     w = system.differentiable(*rest, w)
-    return directional(lambda params: _objective(params, w), args[0], dargs[0])
+    return directional(lambda params: capped_objective(params, w), args[0], dargs[0])
 
 
-def krylov_route(system: MatrixFree, stop: Stop) -> "Krylov":
-    design, penalty = system.design, system.penalty
+def krylov_route(system: MatrixFree, request: Request) -> "Krylov":
+    design, penalty, stop = system.design, system.penalty, request.stop
     X, free, p = design.X, design.free, design.weights
     (n, d), z = X.shape, probe(X.shape[1], X.dtype)
     mean = jnp.sum(normalized(X.adjoint(p * free.basis))[1] ** 2) if len(free) else 0
@@ -137,6 +126,10 @@ class Krylov(Factor):
     def top(self) -> Float[Array, ""]:
         """The λ at which the penalty weighs as much as the data."""
         return self.norm / self.stiffness
+
+    @property
+    def tolerance(self) -> Float[Array, ""] | float:
+        return self.tol
 
     def finite(self, lam: Array) -> Array:
         huge = self.top / eps(lam) ** 2
@@ -221,10 +214,8 @@ class Krylov(Factor):
 
     def _in_batches(self, function: Callable[[Any], Any], items: Any) -> Any:
         """Runs go side by side only if one cannot fill the device. In turn, none waits for another."""
-        n, d = self.design.X.shape
-        room = 2**12 if jax.default_backend() == "cpu" else 2**21
-        size = min(room // (n + d), 64, len(jax.tree.leaves(items)[0]))
-        return in_batches(function, items, size) if size > 1 else lax.map(function, items)
+        (n, d), count = self.design.X.shape, len(jax.tree.leaves(items)[0])
+        return side_by_side(function, items, lambda device: min(device.krylov_batch // (n + d), 64, count))
 
     def _solutions(
         self, Y: Inexact[Array, "t n"], lam: Float[Array, "l t"]

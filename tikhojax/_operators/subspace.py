@@ -15,14 +15,14 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._backend import linalg
 from .._backend.linalg import abs2, adjoint, inner, matmul, normalized, safe_divide, times
+from .._backend.loops import repeat
 from .._base.arrays import eps
-from .._base.stop import Stop
+from .._dense.route import Request
 from .._jax.batching import anywhere
-from .._numerics.loop import repeat
 from .._numerics.multishift import whole_basis
 from .._numerics.operator import probe
 from ..penalties import Penalty
-from .factored import Factored, Pencil, Verified
+from .factored import Pencil, Verified, factored
 from .iterative import MatrixFree, krylov_route
 
 _ROUND = 16  # The most steps from one projection to the next.
@@ -34,8 +34,8 @@ _BANDS = 16
 _WHOLE, _SHORTEST = 512, 32
 
 
-def subspace_route(system: MatrixFree, stop: Stop) -> "Subspace":
-    return Subspace(**vars(krylov_route(system, stop)))
+def subspace_route(system: MatrixFree, request: Request) -> Verified:
+    return Verified(**vars(krylov_route(system, request)), faster=_solutions)
 
 
 class _Window(NamedTuple):
@@ -72,111 +72,119 @@ class _Path(NamedTuple):
     window: _Window
 
 
-class Subspace(Verified):
-    def _solutions(self, Y: Array, lam: Array) -> tuple[Array, Array]:
-        n, d = self.design.X.shape
-        # A λ or two have nothing to share, but a large problem still gains from the preconditioner.
-        if not lam.size or d <= _SHORTEST or (len(lam) < 3 and (self.near is None or whole_basis(n, d))):
-            return self.runs._solutions(Y, lam)
-        if d <= min(_SHORTEST * lam.size, _WHOLE):
-            return Factored.of(self.runs).replace(alone=self.alone)._solutions(Y, lam)
-        B, length = normalized(self._rows * self.design.free.remove(Y))
-        precondition = self._rough_inverse()
-        w, solved = self._in_batches(lambda pair: self._refined(precondition, *pair), (B, lam.T / self.top))
-        return self._completed(Y, lam, length[:, None] * jnp.swapaxes(w, 0, 1), solved.T)
+def _solutions(factor: Verified, Y: Array, lam: Array) -> tuple[Array, Array]:
+    n, d = factor.design.X.shape
+    # A λ or two have nothing to share, but a large problem still gains from the preconditioner.
+    if not lam.size or d <= _SHORTEST or (len(lam) < 3 and (factor.near is None or whole_basis(n, d))):
+        return factor.runs._solutions(Y, lam)
+    if d <= min(_SHORTEST * lam.size, _WHOLE):
+        return factored(factor.runs).replace(alone=factor.alone)._solutions(Y, lam)
+    B, length = normalized(factor._rows * factor.design.free.remove(Y))
+    precondition = _rough_inverse(factor)
+    w, solved = factor._in_batches(
+        lambda pair: _refined(factor, precondition, *pair), (B, lam.T / factor.top)
+    )
+    return factor._completed(Y, lam, length[:, None] * jnp.swapaxes(w, 0, 1), solved.T)
 
-    def _rough_inverse(self) -> Callable[[Array, Array], Array]:
-        """(λ, r) ↦ about (G + λΩ)⁻¹r, from G's mean over each band of frequencies, or over all."""
-        near, z = self.near, probe(self.design.size, self.design.X.dtype)
 
-        def mean(z: Array) -> Array:
-            return jnp.maximum(safe_divide(jnp.sum(abs2(self._apply(z)), -1), inner(z, z)), eps(z))
+def _rough_inverse(factor: Verified) -> Callable[[Array, Array], Array]:
+    """(λ, r) ↦ about (G + λΩ)⁻¹r, from G's mean over each band of frequencies, or over all."""
+    near, z = factor.near, probe(factor.design.size, factor.design.X.dtype)
 
-        if near is None and self.penalty is not None and self.penalty._separable:
-            level, diagonal = mean(z), self._metric(jnp.ones_like(z.real))
-            return lambda lam, r: r / (level + lam * diagonal)
-        if near is None:
-            return lambda lam, r: r
-        if near.gram.size == 1:
-            height = jnp.log(jnp.where(near.omega > 0, near.omega / jnp.max(near.omega), 1))
-            band = jnp.minimum((_BANDS * safe_divide(height, jnp.min(height))).astype(int), _BANDS - 1)
-            members = (band == jnp.arange(_BANDS)[:, None]) & (near.omega > 0)
-            gram = self.norm * mean(near.harmonics.synthesize(members * z))[band]
-            near = dataclasses.replace(near, gram=gram, useful=jnp.array([0, jnp.inf], gram.dtype))
-        pays = self.replace(near=near)._pays
-        return lambda lam, r: near.times(near.gains(1 / self.norm, lam / self.stiffness), r, pays(lam), r)
+    def mean(z: Array) -> Array:
+        return jnp.maximum(safe_divide(jnp.sum(abs2(factor._apply(z)), -1), inner(z, z)), eps(z))
 
-    def _least(self, lam: Float[Array, " l"], like: Array) -> Float[Array, " l"]:
-        """As for a run. But a column that is tiny in both A and L would not show in any residual."""
-        n, Lw = len(self.design.X), self._penalize(like)
-        data = jnp.sum(abs2(self._adjoint(probe(4 * n, like.dtype).reshape(4, n))), 0)
-        transpose = jax.vjp(self._penalize, like)[1]
-        penalty = jnp.sum(abs2(jax.vmap(transpose)(probe(4 * len(Lw), Lw.dtype).reshape(4, -1))[0]), 0)
-        return jnp.minimum(jnp.minimum(lam, 1) / _MARGIN, jnp.min(data + lam[:, None] * penalty, -1))
+    if near is None and factor.penalty is not None and factor.penalty._separable:
+        level, diagonal = mean(z), factor._metric(jnp.ones_like(z.real))
+        return lambda lam, r: r / (level + lam * diagonal)
+    if near is None:
+        return lambda lam, r: r
+    if near.gram.size == 1:
+        height = jnp.log(jnp.where(near.omega > 0, near.omega / jnp.max(near.omega), 1))
+        band = jnp.minimum((_BANDS * safe_divide(height, jnp.min(height))).astype(int), _BANDS - 1)
+        members = (band == jnp.arange(_BANDS)[:, None]) & (near.omega > 0)
+        gram = factor.norm * mean(near.harmonics.synthesize(members * z))[band]
+        near = dataclasses.replace(near, gram=gram, useful=jnp.array([0, jnp.inf], gram.dtype))
+    pays = factor.replace(near=near)._pays
+    return lambda lam, r: near.times(near.gains(1 / factor.norm, lam / factor.stiffness), r, pays(lam), r)
 
-    def _allowed(self, path: _Path, lam: Float[Array, " l"]) -> Float[Array, " l"]:
-        """The residual to reach. With no `tol` it is rounding, or a weak mode could pass for a null one."""
-        rounding = jnp.where(self.tol > 0, jnp.inf, 16 * eps(lam) * (1 + lam))
-        return jnp.minimum(self._goal * path.least, rounding) * jnp.sqrt(inner(path.w, path.w))
 
-    def _refined(
-        self, precondition: Callable, b: Inexact[Array, " n"], lam: Float[Array, " l"]
-    ) -> tuple[Inexact[Array, "l d"], Bool[Array, " l"]]:
-        """The solutions, and which of them have stood still when solved again from their true residuals."""
-        d, reach = self.design.size, eps(lam) ** 0.75
-        k = min(max(_ENTRIES // d, 2 * _ROUND), _DIRECTIONS)
+def _least(factor: Verified, lam: Float[Array, " l"], like: Array) -> Float[Array, " l"]:
+    """As for a run. But a column that is tiny in both A and L would not show in any residual."""
+    n, Lw = len(factor.design.X), factor._penalize(like)
+    data = jnp.sum(abs2(factor._adjoint(probe(4 * n, like.dtype).reshape(4, n))), 0)
+    transpose = jax.vjp(factor._penalize, like)[1]
+    penalty = jnp.sum(abs2(jax.vmap(transpose)(probe(4 * len(Lw), Lw.dtype).reshape(4, -1))[0]), 0)
+    return jnp.minimum(jnp.minimum(lam, 1) / _MARGIN, jnp.min(data + lam[:, None] * penalty, -1))
 
-        def within(path: _Path) -> Array:
-            """Beyond this, the normal equations have too few digits."""
-            return (_MARGIN * path.least > reach) & (lam * reach < 1)
 
-        def unsolved(path: _Path) -> Array:
-            return ~(inner(path.r, path.r) <= self._allowed(path, lam) ** 2)
+def _allowed(factor: Verified, path: _Path, lam: Float[Array, " l"]) -> Float[Array, " l"]:
+    """The residual to reach. With no `tol` it is rounding, or a weak mode could pass for a null one."""
+    rounding = jnp.where(factor.tol > 0, jnp.inf, 16 * eps(lam) * (1 + lam))
+    return jnp.minimum(factor._goal * path.least, rounding) * jnp.sqrt(inner(path.w, path.w))
 
-        def once(state: tuple) -> tuple:
-            count, old, pending, solved = state
-            end = old.window.seen + min(self.steps, d * max(len(lam), 4) // 2)
-            active = lambda path: pending & within(path) & unsolved(path)  # noqa: E731
-            new = lax.while_loop(
-                lambda path: anywhere(active(path)) & anywhere(path.window.seen < end),
-                lambda path: self._round(path, lam, active(path), precondition),
-                old._replace(r=self._residual(count, b, lam, old.w)),
-            )
-            pending &= within(new) & ~unsolved(new)
-            still = normalized(new.w - old.w)[1] <= self._goal * normalized(new.w)[1]
-            return count + 1, new, pending & ~still, solved | pending & still
 
-        w, V, G = (jnp.zeros(shape, b.dtype) for shape in [(len(lam), d), (k, d), (k, k)])
-        path = _Path(w, w, self._least(lam, w[0]), _Window(V, V, G, G, jnp.int32(0)))
-        start = jnp.int32(0), path, within(path), jnp.zeros(len(lam), bool)
-        _, path, _, solved = lax.while_loop(lambda s: (s[0] < _PASSES) & anywhere(s[2]), once, start)
-        return path.w, solved
+def _refined(
+    factor: Verified, precondition: Callable, b: Inexact[Array, " n"], lam: Float[Array, " l"]
+) -> tuple[Inexact[Array, "l d"], Bool[Array, " l"]]:
+    """The solutions, and which of them have stood still when solved again from their true residuals."""
+    d, reach = factor.design.size, eps(lam) ** 0.75
+    k = min(max(_ENTRIES // d, 2 * _ROUND), _DIRECTIONS)
 
-    def _round(self, path: _Path, lam: Array, active: Bool[Array, " l"], precondition: Callable) -> _Path:
-        """Some steps for one λ, which make the new directions, and then a projection for all."""
-        plain = self.near is None and not cast(Penalty, self.penalty)._separable
-        seed = jnp.argmin(jnp.where(active, jnp.abs(jnp.log(lam)) if plain else -lam, jnp.inf))
-        at, goal = lam[seed], self._allowed(path, lam)[seed]
+    def within(path: _Path) -> Array:
+        """Beyond this, the normal equations have too few digits."""
+        return (_MARGIN * path.least > reach) & (lam * reach < 1)
 
-        def step(state: tuple) -> tuple:
-            k, r, p, old, Z, GZ = state
-            z = precondition(at, r)
-            size = inner(r, z)
-            p = z + safe_divide(size, old) * p
-            unit, length = normalized(p)
-            image = self._adjoint(self._apply(unit))
-            whole = image + at * self._metric(unit)
-            r -= safe_divide(size, length * inner(unit, whole)) * whole
-            return k + 1, r, p, size, Z.at[k].set(unit), GZ.at[k].set(image)
+    def unsolved(path: _Path) -> Array:
+        return ~(inner(path.r, path.r) <= _allowed(factor, path, lam) ** 2)
 
-        def going(state: tuple) -> Array:
-            return (state[0] < _ROUND) & ((state[0] == 0) | anywhere(normalized(state[1])[1] > goal))
+    def once(state: tuple) -> tuple:
+        count, old, pending, solved = state
+        end = old.window.seen + min(factor.steps, d * max(len(lam), 4) // 2)
+        active = lambda path: pending & within(path) & unsolved(path)  # noqa: E731
+        new = lax.while_loop(
+            lambda path: anywhere(active(path)) & anywhere(path.window.seen < end),
+            lambda path: _round(factor, path, lam, active(path), precondition),
+            old._replace(r=factor._residual(count, b, lam, old.w)),
+        )
+        pending &= within(new) & ~unsolved(new)
+        still = normalized(new.w - old.w)[1] <= factor._goal * normalized(new.w)[1]
+        return count + 1, new, pending & ~still, solved | pending & still
 
-        r, Z = active[seed] * path.r[seed], jnp.zeros((_ROUND, path.r.shape[1]), path.r.dtype)
-        count, *_, Z, GZ = repeat(going, step, (jnp.int32(0), r, 0 * r, 0 * goal, Z, Z))
-        window = path.window.extended(Z, GZ, self._metric(Z), count)
-        y = jnp.where(active[:, None], window.coordinates(lam, path.r, at), 0)
-        change = matmul(y, window.V)
-        r = path.r - matmul(y, window.GV) - jnp.where(active, lam, 0)[:, None] * self._metric(change)
-        quotient = inner(change, path.r) / inner(change, change)  # Rayleigh's.
-        return _Path(path.w + change, r, jnp.fmin(path.least, quotient / _MARGIN), window)
+    w, V, G = (jnp.zeros(shape, b.dtype) for shape in [(len(lam), d), (k, d), (k, k)])
+    path = _Path(w, w, _least(factor, lam, w[0]), _Window(V, V, G, G, jnp.int32(0)))
+    start = jnp.int32(0), path, within(path), jnp.zeros(len(lam), bool)
+    _, path, _, solved = lax.while_loop(lambda s: (s[0] < _PASSES) & anywhere(s[2]), once, start)
+    return path.w, solved
+
+
+def _round(
+    factor: Verified, path: _Path, lam: Array, active: Bool[Array, " l"], precondition: Callable
+) -> _Path:
+    """Some steps for one λ, which make the new directions, and then a projection for all."""
+    plain = factor.near is None and not cast(Penalty, factor.penalty)._separable
+    seed = jnp.argmin(jnp.where(active, jnp.abs(jnp.log(lam)) if plain else -lam, jnp.inf))
+    at, goal = lam[seed], _allowed(factor, path, lam)[seed]
+
+    def step(state: tuple) -> tuple:
+        k, r, p, old, Z, GZ = state
+        z = precondition(at, r)
+        size = inner(r, z)
+        p = z + safe_divide(size, old) * p
+        unit, length = normalized(p)
+        image = factor._adjoint(factor._apply(unit))
+        whole = image + at * factor._metric(unit)
+        r -= safe_divide(size, length * inner(unit, whole)) * whole
+        return k + 1, r, p, size, Z.at[k].set(unit), GZ.at[k].set(image)
+
+    def going(state: tuple) -> Array:
+        return (state[0] < _ROUND) & ((state[0] == 0) | anywhere(normalized(state[1])[1] > goal))
+
+    r, Z = active[seed] * path.r[seed], jnp.zeros((_ROUND, path.r.shape[1]), path.r.dtype)
+    count, *_, Z, GZ = repeat(going, step, (jnp.int32(0), r, 0 * r, 0 * goal, Z, Z))
+    window = path.window.extended(Z, GZ, factor._metric(Z), count)
+    y = jnp.where(active[:, None], window.coordinates(lam, path.r, at), 0)
+    change = matmul(y, window.V)
+    r = path.r - matmul(y, window.GV) - jnp.where(active, lam, 0)[:, None] * factor._metric(change)
+    quotient = inner(change, path.r) / inner(change, change)  # Rayleigh's.
+    return _Path(path.w + change, r, jnp.fmin(path.least, quotient / _MARGIN), window)

@@ -10,13 +10,13 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Inexact
 
-from .._backend import linalg
+from .._backend import factorizations
 from .._backend.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, times
 from .._base.arrays import eps
 from .._base.status import Status, flag, poison, worst
-from .._base.stop import Stop
 from .._dense.dual import Dual
 from .._dense.factor import NOISE, Factor
+from .._dense.route import Request
 from .._numerics.cg import Iterate, conjugate_gradients
 from ..filters import Filter, Tikhonov
 
@@ -24,8 +24,8 @@ MAX_STEPS = 1000
 _PIVOTS = 128  # The approximation grows by so many columns at a time.
 
 
-def tiled_route(system: Dual, stop: Stop) -> "Preconditioned":
-    K, root, n = system.design, system.root, len(system.root)
+def tiled_route(system: Dual, request: Request) -> "Preconditioned":
+    K, root, n, stop = system.design, system.root, len(system.root), request.stop
     size = min(_PIVOTS, n)
     rounds = -(-min(n, max(2**26 // n, 256), 1024) // size)
     # What Q changes is known from one product, with the free functions.
@@ -41,7 +41,7 @@ def tiled_route(system: Dual, stop: Stop) -> "Preconditioned":
         chosen = lax.top_k(jnp.log(jnp.maximum(left, 0)) + luck, size)[1]
         columns = root[chosen, None] * K.columns(chosen) * root - matmul(basis[:, chosen].T, image)
         columns = system.project(columns) - matmul(adjoint(F[:, chosen]), F)
-        values, vectors = linalg.eigh(columns[:, chosen].T)
+        values, vectors = factorizations.eigh(columns[:, chosen].T)
         # Repeated or exhausted pivots give directions that hold nothing but rounding errors.
         clear = values > 16 * eps(values) * (values[0] + scale * size**0.5 / n)
         new = matmul((vectors * jnp.where(clear, lax.rsqrt(values), 0)).T, columns)
@@ -49,7 +49,7 @@ def tiled_route(system: Dual, stop: Stop) -> "Preconditioned":
 
     dtype = jax.eval_shape(K.columns, jnp.arange(1)).dtype
     F, left = lax.fori_loop(0, rounds, grow, (jnp.zeros((rounds * size, n), dtype), diagonal))
-    values, vectors = linalg.eigh(matmul(jnp.conj(F), F.T))
+    values, vectors = factorizations.eigh(matmul(jnp.conj(F), F.T))
     top = values[0] + jnp.sum(jnp.abs(cancelled))
     top = jnp.where(top > 0, top, 1)
     # Any less, and the subtraction in `_precondition` would not leave a positive matrix.

@@ -10,7 +10,6 @@ from jaxtyping import Array, Float, Inexact, Int
 from .._base.status import worst
 from .._jax.batching import anywhere
 from .._jax.derivatives import at_rest, frozen
-from .._jax.jit import compiled
 from .._model.fit import Fit
 from .._model.predictor import Solution
 from ..filters import _tikhonov
@@ -22,7 +21,6 @@ _BLOCK = 128  # So many targets are solved from it at once.
 Solved = tuple[Solution, Int[Array, "l t"]]
 
 
-@compiled()
 def ridge_by_target(problem: Problem, P: Float[Array, "groups t"], lam: Float[Array, "*path t"]) -> Fit:
     """The fit of a problem, not yet cleaned, at each target's own weights and λ."""
     whole, t = problem.cleaned("each"), P.shape[1]
@@ -53,7 +51,7 @@ def _one_by_one(
     @jax.checkpoint
     def one(target: tuple[Array, Array, Array]) -> Solved:
         own, lam = problem.fitting(target[1][None]).weighted(target[0]).cleaned(), target[2][:, None]
-        solve = lambda lam: _solved(own.factored(_tikhonov(lam)), lam)  # noqa: E731
+        solve = lambda lam: own.solved(_tikhonov(lam), lambda own: _solved(own, lam))  # noqa: E731
         return lax.map(solve, lam) if problem.plan.each else solve(lam)
 
     return jax.tree.map(lambda x: jnp.swapaxes(x[:, :, 0], 0, 1), lax.map(one, (P, Y, lam.T)))

@@ -1,63 +1,35 @@
-"""The one place where a route is chosen, and where a job that has none is refused."""
+"""The one place where routes are chosen, and where a job that has none is refused."""
 
-import functools
+import itertools
 import math
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, get_args
-
-import jax
-import jax.numpy as jnp
-from jax import lax
-from jaxtyping import Array
+from typing import Any, NamedTuple, get_args
 
 from .._backend import limit
-from .._backend.linalg import least_valid
-from .._banded.banded import Banded, banded_route, is_banded, is_whittaker, worth_trying
-from .._banded.spline import BandedSpline
-from .._base.stop import Stop
-from .._dense import routes, svd
-from .._dense.dual import Dual
-from .._dense.factor import INVERTED, Factor
-from .._dense.primal import Primal
-from .._dense.routes import Route, Shortcut
-from .._dense.system import System
-from .._dense.wide import Differenced, Spline, Wide
-from .._jax.batching import anywhere, lone, redone
-from .._jax.sharding import parts
+from .._backend.precision import Digits, is_single
+from .._banded import routes as banded
+from .._dense import routes as dense
+from .._dense.route import Ask, Form, Job, Method, Need, Purpose, Route
 from .._model.data import Data
 from .._model.design import Dense, Design, OperatorDesign
-from .._model.kernel_design import KernelDesign, Tiled
+from .._model.kernel_design import KernelDesign
 from .._model.model import Model
-from .._model.spline import SplineDesign
 from .._numerics.operator import Operator, refusal
-from .._operators import factored, subspace
-from .._operators.iterative import MatrixFree, krylov_route
-from .._operators.tiled import tiled_route
-from .._streams import streamed
-from .._streams.design import Streamed
+from .._operators import routes as operators
+from .._streams import routes as streams
+from .._transform import routes as transforms
 from .._transform import transform
 from ..features import Nystrom
 from ..filters import Filter, Tikhonov
 from ..penalties import Difference
-from .public import Rung
 
-Method = Literal["auto", "cholesky", "gram", "svd", "cg"]
-
-# What a solver needs of a problem:
-#   "ridge"       solutions at given λ, by any factor;
-#   "search"      the same at any λ, and the scale of λ;
-#   "spectrum"    eigenvalues, for a filter;
-#   "modes"       every mode's values at the rows, or else products, for a loss that is not quadratic;
-#   "products"    the design alone.
-Need = Literal["ridge", "search", "spectrum", "modes", "products"]
+# Banded routes come before all of these.
+_TABLE = [*transforms.ROUTES, *operators.ROUTES, *dense.ROUTES, *streams.ROUTES]
 
 _FEW = 2048  # Up to this many rows, features that approximate a kernel are simply computed.
-_FEW_SITES = 128  # Up to this many, a spline's dense route is as quick, and serves a path at once.
-# How many copies of its square matrix a system's stable route works in, as XLA's memory analysis has it.
-_COPIES = {Dual: 5, Spline: 12, Wide: 11, Differenced: 11, Primal: 11, streamed.StreamedPrimal: 14}
-_FOR_STANDARD_FORM = 8  # More, with a penalty.
-# From a side of this, plus that for each target, a few Cholesky factors beat an eigendecomposition on a CPU.
-_SHIFTS_FROM, _SHIFTS_EACH = 1300, 800
+# Up to so many multiplications, float32 data start in float64. A trial would save a few milliseconds, and
+# double the time to compile. Newton's method does its work many times over.
+_SMALL = 2**29
+_SMALL_FOR_NEWTON = 2**22
 
 _LINEAR_ROUTE = (
     "Use method='cg' in `ridge`, or pass X as a lineax operator or a sparse matrix: those need only products."
@@ -69,148 +41,228 @@ _KERNEL_ROUTE = (
 
 
 class Plan(NamedTuple):
-    """How a problem is solved. It is static, so a route that it does not name is never compiled."""
+    """The routes of a problem, in the order in which they are tried. Any other is never compiled.
 
+    A plan is cut into `rungs`, which are plans too. The routes of one rung share a system and a precision.
+    """
+
+    routes: tuple[Route, ...]
     design: type[Design]
-    system: type[System] | None = None
-    single: Route | None = None  # For one λ, where that has a faster route than a path has.
-    path: Route | None = None  # For every λ, or any filter, at once.
-    fallback: Route | None = None  # For when those are not trusted.
-    iterative: Callable[[Any, Stop], Factor] | None = None  # In place of all three.
-    checked: bool = True  # Whether the fast routes must be trusted to be used.
-    gigabytes: float = 0.0  # The dense limit.
-    shortcuts: tuple[Shortcut, ...] = ()  # To be tried before `path`.
-    bands_or_products: bool = False  # Whether either may serve. If `banded`, products are the stable rung.
+    form: Form
+    method: Method
+    need: Need
+    gigabytes: float  # The dense limit.
+    digits: tuple[Digits, ...] = ("own",)  # Those of the whole ladder, on each of its rungs too.
+    substitutes: tuple[Route, ...] = ()  # For a device that cannot factor in float64.
+    defers: bool = False  # Whether this rung leaves its `late` routes to the next.
+    last: bool = True  # Whether no rung follows this one.
 
     @property
-    def spectral(self) -> bool:
-        """Whether one factorization serves every λ and every filter."""
-        return self.path is not None
+    def iterates(self) -> bool:
+        """Whether the factor comes of the system alone, and solves for one λ at a time."""
+        return bool(self.routes) and self.routes[0].offers.iterates
 
     @property
     def each(self) -> bool:
         """Whether each λ takes a Cholesky factor of its own."""
-        return self.path is None and self.single is not None
+        return self.method == "cholesky" and self.need == "ridge"
+
+    @property
+    def spectral(self) -> bool:
+        """Whether one factorization serves every λ and every filter."""
+        return bool(self.routes) and not self.iterates and not self.each
 
     @property
     def banded(self) -> bool:
         """Whether each λ takes a banded QR factorization, which gives all that a dense one does of ridge."""
-        return self.iterative is banded_route
+        return bool(self.routes) and self.routes[0].offers.bands
 
     @property
-    def has_bands(self) -> bool:
-        """Whether banded factorizations can answer for the fit's posterior, whatever route finds the fit."""
-        return self.banded or self.bands_or_products
+    def dual(self) -> bool:
+        """Whether the matrix to factor has a row and a column for each row of the data."""
+        return dense.is_dual(self.form)
 
-    def for_leverages(self) -> "Plan":
-        """This plan, for a criterion that products cannot serve."""
-        bands = Plan(OperatorDesign, Banded, iterative=banded_route, gigabytes=self.gigabytes)
-        return bands if self.bands_or_products else self
+    def serving(self, ask: Ask) -> list[Route]:
+        """The routes of a rung that give this, each once."""
+        routes = [route for route in self.routes if ask in route.serves]
+        early = list(itertools.takewhile(lambda route: not route.late, routes))
+        return list({route.factorize: route for route in (self.defers and early) or routes}.values())
 
-    def for_terms(self) -> "Plan":
-        """This plan, for a factor that serves any weights of the terms of a `Sum`."""
-        return self._replace(
-            single=None, path=routes.primal_root if self.path is routes.primal_eigh else self.path
-        )
+    def rungs(self, traced: bool) -> list["Plan"]:
+        """A plain call reads each rung's status, so it can put off compiling the stable routes."""
+        held = [route for route in self.routes if route.calls != ("plain" if traced else "traced")]
+        rungs = []
+        for _, group in itertools.groupby(held, lambda route: (route.design, route.system, route.digits)):
+            rung = self._on(tuple(group))._replace(last=False)
+            late = tuple(itertools.dropwhile(lambda route: not route.late, rung.routes))
+            split = not traced and 0 < len(late) < len(rung.routes)
+            rungs += [rung._replace(defers=True), rung._on(late)] if split else [rung]
+        return [*rungs[:-1], rungs[-1]._replace(last=True)] if rungs else [self]
+
+    @property
+    def substitute(self) -> "Plan":
+        return self._on(self.substitutes).rungs(traced=True)[0]
+
+    def _on(self, routes: tuple[Route, ...]) -> "Plan":
+        return self._replace(routes=routes, design=routes[0].design)
 
     def check_size(self, side: int, dtype: Any, **how: Any) -> None:
         """Raise if a dense square matrix of this side is out of reach."""
-        advice = _KERNEL_ROUTE if self.design.dual else _LINEAR_ROUTE
-        limit.check(side, dtype, self.gigabytes, advice, **how)
+        _check_size(self.form, side, dtype, self.gigabytes, **how)
 
 
-def make_plan(data: Data, model: Model, method: Method, need: Need, gigabytes: float, rung: Rung) -> Plan:
-    """The plan for data and a model, from their shapes and types alone."""
+def _check_size(form: Form, side: int, dtype: Any, gigabytes: float, **how: Any) -> None:
+    limit.check(
+        side, dtype, gigabytes, _KERNEL_ROUTE if form in ("kernel", "spline") else _LINEAR_ROUTE, **how
+    )
+
+
+def make_plan(
+    data: Data,
+    model: Model,
+    method: Method,
+    need: Need,
+    purpose: Purpose,
+    gigabytes: float,
+    *,
+    one_rung: bool = False,
+) -> Plan:
+    """The plan for data and a model, from their shapes and types alone.
+
+    With `one_rung`, it is for a caller who is on a rung already, and keeps to the digits that the data have.
+    """
     if method not in get_args(Method):
         raise ValueError(f"`method` must be one of {get_args(Method)}, got {method!r}.")
-    if method == "auto" and need in ("ridge", "search") and (banded := _banded(data, model)):
-        plan = Plan(OperatorDesign, banded, iterative=banded_route, gigabytes=gigabytes)
-        if banded is BandedSpline or (rung == "both" and is_whittaker(data, model)):
-            return plan
-        if rung != "fast" or not worth_trying(data, model):  # Of many solutions, products find the least.
-            plan = _by_products(data, model, method, need, gigabytes, rung)._replace(gigabytes=gigabytes)
-        return plan._replace(bands_or_products=True)
-    if isinstance(data.X, Operator) or method == "cg":
-        return _by_products(data, model, method, need, gigabytes, rung)._replace(gigabytes=gigabytes)
+    job = Job(data, model, method, need, purpose, gigabytes, "spline", data.digits)
+    if not banded.is_long_spline(job):
+        job = job._replace(form=_form(job))
+        _check(job)
+    if need == "products":
+        design = (
+            KernelDesign if model.kernel is not None else OperatorDesign if job.form == "operator" else Dense
+        )
+        return Plan((), design, job.form, method, need, gigabytes)
 
-    n, d, dtype, features = len(data), model.width, data.X.dtype, model.features
-    if isinstance(features, Nystrom):  # It factors the kernel matrix of its centres.
-        limit.check(d, dtype, gigabytes, "Use fewer centres.")
+    digits = (data.digits,) if one_rung else _digits(job)
+    routes = tuple(route for each in digits for route in _routes(job._replace(digits=each)))
+    substitutes = _routes(job._replace(digits="own")) if "double" in digits else ()
+    plan = Plan(routes, routes[0].design, job.form, method, need, gigabytes, digits, substitutes)
+    return plan.rungs(traced=True)[-1] if one_rung else plan
+
+
+def _routes(job: Job) -> tuple[Route, ...]:
+    bands = [route for route in banded.ROUTES if route.applies(job)]
+    if banded.is_long_spline(job) or (bands and banded.is_last(job, traced=False)):
+        return tuple(bands)
+    others = [route._replace(digits=job.digits) for route in _TABLE if route.applies(job)]
+    if not banded.has_bands(job):
+        return tuple(others)
+    # Under `jit` a call holds one of the two, since their grids of λ and their estimates of dof differ.
+    others = [route._replace(offers=route.offers._replace(posterior=banded.posterior)) for route in others]
+    if banded.is_last(job, traced=True):
+        return (*bands, *(route._replace(calls="plain") for route in others))
+    return (*(route._replace(calls="plain") for route in bands), *others)
+
+
+def _form(job: Job) -> Form:
+    data, model, need = job.data, job.model, job.need
+    if isinstance(data.X, Operator) or job.method == "cg":
+        return _by_products(job)
+    if data.summarized is not None and data.summarized.moments is not None:
+        return "summary"
+    n, d, penalty, features = len(data), model.width, model.penalty, model.features
+    if model.kernel is not None:
+        fits = limit.fits(dense.COPIES["spline"] * n * n * data.X.dtype.itemsize, job.gigabytes)
+        return "spline" if model.is_spline and n > 1 and fits and need != "products" else "kernel"
+    if model.many_free:
+        return "tall"
+    if d > n and (penalty is None or penalty._separable):
+        return "wide"
+    along_one_axis = type(penalty) is Difference and len(penalty.shape or [d]) == 1 and not penalty.periodic
+    if d > max(_FEW, 2 * n) and along_one_axis:
+        return "differences"
     streams = (
         features is not None and features._approximates_kernel and n > max(_FEW, d) and need != "products"
     )
-    streams &= not model.many_free
-    if features is not None and (not streams or need == "modes"):
-        limit.check_held(n, d, dtype, gigabytes)
-
-    penalty = model.penalty
-    along_one_axis = type(penalty) is Difference and len(penalty.shape or [d]) == 1 and not penalty.periodic
-    wide, forced, side = (routes.wide_cholesky, routes.wide_eigh, svd.wide_svd), routes.dual_eigh, n
-    spline = model.is_spline and n > 1 and limit.fits(_COPIES[Spline] * n * n * dtype.itemsize, gigabytes)
-    if spline and need != "products":
-        plan = Plan(SplineDesign, Spline, *wide)
-    elif model.kernel is not None:
-        plan = Plan(KernelDesign, Dual, routes.kernel_cholesky, routes.dual_eigh, routes.dual_eigh)
-    elif d > n and not model.many_free and (penalty is None or penalty._separable):
-        plan = Plan(Dense, Wide, *wide)
-    elif d > max(_FEW, 2 * n) and not model.many_free and along_one_axis:
-        plan = Plan(Dense, Differenced, *wide)
-    elif streams:
-        fast = streamed.streamed_cholesky, streamed.streamed_eigh
-        plan, side = Plan(Streamed, streamed.StreamedPrimal, *fast, streamed.streamed_svd), d
-        forced = streamed.streamed_eigh_forced if penalty is None else streamed.streamed_eigh
-    else:
-        plan, side = Plan(Dense, Primal, routes.primal_cholesky, routes.primal_eigh, svd.primal_svd), d
-        forced = routes.primal_eigh_forced
-    plan = plan._replace(gigabytes=gigabytes)
-
-    if need == "products":
-        if model.kernel is not None:
-            plan.check_size(n, dtype, factored=False)
-        return Plan(plan.design, gigabytes=gigabytes)
-    plan.check_size(side, dtype)
-    system: Any = plan.system
-    copies = _COPIES[system] + _FOR_STANDARD_FORM * (penalty is not None and not system.dual)
-    # Only the stable route provides for the free modes of a penalty that couples the columns.
-    free = not system.dual and penalty is not None and not penalty._separable and penalty._known_free(d)
-    if method == "cholesky" and need == "ridge":
-        return plan._replace(path=None, fallback=None, checked=False)
-    # What the stable route hands to a library: a wide design, or one triangle from each device.
-    largest = (n, 2 * n if spline else d) if system.dual else (parts(n, data.X) * d, d)
-    if free or method == "svd":
-        plan.check_size(side, dtype, copies=copies)
-    elif not limit.fits(copies * side**2 * dtype.itemsize, gigabytes) or (
-        system is not Dual and not limit.has_svd(*largest)
-    ):
-        plan = plan._replace(fallback=routes.flagging(plan.path))
-
-    if method == "svd" or (rung == "stable" and (method == "auto" or penalty is not None)):
-        return plan._replace(single=None, path=plan.fallback, fallback=None)
-    if method != "auto":  # Only a penalty's free modes can make it fail.
-        fallback = plan.fallback if penalty is not None and not system.dual else None
-        plan = plan._replace(single=None, path=forced, fallback=fallback)
-    if streams or need != "ridge":  # Beside a pass over the rows, a Cholesky factor would save nothing.
-        plan = plan._replace(single=None)
-    if free:
-        plan = plan._replace(path=plan.fallback)
-    if method == "auto" and need == "ridge" and penalty is None:
-        plan = plan._replace(shortcuts=_shortcuts(system, side, math.prod(data.targets)))
-    return plan._replace(fallback=None) if rung == "fast" else plan
+    # Sums of the columns are mixed afterwards, so features that cancel are streamed only in float64.
+    return "streamed" if streams and (model.in_any_precision or not _cancels(job)) else "tall"
 
 
-def _banded(data: Data, model: Model) -> type[System] | None:
-    if any(map(jnp.iscomplexobj, jax.tree.leaves((data, model)))):
-        return None
-    if model.is_spline and model.width == 1 and len(data) > _FEW_SITES:
-        return BandedSpline
-    return Banded if is_banded(data, model) else None
+def _cancels(job: Job) -> bool:
+    features = job.model.features
+    return features is not None and is_single(job.data.X) and features._cancels_in_float32
 
 
-def _shortcuts(system: type[System], side: int, targets: int) -> tuple[Shortcut, ...]:
-    shifts = jax.default_backend() == "cpu" and side >= _SHIFTS_FROM + _SHIFTS_EACH * targets
-    if system is Primal:
-        return (routes.primal_shifts,) * shifts + (routes.primal_graded,) * (side > INVERTED)
-    return (routes.dual_shifts,) * (shifts and system in (Dual, Wide))
+def _by_products(job: Job) -> Form:
+    data, model, method, need = job.data, job.model, job.method, job.need
+    if data.summarized is not None:
+        raise ValueError(
+            "`method='cg'` cannot be combined with a Summary as `X`, which is small enough to factor."
+        )
+    if model.kernel is not None:
+        if need != "ridge":
+            raise ValueError(
+                "`kernel` and `method='cg'` can be combined only in `ridge`, and in `evaluate` and `select` "
+                "with a grid of λ and Holdout or KFold."
+            )
+        return "tiled"
+    if model.features is not None:
+        raise refusal("`features`")
+    if method not in ("auto", "cg"):
+        raise refusal(f"`method={method!r}`")
+    transforms = (
+        method == "auto" and need in ("ridge", "search", "spectrum") and transform.applies(data, model)
+    )
+    if transforms and not banded.has_bands(job):
+        return "transform"
+    if need == "spectrum":
+        raise refusal("this call")
+    return "operator"
+
+
+def _check(job: Job) -> None:
+    """Raise if a job is too large for its form."""
+    if job.form not in dense.COPIES:
+        return
+    n, d, dtype, features = len(job.data), job.model.width, job.data.X.dtype, job.model.features
+    if isinstance(features, Nystrom):  # It factors the kernel matrix of its centres.
+        limit.check(d, dtype, job.gigabytes, "Use fewer centres.")
+    if features is not None and (job.form != "streamed" or job.need == "modes"):
+        limit.check_held(n, d, dtype, job.gigabytes)
+    if job.need == "products":
+        if job.model.kernel is not None:
+            _check_size(job.form, n, dtype, job.gigabytes, factored=False)
+        return
+    _check_size(job.form, dense.side(job), dtype, job.gigabytes)
+    by_cholesky = job.method == "cholesky" and job.need == "ridge"
+    if not by_cholesky and (job.method == "svd" or dense.has_coupled_free_modes(job)):
+        _check_size(job.form, dense.side(job), dtype, job.gigabytes, copies=dense.copies(job))
+
+
+def _digits(job: Job) -> tuple[Digits, ...]:
+    """The arithmetic of each rung. Where float32 data keep their own, only the stable route is in float64."""
+    data, model = job.data, job.model
+    if not is_single(data.X) or job.form not in dense.COPIES or banded.is_long_spline(job):
+        return ("own",)
+    if job.form == "summary":
+        return ("double",)
+    if not model.in_any_precision or job.purpose == "reuse":
+        return ("own",)
+    if _cancels(job) or job.purpose == "precise":
+        return ("double",)
+    m, kernel = dense.side(job), model.kernel is not None
+    fits = limit.fits(dense.COPIES["kernel"] * m * m * 2 * data.X.dtype.itemsize, job.gigabytes)
+    if job.method != "auto" or job.purpose in ("terms", "stable") or not fits:
+        return ("own",)
+    targets = math.prod(data.targets)
+    work = m * (m + targets) * (len(data) if kernel else max(len(data), model.width))
+    if work <= (_SMALL_FOR_NEWTON if job.need == "modes" else _SMALL):
+        return ("double",)
+    if kernel and job.need != "ridge":  # Its least λ is not known, or its float32 modes would not do.
+        return ("double",)
+    if not kernel and (job.need == "modes" or targets > m):  # The factor is the least of the work.
+        return ("own",)
+    return ("double",) if dense.has_coupled_free_modes(job) else ("trial", "double")
 
 
 def need_of(filter: Filter, model: Model, method: Method, name: str) -> Need:
@@ -223,76 +275,3 @@ def need_of(filter: Filter, model: Model, method: Method, name: str) -> Need:
             "ridge only."
         )
     return "products" if filter._depends_on_y and model.penalty is None else "spectrum"
-
-
-def _by_products(data: Data, model: Model, method: Method, need: Need, gigabytes: float, rung: Rung) -> Plan:
-    if data.summarized is not None:
-        raise ValueError(
-            "`method='cg'` cannot be combined with a Summary as `X`, which is small enough to factor."
-        )
-    if model.kernel is not None:
-        if need != "ridge":
-            raise ValueError(
-                "`kernel` and `method='cg'` can be combined only in `ridge`, and in `evaluate` and `select` "
-                "with a grid of λ and Holdout or KFold."
-            )
-        return Plan(Tiled, Dual, iterative=tiled_route)
-    if model.features is not None:
-        raise refusal("`features`")
-    if method not in ("auto", "cg"):
-        raise refusal(f"`method={method!r}`")
-    if method == "auto" and need in ("ridge", "search", "spectrum") and transform.applies(data, model):
-        return Plan(OperatorDesign, transform.Transformed, path=transform.transform_route)
-    if need == "spectrum":
-        raise refusal("this call")
-    if need == "products":
-        return Plan(OperatorDesign)
-    penalized, system, route = model.penalty is not None, MatrixFree, subspace.subspace_route
-    if method == "auto" and need != "modes" and factored.pays(data.X, penalized, need == "search", gigabytes):
-        system, route = factored.FactoredPrimal, factored.factored_route
-        rung = rung if data.dtype.itemsize > 4 else "both"  # In float32 the ends of a path need the runs.
-    elif need == "modes" or not penalized:
-        return Plan(OperatorDesign, MatrixFree, iterative=krylov_route)
-    return Plan(OperatorDesign, system, iterative=factored.without_runs(route) if rung == "fast" else route)
-
-
-def factorize(plan: Plan, system: System, sums: Any, filter: Filter, rows: bool, at_rest: Array) -> Factor:
-    """Factor a frozen system by the plan's fast route, and by its fallback if that is not trusted.
-
-    A plain call has no fallback in its first plan. It reads `RETRY` in the status, and is made again.
-    `at_rest` says that no derivative will be asked of the factor.
-    """
-    path, one = filter._parameter, filter._parameter.size == 1
-    # A number that a `vmap` maps where it maps the matrix or the penalty. Its value is never read.
-    leaves = [jax.tree.leaves(sums)[0], *jax.tree.leaves(system.penalty)]
-    entry: Any = sum(jnp.ravel(x)[0] for x in leaves if jnp.size(x))
-    single = plan.single if plan.each or (one and not rows) else None
-    if isinstance(filter, Tikhonov):  # The least λ is the hardest.
-        filter = filter._with(least_valid(filter.lam))
-    else:
-        single = None
-    shortcuts = plan.shortcuts if isinstance(filter, Tikhonov) and path.size > 1 and not rows else ()
-
-    def by(route: Any, filter: Filter = filter) -> Any:
-        return conformed(route(system, sums, filter, rows))
-
-    def conformed(factor: Any) -> Any:
-        return factor if plan.fallback is None else system.conformed(factor.joined() if single else factor)
-
-    def by_first(shortcuts: tuple[Shortcut, ...]) -> Any:
-        if not shortcuts:
-            return by(single or plan.path)
-        found, factor = shortcuts[0](system, sums, path, at_rest)
-        others = functools.partial(by_first, shortcuts[1:])
-        return lax.cond(anywhere(~found), others, lambda: conformed(factor()))
-
-    if single is not None and plan.fallback is not None:
-        # A `vmap` over λ alone shares one eigendecomposition. The compiler drops the other branch.
-        lam, alone = lone(entry, filter._parameter)
-        factor = lax.cond(alone, lambda: by(single, filter._with(lam)), lambda: by(plan.path))
-    else:
-        factor = by_first(shortcuts)
-    trusted = factor.replace(trusted=jnp.array(True))
-    if plan.fallback is None or (single is None and plan.fallback is plan.path):
-        return factor if plan.checked else trusted
-    return redone(lambda: by(plan.fallback), ~factor.trusted, entry, trusted)

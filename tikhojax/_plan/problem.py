@@ -1,7 +1,9 @@
 """What a solver is handed: the data, the model, and the plan for them."""
 
 import dataclasses
-from typing import Any, Literal, Self, cast
+import itertools
+from collections.abc import Callable
+from typing import Any, Literal, Self, TypeVar, cast
 
 import equinox as eqx
 import jax
@@ -11,47 +13,99 @@ from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
 
 from .._backend import limit
+from .._backend.ladder import climb, kept
 from .._backend.linalg import matmul, power_of_two, times
+from .._backend.precision import as_given, restored
+from .._banded.banded import Banded
 from .._base import arrays
 from .._base.record import Record
 from .._base.status import RETRY, Status, first, flag, worst
 from .._base.stop import Stop
-from .._dense import routes
+from .._dense.diagnostics import Modes, View
+from .._dense.factor import Factor, Spectral
+from .._dense.gram import mapped_like_the_matrix
+from .._dense.route import Ask, Method, Need, Offers, Purpose, Request, Route
+from .._dense.system import System
 from .._dense.wide import Wide
-from .._jax.batching import anywhere
-from .._jax.derivatives import at_rest, frozen
+from .._jax.batching import anywhere, in_batches, redone
+from .._jax.derivatives import at_rest, attach, frozen
 from .._model.data import Data
 from .._model.design import Design
 from .._model.fit import Fit, assemble
 from .._model.model import Model, zeroed
 from .._model.predictor import Solution
-from ..filters import Filter
+from .._operators.iterative import MatrixFree
+from ..filters import Filter, Tikhonov
 from ..penalties import Groups
-from .plan import Method, Need, Plan, factorize, make_plan
-from .public import rung
+from .plan import Plan, make_plan
+
+T = TypeVar("T")
 
 
 class Problem(Record):
     """Everything about a fit but the loss and the amount of regularization.
 
-    It is made outside `jit`. Inside, call `cleaned` first: the other methods assume it.
+    It is made outside `jit`. Inside, on one rung of its plan, call `cleaned` first: the other methods assume it.
     """
 
     data: Data
     model: Model
     plan: Plan = eqx.field(static=True)
     stop: Stop = Stop()
-    factor: Any = None  # A `Factor`, of the kind that the plan makes: a Spectrum's, or from `factored`.
-    system: Any = None  # A `System`, of the kind that the plan names.
-    sums: Any = None  # What `factored` has started from, if its factor may have `UNEXPLORED` modes.
+    equations: System | None = None  # From `cleaned`, if the plan has routes.
+    found: Factor | None = None  # A Spectrum's, or from `solved`,
+    offered: Offers | None = eqx.field(static=True, default=None)  # and what its route offers.
+    rest: Factor | None = None  # The `remainder` of a Spectrum's.
     group_grams: Inexact[Array, "groups n n"] | None = None  # See `with_group_grams`.
 
     @staticmethod
-    def of(data: Data, model: Model, method: Method, need: Need, gigabytes: float = 0.0) -> "Problem":
+    def of(
+        data: Data, model: Model, method: Method, need: Need, purpose: Purpose = "", gigabytes: float = 0.0
+    ) -> "Problem":
         """The problem, planned under the dense limit in force, or under `gigabytes` if that is more."""
         return Problem(
-            data, model, make_plan(data, model, method, need, max(gigabytes, limit.current()), rung.get())
+            data, model, make_plan(data, model, method, need, purpose, max(gigabytes, limit.current()))
         )
+
+    @staticmethod
+    def again(data: Data, model: Model, need: Need, purpose: Purpose) -> "Problem":
+        """The problem of cleaned data and a ready model that have been fitted, in the digits that they now have."""
+        return Problem(data, model, make_plan(data, model, "auto", need, purpose, np.inf, one_rung=True)).on(
+            data
+        )
+
+    def for_purpose(self, purpose: Purpose) -> "Problem":
+        """The same data and model, planned anew."""
+        return Problem.of(
+            self.data, self.model, self.plan.method, self.plan.need, purpose, self.plan.gigabytes
+        )
+
+    def on_rung(self, rung: Plan) -> Self:
+        """This problem, not yet cleaned, with one of its plan's rungs."""
+        digits, stop = rung.routes[0].digits if rung.routes else "own", self.stop
+        if digits == "double" and stop.tol is None:  # Somewhat more than is promised of float32 data.
+            stop = Stop(jnp.asarray(float(np.finfo(np.float32).eps) ** 0.625, self.dtype), stop.max_steps)
+        return self.replace(plan=rung, data=self.data.replace(digits=digits), stop=stop)
+
+    @property
+    def system(self) -> System:
+        assert self.equations is not None
+        return self.equations
+
+    @property
+    def factor(self) -> Factor:
+        assert self.found is not None
+        return self.found
+
+    @property
+    def spectrum(self) -> Spectral:
+        """The factor, if it is from `factored` and the plan is `spectral`."""
+        return cast(Spectral, self.factor)
+
+    @property
+    def offers(self) -> Offers:
+        assert self.offered is not None
+        return self.offered
 
     @property
     def dtype(self) -> np.dtype:
@@ -64,7 +118,9 @@ class Problem(Record):
         A result that is proportional to y may have each target, or all together, divided by a power of 2
         near its size. That changes no digit, and keeps every square in range. See `in_units`.
         """
-        data, model, factor = arrays.cast((self.data, self.model, self.factor), self.dtype)
+        data, model, factor = arrays.cast(
+            (self.data, self.model, restored(self.found, self.rest)), self.dtype
+        )
         if rescale is not None:
             sizes = data.sizes
             if model.prior_mean is not None:
@@ -89,22 +145,25 @@ class Problem(Record):
             model = model.replace(prior_mean=jax.tree.map(lambda w: w / each, model.prior_mean))
         model = model.ready()
         problem = self.replace(model=model).on(model.clean(data), data)
-        return problem.replace(group_grams=self.group_grams)._with(factor)
+        problem = problem.replace(group_grams=self.group_grams)
+        return problem if factor is None else problem.with_factor(factor, self.plan.routes[-1].offers)
 
     def truncated(self) -> Self:
         """This problem, not yet cleaned, for a score that reads the rank. See `Penalty._truncated`."""
         penalty = arrays.cast(self.model.penalty, self.dtype)
-        if penalty is None or self.factor is not None:
+        if penalty is None or self.found is not None:
             return self
         return self.replace(model=self.model.replace(penalty=penalty._truncated()))
 
     def on(self, data: Data, given: Data | None = None) -> Self:
         """The same model on other, cleaned, data. `given` is what those were cleaned from."""
-        plan, model, system = self.plan, self.model, None
-        if plan.system is not None:
-            design = self.replace(data=data).design()
-            system = plan.system.of(design if given is None else design.uncleaned(data, given), data, model)
-        return self.replace(data=data, factor=None, sums=None, group_grams=None, system=system)
+        problem = self.replace(
+            data=data, equations=None, found=None, offered=None, rest=None, group_grams=None
+        )
+        if not self.plan.routes:
+            return problem
+        design = problem.design() if given is None else problem.design().uncleaned(data, given)
+        return problem.replace(equations=self.plan.routes[0].system(design, data, self.model))
 
     def fitting(self, Y: Inexact[Array, "*t n"]) -> Self:
         """This problem for other targets, which are measured from the prior mean."""
@@ -113,13 +172,14 @@ class Problem(Record):
             model=self.model.replace(prior_mean=None),
         )
 
-    def _with(self, factor: Any) -> Self:
-        return self if factor is None else self.replace(factor=factor, system=self.system.informed(factor))
+    def with_factor(self, factor: Factor, offers: Offers) -> Self:
+        factor = factor.replace(digits=self.data.digits)
+        return self.replace(found=factor, offered=offers, equations=self.system.informed(factor))
 
     def with_group_grams(self, candidates: int) -> Self:
         """This problem, not yet cleaned, with each group's AAᴴ if that pays for so many `Groups`."""
         groups, n, d = cast(Groups, self.model.groups), len(self.data), self.model.width
-        if self.plan.system is not Wide or len(groups.p) > min(candidates - 1, 2 * d / n):
+        if self.plan.form != "wide" or len(groups.p) > min(candidates - 1, 2 * d / n):
             return self
         A = frozen(self.cleaned().system.design.A)
         gram = lambda k: times(jnp.conj(A), jnp.where(groups.ids == k, A, 0))  # noqa: E731
@@ -135,26 +195,82 @@ class Problem(Record):
     def design(self) -> Design:
         return self.plan.design.of(*self.model.masked(self.data))
 
-    def factored(self, filter: Filter, *, rows: bool = False, sums: Any = None) -> Self:
-        """This problem with a factor that keeps the accuracy promise along `filter`'s whole path.
+    def solved(
+        self,
+        filter: Filter,
+        finish: Callable[[Self], T],
+        *,
+        rows: bool = False,
+        sums: Any = None,
+        ask: Ask | None = None,
+    ) -> T:
+        """`finish` of this problem, with the quickest factor that keeps the promise along `filter`'s path.
 
-        With `rows`, the factor serves `System.modes`, and any targets. Without, it serves these targets
-        along this path. `sums` is what `System.sums` would give, for a caller who has a cheaper way to it.
+        With `rows`, the factor serves `modes`, and any targets. Without, it serves these targets along this path.
+        `sums` is what `System.sums` would give, for a caller who has a cheaper way to it. If no route of this
+        rung is trusted, the status is `RETRY`.
         """
-        if self.factor is not None and not (rows and self.factor_is_for_these_targets):
-            return self
-        system = frozen(self.system)
-        if self.plan.iterative is not None:
-            return self._with(self.plan.iterative(system, frozen(self.stop)))
-        if (grams := self.group_grams) is not None:
-            groups = system.penalty
-            prior = jnp.zeros_like(groups.p).at[groups.ids].set(zeroed(system.prior, self.model.off))
-            K = matmul(prior, grams.reshape(len(prior), -1)).reshape(grams.shape[1:])
-            sums = system.sums(frozen(self.data.response), K)
-        sums = system.sums(frozen(self.data.response)) if sums is None else sums
-        still = at_rest((self.system, self.data.response, filter))
-        factor = factorize(self.plan, system, sums, frozen(filter), rows, still)
-        return self._with(factor).replace(sums=sums if routes.primal_shifts in self.plan.shortcuts else None)
+        if self.found is not None and not (rows and self.factor_is_for_these_targets):
+            return finish(self)
+        ridge = isinstance(filter, Tikhonov) and not rows
+        ask = ask or ("all" if not ridge else "one" if filter._parameter.size == 1 else "path")
+        system, resting = frozen(self.system), at_rest((self.system, self.data.response, filter))
+        sums = sums if sums is not None or self.plan.iterates else self._sums()
+        request = Request(sums, frozen(filter), rows, resting, frozen(self.stop))
+
+        def attempt(routes: list[Route]) -> tuple[Array, Self]:
+            factor = kept(_factor_by(routes, system, request))
+            return ~factor.trusted, self.with_factor(factor, routes[0].offers)
+
+        # Routes whose factors offer the same share all that follows.
+        kinds = itertools.groupby(self.plan.serving(ask), lambda route: route.offers)
+        return climb([list(routes) for _, routes in kinds], attempt, finish)
+
+    def factored(self, filter: Filter, *, rows: bool = False, sums: Any = None) -> Self:
+        """This problem, with a factor that is of one kind whichever route makes it: if it can be, a spectrum."""
+        return self.solved(filter, lambda problem: problem, rows=rows, sums=sums, ask="all")
+
+    def _sums(self) -> Any:
+        system, Y = frozen((self.system, self.data.response))
+        if (grams := self.group_grams) is None:
+            return system.sums(Y)
+        wide, groups = cast(Wide, system), cast(Groups, system.penalty)
+        prior = jnp.zeros_like(groups.p).at[groups.ids].set(zeroed(wide.prior, self.model.off))
+        return wide.sums(Y, matmul(prior, grams.reshape(len(prior), -1)).reshape(grams.shape[1:]))
+
+    # What the factor offers. See `Offers`.
+
+    def _offered(self, reading: Callable[..., Any] | None, *args: Any) -> Any:
+        assert reading is not None
+        return reading(self.system, self.factor, *args)
+
+    def modes(self, Y: Inexact[Array, "t n"]) -> Modes:
+        return self._offered(self.offers.modes, Y)
+
+    def views(self, Y: Inexact[Array, "t n"]) -> Callable[[Filter], View]:
+        return self._offered(self.offers.views, Y)
+
+    def forecast(self, Y: Inexact[Array, "t n"], rows: Array) -> tuple[Array, Array, Array]:
+        return self._offered(self.offers.forecast, Y, rows)
+
+    def eigenvalues(self) -> Float[Array, " m"]:
+        return self._offered(self.offers.eigenvalues)
+
+    def residual_dof(self, lam: Float[Array, " l"]) -> tuple[Array, Array]:
+        return self._offered(self.offers.residual_dof, lam)
+
+    def diagnostic(self, name: str, filter: Filter) -> Array:
+        """A field of `View` that does not depend on y, along a filter's path, differentiable in everything."""
+        Y, grid = jnp.zeros((1, len(self.data)), self.data.X.dtype), filter._parameter
+
+        def slowly(args: tuple[Problem, Filter, Array], grid: Array) -> Array:
+            view = args[0].views(args[2])
+            return in_batches(lambda value: getattr(view(args[1]._with(value)), name), grid, 1)
+
+        modes, rest = frozen(self).modes(Y), filter._with(jnp.zeros((), grid.dtype))
+        value = jax.vmap(lambda value: getattr(modes.view(frozen(rest)._with(value)), name))(grid.ravel())
+        value = attach(value, slowly, (self, rest, Y), grid.ravel())
+        return value.reshape(grid.shape + value.shape[1:])
 
     @property
     def factor_is_for_these_targets(self) -> bool:
@@ -165,27 +281,36 @@ class Problem(Record):
         solution, status = self.system.ridge(self.factor, self.data.response, lam)
         return solution.replace(coef=zeroed(solution.coef, self.model.off)), status
 
+    def with_rms(self, solution: Solution, lam: Float[Array, "..."]) -> Solution:
+        """A solution with what a posterior needs of it, even if products have found it."""
+        if solution.rms is not None:
+            return solution
+        rms = cast(MatrixFree, self.system).rms(self.factor, self.data.response, lam, solution.coef)
+        return solution.replace(rms=rms)
+
     def status(self) -> Int[Array, ""]:
         """The status of the data, the options and the factor."""
-        status = self.model.status(self.data, (self.system or self.design()).status())
-        if self.plan.iterative is not None:
+        matrix = (
+            self.design().status(self.data.given_dtype) if self.equations is None else self.system.status()
+        )
+        status = self.model.status(self.data, matrix)
+        if self.plan.iterates:
             return worst(status, self.stop.status())
-        return status if self.factor is None else worst(status, flag(~self.factor.trusted, RETRY))
+        return status if self.found is None else worst(status, flag(~self.factor.trusted, RETRY))
 
     def retried(self, status: Int[Array, "*path"]) -> Int[Array, "*path"]:
         """`status`, with `RETRY` for what the banded route has left unresolved and products may resolve."""
-        if not (self.plan.banded and self.plan.bands_or_products):
+        if self.plan.last or not self.plan.banded:
             return status
-        return worst(status, flag((status != Status.OK) & self.system.chain.may_be_singular, RETRY))
+        return worst(
+            status, flag((status != Status.OK) & cast(Banded, self.system).chain.may_be_singular, RETRY)
+        )
 
     def fit(
         self, solution: Solution, lam: Float[Array, "..."], status: Int[Array, "*path"], **more: Any
     ) -> Fit:
         """The Fit of a solution. See `assemble`."""
         limit.check_path(solution.coef.shape, solution.coef.dtype, self.plan.gigabytes)
-        if more.get("posterior") is not None and solution.rms is None:  # Products have found the fit.
-            rms = self.system.rms(self.factor, self.data.response, jnp.asarray(lam), solution.coef)
-            solution = solution.replace(rms=rms)
         return assemble(self.data, self.model, solution, jnp.asarray(lam), self.retried(status), **more)
 
     def in_units(self, fit: Fit) -> Fit:
@@ -193,5 +318,20 @@ class Problem(Record):
         if (unit := self.data.unit) is None:
             return fit
         fit = fit._mapped(lambda x: x * (unit[0] if len(unit) == 1 else unit))
-        overflows = jnp.any(jnp.isinf(fit.norm), range(len(fit.shape), fit.norm.ndim))
+        overflows = jnp.any(
+            jnp.isinf(as_given(fit.norm, self.data.digits)), range(len(fit.shape), fit.norm.ndim)
+        )
         return dataclasses.replace(fit, status=first(fit.status, flag(overflows, Status.OUT_OF_RANGE)))
+
+
+def _factor_by(routes: list[Route], system: System, request: Request) -> Factor:
+    """The factor of the first route that is trusted. Under `vmap`, only the problems that must go on do."""
+
+    def attempt(route: Route) -> tuple[Array, Factor]:
+        factor = route.factorize(system, request)
+        return ~factor.trusted, factor if len(routes) == 1 else system.conformed(cast(Spectral, factor))
+
+    def apart(failed: Array, onward: Callable[[], Factor], finish: Callable[[], Factor]) -> Factor:
+        return redone(onward, failed, mapped_like_the_matrix(system, request), finish())
+
+    return climb(routes, attempt, branch=apart)

@@ -1,43 +1,27 @@
-"""What every public solver does around its work: one cached program, a retry, and a report.
+"""What every public solver does around its work: a cached program for each rung, and a report.
 
 The checks and the plan take some hundreds of microseconds, which is longer than a small fit. Where they read
 only shapes and types, they run under `jit` with the rest, whose cache then holds them.
 """
 
-import contextvars
 import functools
 import inspect
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import equinox as eqx
 import jax
 import numpy as np
 
 from .._backend import limit
-from .._base.status import RETRY, report
+from .._base.status import report
 from .._jax.jit import compiled, scattering, tracing
 from .._numerics.loop import as_steps
+from .call import Call, Reported, by_the_host
 
 F = TypeVar("F", bound=Callable[..., Any])
-T = TypeVar("T")
-
-# Which routes a plan holds. A plain call tries the fast one alone, and compiles the stable one only if it
-# must. Under the caller's `jit` nothing can be read in between, so both are compiled.
-Rung = Literal["fast", "stable", "both"]
-rung: contextvars.ContextVar[Rung] = contextvars.ContextVar("rung", default="both")
 
 _FLOATS = frozenset(np.dtype(kind) for kind in (jax.dtypes.bfloat16, np.float16, np.float32, np.float64))
-
-
-class _Reported(NamedTuple):
-    result: Any
-    status: Any
-
-
-def with_status(result: T, status: Any) -> T:
-    """For a `public` function to return, if the status to report is not `result.status`."""
-    return cast(T, _Reported(result, status))
 
 
 def _is_fit(value: Any) -> bool:
@@ -68,23 +52,25 @@ def _is_data(value: Any) -> bool:
 
 
 def public(function: F) -> F:
-    """Decorator for a solver, whose status is then raised or warned of if it is concrete."""
+    """Decorator for a solver, whose status is then raised or warned of if it is concrete.
+
+    The solver checks its arguments, and returns its result or the `later` work that gives it.
+    """
     names = list(inspect.signature(function).parameters)
 
-    def run(routes: Rung, given: dict[str, Any]) -> _Reported:
-        tokens = rung.set(routes), scattering.set(_is_large_and_sparse(given.get("X")))
+    def run(given: dict[str, Any], climb: Callable[[Call], Reported]) -> Reported:
+        token = scattering.set(_is_large_and_sparse(given.get("X")))
         try:
             out = function(**given)
+            return climb(out) if type(out) is Call else Reported.of(out)
         finally:
-            rung.reset(tokens[0])
-            scattering.reset(tokens[1])
-        return out if type(out) is _Reported else _Reported(out, out.status)
+            scattering.reset(token)
 
-    def whole(routes: Rung, gigabytes: float, settings: tuple, data: dict[str, Any]) -> _Reported:
-        return run(routes, dict(settings) | data)
+    def whole(index: int, gigabytes: float, settings: tuple, data: dict[str, Any]) -> Reported:
+        return run(dict(settings) | data, lambda call: call.on_rung(index))
 
     whole.__name__ = function.__name__
-    cached, positional = compiled("routes", "gigabytes", "settings")(whole), function.__code__.co_argcount
+    cached, positional = compiled("index", "gigabytes", "settings")(whole), function.__code__.co_argcount
 
     @functools.wraps(function)
     def call(*args: Any, **options: Any) -> Any:
@@ -96,16 +82,18 @@ def public(function: F) -> F:
         settings = tuple(item for item in given.items() if _is_setting(item[1]))
         data = {name: value for name, value in given.items() if not _is_setting(value)}
         if tracing():
-            result, status = run("both", given)
+            result, status = run(given, Call.run)
             result = jax.tree.map(lambda x: x._unshared() if _is_fit(x) else x, result, is_leaf=_is_fit)
+        elif all(map(_is_data, data.values())):
+            result, status = by_the_host(lambda index: cached(index, limit.current(), settings, data))
         else:
-            attempt = functools.partial(run, given=given)
-            if all(map(_is_data, data.values())):
-                attempt = lambda routes: cached(routes, limit.current(), settings, data)  # noqa: E731
-            result, status = attempt("fast")
-            if RETRY in np.asarray(status):
-                result, status = attempt("stable")
+            result, status = run(given, Call.run)
         report(status, function.__name__)
         return result
 
     return cast(F, call)
+
+
+def later(work: Callable[..., Any], *args: Any, static: tuple = ()) -> Any:
+    """For a `public` function to return in place of `work(*args, *static)`."""
+    return Call(work, args, static)

@@ -2,80 +2,59 @@
 
 import dataclasses
 import functools
-from typing import Any
+from collections.abc import Callable
+from typing import cast
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Inexact
+from jaxtyping import Array, Bool, Float, Inexact
 
 from .._backend import linalg
 from .._backend.linalg import adjoint, inner, matmul, safe_sqrt, times
-from .._banded.posterior import FromBands
-from .._base.arrays import eps, is_mapped
-from .._dense import routes
-from .._dense.dual import Dual, for_each
-from .._dense.factor import ACTIVE, FREE, INVERTED, NULL, UNEXPLORED, Joined, Spectral
-from .._jax.batching import anywhere
+from .._backend.loops import choose
+from .._base.arrays import eps
+from .._dense.dual import for_each
+from .._dense.factor import ACTIVE, FREE, INVERTED, NULL, Cholesky, Direct, Ritz, Spectral
+from .._dense.primal import Primal
+from .._jax.batching import anywhere, either
 from .._jax.derivatives import frozen, known, linear_solve, with_value
-from .._jax.jit import compiled
-from .._model.data import Data
-from .._model.model import Model
 from .._model.predictor import Predictor
-from .._model.uncertainty import Covariance, Pairs, Posterior, centred_rows
-from .._numerics.loop import choose
+from .._model.uncertainty import NewRows, Pairs, Posterior, centred_rows
 from .._numerics.rational import CAPACITY
-from .._plan.plan import Need, make_plan
 from .._plan.problem import Problem
-from .._solvers.spectrum import _decompose, _read
-from .._transform.transform import FromTransform, Transformed
-from ..filters import _tikhonov
 from ..penalties import Penalty
+from .dual import FromData
 
-_KEPT = 0.1  # A kernel fit keeps a factor of up to this share of the dense limit.
 
-
-def posterior(
+def posterior_of(
     problem: Problem, lam: Array | None, *, keep: bool = True, huge: Array | None = None
-) -> Posterior:
-    """The posterior of a factored problem. Its structure does not depend on the route that was taken.
+) -> Posterior | None:
+    """The posterior of a factored problem, if it has one. Its structure does not depend on the route taken.
 
     `lam` is given if it is the only λ. A kernel's factor is then worth a `keep`, unless it is quick to make
     or very large. `huge` has stood for λ = ∞, if the factor's own choice has not.
     """
-    data, system, factor = problem.data, problem.system, problem.factor
-    inputs = data.replace(y=None, offset=None, given_offset=None, unit=None)
+    inputs = problem.data.replace(y=None, offset=None, given_offset=None, unit=None)
     model = problem.model.replace(prior_mean=None)
-    if problem.plan.has_bands:
-        return FromBands(inputs, model)
-    spare = jnp.asarray(system.count - system.free_count(factor), data.dtype)
-    if problem.plan.system is Transformed:
-        return FromTransform(data.X, system.penalty, spare, system.intercept)
-    if system.dual:
-        at_infinity: Any = factor.finite(jnp.array(jnp.inf, data.dtype)) if huge is None else huge
-        found = FromData(inputs, model, data.total_weight, spare, at_infinity)
-        fits = len(data) ** 2 * factor.basis.dtype.itemsize <= _KEPT * problem.plan.gigabytes * 1e9
-        if lam is None or not (keep and type(system) is Dual and len(data) > INVERTED and fits):
-            return found
-        kept = Kept.of(problem, lam)
-        if routes.dual_shifts in problem.plan.shortcuts and type(factor) is Spectral:  # It may be partial.
-            fresh = lambda: Kept.of(frozen(found)._factored(kept.lam), lam)  # noqa: E731
-            kept = lax.cond(anywhere(factor.kind[-1] == UNEXPLORED), fresh, lambda: kept)
-        return dataclasses.replace(found, kept=kept)
-    factor, design = factor if lam is None else factor.joined(), system.design
-    basis = factor.basis
-    if problem.sums is not None:  # See `_whole`.
-        basis = jnp.where(factor.kind[-1] == UNEXPLORED, problem.sums.G, basis)
-    # One d × d array serves twice: its value is the frozen basis, and its derivative is the Gram matrix's.
-    basis = known(lambda design: design.gram(), design, basis)
-    factor = factor.replace(basis=basis, moments=None, left=None, streamed=None)
-    mean = jnp.stack([design.centre, -design.at(design.centre)])
-    return FromFactor(factor, mean, system.penalty, data.total_weight, spare, system.intercept)
+    if (own := problem.offers.posterior) is not None:
+        return own(problem.system, problem.factor, inputs, model)
+    if problem.offers.iterates:
+        return None
+    spare = jnp.asarray(
+        problem.system.count - problem.system.free_count(cast(Direct, problem.factor)), problem.dtype
+    )
+    if problem.plan.dual:
+        return FromData.of(problem, inputs, model, spare, lam if keep else None, huge)
+    return FromFactor.of(problem, spare, single=lam is not None)
 
 
 class FromFactor(Posterior):
-    """Cov(f(x), f(z)) = (noise²/Σs)·(xᵀ(G + λΩ)⁻¹z + 1), the 1 for an intercept."""
+    """Cov(f(x), f(z)) = (noise²/Σs)·(xᵀ(G + λΩ)⁻¹z + 1), the 1 for an intercept.
+
+    That inverse is W diag(gains) Wᴴ. The program chooses its route as it runs, so one d × d array, the `basis`
+    of `factor`, holds what any of them leaves. Its derivative is that of WᴴGW.
+    """
 
     factor: Spectral
     mean: Inexact[Array, "2 d"]  # In two parts.
@@ -83,69 +62,109 @@ class FromFactor(Posterior):
     total: Float[Array, ""]  # Σs.
     spare: Float[Array, ""]  # The rows, less the unpenalized dimensions that the factor has counted.
     intercept: bool = eqx.field(static=True)
+    triangular: Bool[Array, ""] | None = None  # For one λ: whether the array is a `Cholesky` factor's basis.
+    unfactored: Bool[Array, ""] | None = None  # For a large path: whether it is G itself.
+
+    @staticmethod
+    def of(problem: Problem, spare: Array, *, single: bool) -> "FromFactor":
+        system, offers = cast(Primal, problem.system), problem.offers
+        factor, d = cast(Direct, problem.factor), system.design.size
+        if offers.subspace:  # It is never taken under differentiation.
+            basis = cast(Ritz, factor).gram
+        else:
+            basis = known(lambda args: args[0].gram_in(args[1].W), (system.design, factor), factor.basis)
+        if offers.triangle or offers.subspace:
+            zero = jnp.zeros_like(factor.top)
+            modes = jnp.full(d, factor.top), jnp.full(d, ACTIVE, jnp.int8), zero, zero
+        else:
+            modes = problem.spectrum.mu, problem.spectrum.kind, problem.spectrum.floor, problem.spectrum.angle
+        stored = Spectral(jnp.array(True), basis, *modes, digits=factor.digits)
+        triangular = jnp.array(offers.triangle) if single else None
+        unfactored = jnp.array(offers.subspace) if not single and d > CAPACITY else None
+        parts = system.mean, system.penalty, problem.data.total_weight, spare, system.intercept
+        return FromFactor(stored, *parts, triangular, unfactored)
 
     def _whole(self) -> "FromFactor":
-        """A factor that has `UNEXPLORED` modes holds the Gram matrix in place of its basis."""
-        given, mean = frozen((self.factor, self.mean[0]))
-        if len(given.mu) <= CAPACITY:
+        """With a spectrum in place of a Gram matrix."""
+        if (unfactored := self.unfactored) is None:
             return self
-        partial = given.kind[-1] == UNEXPLORED
+        given, mean = frozen((self.factor, self.mean[0]))
 
         def completed() -> Spectral:
-            whole = Spectral.of(given.basis, eps(mean) * inner(mean, mean), 0, cut=False)
-            return choose(partial, whole.joined() if isinstance(given, Joined) else whole, given)
+            return choose(
+                unfactored, Spectral.of(given.basis, eps(mean) * inner(mean, mean), 0, cut=False), given
+            )
 
-        factor = lax.cond(anywhere(partial), completed, lambda: given)
+        factor = lax.cond(anywhere(unfactored), completed, lambda: given)
         factor = factor.replace(basis=with_value(self.factor.basis, factor.basis))
-        return dataclasses.replace(self, factor=factor)
+        return dataclasses.replace(self, factor=factor, unfactored=None)
+
+    def _by_kind(self, function: Callable[[Direct], Array]) -> Array:
+        """A frozen `function` of the basis W, which for a large triangle is known by solves."""
+        factor = frozen(self.factor)
+        if self.triangular is None or len(factor.mu) <= INVERTED:
+            return function(factor)
+        triangle = Cholesky(factor.trusted, factor.basis, factor.top, factor.angle)
+        return either(self.triangular, lambda: function(triangle), lambda: function(factor))
+
+    def _turned(self, v: Inexact[Array, "*b d"], *, back: bool = False) -> Inexact[Array, "*b d"]:
+        """Wᴴv, or `back` Wv, differentiable in v."""
+        forth = lambda v: self._by_kind(lambda factor: factor.analyse(v))  # noqa: E731
+        home = lambda z: self._by_kind(lambda factor: factor.synthesize(z))  # noqa: E731
+        return linear_solve(lambda v: v, v, *((home, forth) if back else (forth, home)))
+
+    def _gains(self, lam: Float[Array, "*b 1"]) -> Float[Array, "*b d"]:
+        gains = frozen(self.factor).resolvent(frozen(lam))
+        return gains if self.triangular is None else jnp.where(self.triangular, 1, gains)
 
     @property
     def _spare(self) -> Float[Array, ""]:
-        factor = self.factor
-        if self.penalty is None or not isinstance(factor, Joined):  # A Cholesky factor counts no free mode.
+        if self.penalty is None or self.triangular is None:  # A Cholesky factor counts no free mode.
             return self.spare
-        return self.spare - factor.triangular * self.penalty._free_count(len(factor.mu), factor.basis.dtype)
+        return self.spare - self.triangular * self.penalty._free_count(len(self.factor.mu), self.mean.dtype)
 
     def _metric(self, v: Inexact[Array, "*b d"]) -> Inexact[Array, "*b d"]:
         return v if self.penalty is None else self.penalty._times(v)
 
     @property
     def _change(self) -> Inexact[Array, "d d"]:
-        """Zero, with the derivative of G."""
+        """Zero, with the derivative of WᴴGW."""
         return self.factor.basis - frozen(self.factor.basis)
 
     def noise(self, lam: Array) -> Array:
         return safe_sqrt(self.total / self._spare)
 
-    def covariance(self, predictor: Predictor, lam: Array, pairs: Pairs, estimated: bool) -> Covariance:
+    def covariance(
+        self, predictor: Predictor, lam: Array, pairs: Pairs, estimated: bool, new: NewRows
+    ) -> Array:
         self = self._whole()
         factor, divisor = frozen(self.factor), self._spare if estimated else self.total
         lam = factor.finite(lam)
 
         def at(X: Array, _: Array | None) -> Array:
             x, size = centred_rows(predictor, X, self.mean)
-            z = factor.denoised(frozen(x), size)
-            spread = pairs.weighted(z, factor.resolvent(frozen(lam)[:, None]))
+            z = self._by_kind(lambda factor: factor.denoised(frozen(x), size))
+            spread = pairs.weighted(z, self._gains(lam[:, None]))
             spread = known(functools.partial(_spread, pairs), (self, lam, x), spread)
             # With no prior at all, nothing is known along a direction that the data do not see.
             unseen = pairs.inner(z, (factor.kind == NULL) * z).real
             endless = pairs.spread(lam == 0) & (unseen != 0)
             return (jnp.where(endless, jnp.copysign(jnp.inf, unseen), spread) + self.intercept) / divisor
 
-        return at
+        return new.each(at)
 
     def dof(self, lam: Array) -> Array:
         """tr (G + λΩ)⁻¹G, in the basis W in which that inverse is diagonal."""
         self = self._whole()
         factor, d = frozen(self.factor), len(self.factor.mu)
-        lam, triangular = factor.finite(lam), getattr(factor, "triangular", False)
-        W = factor.synthesize(jnp.eye(d, dtype=factor.basis.dtype)).T
-        Omega, change = matmul(adjoint(W), self._metric(W.T).T), matmul(adjoint(W), matmul(self._change, W))
+        lam, triangular = factor.finite(lam), False if self.triangular is None else self.triangular
+        W = self._by_kind(lambda factor: factor.W)
+        Omega = matmul(adjoint(W), self._metric(W.T).T)
         mu = jnp.where(factor.kind == FREE, 1, (factor.kind == ACTIVE) * factor.mu)
 
         def one(lam: Array) -> Array:
-            gains, shrunk = factor.resolvent(frozen(lam)), frozen(lam * Omega)
-            G = jnp.where(triangular, jnp.eye(d, dtype=W.dtype) - shrunk, jnp.diag(mu)) + change
+            gains, shrunk = self._gains(lam), frozen(lam * Omega)
+            G = jnp.where(triangular, jnp.eye(d, dtype=W.dtype) - shrunk, jnp.diag(mu)) + self._change
             live = jnp.sum(linalg.inverse(G + lam * Omega, jnp.diag(gains).astype(G.dtype)) * G.T).real
             shares = jnp.where(triangular, 1 - frozen(lam * inner(W.T, self._metric(W.T))), gains * mu)
             return with_value(live, jnp.sum(shares))
@@ -155,138 +174,25 @@ class FromFactor(Posterior):
 
 def _spread(pairs: Pairs, args: tuple[FromFactor, Array, Array]) -> Inexact[Array, "l ..."]:
     posterior, lam, x = args
-    factor = frozen(posterior.factor)
+    z = posterior._turned(x)
 
     def one(lam: Array) -> Array:
-        def matvec(v: Array) -> Array:
-            """Its value is never read."""
-            return times(posterior._change, v) + lam * posterior._metric(v)
+        def matvec(u: Array) -> Array:
+            """Wᴴ(G + λΩ)Wu. Only its derivative is read."""
+            penalized = posterior._turned(posterior._metric(posterior._turned(u, back=True)))
+            return times(posterior._change, u) + lam * penalized
 
-        return pairs.inner(x, linear_solve(matvec, x, lambda v: factor.solve(frozen(lam), v)))
+        return pairs.inner(z, linear_solve(matvec, z, lambda u: posterior._gains(lam) * u))
 
     return for_each(one, lam, x.size)
-
-
-class Transposed(Joined):
-    """A large factor whose `basis` is transposed, as LAPACK reads it. It serves `solve` alone.
-
-    To transpose it at each call would cost several solves.
-    """
-
-    def _either(self, v: Array, *, adjoint: bool) -> Array:
-        return lax.cond(
-            self.triangular,
-            lambda: linalg.solve_lower(self.basis.T, v, adjoint=adjoint),
-            lambda: matmul(v, self.basis) if adjoint else times(jnp.conj(self.basis), v),
-        )
-
-
-class Kept(eqx.Module):
-    """All of a kernel's n × n work for one λ. Frozen."""
-
-    lam: Float[Array, ""]
-    factor: Transposed
-    KN: Inexact[Array, "n k"]
-
-    @staticmethod
-    def of(problem: Problem, lam: Array) -> "Kept":
-        factor = Transposed(**vars(problem.factor.joined()) | {"basis": problem.factor.basis.T})
-        return Kept(frozen(lam).reshape(()), factor, frozen(problem.system).KN)
-
-
-class FromData(Posterior):
-    """Cov(f(x), f(z)) = (noise²/λΣs)·(k(x, z) − k̃(x)ᴴB⁻¹k̃(z)), with B the dual equations.
-
-    Those are made anew from the data, which carry every derivative, and are factored unless that is `kept`.
-    """
-
-    data: Data
-    model: Model
-    total: Float[Array, ""]
-    spare: Float[Array, ""]
-    huge: Float[Array, ""]  # What has stood for λ = ∞, and `Solution.rms` is relative to. ∞ if not known.
-    kept: Kept | None = None
-
-    def _problem(self, need: Need) -> Problem:
-        need = "spectrum" if self.model.is_spline else need  # Not the banded route, which has no `Dual`.
-        plan = make_plan(self.data, self.model, "auto", need, jnp.inf, "both")._replace(shortcuts=())
-        return Problem(self.data, self.model, plan)
-
-    def _factored(self, lam: Array) -> Problem:
-        problem, kept = self._problem("ridge").on(self.data), frozen(self.kept)
-        if kept is None:
-            return problem.factored(_tikhonov(self._finite(lam)))
-        return problem.replace(factor=kept.factor, system=problem.system.replace(known_KN=kept.KN))
-
-    def _finite(self, lam: Array) -> Array:
-        return jnp.where(jnp.isposinf(lam), frozen(self.huge), lam)
-
-    def _limits(self, problem: Problem, lam: Array) -> tuple[Float[Array, " l"], Float[Array, " l"]]:
-        """A finite λ, and the spare rows. At λ = 0 the objective over λ is finite only for an interpolant."""
-        lam = problem.factor.finite(self._finite(lam))
-        return lam, jnp.where((lam == 0) & (problem.factor.count(NULL) > 0), jnp.nan, self.spare)
-
-    def noise(self, lam: Array) -> Array:
-        at, spare = lax.cond(
-            anywhere((lam == 0) | jnp.isinf(self._finite(lam))),
-            lambda: self._limits(frozen(self)._factored(frozen(lam)), lam),
-            lambda: (self._finite(lam), jnp.broadcast_to(self.spare, lam.shape)),
-        )
-        return safe_sqrt(at) * safe_sqrt(self.total / spare)
-
-    def dof(self, lam: Array) -> Array:
-        return _read(_decompose(self._problem("spectrum")), _tikhonov(lam), "dof")[0]
-
-    def covariance(self, predictor: Predictor, lam: Array, pairs: Pairs, estimated: bool) -> Covariance:
-        if self.kept is None:
-            return functools.partial(self._exactly, self._factored(lam), predictor, lam, pairs, estimated)
-
-        def exactly(args: tuple[FromData, Predictor, Array, Array, Array | None]) -> Array:
-            self, predictor, lam, X, prior = args
-            return self._exactly(self._factored(lam), predictor, lam, pairs, estimated, X, prior)
-
-        def by_difference(X: Array, prior: Array | None) -> Array:
-            """One triangular solve, where that does not cancel."""
-            still = frozen(args := (self, predictor, lam, X, prior))
-            problem = still[0]._factored(still[2])
-            at, spare = still[0]._limits(problem, still[2])
-            value, sure = problem.system.remainder(problem.factor, at, pairs, still[1], *still[3:])
-            value /= pairs.spread(spare if estimated else at * still[0].total)
-            return known(exactly, args, lax.cond(anywhere(~sure), lambda: exactly(still), lambda: value))
-
-        return by_difference
-
-    def _exactly(
-        self,
-        problem: Problem,
-        predictor: Predictor,
-        lam: Array,
-        pairs: Pairs,
-        estimated: bool,
-        X: Array,
-        prior: Array | None,
-    ) -> Array:
-        lam, spare = self._limits(problem, lam)
-        error, passed = problem.system.uncertainty(problem.factor, lam, pairs, predictor, X, prior)
-        if estimated:
-            return (error + pairs.spread(lam) * passed) / pairs.spread(spare)
-        return (error / jnp.where(error != 0, pairs.spread(lam), 1) + passed) / self.total
-
-    def unshared(self) -> Posterior:
-        shared = self.kept is not None and not is_mapped(self.kept.factor.basis)
-        return dataclasses.replace(self, kept=None) if shared else self
-
-
-@compiled()
-def refactored(found: FromData, lam: Float[Array, "*mapped"]) -> Kept:
-    """What a pickle has left out."""
-    return jax.vmap(refactored)(found, lam) if lam.ndim else Kept.of(found._factored(lam), lam)
 
 
 class Unknown(Posterior):
     """That of a fit to `Precomputed()` from version 0.1."""
 
-    def covariance(self, predictor: Predictor, lam: Array, pairs: Pairs, estimated: bool) -> Covariance:
+    def covariance(
+        self, predictor: Predictor, lam: Array, pairs: Pairs, estimated: bool, new: NewRows
+    ) -> Array:
         raise ValueError(_REFIT)
 
     def noise(self, lam: Array) -> Array:

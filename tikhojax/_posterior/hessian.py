@@ -7,7 +7,7 @@ is the weight alone, and C is the posterior covariance of ridge. Everything here
 import abc
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import equinox as eqx
 import jax
@@ -15,14 +15,17 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float
 
-from .._backend import linalg
+from .._backend import factorizations, linalg
 from .._backend.linalg import inner, matmul, times
 from .._base.arrays import eps, ordinary
 from .._base.record import Record
 from .._base.status import poison
 from .._convex.newton_step import Blocks, bordered_gram, column_matrix, row_matrix
+from .._dense.dual import Dual
 from .._dense.factor import ABSENT, ACTIVE, FREE, NULL, Spectral
-from .._jax.batching import in_batches, one_at_a_time
+from .._dense.primal import Primal
+from .._dense.primal_readings import log_prior
+from .._jax.batching import in_batches
 from .._jax.derivatives import frozen, with_value
 from .._model.data import Data
 from .._model.design import Dense
@@ -41,8 +44,7 @@ def rank(problem: Problem, loss: Loss) -> int:
 
 def side(problem: Problem, loss: Loss) -> int:
     """That of the Hessian, but for the free functions."""
-    system: Any = problem.plan.system
-    in_rows = system.dual and problem.model.bounds is None
+    in_rows = problem.plan.dual and problem.model.bounds is None
     return rank(problem, loss) * (len(problem.data) if in_rows else problem.model.width)
 
 
@@ -58,7 +60,7 @@ class Outputs(Record):
             return Outputs(jnp.ones((1, 1), Y.dtype))
         if gauge.projector is None:
             return Outputs(jnp.asarray(np.linalg.svd(np.ones((1, len(Y))))[2][1:], Y.dtype))
-        ignored, V = linalg.eigh(gauge.projector)
+        ignored, V = factorizations.eigh(gauge.projector)
         return Outputs((V * (ignored < 0.5)).T)
 
     @property
@@ -105,7 +107,7 @@ class Space(Record):
     @staticmethod
     def of(problem: Problem) -> "Space":
         """That of a cleaned problem, which must be factored unless its system is dual."""
-        return Rows(problem.system) if problem.system.dual else Columns.of(problem)
+        return Rows(cast(Dual, problem.system)) if problem.system.dual else Columns.of(problem)
 
     @abc.abstractmethod
     def summed(self, W: Blocks) -> Array:
@@ -122,15 +124,12 @@ class Space(Record):
         return found._replace(volume=jnp.where(lam == 0, jnp.inf, found.volume))
 
 
-def inverted(M: Float[Array, "m m"]) -> Float[Array, "m m"]:
-    return linalg.inverse(M, one_at_a_time(jnp.linalg.inv)(frozen(M)))
-
-
 def _scaled_inverse(M: Float[Array, "m m"], left: Array, right: Array) -> tuple[Array, Array, Array]:
     """M⁻¹; and log |det| and the condition number of M, its rows over `left` and its columns over `right`."""
     unit = M / right / left[:, None]
-    S = inverted(unit)
-    log_det = one_at_a_time(lambda M: jnp.linalg.slogdet(M)[1])(frozen(unit)) + linalg.log_det(unit, S)
+    S, log_det = factorizations.inverse_and_log_det(frozen(unit))
+    S = linalg.inverse(unit, S)
+    log_det += linalg.log_det(unit, S)
     return S / left / right[:, None], log_det, frozen(jnp.max(jnp.abs(unit)) * jnp.max(jnp.abs(S)))
 
 
@@ -149,15 +148,16 @@ class Columns(Space):
 
     @staticmethod
     def of(problem: Problem) -> "Columns":
-        factor = frozen(problem.factor).replace(moments=None, left=None, streamed=None)
+        factor = frozen(problem.spectrum).replace(moments=None, left=None, streamed=None)
         design, kind = Dense.of(*problem.model.masked(problem.data)).centred(), factor.kind
-        mean, W = jnp.stack([design.centre, -design.at(design.centre)]), factor.basis * (kind != ABSENT)
+        system = cast(Primal, problem.system)
+        mean, W = system.replace(design=design).mean, factor.basis * (kind != ABSENT)
         Z = matmul(design.A, W)
         Z = with_value(Z, Z * (kind != NULL))
         penalized = jnp.diag((kind == ACTIVE) | (kind == NULL)).astype(W.dtype)
         Omega = with_value(matmul(problem.system.metric(W.T), W), penalized)
         design = Dense(design.free, Z, None, Z)
-        prior = problem.system._log_prior(factor, design.gram(), Omega)
+        prior = log_prior(system, factor, design.gram(), Omega)
         return Columns(factor.replace(basis=W), mean, Omega, problem.model.intercept, design, prior)
 
     @staticmethod
@@ -208,7 +208,7 @@ class Columns(Space):
 class Rows(Space):
     """f = Kα + Nβ, where a force v gives (WK + λ)α + WNβ = v and Nᵀα = ωβ."""
 
-    system: Any  # A `Dual`.
+    system: Dual
 
     def summed(self, W: Blocks) -> Blocks:
         return W
@@ -227,7 +227,7 @@ class Rows(Space):
         )
         free = jnp.sum(~held, dtype=lam.dtype)
         volume += (r * n - free) * jnp.log(unit / lam) + free * jnp.log(top)
-        volume -= jnp.sum(~ignored) * linalg.log_det(*system._block_gram)
+        volume -= jnp.sum(~ignored) * linalg.log_det(*system.block_gram)
         response = jnp.sum(jnp.hstack([K, N]).T[:, None] * S.reshape(r, n + k, r, n + k)[..., :n], 1)
 
         def covariance(predictor: Predictor, X: Array, prior: Array | None, pairs: Pairs) -> Array:

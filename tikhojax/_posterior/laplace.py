@@ -13,6 +13,7 @@ from jaxtyping import Array, Float
 
 from .._backend import limit
 from .._backend.linalg import inner, safe_sqrt
+from .._backend.precision import Digits
 from .._base.arrays import is_mapped
 from .._base.status import is_bad, poison
 from .._jax.batching import in_batches
@@ -20,12 +21,12 @@ from .._model.data import Data
 from .._model.fit import Fit
 from .._model.model import Model
 from .._model.predictor import Predictor
-from .._model.uncertainty import Covariance, Pairs, Posterior, Read, predictions
+from .._model.uncertainty import NewRows, Pairs, Posterior, Read, predictions
 from .._numerics.operator import Operator
-from .._plan.plan import make_plan
 from .._plan.problem import Problem
 from ..filters import _tikhonov
 from ..losses import Loss
+from .dual import precisely
 from .hessian import COPIES, Columns, Inverse, Outputs, Space, side, without_overflow
 from .likelihood import Likelihood
 
@@ -63,7 +64,7 @@ def with_posterior(problem: Problem, loss: Loss, fit: Fit, *, summed: bool = Fal
         return fit
     data, noise, m = problem.data, jnp.ones_like(fit.norm), side(problem, loss)
     if loss._dispersed:
-        likelihood = Likelihood.of(loss, data, problem.system.free_count(problem.factor))
+        likelihood = Likelihood.of(loss, data, problem.system.free_count(problem.spectrum))
 
         def dispersion(entry: Entry, norm: Array) -> Array:
             return likelihood.dispersion(objective(data, loss, entry, norm)[1], entry[1])
@@ -97,12 +98,12 @@ class _Laplace(eqx.Module):
     def _parts(self, fit: Fit) -> tuple[Space, Outputs, Callable[[Any], Array], Any]:
         """The last has an item for each problem, of which the one before makes its `Space.summed`."""
 
-    def read(self, fit: Fit, read: Read) -> Array:
+    def read(self, fit: Fit, read: Read, new: NewRows | None) -> Array:
         space, outputs, summed, items = self._parts(fit)
 
         def one(pair: tuple[Any, Array]) -> Array:
             inverse = space.inverse(summed(pair[0]), outputs, pair[1])
-            found = read(_AtFit(inverse, outputs, self.precision), fit._model, pair[1][None])
+            found = read(_AtFit(inverse, outputs, self.precision), fit._model, pair[1][None], new)
             return poison(found, inverse.unresolved)
 
         found = in_batches(one, (items, _lams(fit)), 1)
@@ -130,13 +131,21 @@ class FromRows(_Laplace):
 
     def _parts(self, fit: Fit) -> tuple[Space, Outputs, Callable[[Any], Array], Any]:
         data, loss = self.data, self.loss
-        problem = Problem(data, self.model, make_plan(data, self.model, "svd", "modes", jnp.inf, "both"))
+        problem = Problem.again(data, self.model, "modes", "stable")
         advice = "That is the Hessian, which the posterior inverts."
         limit.check(side(problem, loss), data.dtype, limit.current(), advice, copies=COPIES)
-        problem = problem.on(data)
         space = Space.of(problem if problem.system.dual else problem.factored(_tikhonov(data.weights[0])))
         outputs = Outputs.of(loss, data)
         return space, outputs, _summer(space, outputs, data, loss), entries(data, loss, fit)
+
+    def read(self, fit: Fit, read: Read, new: NewRows | None) -> Array:
+        def ask(digits: Digits, args: tuple[FromRows, Fit, NewRows | None]) -> Array:
+            rows, fit, new = args
+            rows = dataclasses.replace(rows, data=rows.data.replace(digits=digits), model=rows.model.ready())
+            return _Laplace.read(rows, fit._whole(), read, new)
+
+        args = self, dataclasses.replace(fit, _model=fit._model.replace(posterior=None)), new
+        return precisely(ask, args, self.data, self.model)
 
     @property
     def _large(self) -> bool:
@@ -161,7 +170,9 @@ class _AtFit(Posterior):
     outputs: Outputs
     precision: Float[Array, ""]
 
-    def covariance(self, predictor: Predictor, lam: Array, pairs: Pairs, estimated: bool) -> Covariance:
+    def covariance(
+        self, predictor: Predictor, lam: Array, pairs: Pairs, estimated: bool, new: NewRows
+    ) -> Array:
         def at(X: Array, prior: Array | None) -> Array:
             C, B = self.inverse.covariance(predictor, X, prior, pairs) / self.precision, self.outputs.basis
             if not pairs.across:
@@ -169,7 +180,7 @@ class _AtFit(Posterior):
             joint = jnp.einsum("ac,bd,abij->cidj", B, B, C, precision="highest")
             return joint.reshape(1, B.shape[1] * len(X), -1)
 
-        return at
+        return new.each(at)
 
     def noise(self, lam: Array) -> Array:
         return jnp.ones_like(lam)

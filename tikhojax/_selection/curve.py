@@ -9,8 +9,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .._backend.linalg import reduce_together
+from .._backend.loops import choose
+from .._backend.precision import as_given
 from .._base.arrays import eps
-from .._numerics.loop import choose
 from .scoring.scorer import Scorer
 from .search import polish
 
@@ -103,12 +104,17 @@ class Curve(NamedTuple):
     search: bool
     per_target: bool
 
+    @property
+    def rounded(self) -> Float[Array, "l t"]:
+        """The scores to the digits of the data, which decide what is flat."""
+        return as_given(self.scores, self.scorer.problem.data.digits)
+
     def take(self, values: Array, place: Int[Array, " t"]) -> Array:
         return jnp.take_along_axis(values, place[None], 0)[0]
 
     def minimum(self, place: Int[Array, " t"]) -> Choice:
         """The minimum at this place, polished if this is a search."""
-        edge, level = jax.vmap(at_edge, (1, 0))(self.scores, place), self.scorer.criterion._level
+        edge, level = jax.vmap(at_edge, (1, 0))(self.rounded, place), self.scorer.criterion._level
         choice = Choice(self.grid[place], self.take(self.statistics, place), edge)
         if level is None:
             return self._polished(choice, self.grid[jnp.maximum(place - 1, 0)], place, None)

@@ -6,17 +6,19 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Inexact
 
+from .._backend.precision import as_given
 from .._base.arrays import ordinary
 from .._base.status import Status, first, flag, poison, worst
+from .._dense.route import Method
 from .._jax.batching import in_batches
-from .._jax.jit import compiled
+from .._jax.derivatives import frozen
 from .._model.checks import Options, as_pair
 from .._model.data import Data
 from .._model.design import targets_status
 from .._model.uncertainty import predictions
 from .._numerics.operator import Operator
-from .._plan.plan import Method
-from .._plan.public import public, with_status
+from .._plan.call import Reported
+from .._plan.public import later, public
 from ..criteria import Criterion, KFold
 from ..features import _FeaturesLike
 from ..kernels import _KernelLike
@@ -75,25 +77,23 @@ def evaluate(
         intercept, sample_weight, kernel, features, penalty, prior_mean, method, offset, as_pair(bounds)
     )
     scorer, candidates = make_scorer(X, y, grid, criterion, per_target, batch_size, options, loss)
-    return with_status(*_evaluate(scorer, candidates, bool(per_target)))
+    return later(_evaluate, scorer, candidates, static=(bool(per_target),))
 
 
-@compiled("per_target")
-def _evaluate(scorer: Scorer, candidates: Array | None, per_target: bool) -> tuple[Array, Array]:
+def _evaluate(scorer: Scorer, candidates: Array | None, per_target: bool) -> Reported:
     def one(scorer: Scorer) -> tuple[Array, Array]:
         scorer, grid = scorer.cleaned()
         parameter = grid.reshape(-1, 1)
-        statistic, status = scorer.prepared(parameter).scores(parameter, per_target)
+        statistic, status = scorer.prepared(parameter, lambda scorer: scorer.scores(parameter, per_target))
         scores = scorer.in_units(rescaled := scorer.criterion._finish(statistic))
-        lost = ((scores == 0) != (rescaled == 0)) | (jnp.isinf(scores) != jnp.isinf(rescaled))
+        given = as_given(frozen(scores), scorer.problem.data.digits)
+        lost = ((given == 0) != (rescaled == 0)) | (jnp.isinf(given) != jnp.isinf(rescaled))
         status = first(status, flag(lost, Status.OUT_OF_RANGE))
         scores = poison(scores, status != Status.OK)
         shape = grid.shape + scores.shape[1:] * per_target
         return scores.reshape(shape), status.reshape(shape)
 
-    if candidates is None:
-        return one(scorer)
-    return in_batches(with_candidate(one, scorer, len(candidates)), candidates, 1)
+    return _for_each(one, scorer, candidates)
 
 
 @public
@@ -146,24 +146,27 @@ def cross_predict(
             f"With `per_target`, the last axis of `grid` must pair with the {targets[0]} targets; "
             f"got shape {shape}."
         )
-    return with_status(*_cross_predict(scorer, candidates, bool(per_target)))
+    return later(_cross_predict, scorer, candidates, static=(bool(per_target),))
 
 
-@compiled("per_target")
-def _cross_predict(scorer: Scorer, candidates: Array | None, per_target: bool) -> tuple[Array, Array]:
+def _cross_predict(scorer: Scorer, candidates: Array | None, per_target: bool) -> Reported:
     def one(scorer: Scorer) -> tuple[Array, Array]:
         given, (scorer, grid) = scorer.problem.data, scorer.cleaned()
         data, criterion, path = scorer.problem.data, scorer.criterion, grid.shape[: grid.ndim - per_target]
         parameter = grid.reshape(-1, grid.shape[-1] if per_target else 1)
-        scorer, known = scorer.prepared(parameter), _kept(given, data)
-        (f,), status = scorer.scoring.function(scorer, parameter, True)
-        status = worst(jnp.max(status, -1), scorer.status(), targets_status(scorer.loss, data))
+
+        def predict(scorer: Scorer) -> tuple[Array, Array]:
+            (f,), status = scorer.scoring.function(scorer, parameter, True)
+            if not isinstance(criterion, KFold) and given.sample_weight is not None:
+                fit = scorer.fit(parameter if per_target else parameter[:, 0], per_target)
+                f = jnp.where(data.weights > 0, f, data.shifted(predictions(fit, data.X)))
+            return f, worst(jnp.max(status, -1), scorer.status(), targets_status(scorer.loss, data))
+
+        f, status = scorer.prepared(parameter, predict)
+        known = _kept(given, data)
         lone = jnp.zeros_like(known)
         if isinstance(criterion, Stratified):  # The only row of its class is never held out.
             lone = jnp.asarray(criterion.ids) == criterion.k
-        elif not isinstance(criterion, KFold) and given.sample_weight is not None:
-            fit = scorer.fit(parameter if per_target else parameter[:, 0], per_target)
-            f = jnp.where(data.weights > 0, f, data.shifted(predictions(fit, data.X)))
         f = poison(scorer.in_units(f), status != Status.OK)
         # Trouble in a single row spoils no other.
         status = first(status, flag(jnp.any(lone & (data.weights > 0)), Status.SEPARABLE))
@@ -172,9 +175,15 @@ def _cross_predict(scorer: Scorer, candidates: Array | None, per_target: bool) -
         outputs = scorer.loss._predicted(data.targets)
         return f.reshape(*path, len(data), *outputs), status.reshape(path)
 
+    return _for_each(one, scorer, candidates)
+
+
+def _for_each(
+    function: Callable[[Scorer], tuple[Array, Array]], scorer: Scorer, candidates: Array | None
+) -> Reported:
     if candidates is None:
-        return one(scorer)
-    return in_batches(with_candidate(one, scorer, len(candidates)), candidates, 1)
+        return Reported(*function(scorer))
+    return Reported(*in_batches(with_candidate(function, scorer, len(candidates)), candidates, 1))
 
 
 def _kept(given: Data, cleaned: Data) -> Bool[Array, " n"]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import cast
 
 import jax
 import jax.numpy as jnp
@@ -10,12 +11,14 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .._backend.linalg import matmul, safe_divide
+from .._banded.banded import Chain
 from .._base.arrays import eps
 from .._base.status import RETRY, Status
 from .._dense.factor import ACTIVE, NULL
 from .._jax.batching import anywhere
 from .._jax.derivatives import frozen, known
 from .._numerics.multishift import whole_basis
+from .._plan.problem import Problem
 from ..criteria import QuasiOptimality
 from .scoring.scorer import Scorer
 
@@ -27,12 +30,13 @@ def search_grid(scorer: Scorer) -> tuple[Scorer, Float[Array, " l"]]:
     """The scorer prepared for any λ, and a geometric grid over all that the spectrum resolves."""
     scorer = scorer.factored(jnp.zeros((), scorer.problem.dtype))
     if scorer.problem.plan.banded:  # Its ends are rounded, so that the grid stands still as the data move.
-        ends = jnp.round(jnp.log2(scorer.problem.factor.span) + jnp.log2(scorer.problem.factor.unit))
+        chain = cast(Chain, scorer.problem.factor)
+        ends = jnp.round(jnp.log2(chain.span) + jnp.log2(chain.unit))
         return scorer, jnp.exp2(jnp.linspace(ends[0], ends[1], scorer.scoring.points, dtype=ends.dtype))
     if not scorer.problem.plan.spectral:
         return scorer, _by_decades(frozen(scorer))
-    system, factor = scorer.problem.system, scorer.problem.factor
-    mu = known(lambda args: args[0].eigenvalues(args[1]), (system, factor), factor.mu)
+    system, factor = scorer.problem.system, scorer.problem.spectrum
+    mu = known(Problem.eigenvalues, scorer.problem, factor.mu)
     highest, least = jnp.max(mu), jnp.min(jnp.where(factor.kind == ACTIVE, mu, jnp.inf))
     top, lowest = jnp.where(highest > 0, highest, 1), jnp.minimum(factor.lowest, factor.top)
     bottom = jnp.where(highest > 0, jnp.where(lowest > 0, least, 0), 1)
@@ -42,10 +46,13 @@ def search_grid(scorer: Scorer) -> tuple[Scorer, Float[Array, " l"]]:
     if isinstance(scorer.criterion, QuasiOptimality):  # It falls to 0 on both sides of the spectrum.
         low, high = jnp.maximum(bottom, floor), top
     elif scorer.loss._quadratic:  # With little noise the best λ lies far below μmin.
-        low, high = jnp.maximum(bottom * eps(top) ** 0.75, floor), top * _ABOVE
+        low, high = jnp.maximum(bottom * system.given_eps**0.75, floor), top * _ABOVE
     else:
         low, high = _unit(scorer) * jnp.maximum(bottom / _ABOVE, floor), _unit(scorer) * top * _ABOVE
-    low, high = jnp.log(jnp.maximum(low, jnp.finfo(top.dtype).tiny * _ABOVE)), jnp.log(high)
+    low, high = (
+        jnp.log(jnp.maximum(low, float(np.finfo(scorer.problem.data.given_dtype).tiny) * _ABOVE)),
+        jnp.log(high),
+    )
     return scorer, jnp.exp(low + (high - low) * np.linspace(0, 1, scorer.scoring.points, dtype=top.dtype))
 
 

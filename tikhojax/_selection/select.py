@@ -10,13 +10,13 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .._base.status import RETRY, Status, describe, flag, is_bad, poison, worst
+from .._dense.route import Method
 from .._jax.derivatives import frozen, known
-from .._jax.jit import compiled
 from .._model.checks import Options, as_pair
 from .._model.fit import Fit
 from .._model.predictor import Predictor
-from .._plan.plan import Method
-from .._plan.public import public, with_status
+from .._plan.call import Reported
+from .._plan.public import later, public
 from ..criteria import Criterion, Evidence
 from ..features import _FeaturesLike
 from ..kernels import _KernelLike
@@ -114,29 +114,27 @@ def select(
     )
     if grid is None and isinstance(penalty, Sum) and penalty.weights is None:
         criterion = Evidence() if criterion is None else criterion
-        found = _select_terms(*of_terms(X, y, criterion, rule, per_target, batch_size, options, loss))
-        return with_status(found, found.fit.status)
+        scorer, in_modes = of_terms(X, y, criterion, rule, per_target, batch_size, options, loss)
+        return later(_select_terms, scorer, static=(in_modes,))
     scorer, candidates = make_scorer(X, y, grid, criterion, per_target, batch_size, options, loss)
-    return with_status(*_select(scorer, candidates, grid is None, rule, bool(per_target)))
+    return later(_select, scorer, candidates, static=(grid is None, rule, bool(per_target)))
 
 
-@compiled("in_modes")
-def _select_terms(scorer: Scorer, in_modes: bool) -> Selection:
+def _select_terms(scorer: Scorer, in_modes: bool) -> Reported:
     weights, score, at_edge, fit = (by_modes if in_modes else by_scores)(scorer)
     fit = fit._with_status(status := fit.status)
     weights, score = poison(weights, is_bad(status)), poison(score, is_bad(status))
-    return Selection(fit, weights, score, weights[None], score[None], at_edge, jnp.ones((), int))
+    return Reported(
+        Selection(fit, weights, score, weights[None], score[None], at_edge, jnp.ones((), int)), status
+    )
 
 
-@compiled("search", "rule", "per_target")
-def _select(
-    scorer: Scorer, candidates: Array | None, search: bool, rule: Rule, per_target: bool
-) -> tuple[Selection, Int[Array, ""]]:
+def _select(scorer: Scorer, candidates: Array | None, search: bool, rule: Rule, per_target: bool) -> Reported:
     """The selection, and the gravest status met on the way."""
     if candidates is None:
         scorer, grid = scorer.cleaned()
         found, status = _choose(scorer, grid, search, rule, per_target)
-        return _in_units(scorer, found), status
+        return Reported(_in_units(scorer, found), status)
 
     def one(scorer: Scorer) -> tuple[Selection, Array]:
         scorer, grid = scorer.cleaned()
@@ -168,7 +166,7 @@ def _select(
         merged = dataclasses.replace(
             merged, grid=merged.grid if search else new.grid, fit=dataclasses.replace(merged.fit, status=code)
         )
-        return (merged, worst(seen, status)), None
+        return (merged, _gravest(jnp.stack([seen, status]))), None
 
     blank, status = jax.tree.map(jnp.zeros_like, jax.eval_shape(candidate, candidates[0]))
     start = dataclasses.replace(blank, score=blank.score + jnp.nan), status
@@ -181,7 +179,9 @@ def _select(
         fit = dataclasses.replace(fit, _model=Predictor.of(whole.problem.data, model))
     else:  # Once more, for the posterior, which is too large to copy for each candidate.
         fit = whole.fit(best.parameter, False, posterior=True)._with_status(fit.status)
-    return _in_units(whole, dataclasses.replace(best, fit=fit)), worst(status, fit.status)
+    return Reported(
+        _in_units(whole, dataclasses.replace(best, fit=fit)), _gravest(jnp.stack([status, fit.status]))
+    )
 
 
 def _in_units(scorer: Scorer, found: Selection) -> Selection:
@@ -192,7 +192,21 @@ def _in_units(scorer: Scorer, found: Selection) -> Selection:
 def _choose(
     scorer: Scorer, grid: Array, search: bool, rule: Rule, per_target: bool
 ) -> tuple[Selection, Array]:
-    scorer, grid = search_grid(scorer) if search else (scorer.prepared(grid.reshape(-1, 1)), grid)
+    if search:
+        return _on_grid(*search_grid(scorer), search, rule, per_target)
+    return scorer.prepared(
+        grid.reshape(-1, 1), lambda scorer: _on_grid(scorer, grid, search, rule, per_target)
+    )
+
+
+def _gravest(status: Int[Array, "..."]) -> Int[Array, ""]:
+    """One bad entry of a grid must not hide that the others need the next rung."""
+    return jnp.where(jnp.any(status == RETRY), RETRY, jnp.max(status))
+
+
+def _on_grid(
+    scorer: Scorer, grid: Array, search: bool, rule: Rule, per_target: bool
+) -> tuple[Selection, Array]:
     statistics, status = scorer.scores(grid.reshape(-1, 1), per_target)
     scores = poison(scorer.criterion._finish(statistics), status != Status.OK)
 
@@ -201,7 +215,7 @@ def _choose(
     curve = Curve(
         scorer, grid.ravel()[order], *frozen((statistics[order], scores[order])), search, per_target
     )
-    found = jax.vmap(minima, 1)(curve.scores)
+    found = jax.vmap(minima, 1)(curve.rounded)
     place = found.smoothest if rule == "smoothest" else found.least
     choice = curve.minimum(place)
 
@@ -228,4 +242,4 @@ def _choose(
     scores = scores.reshape(grid.shape + scores.shape[1:] * per_target)
     selection = Selection(fit, parameter, score, grid, scores, at_edge, count)
     # A search passes over what it cannot score, but not over a route that was not trusted.
-    return selection, worst(fit.status, jnp.max(flag(status == RETRY, RETRY) if search else status))
+    return selection, _gravest(jnp.append(flag(status == RETRY, RETRY) if search else status, fit.status))

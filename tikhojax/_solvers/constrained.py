@@ -22,8 +22,8 @@ from .._model.fit import Fit
 from .._model.model import linear_values
 from .._model.predictor import Solution
 from .._plan.problem import Problem
-from .._plan.public import public
-from .._posterior.gaussian import posterior
+from .._plan.public import later, public
+from .._posterior.gaussian import posterior_of
 from .._posterior.laplace import with_posterior
 from ..features import _FeaturesLike
 from ..filters import _tikhonov
@@ -75,8 +75,8 @@ def ivanov(
     problem = gather(X, y, need, options, loss)
     radius, stop = arrays.as_real(radius, "radius", problem.dtype), Stop.of(tol, max_steps, problem.dtype)
     if loss._quadratic:
-        return _ridge_within(problem, radius, "radius")
-    return _any_loss(problem.replace(stop=stop), radius, loss)
+        return later(_ridge_within, problem, radius, static=("radius",))
+    return later(_any_loss, problem.replace(stop=stop), radius, loss)
 
 
 @public
@@ -114,10 +114,11 @@ def morozov(
     )
     problem = gather(X, y, "products" if bounds else "search", options)
     noise = arrays.as_real(noise, "noise", problem.dtype)
-    return _within_bounds(problem, noise) if bounds else _ridge_within(problem, noise, "noise")
+    return (
+        _within_bounds(problem, noise) if bounds else later(_ridge_within, problem, noise, static=("noise",))
+    )
 
 
-@compiled("kind")
 def _ridge_within(problem: Problem, bound: Float[Array, "*path"], kind: Kind) -> Fit:
     problem = problem.cleaned("each").factored(_tikhonov(jnp.zeros((), problem.dtype)))  # λ is not known yet.
     each = bound[..., None] / jnp.asarray(problem.data.unit)
@@ -125,8 +126,9 @@ def _ridge_within(problem: Problem, bound: Float[Array, "*path"], kind: Kind) ->
     status = worst(status, problem.status(), flag(~(bound >= 0), Status.BAD_PARAMETER))
     lam = poison(lam[..., 0] if problem.data.one_target else lam, is_bad(status))
     huge = vanishing(problem.factor.top) if kind == "radius" else None
-    belief = posterior(problem, None, huge=huge) if problem.plan.spectral or problem.plan.has_bands else None
-    return problem.in_units(problem.fit(solution, lam, status, posterior=belief))
+    posterior = posterior_of(problem, None, huge=huge)
+    solution = solution if posterior is None else problem.with_rms(solution, lam)
+    return problem.in_units(problem.fit(solution, lam, status, posterior=posterior))
 
 
 def _rounding(problem: Problem, grain: Array | float) -> Float[Array, " t"]:
@@ -135,7 +137,7 @@ def _rounding(problem: Problem, grain: Array | float) -> Float[Array, " t"]:
 
 
 def _by_spectrum(problem: Problem, bound: Float[Array, "*path t"], kind: Kind) -> Found:
-    secular, gap, e = Secular.of(problem), functools.partial(_ridge_gap, kind), eps(bound)
+    secular, gap, e = Secular.of(problem), functools.partial(_ridge_gap, kind), problem.system.given_eps
     if kind == "noise":
         root = secular.for_noise(frozen(bound))
         lam = matched(gap, (problem, bound), root, (root > 0) & (root < jnp.inf))
@@ -166,14 +168,16 @@ def _by_products(problem: Problem, bound: Float[Array, "*path t"], kind: Kind) -
         return solution.coef, size_of(still, solution, kind), status
 
     w = jnp.zeros((*bound.shape, problem.model.size(problem.data)), problem.data.response.dtype)
-    root, w, status = secant_root(solve, w, factor.top, factor.tol, frozen(bound), kind)
+    root, w, status = secant_root(solve, w, factor.top, factor.tolerance, frozen(bound), kind)
     infinite = jnp.isinf(root)
     if kind == "radius":  # A radius of 0 still has a derivative, which a λ that is merely huge carries.
         lam, binds = jnp.where(infinite, vanishing(factor.top), root), root > 0
     else:
         lam, binds = factor.finite(root), (root > 0) & ~infinite
         size = frozen(size_of(problem, _known_solution(problem, w, lam), kind))
-        unmet = (root == 0) & (size > bound + _rounding(problem, jnp.maximum(256 * eps(root), factor.tol)))
+        unmet = (root == 0) & (
+            size > bound + _rounding(problem, jnp.maximum(256 * eps(root), factor.tolerance))
+        )
         status = worst(status, flag(unmet & (status == Status.OK), Status.INFEASIBLE))
     lam = matched(functools.partial(_known_gap, kind), (problem, bound, w), lam, binds)
     solution = zero_at_radius_zero(problem, _known_solution(problem, w, lam), infinite)
@@ -229,7 +233,6 @@ def _within_bounds(problem: Problem, noise: Float[Array, "*path"]) -> Fit:
     return dataclasses.replace(fit, lam=lam)
 
 
-@compiled()
 def _any_loss(problem: Problem, radius: Array, loss: Loss) -> Fit:
     problem, loss = problem.cleaned(), arrays.cast(loss, problem.dtype)
     task = Task.of(problem, loss, jnp.zeros((), problem.dtype))

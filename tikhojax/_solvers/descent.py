@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._backend import limit
 from .._backend.linalg import abs2, adjoint_times, safe_divide, safe_sqrt, times
+from .._backend.loops import choose
 from .._base import arrays
 from .._base.status import Status, flag, worst
 from .._convex.quadratic import EigenRisk, GramRisk
@@ -20,7 +21,7 @@ from .._convex.top import DENSE
 from .._jax.derivatives import frozen, linear_solve, with_value
 from .._model.checks import Options
 from .._model.fit import Fit
-from .._numerics.loop import Stepper, Steps, choose, iterate
+from .._numerics.loop import Stepper, Steps, iterate
 from .._plan.problem import Problem
 from .._plan.public import public
 from ..features import _FeaturesLike

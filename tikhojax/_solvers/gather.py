@@ -4,9 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 from .._base import arrays
+from .._dense.route import Need
 from .._model.checks import Options, prepare, with_bounds, with_offset, with_prior_mean, with_targets
 from .._model.model import Model
-from .._plan.plan import Need
 from .._plan.problem import Problem
 from .._streams.stand_in import stand_in
 from .._streams.summary import Summary
@@ -15,13 +15,21 @@ from .spectrum import Spectrum
 
 
 def gather(
-    X: Any, y: Any, need: Need | Callable[[Model], Need], options: Options, loss: Loss = Squared()
+    X: Any,
+    y: Any,
+    need: Need | Callable[[Model], Need],
+    options: Options,
+    loss: Loss = Squared(),
+    *,
+    fit_only: bool = False,
 ) -> Problem:
-    """Check the arguments, and plan for what the solver needs, which may depend on the model."""
+    """Check the arguments, and plan for what the solver needs, which may depend on the model.
+
+    With `fit_only`, ridge's solution and posterior are all that will be read.
+    """
     arrays.require(loss, Loss, "loss", "tj.losses.Logistic()")
-    factor, gigabytes = None, 0.0
     if isinstance(X, Summary):
-        data, model = stand_in(X, y, options)
+        data, model = stand_in(X, y, options, fit_only)
     elif isinstance(X, Spectrum):
         if X.status.ndim:
             raise ValueError(
@@ -32,7 +40,7 @@ def gather(
                 raise ValueError(
                     f"`{name}` cannot be combined with a Spectrum as `X`: give it to `decompose`."
                 )
-        data, model, factor, gigabytes = with_targets(X._data, y), X._model, X._factors, X._gigabytes
+        data, model = with_targets(X._data, y), X._model
     else:
         data, model = prepare(X, y, options)
         data = with_targets(data, y)
@@ -45,5 +53,9 @@ def gather(
     loss._check(data.y, data.X, data.given_offset, model.prior_mean, model.penalty)
     if not loss._quadratic:
         data.require_rows(f"`loss` {type(loss).__name__}")
-    problem = Problem.of(data, model, options.method, need(model) if callable(need) else need, gigabytes)
-    return problem.replace(factor=factor) if problem.plan.spectral else problem
+    need = need(model) if callable(need) else need
+    return (
+        X._planned(data, model, need)
+        if isinstance(X, Spectrum)
+        else Problem.of(data, model, options.method, need)
+    )

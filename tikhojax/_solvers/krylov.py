@@ -104,9 +104,10 @@ def krylov_fit(problem: Problem, filter: _Krylov, limit: int | None) -> Fit:
 
     what = "derivatives of a Krylov filter with a `penalty`, except in y"
     problem = problem.factored(_tikhonov(zero), rows=True)
-    system, factor = no_derivative(what, problem.system), problem.factor
+    problem = problem.replace(equations=no_derivative(what, problem.system))
+    system, factor = problem.system, problem.spectrum
     active = factor.kind == ACTIVE
-    mu, sizes = active * factor.mu, active * system.modes(factor, Y).picard
+    mu, sizes = active * factor.mu, active * problem.modes(Y).picard
     gains, status = krylov_gains(filter.steps, filter._minimal, mu, sizes, kernel=False)
     status = worst(status, problem.status())
     return problem.fit(

@@ -7,6 +7,7 @@ from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
 
 from .._backend.linalg import inner, safe_divide
+from .._backend.loops import choose
 from .._base.arrays import eps
 from .._base.status import Status, flag
 from .._convex.newton_step import model_minimum, row_gram_if_smaller
@@ -16,7 +17,7 @@ from .._jax.derivatives import frozen
 from .._jax.jit import compiled
 from .._model.checks import Options
 from .._model.fit import Fit
-from .._numerics.loop import Stepper, Steps, choose, iterate
+from .._numerics.loop import Stepper, Steps, iterate
 from .._plan.problem import Problem
 from .._plan.public import public
 from ..features import _FeaturesLike

@@ -1,29 +1,32 @@
-"""Ridge regression in closed form."""
+"""Ridge regression in closed form.
 
-import dataclasses
+With A the centred design and P the rows' weights, the coefficients solve (AᴴPA + λΩ)w = AᴴPy. A factor
+writes the inverse of that matrix as W diag(g) Wᴴ, where a spectrum has the gains g = 1/(μ + λ), so
+
+    w = W diag(1/(μ + λ)) WᴴAᴴPy.
+
+`Primal` has that line. With a kernel or wide X, `Dual` has the same one for α.
+"""
+
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Int
 
 from .._base import arrays
 from .._base.status import worst
 from .._base.stop import Stop
-from .._jax.batching import anywhere, in_batches
-from .._jax.derivatives import frozen, with_value
-from .._jax.jit import compiled
+from .._dense.route import Method
+from .._jax.batching import in_batches
 from .._model.checks import Options
 from .._model.fit import Fit
 from .._model.predictor import Solution
+from .._model.uncertainty import Posterior
 from .._plan.groups import ridge_by_target
-from .._plan.plan import Method
 from .._plan.problem import Problem
-from .._plan.public import public
-from .._posterior.gaussian import posterior
-from .._streams.stand_in import quick_ridge
-from .._streams.summary import Summary
+from .._plan.public import later, public
+from .._posterior.gaussian import posterior_of
 from ..features import _FeaturesLike
 from ..filters import _tikhonov
 from ..kernels import _KernelLike
@@ -84,7 +87,7 @@ def ridge(
     if arrays.as_flag(per_target, "per_target") and isinstance(penalty, Groups) and penalty.p.ndim == 2:
         columns, penalty = penalty.p, penalty._loosest(1)
     options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, method, offset=offset)
-    problem = gather(X, y, "ridge", options)
+    problem = gather(X, y, "ridge", options, fit_only=columns is None)
     y = problem.data.y
     lam = arrays.as_real(lam, "lam", problem.dtype)
     if per_target and y.ndim == 2 and lam.shape[-1:] != y.shape[1:]:
@@ -94,61 +97,37 @@ def ridge(
         )
     if per_target and y.ndim == 1:
         raise ValueError(f"With `per_target`, `y` must have shape (n, t); got {y.shape}.")
-    plan = problem.plan
-    growing = isinstance(X, Summary) and X._recent is not None and problem.model.penalty is None
-    if growing and lam.ndim == 0 and plan.single is not None and plan.fallback is not None:
-        return _online(X, lam, problem.model.prior_mean, problem.model.intercept)
     problem = problem.replace(stop=Stop.of(tol, max_steps, problem.dtype, 0))
     if columns is None:
-        return _ridge(problem, lam, bool(per_target))
+        return later(_ridge, problem, lam, static=(bool(per_target),))
     if columns.shape[1] != y.shape[1]:
         raise ValueError(
             f"With `per_target`, the weights of `Groups` must have shape (groups,) or "
             f"(groups, {y.shape[1]}), a column for each target; got {columns.shape}."
         )
-    return ridge_by_target(problem, arrays.cast(columns, problem.dtype), lam)
+    return later(ridge_by_target, problem, arrays.cast(columns, problem.dtype), lam)
 
 
-@compiled("intercept")
-def _online(summary: Summary, lam: Float[Array, ""], prior_mean: Array | None, intercept: bool) -> Fit:
-    """For a step of the caller's loop: the usual fit, with its coefficients from `quick_ridge` if it can.
-
-    The rows that stand in for the summary are made inside the branches, so that the compiler drops them,
-    unless something else is read or differentiated.
-    """
-    quick = quick_ridge(summary, lam, prior_mean, intercept)
-    options = Options(intercept, prior_mean=None if prior_mean is None else prior_mean.T)
-
-    def by_gram() -> Fit:
-        problem = gather(summary, None, "ridge", options)
-        problem = problem.replace(plan=problem.plan._replace(fallback=None, checked=False)).cleaned("each")
-        sums = frozen(problem.system).sums(frozen(problem.data.response))._replace(G=quick.gram, error=0.0)
-        fit = problem.in_units(ridge_fit(problem.factored(_tikhonov(lam), sums=sums), lam, False))
-        coef, level = with_value((fit.coef, fit.intercept), (quick.coef, quick.intercept))
-        return dataclasses.replace(fit, coef=coef, intercept=level, status=jnp.zeros_like(fit.status))
-
-    by_rows = lambda: _ridge(gather(summary, None, "ridge", options), lam, False)  # noqa: E731
-    return lax.cond(anywhere(~quick.trusted), by_rows, by_gram)
-
-
-@compiled("per_target")
 def _ridge(problem: Problem, lam: Array, per_target: bool) -> Fit:
     problem = problem.cleaned("each")
     # To keep a Spectrum's factor would be to copy it, which takes longer than the fit.
-    return problem.in_units(ridge_fit(problem, lam, per_target, keep=problem.factor is None))
+    return problem.in_units(ridge_fit(problem, lam, per_target, keep=problem.found is None))
 
 
 def ridge_fit(problem: Problem, lam: Float[Array, "..."], per_target: bool, *, keep: bool = True) -> Fit:
-    """`ridge`, on a cleaned problem. See `posterior` for `keep`."""
-    lams, belief = lam if per_target else lam[..., None], None
+    """`ridge`, on a cleaned problem. See `posterior_of` for `keep`."""
+    lams = lam if per_target else lam[..., None]
     if problem.plan.each and lam.size > 1:
         solution, status = _each_by_cholesky(problem, lams)
-    else:
-        problem = problem.factored(_tikhonov(lam))
+        return problem.fit(solution, lam, worst(status, problem.status()))
+
+    def solve(problem: Problem) -> tuple[Solution, Array, Posterior | None]:
         solution, status = solve_ridge(problem, lams)
-        if problem.plan.has_bands or not problem.plan.iterative:
-            belief = posterior(problem, lam if lam.size == 1 else None, keep=keep)
-    return problem.fit(solution, lam, worst(status, problem.status()), posterior=belief)
+        posterior = posterior_of(problem, lam if lam.size == 1 else None, keep=keep)
+        return solution if posterior is None else problem.with_rms(solution, lam), status, posterior
+
+    solution, status, posterior = problem.solved(_tikhonov(lam), solve)
+    return problem.fit(solution, lam, worst(status, problem.status()), posterior=posterior)
 
 
 def solve_ridge(problem: Problem, lam: Float[Array, "*path #t"]) -> tuple[Solution, Int[Array, "*path"]]:

@@ -3,7 +3,7 @@
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +14,7 @@ from .._backend.linalg import abs2, inner, safe_divide, safe_sqrt
 from .._base.arrays import eps, pad_axes
 from .._base.status import RETRY, Status, flag, poison, worst
 from .._dense.factor import ACTIVE
+from .._dense.primal import Primal
 from .._jax.batching import anywhere
 from .._jax.derivatives import directional, frozen, implicit, with_value
 from .._model.predictor import Solution
@@ -41,11 +42,12 @@ class Secular(NamedTuple):
 
     @staticmethod
     def of(problem: Problem) -> "Secular":
-        system, factor, Y = frozen((problem.system, problem.factor, problem.data.response))
+        system, factor, Y = frozen((problem.system, problem.spectrum, problem.data.response))
         active, mu = factor.kind == ACTIVE, jnp.maximum(factor.mu, 0)
         if system.dual:
-            modes = system.modes(factor, Y)
+            modes = frozen(problem).modes(Y)
             return Secular(mu, active * jnp.abs(modes.coefficients), jnp.sqrt(inner(modes.rest, modes.rest)))
+        system = cast(Primal, system)
         sizes = active * safe_divide(jnp.abs(system.moments(factor, system.centre(Y)[0])), jnp.sqrt(mu))
 
         # As |y|² less the squared sizes, the least residual would lose half its digits. So it is read from

@@ -9,18 +9,17 @@ from jaxtyping import Array
 
 from .._base import arrays
 from .._base.status import worst
-from .._dense.factor import ACTIVE, Spectral
-from .._dense.system import System
+from .._dense.factor import ACTIVE
+from .._dense.route import Method
 from .._jax.batching import in_batches
 from .._jax.derivatives import attach, frozen
-from .._jax.jit import compiled
 from .._model.checks import Options
 from .._model.fit import Fit
 from .._model.predictor import Solution
 from .._numerics.loop import round_up
-from .._plan.plan import Method, need_of
+from .._plan.plan import need_of
 from .._plan.problem import Problem
-from .._plan.public import public
+from .._plan.public import later, public
 from ..features import _FeaturesLike
 from ..filters import Filter, Tikhonov, _Krylov
 from ..kernels import _KernelLike
@@ -60,7 +59,7 @@ def spectral(
     options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, method, offset=offset)
     need = lambda model: need_of(filter, model, method, "filter")  # noqa: E731
     problem = gather(X, y, need, options)
-    return _spectral(problem, filter, step_limit(filter))
+    return later(_spectral, problem, filter, static=(step_limit(filter),))
 
 
 def step_limit(filter: Filter, more: int = 0) -> int | None:
@@ -70,7 +69,6 @@ def step_limit(filter: Filter, more: int = 0) -> int | None:
     return round_up(np.asarray(filter.steps) + more)
 
 
-@compiled("limit")
 def _spectral(problem: Problem, filter: Filter, limit: int | None) -> Fit:
     problem = problem.cleaned("each")
     return problem.in_units(spectral_fit(problem, arrays.cast(filter, problem.dtype), limit))
@@ -83,21 +81,21 @@ def spectral_fit(problem: Problem, filter: Filter, limit: int | None) -> Fit:
     if isinstance(filter, _Krylov):
         return krylov_fit(problem, filter, limit)
     problem = problem.factored(filter)
-    system, factor, Y, grid = problem.system, problem.factor, problem.data.response, filter._parameter
+    system, factor, Y, grid = problem.system, problem.spectrum, problem.data.response, filter._parameter
     rest = filter._with(jnp.zeros((), grid.dtype))
     gains = jax.vmap(lambda value: factor.gains(frozen(rest)._with(value)))(grid.ravel())
     solution = frozen(system).filtered(factor, frozen(Y), gains[:, None])
     penalized = jnp.sum(gains * jnp.where(factor.kind == ACTIVE, jnp.maximum(factor.mu, 0), 0), -1)
     solution = solution.replace(dof=system.free_count(factor) + penalized)
-    solution = attach(solution, _by_views, (system, factor, Y, rest), grid.ravel())
+    solution = attach(solution, _by_views, (problem, rest), grid.ravel())
     solution = jax.tree.map(lambda x: x.reshape(grid.shape + x.shape[1:]), solution)
     status = worst(factor.status(filter), problem.status())
     lam = getattr(filter, "lam", jnp.zeros((), problem.dtype))
     return problem.fit(solution, jnp.broadcast_to(lam, status.shape), status)
 
 
-def _by_views(args: tuple[System, Spectral, Array, Filter], grid: Array) -> Solution:
-    system, factor, Y, filter = args
-    view = system.views(factor, Y)
+def _by_views(args: tuple[Problem, Filter], grid: Array) -> Solution:
+    problem, filter = args
+    view = problem.views(problem.data.response)
     with_dof = lambda found: found.solution.replace(dof=found.dof)  # noqa: E731
     return in_batches(lambda value: with_dof(view(filter._with(value))), grid, 1)

@@ -1,29 +1,30 @@
 """A factorization to use many times."""
 
-from typing import Any
+import dataclasses
+from collections.abc import Callable
+from typing import Any, cast
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Inexact, Int
 
+from .._backend.precision import remainder
 from .._base import arrays
 from .._base.status import Status, flag, is_bad, poison, report, worst
 from .._dense.factor import ACTIVE, FREE, Spectral
-from .._dense.system import System
+from .._dense.route import Method, Need
 from .._external.convert import is_operator
-from .._jax.batching import in_batches
-from .._jax.derivatives import attach, frozen, no_derivative
+from .._jax.derivatives import frozen, no_derivative
 from .._jax.jit import compiled
 from .._model.checks import Options, as_targets, prepare
 from .._model.data import Data
 from .._model.model import Model
 from .._numerics.krylov import krylov_factors
 from .._numerics.operator import refusal
-from .._plan.plan import Method
+from .._plan.call import Call, Reported
 from .._plan.problem import Problem
-from .._plan.public import public
+from .._plan.public import later, public
 from .._streams.summary import Summary
 from ..filters import Filter, _Krylov, _tikhonov
 
@@ -39,6 +40,7 @@ class Spectrum(eqx.Module):
     _problem: tuple[Data, Model]
     _factors: Spectral
     _gigabytes: float = eqx.field(static=True, default=0.0)  # The dense limit under which it was made.
+    _rest: Spectral | None = None  # In float32, the factor's `remainder` if a fit by it would cancel.
 
     @property
     def _data(self) -> Data:
@@ -48,26 +50,33 @@ class Spectrum(eqx.Module):
     def _model(self) -> Model:
         return self._problem[1]
 
-    def _cleaned(self, y: Array | None = None) -> Problem:
-        problem = Problem.of(self._data.replace(y=y), self._model, "auto", "spectrum", self._gigabytes)
-        return problem.replace(factor=self._factors).cleaned()
+    def _planned(self, data: Data, model: Model, need: Need) -> Problem:
+        """The problem of a call on this spectrum, with its factor if that serves."""
+        purpose = "reuse" if self._rest is None else "precise"
+        problem = Problem.of(data, model, "auto", need, purpose, self._gigabytes)
+        return problem.replace(found=self._factors, rest=self._rest) if problem.plan.spectral else problem
 
-    @property
-    def _size(self) -> int:
-        return min(len(self._data), self._model.size(self._data))
+    def _call(self, work: Callable[..., Reported], *args: Any, static: tuple = ()) -> Reported:
+        """`work(problem, status, *args, *static)`."""
+        return Call(
+            work, (self._planned(self._data, self._model, "spectrum"), self.status, *args), static
+        ).run()
 
-    def _finish(self, value: Array) -> Array:
-        return poison(value, is_bad(self.status))
+    def _run(self, work: Callable[..., Reported], *args: Any) -> Array:
+        return self._call(work, *args).result
+
+    def _as_result(self) -> "Spectrum":
+        return dataclasses.replace(self, _rest=remainder(self._factors))
 
     @property
     def eigenvalues(self) -> Float[Array, " m"]:
         """The eigenvalues μ of XᵀX/n or K/n, descending. A linear model has min(n, d) of them."""
-        return _eigenvalues(self)
+        return self._run(_eigenvalues)
 
     @property
     def eigenvectors(self) -> Inexact[Array, "d m"]:
         """The eigenvectors, as columns. They have no derivative. For wide X, those with μ = 0 are zero."""
-        return _eigenvectors(self)
+        return self._run(_eigenvectors)
 
     @property
     def rank(self) -> Int[Array, "..."]:
@@ -91,7 +100,7 @@ class Spectrum(eqx.Module):
         return self._read("leverage", grid)
 
     def _read(self, name: str, grid: Any) -> Array:
-        value, status = _read(self, as_filter(grid, self._data.dtype), name)
+        value, status = self._call(_read, as_filter(grid, self._data.dtype), static=(name,))
         report(status, f"Spectrum.{name}")
         return value
 
@@ -100,7 +109,7 @@ class Spectrum(eqx.Module):
 
         It has derivatives in y only.
         """
-        return _picard(self, as_targets(y, len(self._data), self._data.dtype))
+        return self._run(_picard, as_targets(y, len(self._data), self._data.dtype))
 
     def filter_factors(self, filter: Filter, y: Any = None) -> Float[Array, "*path m"]:
         """φ at each eigenvalue. `y` is for the filters that depend on it; several targets add a last axis."""
@@ -115,46 +124,42 @@ class Spectrum(eqx.Module):
         return value
 
 
-@compiled()
-def _eigenvalues(spectrum: Spectrum) -> Array:
-    return spectrum._finish(spectrum._cleaned().system.eigenvalues(spectrum._factors)[: spectrum._size])
+def _size(problem: Problem) -> int:
+    return min(len(problem.data), problem.model.size(problem.data))
 
 
-@compiled()
-def _eigenvectors(spectrum: Spectrum) -> Array:
-    vectors = frozen(spectrum)._cleaned().system.eigenvectors(spectrum._factors)[:, : spectrum._size]
-    return _fixed_in_X("derivatives of eigenvectors", vectors, spectrum)
+def _finished(value: Array, status: Int[Array, "*path"]) -> Reported:
+    return Reported(poison(value, is_bad(status)), status)
 
 
-def _fixed_in_X(what: str, value: Array, spectrum: Spectrum) -> Array:
+def _eigenvalues(problem: Problem, status: Array) -> Reported:
+    return _finished(problem.cleaned().eigenvalues()[: _size(problem)], status)
+
+
+def _eigenvectors(problem: Problem, status: Array) -> Reported:
+    still = frozen(problem).cleaned()
+    vectors = still.system.eigenvectors(still.spectrum)[:, : _size(problem)]
+    return _finished(_fixed_in_X("derivatives of eigenvectors", vectors, problem), status)
+
+
+def _fixed_in_X(what: str, value: Array, problem: Problem) -> Array:
     """`value`, raising if it is differentiated in the spectrum's data or options."""
-    guard = no_derivative(what, (jnp.ones((), value.dtype), spectrum._data, spectrum._model))[0]
-    return spectrum._finish(guard * value)
+    return value * no_derivative(what, (jnp.ones((), value.dtype), problem.data, problem.model))[0]
 
 
-@compiled("name")
-def _read(spectrum: Spectrum, filter: Filter, name: str) -> tuple[Array, Array]:
-    system, factor = spectrum._cleaned().system, spectrum._factors
-    filter = arrays.cast(filter, spectrum._data.dtype)
-    Y, grid = jnp.zeros((1, len(spectrum._data)), spectrum._data.X.dtype), filter._parameter
-
-    def slowly(args: tuple[System, Spectral, Filter, Array], grid: Array) -> Array:
-        view = args[0].views(args[1], args[3])
-        return in_batches(lambda value: getattr(view(args[2]._with(value)), name), grid, 1)
-
-    modes, rest = frozen(system).modes(factor, Y), filter._with(jnp.zeros((), grid.dtype))
-    value = jax.vmap(lambda value: getattr(modes.view(frozen(rest)._with(value)), name))(grid.ravel())
-    value = attach(value, slowly, (system, factor, rest, Y), grid.ravel())
-    status = worst(spectrum.status, factor.status(filter))
-    return poison(value.reshape(grid.shape + value.shape[1:]), is_bad(status)), status
+def _read(problem: Problem, status: Array, filter: Filter, name: str) -> Reported:
+    problem, filter = problem.cleaned(), arrays.cast(filter, problem.dtype)
+    return _finished(problem.diagnostic(name, filter), worst(status, problem.factor.status(filter)))
 
 
-@compiled()
-def _picard(spectrum: Spectrum, y: Array) -> Array:
-    problem, factor = frozen(spectrum)._cleaned(y), spectrum._factors
-    c = jnp.where(factor.kind < FREE, problem.system.modes(factor, problem.data.Y).picard, 0)
-    c = c[:, : spectrum._size] * problem.data.count.astype(problem.dtype) ** 0.5
-    return _fixed_in_X("derivatives of `picard` in X", c.T if y.ndim == 2 else c[0], spectrum)
+def _picard(problem: Problem, status: Array, y: Array) -> Reported:
+    still = frozen(problem)
+    own = still.replace(data=still.data.replace(y=y)).cleaned()
+    c = jnp.where(own.spectrum.kind < FREE, own.modes(own.data.Y).picard, 0)
+    c = c[:, : _size(problem)] * own.data.count.astype(problem.dtype) ** 0.5
+    return _finished(
+        _fixed_in_X("derivatives of `picard` in X", c.T if y.ndim == 2 else c[0], problem), status
+    )
 
 
 @compiled()
@@ -207,11 +212,12 @@ def decompose(
     if is_operator(X):
         raise refusal("this call")
     data, model = prepare(X, None, Options(intercept, sample_weight, kernel, features, penalty))
-    return _decompose(Problem.of(data, model, method, "spectrum"))
+    cancels = model.kernel is not None or (model.features is not None and model.features._cancels_in_float32)
+    purpose = "precise" if cancels and (method == "auto" or model.kernel is None) else "reuse"
+    return later(_decompose, Problem.of(data, model, method, "spectrum", purpose))
 
 
-@compiled()
 def _decompose(problem: Problem) -> Spectrum:
     problem = problem.cleaned().factored(_tikhonov(jnp.zeros((), problem.dtype)), rows=True)
-    factor = problem.system.conformed(problem.factor)
+    factor = cast(Spectral, problem.system.conformed(problem.spectrum))
     return Spectrum(problem.status(), (problem.data, problem.model), factor, problem.plan.gigabytes)

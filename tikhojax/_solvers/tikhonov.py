@@ -6,19 +6,20 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from .._backend.devices import by_device
 from .._backend.linalg import least_valid
 from .._base import arrays
 from .._base.status import Status, flag, is_bad, worst
 from .._base.stop import Stop
 from .._convex.minimize import in_turn, minimize
+from .._convex.objective import PrimalDual
 from .._convex.task import Task, by_target, grouped
 from .._jax.derivatives import frozen, with_value
-from .._jax.jit import compiled
 from .._model.checks import Options, as_pair
 from .._model.fit import Fit
 from .._model.model import zeroed
 from .._plan.problem import Problem
-from .._plan.public import public
+from .._plan.public import later, public
 from .._posterior.laplace import with_posterior
 from ..features import _FeaturesLike
 from ..kernels import _KernelLike
@@ -77,11 +78,11 @@ def tikhonov(
     options = Options(
         intercept, sample_weight, kernel, features, penalty, prior_mean, offset=offset, bounds=bounds
     )
-    problem = gather(X, y, need, options, loss)
+    problem = gather(X, y, need, options, loss, fit_only=need == "ridge")
     lam, outputs = arrays.as_real(lam, "lam", problem.dtype), problem.data.targets
     shape = problem.model.size(problem.data), *(loss._predicted(outputs))
     init = _as_init(init, problem, lam.shape, shape)
-    return _tikhonov(problem.replace(stop=Stop.of(tol, max_steps, problem.dtype)), lam, loss, init)
+    return later(_tikhonov, problem.replace(stop=Stop.of(tol, max_steps, problem.dtype)), lam, loss, init)
 
 
 def _as_init(init: Any, problem: Problem, path: tuple[int, ...], shape: tuple[int, ...]) -> Array | None:
@@ -95,7 +96,6 @@ def _as_init(init: Any, problem: Problem, path: tuple[int, ...], shape: tuple[in
     return init.mT if len(shape) == 2 else init[..., None, :]
 
 
-@compiled()
 def _tikhonov(problem: Problem, lam: Array, loss: Loss, init: Array | None) -> Fit:
     problem = problem.cleaned("each" if loss._quadratic and problem.model.bounds is None else None)
     loss = arrays.cast(loss, problem.dtype)
@@ -133,10 +133,13 @@ def tikhonov_fit(
         objective = still.objective(frozen(lam))
         x = None if init is None else still.coordinates(init)
         eased = objective.replace(lam=jnp.minimum(objective.lam, still.steady))
-        if x is None and len(lam) > 1 and still.in_turn:
-            point = in_turn(eased, frozen(stop), wanted)
-        else:
-            point = minimize(eased, objective.start(x), frozen(stop), wanted)
+
+        def minimum(warm: bool) -> PrimalDual:
+            if warm:
+                return in_turn(eased, frozen(stop), wanted)
+            return minimize(eased, objective.start(x), frozen(stop), wanted)
+
+        point = by_device(lambda device: x is None and len(lam) > 1 and still.in_turn(device), minimum)
         point = point._replace(status=eased.kinks_status(point, lam < jnp.inf))
         return task.solution(still.extrapolated(eased, point, objective.lam), lam)
 

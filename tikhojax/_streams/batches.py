@@ -12,6 +12,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from .._backend import limit
+from .._backend.devices import host
 from .._base import arrays
 from .._base.status import report
 from .._model.checks import Options, prepare, with_targets
@@ -36,8 +37,8 @@ def summarize(
 ) -> Summary:
     """The mean and covariance of [X y], as a `Summary` to merge with others and to use in place of X.
 
-    The covariance is kept as a square root, so it is as accurate as a QR factorization of the rows, however
-    far they lie from the origin. `features` and `sample_weight` are bound here; `intercept` and `penalty`
+    The covariance is kept in float64, and for float64 rows as a square root. So it is as accurate as a QR
+    factorization of the rows, however far they lie from the origin. `features` and `sample_weight` are bound here; `intercept` and `penalty`
     may be given here or to the solver. A NumPy array, memory-mapped or not, is read `batch_size` rows at a
     time. First derivatives in the data pass through the result.
 
@@ -122,7 +123,7 @@ def _own_copy(x: Any) -> Any:
     """The device reads a batch later, when the iterable may have filled the same memory again."""
     if not isinstance(x, jax.Array):
         return copy.deepcopy(x)
-    return jax.block_until_ready(jnp.copy(x)) if jax.default_backend() == "cpu" else x
+    return jax.block_until_ready(jnp.copy(x)) if host().on_host else x
 
 
 def _with_bar(batches: Iterable[Any]) -> Iterator[Any]:

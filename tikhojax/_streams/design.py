@@ -4,7 +4,7 @@ B is cheap to compute and T is small, so sums are taken of B and mixed afterward
 """
 
 from collections.abc import Callable
-from typing import Self, TypeVar
+from typing import ClassVar, Self, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -32,6 +32,8 @@ class Streamed(Design):
     known_drift: Inexact[Array, " m"] | None = None
     W: Inexact[Array, "m m"] | None = None
 
+    streamed: ClassVar[bool] = True
+
     @classmethod
     def of(cls, data: Data, model: Model) -> Self:
         assert model.features is not None
@@ -44,7 +46,7 @@ class Streamed(Design):
         return len(self.shift)
 
     @property
-    def block_size(self) -> int:
+    def block_size(self) -> blocks.Size:
         return blocks.rows_for(self.size)
 
     def block(self, X: Inexact[Array, "b d"]) -> Inexact[Array, "b m"]:

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
 
-from .._backend import linalg
+from .._backend import factorizations
 from .._backend.linalg import adjoint, matmul, safe_divide
 from .._base.record import Record
 from .._jax.batching import anywhere
@@ -58,7 +58,7 @@ class Recent(Record):
 
         def fold(state: tuple[Recent, Array]) -> tuple[Recent, Array]:
             recent, root = state
-            root = linalg.qr(recent.stacked(root, total))[1]
+            root = factorizations.qr(recent.stacked(root, total))[1]
             return Recent.after(root, total, len(self.rows)).replace(residue=recent.residue), root
 
         # A loop of at most one turn, since `cond` would copy its operands.

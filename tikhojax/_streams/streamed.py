@@ -6,20 +6,21 @@ are factored stably.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, cast
 
 import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact
 
-from .._backend import blocks, linalg
+from .._backend import blocks, factorizations
 from .._backend.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, times
 from .._base.arrays import all_finite, eps
-from .._dense import routes, svd
+from .._dense import gram, svd
 from .._dense.diagnostics import View
 from .._dense.factor import ACTIVE, FREE, NOISE, Direct, Spectral, StreamedPass
 from .._dense.primal import Primal, Sums
+from .._dense.route import Request
 from .._jax.batching import anywhere
 from .._numerics.roots import accurate_root
 from ..filters import Filter, Tikhonov
@@ -44,7 +45,7 @@ class _Damping(NamedTuple):
                 jnp.zeros((design.size, 0), design.shift.dtype), jnp.ones(0, design.weights.dtype)
             )
         B, p = sample(design.features, design.X, design.weights)
-        _, sigma, Vh = linalg.svd(jnp.sqrt(p)[:, None] * (B - design.shift), rough=True)
+        _, sigma, Vh = factorizations.svd(jnp.sqrt(p)[:, None] * (B - design.shift), rough=True)
         return _Damping(adjoint(Vh[:count]), jnp.maximum(safe_divide(sigma[count], sigma[:count]), 0.01))
 
     def __call__(self, B: Inexact[Array, "*b d"], *, undo: bool = False) -> Inexact[Array, "*b d"]:
@@ -61,23 +62,23 @@ class DampedSums(NamedTuple):
 
 
 class StreamedPrimal(Primal):
-    def known_slope(self, factor: Any, Y: Array, lam: Array) -> None:
+    def known_slope(self, factor: Direct, Y: Array, lam: Array) -> None:
         return None
 
-    def refinable(self, factor: Any, lam: Array) -> bool:
+    def refinable(self, factor: Direct, lam: Array) -> bool:
         return False
 
-    def informed(self, factor: Any) -> Self:
-        return self.replace(design=self.design.with_drift(factor.streamed.drift))
+    def informed(self, factor: Direct) -> Self:
+        return self.replace(design=self.design.with_drift(_pass(factor).drift))
 
     def _summed(self, columns: Callable[[Array], Array], Y: Array) -> tuple[Array, ...]:
         """The Gram matrix, the moments and the mean of `columns(X)`, centred if need be, and their error."""
         design, ones = self.design, jnp.full((1, Y.shape[1]), self.intercept, Y.dtype)
-        G, moments, _ = gram = blocks.gram_of(
+        G, moments, _ = found = blocks.gram_of(
             columns, self.weights, jnp.vstack([Y, ones]), design.X, size=design.block_size
         )
         mean = jnp.conj(moments[-1] if jnp.iscomplexobj(G) else moments[-1].real)
-        return G - jnp.conj(mean)[:, None] * mean, moments[:-1], mean, gram.error
+        return G - jnp.conj(mean)[:, None] * mean, moments[:-1], mean, found.error
 
     def sums(self, Y: Array) -> Any:
         design, Y, damping = self.design, self.centre(Y)[0], _Damping.of(self.design)
@@ -94,15 +95,15 @@ class StreamedPrimal(Primal):
         G, moments, _, error = self._summed(lambda X: design.features._mix(design.block(X) - drift), Y)
         return Sums(G, moments, design.features._mix(design.shift + drift), Y, error), drift
 
-    def refined(self, factor: Any, lam: Array, x: Array, residual: Callable[[], Array]) -> Array:
-        refine, step = factor.streamed.refine, lambda: factor.solve(lam, residual())
+    def refined(self, factor: Direct, lam: Array, x: Array, residual: Callable[[], Array]) -> Array:
+        refine, step = _pass(factor).refine, lambda: factor.solve(lam, residual())
         return lax.cond(anywhere(refine), lambda: jnp.where(refine, x + step(), x), lambda: x)
 
-    def inverse(self, factor: Any, lam: Array, v: Array, *, adjoint: bool = False) -> Array:
+    def inverse(self, factor: Direct, lam: Array, v: Array, *, adjoint: bool = False) -> Array:
         x = factor.solve(lam, v)
         return self.refined(factor, lam, x, lambda: v - self.matvec(lam, x))
 
-    def moments(self, factor: Any, Y: Array) -> Array:
+    def moments(self, factor: Spectral, Y: Array) -> Array:
         if factor.moments is not None:
             return factor.moments
         moments = -factor.analyse(self.design.gradient(Y, None))
@@ -112,16 +113,12 @@ class StreamedPrimal(Primal):
             z = factor.resolvent(eps(factor.mu) * factor.top) * moments
             return factor.lengths**2 * z - factor.analyse(self.design.gradient(Y, factor.synthesize(z)))
 
-        stable = factor.streamed.stable
+        stable = _pass(factor).stable
         return lax.cond(anywhere(stable), lambda: jnp.where(stable, corrected(), moments), lambda: moments)
 
-    def modes(self, factor: Any, Y: Array) -> Any:
-        A, Y = self.design.rotated(factor.basis), self.centre(Y)[0]
-        moments = self.moments(factor, Y)
-        z = _seen(factor, factor.resolvent(factor.streamed.least)) * moments
-        residual = Y - A.apply(z)
-        anchor = z, inner(residual, self.weights * residual)
-        return StreamedModes(factor, A, Y, moments, anchor, self.free_count(factor), self.count)
+
+def _pass(factor: Direct) -> StreamedPass:
+    return cast(StreamedPass, factor.streamed)
 
 
 def _finished(
@@ -135,37 +132,46 @@ def _least(factor: Spectral, filter: Filter) -> Float[Array, ""]:
     return jnp.maximum(1 / jnp.max(factor.amplification(filter), initial=0), eps(factor.mu) * factor.top)
 
 
-def streamed_cholesky(system: StreamedPrimal, sums: DampedSums, filter: Tikhonov, rows: bool) -> Direct:
-    plain, drift = system.plain_sums(sums.mixed.Y)
-    return _finished(routes.primal_cholesky(system, plain, filter, rows), drift, filter.lam, False)
+def streamed_cholesky(system: StreamedPrimal, request: Request) -> Direct:
+    plain, drift = system.plain_sums(request.sums.mixed.Y)
+    return _finished(gram.primal_cholesky(system, request._replace(sums=plain)), drift, request.least, False)
 
 
-def streamed_eigh_forced(system: StreamedPrimal, sums: DampedSums, filter: Filter, rows: bool) -> Spectral:
-    plain, drift = system.plain_sums(sums.mixed.Y)
-    factor = routes.diagonalized(plain, None, cut=True)
-    return _finished(factor, drift, _least(factor, filter), rows)
+def streamed_eigh_forced(system: StreamedPrimal, request: Request) -> Spectral:
+    if system.penalty is not None:
+        return streamed_eigh(system, request)
+    plain, drift = system.plain_sums(request.sums.mixed.Y)
+    factor = gram.diagonalized(system, plain, None, cut=True)
+    return _finished(factor, drift, _least(factor, request.hardest), request.rows)
 
 
-def streamed_eigh(system: StreamedPrimal, sums: DampedSums, filter: Filter, rows: bool) -> Spectral:
-    factor, Y = routes.diagonalized(sums.mixed, svd.whitening(system, sums.mixed), cut=False), sums.mixed.Y
+def streamed_eigh(system: StreamedPrimal, request: Request) -> Spectral:
+    sums, filter, rows = request.sums, request.hardest, request.rows
+    factor, Y = (
+        gram.diagonalized(system, sums.mixed, svd.whitening(system, sums.mixed), cut=False),
+        sums.mixed.Y,
+    )
     error, rate = _errors(system.weights, factor, filter, sums.T, sums.sizes * sums.mixed.excess, Y)
-    tolerance = eps(error) ** (0.5 if len(system.weights) * len(sums.G) > _CHEAP else 0.8)
+    tolerance = system.given_eps ** (0.5 if len(system.weights) * len(sums.G) > _CHEAP else 0.8)
     refinable, accurate = isinstance(filter, Tikhonov) and len(Y) <= _MOST_REFINED, error < tolerance
     trusted = factor.trusted & (accurate | refinable & (rate < tolerance**0.5) & (error * rate < tolerance))
     if rows:  # The residuals are differences, so they must not be small.
         total = inner(Y, system.weights * Y)
-        trusted &= ~jnp.any(routes.least_misfit(factor, filter, total) < tolerance**0.5 * total)
+        trusted &= ~jnp.any(gram.least_misfit(factor, filter, total) < tolerance**0.5 * total)
         trusted &= rate < tolerance**0.5
     factor = factor.replace(trusted=trusted)
     return _finished(factor, sums.drift, _least(factor, filter), rows, refine=~accurate)
 
 
-def streamed_svd(system: StreamedPrimal, sums: DampedSums, filter: Filter, rows: bool) -> Spectral:
+def streamed_svd(system: StreamedPrimal, request: Request) -> Spectral:
+    sums, filter, rows = request.sums, request.hardest, request.rows
     design, mixed = system.design, sums.mixed
     rough = sums.damping(adjoint(sums.damping(sums.G, undo=True)), undo=True)
     columns = lambda X: design.block(X) - sums.drift  # noqa: E731
     R, c = accurate_root(columns, rough, system.weights, mixed.Y, design.X, size=design.block_size)
-    factor, U = svd.from_root(design.features._mix(R), mixed.mean, svd.whitening(system, mixed))
+    factor, U = svd.from_root(
+        design.features._mix(R), mixed.mean, svd.whitening(system, mixed), system.digits
+    )
     moments = factor.lengths * adjoint_times(U, c) * jnp.where(all_finite(sums.G), 1, jnp.nan)
     factor = factor.replace(moments=moments.astype(mixed.moments.dtype))
     return _finished(factor, sums.drift, _least(factor, filter), rows, stable=True)
@@ -191,6 +197,15 @@ def _errors(
     push = matmul(abs2(matmul(z, directions)), sizes) + inner(Y, weights * Y)
     error = jnp.sqrt(jnp.max(safe_divide(push, inner(z, z)), initial=0) * jnp.sum(slopes**2 * exposure))
     return ordinary + _ROUNDING * unit * error, rate
+
+
+def modes(system: StreamedPrimal, factor: Spectral, Y: Array) -> Any:
+    A, Y = system.design.rotated(factor.basis), system.centre(Y)[0]
+    moments = system.moments(factor, Y)
+    z = _seen(factor, factor.resolvent(_pass(factor).least)) * moments
+    residual = Y - A.apply(z)
+    anchor = z, inner(residual, system.weights * residual)
+    return StreamedModes(factor, A, Y, moments, anchor, system.free_count(factor), system.count)
 
 
 class StreamedModes(eqx.Module):
@@ -233,10 +248,8 @@ class StreamedModes(eqx.Module):
         if not isinstance(filter, Tikhonov):
             return view
         objective = misfit + filter.lam * inner(view.vector, view.vector)
-        log_volume = (n - self.free) * jnp.log(objective) - jnp.sum(
-            jnp.log(jnp.where(active, filter.lam * gains, 1))
-        )
-        return view._replace(left_out=_left_out(residual, leverage), log_volume=log_volume)
+        log_det = -jnp.sum(jnp.log(jnp.where(active, filter.lam * gains, 1)))
+        return view._replace(left_out=_left_out(residual, leverage), objective=objective, log_det=log_det)
 
     def left_out(self, lam: Float[Array, "l #t"], p: Float[Array, " b"], A: Array, Y: Array) -> Array:
         """The leave-one-out residuals of a block A, whose centred targets are Y, in the shape (l, t, b)."""

@@ -7,48 +7,26 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Inexact
 
-from .._backend.linalg import abs2, inner, matmul, reduce_together, safe_divide, safe_sqrt
+from .._backend.linalg import abs2, reduce_together, safe_divide
 from .._base.arrays import eps
 from .._base.status import Status, flag, worst
-from .._dense.diagnostics import View
 from .._dense.factor import ABSENT, ACTIVE, FREE, NOISE, NULL, Factor, Spectral
 from .._dense.primal import Primal
+from .._dense.route import Request
 from .._jax.derivatives import frozen, no_derivative
-from .._model.data import Data
 from .._model.harmonics import Harmonics
-from .._model.model import Model
-from .._model.predictor import Predictor
-from .._model.uncertainty import Covariance, Pairs, Posterior
 from ..filters import Filter, Tikhonov
 from ..operators import Convolution
 from ..penalties import Penalty
 
-_MANY = 2**17  # From so many modes, a CPU gains by condensing them before it scores a grid.
-_BLOCK = 4096
 _FOUND_SYMMETRIC = (
     "this derivative in a Convolution whose psf was only found to be symmetric. Make the Convolution inside "
     "the function, or with symmetric=True or False"
 )
-
-
-def diagonalizes(X: Any, penalty: Any) -> bool:
-    """Whether one transform diagonalizes both."""
-    if not (isinstance(X, Convolution) and Harmonics.of(X).suits(penalty)):
-        return False
-    order, wraps = (0, False) if penalty is None else (penalty.order, penalty.periodic)
-    if X.boundary == "periodic":
-        return order == 0 or wraps
-    return X.boundary == "reflect" and X.symmetric and (order == 0 or (order == 1 and not wraps))
-
-
-def applies(data: Data, model: Model) -> bool:
-    return data.sample_weight is None and diagonalizes(data.X, model.penalty)
 
 
 class Symbols(NamedTuple):
@@ -136,15 +114,8 @@ class Diagonalized(Spectral):
         return worst(Factor.status(self, filter), flag(filter._diverges(self.highest), Status.DIVERGED))
 
 
-def transform_route(system: "Transformed", sums: Symbols, filter: Filter, rows: bool) -> Diagonalized:
-    return Diagonalized.from_symbols(system.harmonics, sums)
-
-
-class _Modes(NamedTuple):
-    """What is read of `Modes`."""
-
-    view: Callable[[Filter], View]
-    picard: Float[Array, "t n"]
+def transform_route(system: "Transformed", request: Request) -> Diagonalized:
+    return Diagonalized.from_symbols(system.harmonics, request.sums)
 
 
 class Transformed(Primal):
@@ -161,140 +132,19 @@ class Transformed(Primal):
     def sums(self, Y: Array | None = None) -> Any:
         return Symbols.of(self.design.X, self.penalty, self.intercept)
 
-    def eigenvalues(self, factor: Spectral) -> Array:
-        return self.sums().mu
-
-    def _coefficients(self, Y: Inexact[Array, "t n"]) -> Inexact[Array, "t n"]:
+    def coefficients(self, Y: Inexact[Array, "t n"]) -> Inexact[Array, "t n"]:
         """Uᴴ√P y, for centred targets."""
         return self.harmonics.analyse(Y) / Y.shape[-1] ** 0.5
 
-    def moments(self, factor: Any, Y: Array) -> Array:
-        return factor.lengths * self._coefficients(Y)
+    def moments(self, factor: Diagonalized, Y: Array) -> Array:
+        return factor.lengths * self.coefficients(Y)
 
-    def refinable(self, factor: Any, lam: Array) -> bool:
+    def refinable(self, factor: Diagonalized, lam: Array) -> bool:
         return False
 
-    def refined(self, factor: Any, lam: Array, x: Array, residual: Callable[[], Array]) -> Array:
+    def refined(self, factor: Diagonalized, lam: Array, x: Array, residual: Callable[[], Array]) -> Array:
         return x
 
-    def _minimum(self, factor: Any, Y: Array, lam: Array, moments: Array) -> Array:
+    def _minimum(self, factor: Diagonalized, Y: Array, lam: Array, moments: Array) -> Array:
         left = jnp.where(factor.kind == ACTIVE, lam * factor.resolvent(lam), factor.kind != FREE)
-        return jnp.sum(left * abs2(self._coefficients(Y)), -1)
-
-    def modes(self, factor: Any, Y: Array) -> Any:
-        (t, n), cpu = Y.shape, jax.default_backend() == "cpu"
-        many = cpu and n >= _MANY and t <= 8 and factor.mu.dtype == np.float64
-        return _Modes(self.views(factor, Y, many), jnp.abs(self._coefficients(self.centre(Y)[0])))
-
-    def views(self, factor: Any, Y: Array, condensed: bool = False) -> Callable[[Filter], View]:
-        (Y, level), symbols, harmonics = self.centre(Y), self.sums(), self.harmonics
-        c, mu, n, free = self._coefficients(Y), symbols.mu, Y.shape[-1], self.free_count(factor)
-        fitted = (factor.kind == FREE) | (jnp.arange(n) < self.intercept)
-        poles, counts, squares = jnp.where(fitted, jnp.inf, mu), 1, abs2(c)
-        nodes, margin = poles, jnp.where(free + factor.count(ACTIVE) == n, factor.bottom, 0)
-        if condensed:  # |h|² spans 104 octaves at most, and Ω its own.
-            span = 2 * getattr(self.penalty, "order", 0) * max(harmonics.sides).bit_length()
-            nodes, counts, squares = _condensed(poles, c, factor.top, 108 + span)
-
-        def read(gains: Array, left: Array, common: Any, room: Array, square: Array, least: float) -> View:
-            """1 − φ is `left` times `common`, which GCV and LOO cancel to have their limits at λ = 0."""
-            reduced, slack = harmonics.synthesize(left * c) * n**0.5, harmonics.diagonal(left)
-            return View(
-                residual=common * reduced,
-                inflated=safe_divide(reduced, room),
-                dof=free + jnp.sum(mu * gains),
-                leverage=1 - common * slack,
-                vector=safe_sqrt(mu) * gains * c,
-                squared_norm=lambda z: inner(z, z),
-                left_out=reduced / slack,
-                misfit=common**2 * square,
-                gcv=jnp.where(room > least, safe_divide(square, room**2), jnp.inf),
-            )
-
-        def of_ridge(lam: Array) -> View:
-            def left(mu: Array) -> Array:
-                return jnp.where(mu + lam == 0, 1, lam + margin) / jnp.where(mu + lam == 0, 1, mu + lam)
-
-            some, common = left(nodes), jnp.where(margin > 0, safe_divide(lam, lam + margin), 1)
-            sums = jnp.sum(counts * some) / n, jnp.sum(squares * some**2, -1)
-            shrinkage = jnp.sum(counts * jnp.log(jnp.where(jnp.isinf(nodes), 1, some)))
-            volume = (n - free) * jnp.log(jnp.sum(squares * some, -1)) - shrinkage
-            return read(safe_divide(1, mu + lam), left(poles), common, *sums, 0)._replace(log_volume=volume)
-
-        def view(filter: Filter) -> View:
-            if isinstance(filter, Tikhonov):
-                return of_ridge(factor.finite(filter.lam))
-            filter = filter._at_top(jnp.max(mu))
-            gains, left = filter._gain(mu), jnp.where(fitted, 0, filter._remainder(mu))
-            gains = jnp.where(jnp.isinf(gains), 0, gains)
-            found = read(gains, left, 1, jnp.mean(left), inner(left * c, left * c), 4 * eps(mu))
-            h, omega, _ = symbols
-            gains = safe_divide(gains, omega) + safe_divide(1, (factor.kind == FREE) * abs2(h))
-            w = harmonics.synthesize(harmonics.convolved(jnp.conj(h), gains * c))
-            return found._replace(left_out=None, solution=self.solution(w, level))
-
-        return view
-
-
-def _condensed(
-    mu: Float[Array, " n"], c: Inexact[Array, "t n"], top: Array, octaves: int
-) -> tuple[Array, ...]:
-    """Far fewer nodes, and their weights in Σ f(μ) and in Σ f(μ)|c|², to 11 digits for an f smooth in log μ.
-
-    The leading bits of a float64 put each μ in one of 64 bins to an octave, where f is interpolated from five
-    Chebyshev nodes. 0 and ∞ get a bin each, and so many `octaves` below `top` hold all the others.
-    """
-    count, width, nodes = 64 * octaves, 2**46, np.cos(np.pi * (np.arange(5) + 0.5) / 5)
-    first = lax.bitcast_convert_type(top, np.int64) // width + 2 - count
-
-    def add(k: Array, moments: Array) -> Array:
-        some, c_some = (lax.dynamic_slice_in_dim(x, k * _BLOCK, _BLOCK, -1) for x in (mu, c))
-        fresh = jnp.arange(_BLOCK) >= (k + 1) * _BLOCK - len(mu)  # The last block overlaps the one before.
-        bits = lax.bitcast_convert_type(some, np.int64)
-        t = (bits & (width - 1)) * (2 / width) - 1
-        terms = jnp.stack([fresh * mass * t**j for mass in (1, *abs2(c_some)) for j in range(5)], -1)
-        return moments.at[jnp.clip((bits >> 46) - first, 0, count - 1)].add(terms, mode="promise_in_bounds")
-
-    moments = lax.fori_loop(0, -(-len(mu) // _BLOCK), add, jnp.zeros((count, 5 * (1 + len(c)))))
-    places = (first + jnp.arange(count)[:, None]) * width + ((nodes + 1) / 2 * width).astype(np.int64)
-    places = lax.bitcast_convert_type(jnp.maximum(places, 0), np.float64).at[0].set(0).at[-1].set(jnp.inf)
-    to_nodes = jnp.asarray(np.linalg.inv(np.vander(nodes, increasing=True)))
-    weights = matmul(moments.reshape(count, -1, 5), to_nodes).swapaxes(0, 1).reshape(-1, 5 * count)
-    return places.ravel(), weights[0], weights[1:]
-
-
-class FromTransform(Posterior):
-    """As `FromFactor`. The eigenvalues are found anew from the psf, which carries their derivatives."""
-
-    X: Convolution
-    penalty: Penalty | None
-    spare: Float[Array, ""]
-    intercept: bool = eqx.field(static=True)
-
-    def _factored(self, lam: Float[Array, " l"]) -> tuple[Symbols, Diagonalized, Float[Array, "l 1"]]:
-        symbols = Symbols.of(self.X, self.penalty, self.intercept)
-        factor = Diagonalized.from_symbols(Harmonics.of(self.X), frozen(symbols))
-        return symbols, factor, factor.finite(lam)[:, None]
-
-    def noise(self, lam: Array) -> Array:
-        return safe_sqrt(len(self.X) / self.spare)
-
-    def dof(self, lam: Array) -> Array:
-        symbols, _, lam = self._factored(lam)
-        return len(self.X) - self.spare + jnp.sum(safe_divide(symbols.mu, symbols.mu + lam), -1)
-
-    def covariance(self, predictor: Predictor, lam: Array, pairs: Pairs, estimated: bool) -> Covariance:
-        ((h, omega, _), factor, lam), n = self._factored(lam), len(self.X)
-        null, mean = factor.kind == NULL, self.intercept * jnp.sum(self.X.psf) / n
-        gains = safe_divide((factor.kind != ABSENT) & ~(null & (lam == 0)), abs2(h) + lam * omega)
-
-        def at(X: Array, _: Array | None) -> Array:
-            x = jnp.conj(X) - mean
-            # With no prior at all, nothing is known along a direction that the data do not see.
-            z = null * factor.denoised(frozen(x))
-            unseen, spread = pairs.inner(z, z).real, pairs.weighted(factor.harmonics.analyse(x), gains)
-            endless = pairs.spread(lam[:, 0] == 0) & (unseen != 0)
-            spread = jnp.where(endless, jnp.copysign(jnp.inf, unseen), spread)
-            return (spread + self.intercept) / (self.spare if estimated else n)
-
-        return at
+        return jnp.sum(left * abs2(self.coefficients(Y)), -1)

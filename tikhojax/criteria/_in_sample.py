@@ -1,5 +1,6 @@
 """The criteria that read the fit to all rows."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -57,10 +58,10 @@ class Evidence(_BuiltIn):
 
     def _statistic(self, probe: _Probe) -> Array:
         view, n = probe.at(), probe.n
-        assert view.log_volume is not None
-        spare = n - probe.free
-        constant = spare * (1 + jnp.log(2 * jnp.pi * n / spare) + 2 * jnp.log(probe.unit))
-        return (view.log_volume + constant) / (2 * n)
+        assert view.objective is not None and view.log_det is not None
+        residual_dof = n - probe.free
+        log_variance = jnp.log(view.objective) + jnp.log(n / residual_dof) + 2 * jnp.log(probe.unit)
+        return (residual_dof * (1 + math.log(2 * math.pi) + log_variance) + view.log_det) / (2 * n)
 
 
 class _KnownNoise(_BuiltIn):

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Inexact
 
 from .. import kernels
 from .._backend.linalg import matmul, times
+from .._backend.precision import Parts, in_float64, is_single
 from .._base import arrays
 from .._base.arrays import within
 from .._jax.closure import flat, row_shape
@@ -45,6 +46,10 @@ class _Expansion(FeatureMap):
     def _is_valid(self) -> Array:
         return self.kernel._is_valid()
 
+    @property
+    def _in_any_precision(self) -> bool:
+        return kernels._is_built_in(self.kernel)
+
     def __call__(self, X: Any, /) -> Inexact[Array, "n m"]:
         X = _points(X, any_row=True)
         features = self._for_rows(X) if isinstance(self, Nystrom) else self
@@ -77,6 +82,7 @@ class Nystrom(_Expansion):
 
     centers: Inexact[Array, "m *row"]
     _root: tuple[Array, Array] | None = eqx.field(repr=False)  # T, and the projector onto its range.
+    _rest: tuple[Array, Array] | None = eqx.field(repr=False, default=None)  # The other `Parts` of T.
 
     def __init__(self, kernel: Any, centers: Any) -> None:
         _require_positive(kernel, "Nystrom")
@@ -86,7 +92,7 @@ class Nystrom(_Expansion):
                 f"`centers` must be points, of shape (m, d), got {centers.shape}. "
                 "tj.features.choose_centers picks them from X."
             )
-        self.kernel, self.centers, self._root = kernel, centers, None
+        self.kernel, self.centers, self._root, self._rest = kernel, centers, None, None
 
     @property
     def _shape(self) -> tuple[int, int]:
@@ -99,11 +105,36 @@ class Nystrom(_Expansion):
     def _columns(self, X: Array) -> Array:
         return self.kernel._checked(X, self.centers)
 
+    @property
+    def _cancels_in_float32(self) -> bool:
+        """There k(C, C) resolves too few directions for a good fit. So T is that of float64."""
+        rounded = self._root is not None and self._rest is None and is_single(self._root[0])
+        return self._in_any_precision and not rounded
+
+    @property
+    def _cancels(self) -> bool:
+        return is_single(self.centers) and self._cancels_in_float32
+
     def _ready(self) -> Self:
-        if self._root is not None:
+        if self._root is None and self._cancels:
+            return in_float64(lambda features: features._rooted()._as_result(), self)
+        if self._root is None:
+            return self._rooted()
+        if self._rest is None or self._cancels:
             return self
-        root = inverse_root(self._columns(self.centers))
-        return eqx.tree_at(lambda features: features._root, self, root, is_leaf=lambda x: x is None)
+        return self._with((Parts(self._root[0], *self._rest).whole, self._root[1]), None)
+
+    def _rooted(self) -> Self:
+        return self._with(inverse_root(self._columns(self.centers)), None)
+
+    def _with(self, root: tuple[Array, Array], rest: tuple[Array, Array] | None) -> Self:
+        return eqx.tree_at(lambda f: (f._root, f._rest), self, (root, rest), is_leaf=lambda x: x is None)
+
+    def _as_result(self) -> Self:
+        if self._root is None or self._rest is not None or not self._in_any_precision:
+            return self
+        high, middle, low = Parts.of(self._root[0])
+        return self._with((high, self._root[1]), (middle, low))
 
     def _mix(self, B: Array) -> Array:
         assert self._root is not None

@@ -82,6 +82,10 @@ class Polynomial(FeatureMap):
         factors = np.array(list(monomials), int)[0 if self.constant else 1 :]
         return _products(X, factors)
 
+    @property
+    def _in_any_precision(self) -> bool:
+        return True
+
 
 @compiled()
 def _products(X: Inexact[Array, "n d"], factors: Any) -> Inexact[Array, "n m"]:

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, TypeVar
 
 import equinox as eqx
 import jax
@@ -10,9 +10,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Inexact
 
 from .._backend.linalg import times
+from .._backend.precision import in_float64
 from .._base import arrays
 from .._jax.closure import Adapter, is_function
 from .._jax.jit import compiled
+
+A = TypeVar("A")
+T = TypeVar("T")
 
 
 class FeatureMap(eqx.Module):
@@ -44,6 +48,31 @@ class FeatureMap(eqx.Module):
         """This map, with whatever does not depend on the rows computed once."""
         return self
 
+    @property
+    def _in_any_precision(self) -> bool:
+        """Whether its features are found to all the digits of any inputs, as a user's may not be."""
+        return False
+
+    @property
+    def _cancels_in_float32(self) -> bool:
+        """Whether `_mix` would leave no digit there."""
+        return False
+
+    @property
+    def _cancels(self) -> bool:
+        """Whether it would in the precision of this map's arrays."""
+        return False
+
+    def _precisely(self, function: Callable[[Self, A], T], args: A) -> T:
+        """`function` of this map, made ready, and the arguments: in float64 if the map `_cancels`."""
+        ready = self._ready()
+        call = lambda both: function(both[0]._ready(), both[1])  # noqa: E731
+        return in_float64(call, (ready, args)) if ready._cancels else function(ready, args)
+
+    def _values(self, X: Inexact[Array, "n d"]) -> Inexact[Array, "n m"]:
+        """The features, at X's precision."""
+        return self._precisely(lambda features, X: features._mix(features._columns(X)), X)
+
     def _columns(self, X: Inexact[Array, "n d"]) -> Inexact[Array, "n m"]:
         """The features before they are mixed, at X's precision."""
         B = arrays.as_inexact(self(X), "features(X)", X.dtype)
@@ -61,14 +90,13 @@ class FeatureMap(eqx.Module):
 
     def _times(self, w: Inexact[Array, "*b m"]) -> Callable[[Array], Array]:
         """The function from rows to their features times each vector w, with the rows on the last axis."""
-        alpha = self._ready()._unmix(w)
+        alpha = self._unmix(w)
         return lambda X: times(self._columns(X), alpha)
 
 
 @compiled()
 def _expand(features: FeatureMap, X: Inexact[Array, "n d"]) -> Inexact[Array, "n m"]:
-    features = arrays.cast(features, X.dtype)._ready()
-    return features._mix(features._columns(X))
+    return arrays.cast(features, X.dtype)._values(X)
 
 
 _FeaturesLike = FeatureMap | Callable[[Array], Array]

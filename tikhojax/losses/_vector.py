@@ -9,7 +9,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._backend import blocks, linalg
+from .._backend import blocks, factorizations, linalg
 from .._backend.linalg import matmul, safe_divide
 from .._base.arrays import eps
 from .._jax.derivatives import frozen
@@ -107,12 +107,12 @@ class VectorLoss(Loss):
         by_output = jnp.where(by_output > 0, by_output, 1)
         changes = safe_divide(slopes - slopes[0], by_distance) / by_output
 
-        V = linalg.eigh(jnp.sum(matmul(changes, changes.mT), 0))[1][:, ::-1]
+        V = factorizations.eigh(jnp.sum(matmul(changes, changes.mT), 0))[1][:, ::-1]
         straight = jnp.max(jnp.abs(matmul(V.T, changes)), (0, 2)) <= eps(Y) ** 0.75
         tilt = safe_divide(matmul(V.T, slopes[0] / by_output), by_distance[1])
         flat = straight & (jnp.max(jnp.abs(tilt), 1) <= _TILT)
         order = jnp.argsort(~flat)
-        Q = linalg.qr((V / by_output)[:, order])[0] * flat[order]
+        Q = factorizations.qr((V / by_output)[:, order])[0] * flat[order]
         return Gauge(matmul(Q, Q.T))
 
     def _smoothness(self, start: Array, Y: Array, weights: Array) -> Array:

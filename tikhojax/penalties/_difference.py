@@ -46,6 +46,10 @@ class Difference(Penalty):
         image = w.reshape(self.shape or -1)
         return jnp.concatenate([self._along(image, axis).ravel() for axis in range(image.ndim)])
 
+    @property
+    def _in_any_precision(self) -> bool:
+        return True
+
     def _along(self, image: Array, axis: int) -> Array:
         if not self.periodic:
             return jnp.diff(image, self.order, axis)

@@ -8,7 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
-from .._backend.linalg import adjoint, diagonal, eigh, inner, matmul, safe_divide, times
+from .._backend.factorizations import eigh
+from .._backend.linalg import adjoint, diagonal, inner, matmul, safe_divide, times
 from .._base import arrays
 from .._base.record import set_fields
 from .._external.convert import as_operator, is_operator

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
-from .._backend.linalg import adjoint, inner, safe_divide, svd
+from .._backend.factorizations import svd
+from .._backend.linalg import adjoint, inner, safe_divide
 from .._base import arrays
 from .._jax.derivatives import frozen
 from .._jax.jit import compiled
@@ -46,6 +47,11 @@ class Penalty(eqx.Module):
     def _rounded(self) -> bool:
         """Whether L is the root of a rounded Ω, whose null space is known to less than all digits."""
         return False
+
+    @property
+    def _in_any_precision(self) -> bool:
+        """Whether rounding its arrays has left its null space as it was."""
+        return self._separable
 
     def _ready(self) -> Self:
         """This penalty, with whatever does not depend on w computed once."""

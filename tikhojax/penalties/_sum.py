@@ -57,6 +57,10 @@ class Sum(Penalty):
         return all(term._separable for term in self.terms)
 
     @property
+    def _in_any_precision(self) -> bool:
+        return all(term._in_any_precision for term in self.terms)
+
+    @property
     def _rounded(self) -> bool:
         return any(term._rounded for term in self.terms)
 

@@ -6,13 +6,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, is_classifier
 from sklearn.metrics import get_scorer
 
 from .._base.status import Status, first, flag, worst
-from .._jax.jit import compiled
 from .._model.checks import Options
+from .._plan.call import Call, Reported
 from .._plan.problem import Problem
 from .._selection.select import select
 from .._solvers.gather import gather
@@ -99,20 +98,21 @@ def _by_squared_error(data: Data, alphas: np.ndarray, each: bool) -> _Choice:
     return _Choice(index, -np.asarray(score * data.total / n), data.path(best.fit))
 
 
-@compiled()
-def _left_out(problem: Problem, lam: Any) -> tuple[Array, Array]:
+def _left_out(problem: Problem, lam: Any) -> Reported:
     """The leave-one-out residuals, and the status, at each λ."""
     problem = problem.cleaned().factored(_tikhonov(lam), rows=True)
-    modes = problem.system.modes(problem.factor, problem.data.Y)
+    modes = problem.modes(problem.data.Y)
     residuals = jax.lax.map(lambda lam: modes.view(_tikhonov(lam)).left_out, lam)
     status = worst(problem.status(), problem.factor.status(_tikhonov(lam)))
-    return residuals, first(status, flag(~jnp.isfinite(residuals).all((1, 2)), Status.OUT_OF_RANGE))
+    return Reported(residuals, first(status, flag(~jnp.isfinite(residuals).all((1, 2)), Status.OUT_OF_RANGE)))
 
 
 def _left_out_scores(estimator: Any, data: Data, scoring: Scoring, alphas: Any, each: bool) -> np.ndarray:
     (X, Y, lam), options = data.arguments(alphas)
     problem, (n, t) = gather(X, Y, "spectrum", Options(**options)), data.Y.shape
-    residuals, status = (np.asarray(x)[: len(alphas)] for x in _left_out(problem, lam.astype(problem.dtype)))
+    residuals, status = (
+        np.asarray(x)[: len(alphas)] for x in Call(_left_out, (problem, lam.astype(problem.dtype))).run()
+    )
     report(status, "leave-one-out", "alpha", alphas)
     residuals = np.where(status == Status.OK, residuals[:, :t, :n].T, np.nan)
     weights = np.ones(n) if data.weights is None else data.weights

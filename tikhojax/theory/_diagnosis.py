@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from .._backend import linalg
+from .._backend import factorizations, linalg
 from .._base import arrays
 from .._base.arrays import within
 from .._base.status import Status, flag, is_bad, poison, report, worst
@@ -65,7 +65,7 @@ def _diagnose(spectrum: Spectrum, X: Array, Y: Array, level: Array) -> tuple[Dia
     status = worst(spectrum.status, flag(~arrays.all_finite(Y), Status.BAD_DATA))
     rank, sound = spectrum.rank, ~is_bad(status) & ~jnp.isnan(level)
     # A projection, since Xw − y would drown in the rounding of a huge w.
-    U = linalg.svd(linalg.safe_divide(X, jnp.max(jnp.abs(X), 0)))[0]
+    U = factorizations.svd(linalg.safe_divide(X, jnp.max(jnp.abs(X), 0)))[0]
     U, Y = U * (jnp.arange(U.shape[1]) < rank), linalg.safe_divide(Y, jnp.max(jnp.abs(Y), 1, keepdims=True))
     left = Y - linalg.times(U, linalg.adjoint_times(U, Y))
     residual = jnp.sqrt(jnp.max(linalg.safe_divide(linalg.inner(left, left), linalg.inner(Y, Y))))

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from ..._backend.factorizations import inverted
 from ..._backend.linalg import matmul
 from ..._base.arrays import eps
 from ..._base.status import Status, flag, worst
@@ -19,7 +20,7 @@ from ..._jax.batching import in_batches, in_chunks
 from ..._model.fit import Fit
 from ..._model.model import Model
 from ..._plan.problem import Problem
-from ..._posterior.hessian import Columns, Outputs, Space, inverted, rank, side
+from ..._posterior.hessian import Columns, Outputs, Space, rank, side
 from ..._posterior.laplace import Entry, entries, objective
 from ..._posterior.likelihood import Likelihood
 from ...losses import Loss
@@ -98,6 +99,6 @@ def _laplace(
     W = outputs.weights(loss, problem.data.weights, f, Y, fisher=not scorer.criterion._reads_rank)
     inverse = space.inverse(space.summed(W), outputs, lam)
     fit = Laplace(*objective(problem.data, loss, entry, norm), inverse.dof, inverse.volume)
-    free = problem.system.free_count(problem.factor) if scorer.criterion._reads_rank else 0
+    free = problem.system.free_count(problem.spectrum) if scorer.criterion._reads_rank else 0
     likelihood = Likelihood.of(loss, problem.data, outputs.count * free)
     return Score(scorer.criterion, likelihood, outputs=outputs.count)(fit, Y), inverse.unresolved

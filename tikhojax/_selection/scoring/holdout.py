@@ -4,14 +4,13 @@ from collections.abc import Callable
 
 import equinox as eqx
 import jax.numpy as jnp
-from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
 
+from ..._backend.ladder import together
 from ..._backend.linalg import times
 from ..._base import arrays
 from ..._base.status import Status, flag, worst
-from ..._dense.wide import Differenced
-from ..._jax.batching import anywhere, in_chunks
+from ..._jax.batching import in_chunks
 from ..._jax.derivatives import frozen, known
 from ..._model.checks import as_targets, flat_rows, require_stack, with_offset
 from ..._model.data import Data
@@ -48,7 +47,7 @@ def score_split(scorer: Scorer, split: Split, by_row: bool) -> Scored:
     train, count = split.train, split.filter._parameter.shape[0] * len(split.test.Y)
     # Features may be too many to hold, and a spline's design lacks its lines.
     mapped = Predictor.of(train.data, train.model).features is not None
-    single = train.plan.single is not None and split.filter._parameter.size == 1
+    single = split.filter._parameter.size == 1 and train.plan.need == "ridge"
     few = single or count < len(split.test)
     unheld = mapped or isinstance(split.test.X, Operator)
     if not has_spectrum(scorer) or few or unheld or len(train.system.design.free) > 1:
@@ -63,7 +62,7 @@ def _by_fits(scorer: Scorer, split: Split, by_row: bool) -> Scored:
     train, test, paired = split.train, split.test, split.filter._parameter.shape[1] > 1
     predictor = Predictor.of(train.data, train.model)
     plain = train.model.kernel is None and predictor.features is None and not isinstance(test.X, Operator)
-    centred = plain and train.model.intercept and train.plan.system is not Differenced
+    centred = plain and train.model.intercept and train.plan.form != "differences"
 
     def chunk(parameter: Array) -> Scored:
         r = None
@@ -87,9 +86,9 @@ def _by_fits(scorer: Scorer, split: Split, by_row: bool) -> Scored:
 
 
 def _by_modes(scorer: Scorer, split: Split, by_row: bool) -> Sums:
-    train, test, factor, weights = split.train, split.test, split.train.factor, split.weights
+    train, test, factor, weights = split.train, split.test, split.train.spectrum, split.weights
     rows = Predictor.of(train.data, train.model).design(test.X)
-    vectors, coordinates, base = train.system.forecast(factor, train.data.response, rows)
+    vectors, coordinates, base = train.forecast(train.data.response, rows)
     base = base if test.offset is None else base + test.offset
 
     def reader(targets: tuple[Array, ...]) -> Callable[[Array], Sums]:
@@ -109,7 +108,7 @@ def _by_modes(scorer: Scorer, split: Split, by_row: bool) -> Sums:
     error, sure = fractions.squared_errors(factor, vectors, coordinates, test.Y - base, weights, grid, pairs)
     weight, _, *others = scorer.summed(base, test.Y, weights, split.anchor, False)
     sums = tuple(jnp.broadcast_to(x, error.shape) for x in (weight, error, *others))
-    return lax.cond(anywhere(~sure), by_predictions, lambda: sums)
+    return together(jnp.any(~sure), by_predictions, lambda: sums)
 
 
 def _test_rows(scorer: Scorer) -> tuple[Data, Model]:

@@ -2,21 +2,25 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
 
+from ..._backend.devices import by_device
 from ..._backend.linalg import inner, safe_divide
+from ..._banded.banded import Chain
 from ..._base.arrays import eps
 from ..._base.status import RETRY, Status, flag, worst
 from ..._dense.diagnostics import View
-from ..._dense.factor import Cholesky, Joined
-from ..._jax.batching import anywhere, either, in_chunks
+from ..._dense.primal import Primal
+from ..._jax.batching import anywhere, in_chunks
 from ..._jax.derivatives import attach, frozen
 from ..._model.uncertainty import predictions
+from ..._operators.factored import Verified
+from ..._operators.iterative import Krylov, MatrixFree
 from ..._plan.problem import Problem
 from ...criteria import GCV, LCurve
 from ...criteria._criterion import _Probe
@@ -43,7 +47,7 @@ def _response(scorer: Scorer) -> tuple[Array, ...]:
 def _probe(scorer: Scorer, view: Callable[[Filter], View], parameter: Array, top: Array) -> _Probe:
     problem, data = scorer.problem, scorer.problem.data
     n = data.count.astype(data.dtype)
-    free = problem.system.free_count(problem.factor) if problem.factor else 0
+    free = problem.system.free_count(problem.spectrum) if problem.found else 0
     return _Probe(view, scorer.filter._with(parameter), data.weights, n, top, scorer.unit, free)
 
 
@@ -53,7 +57,7 @@ def _over_views(
     factor = scorer.problem.factor
 
     def reader(some: Any) -> Callable[[Array], Any]:
-        view = viewer(factor, some[0])
+        view = viewer(some[0])
         return lambda parameter: read(scorer, _probe(scorer, view, parameter, factor.top), some)
 
     return over_grid(reader, targets(scorer), parameter, pairs)
@@ -68,9 +72,7 @@ def differentiable(value: Any, scorer: Scorer, parameter: Array, read: Read, tar
     """`value`, which has derivatives in the parameter alone, with those in the data too, and its status."""
 
     def slowly(scorer: Scorer, parameter: Array) -> Any:
-        return _over_views(
-            scorer, scorer.problem.system.views, read, targets, parameter, _singly(scorer, parameter)
-        )
+        return _over_views(scorer, scorer.problem.views, read, targets, parameter, _singly(scorer, parameter))
 
     status = scorer.problem.factor.status(scorer.filter._with(parameter))
     return attach(value, slowly, scorer, parameter), status
@@ -81,30 +83,18 @@ def by_modes(
 ) -> Scored:
     """From the spectrum, with which a whole grid of residuals is one matrix product."""
     still = frozen(scorer)
-    viewer = lambda *args: still.problem.system.modes(*args).view  # noqa: E731
+    viewer = lambda Y: still.problem.modes(Y).view  # noqa: E731
     value = _over_views(still, viewer, read, targets, parameter, scorer.pairs(len(scorer.problem.data)))
     return differentiable(value, scorer, parameter, read, targets)
 
 
 def at_one(scorer: Scorer, parameter: Array, read: Read = _statistic, targets: Targets = _response) -> Scored:
     """For one λ of a kernel: by its Cholesky factor, unless that was not trusted."""
-    factor = scorer.problem.factor
-
-    def by(factor: Any) -> Scorer:
-        return scorer.replace(problem=scorer.problem.replace(factor=factor))
-
-    def by_triangle(factor: Cholesky) -> Scored:
-        views, pairs = scorer.problem.system.views, _singly(scorer, parameter)
-        found = _over_views(by(factor), views, read, targets, parameter, pairs)
-        return found, factor.status(scorer.filter._with(parameter))
-
-    if isinstance(factor, Cholesky):
-        return by_triangle(factor)
-    if not isinstance(factor, Joined):
+    problem = scorer.problem
+    if not problem.offers.triangle:
         return by_modes(scorer, parameter, read, targets)
-    # Recomputed in reverse mode, or the branch would store its arrays even when it is not taken.
-    otherwise = jax.checkpoint(lambda: by_modes(by(factor.by_modes), parameter, read, targets))
-    return either(factor.triangular, lambda: by_triangle(factor.by_triangle), otherwise)
+    found = _over_views(scorer, problem.views, read, targets, parameter, _singly(scorer, parameter))
+    return found, problem.factor.status(scorer.filter._with(parameter))
 
 
 def by_cholesky(
@@ -114,7 +104,7 @@ def by_cholesky(
         def one(lam: Array) -> Any:
             filter = scorer.filter._with(lam)
             problem = scorer.problem.fitting(some[0]).factored(filter)
-            probe = _probe(scorer, problem.system.views(problem.factor, some[0]), lam, problem.factor.top)
+            probe = _probe(scorer, problem.views(some[0]), lam, problem.factor.top)
             return read(scorer, probe, some), jnp.full(len(some[0]), problem.factor.status(filter))
 
         return one
@@ -126,9 +116,13 @@ def by_bands(
     scorer: Scorer, parameter: Array, read: Read = _statistic, targets: Targets = _response
 ) -> Scored:
     """By a banded factorization for each λ, which gives NaN where it is not trusted."""
-    system, factor = scorer.problem.system, scorer.problem.factor
-    pairs = scorer.batch_size or _singly(scorer, parameter) * factor.lanes
-    found = _over_views(scorer, system.views, read, targets, parameter, pairs)
+    factor = cast(Chain, scorer.problem.factor)
+    found = by_device(
+        lambda device: (
+            scorer.batch_size or _singly(scorer, parameter) * min(factor.lanes(device), len(parameter))
+        ),
+        functools.partial(_over_views, scorer, scorer.problem.views, read, targets, parameter),
+    )
     lost = jnp.isnan(sum(jnp.sum(x, range(2, x.ndim)) for x in jax.tree.leaves(frozen(found))))
     return found, worst(factor.status(scorer.filter._with(parameter)), flag(lost, Status.UNRESOLVED))
 
@@ -224,7 +218,7 @@ def within_bounds(scorer: Scorer, parameter: Array) -> Scored:
 
 def _misfit(problem: Problem, Y: Inexact[Array, "t n"], lam: Float[Array, "t l"]) -> tuple:
     solution, status = problem.system.ridge(problem.factor, Y, lam.T)
-    return problem.system.misfit(Y, solution.coef).T, status.T
+    return cast(Primal, problem.system).misfit(Y, solution.coef).T, status.T
 
 
 def _curvature(lam: Array, misfit: Array, size: Array, slope: Array) -> Array:
@@ -234,7 +228,7 @@ def _curvature(lam: Array, misfit: Array, size: Array, slope: Array) -> Array:
 
 
 def _corner(problem: Problem, Y: Inexact[Array, "t n"], lam: Float[Array, "t l"]) -> tuple:
-    system, finite = problem.system, jnp.where(jnp.isinf(lam), 0, lam).T
+    system, finite = cast(Primal, problem.system), jnp.where(jnp.isinf(lam), 0, lam).T
     solution, status = system.ridge(problem.factor, Y, lam.T)
     w, centred = solution.coef, system.centre(Y)[0]
     misfit, size = system.misfit(Y, w), system.squared_norm(w)
@@ -260,8 +254,8 @@ def _probes(scorer: Scorer) -> Inexact[Array, "k n"]:
 
 def spare_by_spectrum(scorer: Scorer, lam: Float[Array, " l"]) -> tuple[Array, Array]:
     """n − dof of a sparse problem that has been factored, by probes where rounding hides it."""
-    factor = scorer.problem.factor
-    exact, known = scorer.problem.system.spare(factor, lam)
+    factor = cast(Verified, scorer.problem.factor)
+    exact, known = scorer.problem.residual_dof(lam)
     if factor.alone:
         return exact, flag(~known, RETRY)
     probed = lambda: _spare(scorer, jnp.where(known, factor.top, lam))  # noqa: E731
@@ -275,7 +269,8 @@ def _spare(scorer: Scorer, lam: Float[Array, " l"]) -> tuple[Array, Array]:
     For targets z/√p, the least value of the objective is zᵀ(I − H)z. As a minimum it is insensitive to
     the error of the solution, so these runs can be shorter.
     """
-    system, factor, Z = scorer.problem.system, scorer.problem.factor, _probes(scorer)
+    system, factor = cast(MatrixFree, scorer.problem.system), cast(Krylov, scorer.problem.factor)
+    Z = _probes(scorer)
     if len(Z) < Z.shape[1]:  # With a penalty, `tol` already has a margin of 100.
         factor = factor.replace(tol=eps(lam) ** (3 / 8 if system.penalty is None else 1 / 4))
 

@@ -2,23 +2,24 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
-from ..._backend import linalg
+from ..._backend import factorizations
+from ..._backend.ladder import together
 from ..._backend.linalg import adjoint, matmul, safe_divide, times
 from ..._base.arrays import eps
 from ..._base.status import Status, flag
-from ..._dense import routes
 from ..._dense.diagnostics import Modes
 from ..._dense.factor import ACTIVE, FREE, NOISE, NULL
+from ..._dense.primal import Primal
 from ..._dense.system import System
 from ..._jax.batching import anywhere
-from ..._jax.derivatives import at_rest, frozen, known
+from ..._jax.derivatives import frozen, known
 from ..._jax.sharding import parts
 from ..._model.data import Data
 from ..._plan.problem import Problem
@@ -157,14 +158,8 @@ def by_refits(
 ) -> Scored:
     """A fit for each fold. With `downdate`, its Gram matrix is that of all rows less the fold's."""
     problem, folds, anchor = scorer.problem, _folds(scorer), scorer.anchor()
-    spectral, whole = has_spectrum(scorer), None
-    if spectral and parameter.size > 1:  # Then every score is to come by one route.
-        problem = problem.replace(plan=problem.plan._replace(single=None))
-    if spectral and downdate:
-        whole = _sums(problem)
-        may_grade = routes.primal_graded in problem.plan.shortcuts and problem.model.features is None
-        if may_grade and parameter.size > 1:
-            problem, whole = _graded(problem, whole, parameter)
+    spectral = has_spectrum(scorer)
+    whole = _sums(problem) if spectral and downdate else None
     data = problem.data
     if divide is by_weight:
         folds = folds._replace(ids=_local_ids(scorer.criterion, folds, data.weights > 0))
@@ -173,12 +168,15 @@ def by_refits(
         rest, test, weights = divide(data, folds, j)
         train, share = problem.on(rest), jnp.sum(jnp.where(folds.ids == j, 0, data.weights))
         filter = _diluted(scorer.filter, parameter, share)
-        if spectral:
-            sums = whole and frozen(train.system).downdated(
-                whole, *frozen((rest.response, folds.rows[j], weights, share))
-            )
-            train = train.factored(filter, sums=sums)
-        return score_split(scorer, Split(train, filter, test, weights, anchor), False)
+
+        def score(train: Problem) -> Scored:
+            return score_split(scorer, Split(train, filter, test, weights, anchor), False)
+
+        if not spectral:
+            return score(train)
+        gone = frozen((rest.response, folds.rows[j], weights, share))
+        sums = whole and cast(Primal, frozen(train.system)).downdated(whole, *gone)
+        return train.solved(filter, score, sums=sums)
 
     each, status = lax.map(
         one if len(folds.rows) <= FEW else jax.checkpoint(one), jnp.arange(len(folds.rows))
@@ -201,15 +199,6 @@ def _sums(problem: Problem) -> Any:
     return frozen(problem.system).sums(frozen(problem.data.response))
 
 
-def _graded(problem: Problem, sums: Any, lam: Array) -> tuple[Problem, Any]:
-    """The problem and its sums, on the principal axes if that spares each fold an SVD. No score changes."""
-    data, least = problem.data, linalg.least_valid(lam)
-    turn = at_rest((problem.system, data.response, lam)) & routes.worth_grading(sums, least)
-    X = lax.cond(turn, lambda: matmul(problem.system.design.A, linalg.eigh(sums.G)[1]), lambda: data.X)
-    problem = problem.on(data.replace(X=X))
-    return problem, lax.cond(turn, lambda: _sums(problem), lambda: sums)
-
-
 def _local_ids(criterion: KFold, folds: Folds, live: Bool[Array, " n"]) -> Int[Array, " n"]:
     """Contiguous folds from a running count, for which each device needs only the totals of the others."""
     if criterion.ids is not None or criterion.key is not None:
@@ -229,7 +218,7 @@ def deletion_pays(problem: Problem, criterion: KFold, grid: int) -> bool:
         return cubes * min(rows, d) ** 3 + 20 * rows * m + 2 * wide * rows * rows * d
 
     deleting = factor(n, 10) + 4 * n * m * m + 2 * grid * k * f * f * (m + f + len(problem.data.Y))
-    shifts = {routes.dual_shifts, routes.primal_shifts} & set(problem.plan.shortcuts)
+    shifts = any(route.offers.subspace for route in problem.plan.routes)
     refitting = k * factor(n - smallest, 1 if grid == 1 else 3 if shifts else 10)
     # With few folds its derivative is that of the refits, at their whole price, and it is long to compile.
     return deleting < refitting and (k > FEW or (grid > 1 and d >= n and refitting > _WORTH_COMPILING))
@@ -241,7 +230,7 @@ def by_deletion(scorer: Scorer, parameter: Array, by_fold: bool, refits: Callabl
         return refits(scorer, parameter, by_fold)
     still, grid = frozen((scorer, parameter))
     sums, status, unsafe = _deleted(still, still.problem.factored(_tikhonov(grid), rows=True), grid, by_fold)
-    sums, status = lax.cond(unsafe, lambda: refits(still, grid, by_fold), lambda: (sums, status))
+    sums, status = together(unsafe, lambda: refits(still, grid, by_fold), lambda: (sums, status))
     return known(lambda args: refits(*args, by_fold)[0], (scorer, parameter), sums), status
 
 
@@ -249,11 +238,11 @@ def _deleted(
     scorer: Scorer, problem: Problem, lam: Array, by_fold: bool
 ) -> tuple[Sums, Array, Bool[Array, ""]]:
     """The sums, their status, and whether they have lost too many digits. Frozen."""
-    data, system, factor, folds = problem.data, problem.system, problem.factor, _folds(scorer)
+    data, system, factor, folds = problem.data, problem.system, problem.spectrum, _folds(scorer)
     weights = data.weights[folds.rows] * folds.held
 
     def reader(targets: tuple[Array, ...]) -> Any:
-        residuals = _deleted_residuals(system, system.modes(factor, targets[0]), folds.rows, weights > 0)
+        residuals = _deleted_residuals(system, problem.modes(targets[0]), folds.rows, weights > 0)
         Y = jnp.moveaxis(targets[1][:, folds.rows], 1, 0)
 
         def one(lam: Array) -> tuple[Sums, Array]:
@@ -301,7 +290,9 @@ def _deleted_residuals(
                 factor.angle**2 / eps(lam) * (factor.count(NULL) > 0),
             )
 
-        W = jax.vmap(linalg.inverse_cholesky)(M)  # Products with it are faster than triangular solves.
+        W = jax.vmap(factorizations.inverse_cholesky)(
+            M
+        )  # Products with it are faster than triangular solves.
         r = matmul(jnp.moveaxis(e * held, 0, 1), matmul(W, adjoint(W)).mT)
         pivots = jnp.diagonal(W, 0, 1, 2).real ** -2
         return r * safe_divide(1, root)[:, None], jnp.any(held & ~(pivots > 4 * eps(lam) ** 0.5 * noise))

@@ -37,8 +37,7 @@ class Score(Record):
             return likelihood.restricted(fit.objective, fit.volume, Y) / likelihood.n
         n, misfit = likelihood.n * self.outputs, likelihood.deviance(fit.misfit, Y) / self.outputs
         gcv = jnp.where(fit.dof < n, jnp.where(misfit < 0, jnp.nan, misfit) / (1 - fit.dof / n) ** 2, jnp.inf)
-        volume = (n - likelihood.free) * jnp.log(fit.objective) + fit.volume
-        view = View.of(fit.dof, misfit=misfit, gcv=gcv, log_volume=volume)
+        view = View.of(fit.dof, misfit=misfit, gcv=gcv, objective=fit.objective, log_det=fit.volume)
         return self.criterion._statistic(_Probe.of(view, n, self.unit, likelihood.free))
 
     def pooled(self, fits: Laplace, Y: Float[Array, "t n"]) -> Float[Array, ""]:

@@ -1,7 +1,7 @@
 """Leave-one-out for ridge, which is exact: each row's residual over one minus its leverage."""
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -9,6 +9,7 @@ from jaxtyping import Array
 from ..._base.arrays import eps
 from ..._jax.batching import in_chunks
 from ..._jax.derivatives import frozen
+from ..._streams.streamed import StreamedModes
 from ...criteria._criterion import _Probe
 from . import in_sample
 from .in_sample import Scored
@@ -53,7 +54,7 @@ def in_one_pass(scorer: Scorer, parameter: Array, by_row: bool) -> Scored:
         return by_modes(scorer, parameter, by_row)
     still = frozen(scorer)
     response, Y, anchor = _targets(still)
-    modes = still.problem.system.modes(still.problem.factor, response)
+    modes = cast(StreamedModes, still.problem.modes(response))
     rows = modes.A.rows()
 
     def block(p: Array, B: Array, centred: Array, Y: Array) -> Sums:

@@ -11,27 +11,23 @@ from jaxtyping import Array, Float
 
 from ..._backend import limit
 from ..._base import arrays
-from ..._dense import routes
-from ..._dense.dual import Dual
 from ..._dense.factor import INVERTED
-from ..._dense.wide import Wide
+from ..._dense.route import Need
 from ..._external.convert import is_operator
 from ..._jax.sharding import parts
 from ..._model.checks import Options
 from ..._model.design import Dense
+from ..._model.harmonics import diagonalizes
 from ..._model.labels import require_same_order
 from ..._model.model import Model
 from ..._numerics.operator import refusal
-from ..._operators.factored import FactoredPrimal
-from ..._plan.plan import Need, need_of
+from ..._plan.plan import need_of
 from ..._plan.problem import Problem
 from ..._posterior import hessian
 from ..._solvers.gather import gather
 from ..._solvers.spectral import step_limit
-from ..._solvers.spectrum import Spectrum, as_filter
-from ..._streams.design import Streamed
+from ..._solvers.spectrum import as_filter
 from ..._streams.summary import Summary
-from ..._transform import transform
 from ...criteria import (
     GCV,
     LOO,
@@ -86,7 +82,7 @@ def make_scorer(
     given = grid if isinstance(grid, Filter) else _tikhonov(zero)
 
     def by_products(model: Model) -> bool:
-        return method == "cg" or (is_operator(X) and not transform.diagonalizes(X, model.penalty))
+        return method == "cg" or (is_operator(X) and not diagonalizes(X, model.penalty))
 
     def need(model: Model) -> Need:
         if loss._quadratic:
@@ -134,21 +130,20 @@ def make_scorer(
             )
         criterion = eqx.tree_at(lambda c: c.metric, criterion, _Predictions(), is_leaf=lambda x: x is None)
     criterion._check(filter, loss)
-    if not (criterion._by_products or isinstance(criterion, KFold | Holdout)):
-        problem = problem.replace(plan=problem.plan.for_leverages())
-    if problem.plan.system is transform.Transformed:
+    estimable = criterion._by_products and problem.plan.form != "kernel"
+    if not (estimable or isinstance(criterion, KFold | Holdout)) and problem.found is None:
+        problem = problem.for_purpose("leverages")
+    if problem.plan.form == "transform":
         batch_size = batch_size or max(2**20 // len(data), 1)
         if isinstance(criterion, KFold | Holdout):  # No transform diagonalizes some of the rows.
             if not isinstance(filter, Tikhonov):
                 raise refusal(f"`grid` {type(grid).__name__} with `criterion` {type(criterion).__name__}")
             problem = Problem.of(data, problem.model, "cg", "ridge")
-    scoring = _scoring(problem, filter, criterion, loss, grid is None)
-    if scoring.function in (in_sample.at_one, leave_one_out.at_one):
-        # Beyond that route's limit the spectrum scores better: it knows a low-rank kernel's null space.
-        problem = problem.replace(plan=problem.plan._replace(single=routes.wide_cholesky))
-    scoring = scoring if loss._quadratic else scoring._replace(points=48)
     steps = step_limit(filter, more=1)  # The L-curve looks one step on.
-    scorer = Scorer(problem, loss, criterion, filter, scoring, batch_size, steps)
+    scorer = Scorer(
+        problem, loss, criterion, filter, _FOR_SEARCH if grid is None else _FOR_GRID, batch_size, steps
+    )
+    scorer.choose(scorer)  # It raises if there is no way.
     if criterion._holds_out:
         scorer.metric._check(loss, jnp.asarray(data.y))
         if per_target and scorer.metric._joint:
@@ -168,10 +163,7 @@ def of_terms(
             f"{what} cannot be combined with `rule` or `per_target`. For each target's own, use jax.vmap."
         )
     arrays.require(criterion, Criterion, "criterion", "tj.criteria.Evidence()")
-    # Some weights on the way are sure to need the stable route.
-    stable = options.method == "auto" and not isinstance(X, Spectrum | Summary)
-    first = options._replace(method="svd") if stable else options
-    scorer = make_scorer(X, y, 1.0, criterion, False, batch_size, first, loss)[0]
+    scorer = make_scorer(X, y, 1.0, criterion, False, batch_size, options, loss)[0]
     problem = scorer.problem
     if not loss._smooth or scorer.stepwise or not (criterion._by_laplace or criterion._holds_out):
         raise ValueError(
@@ -181,17 +173,18 @@ def of_terms(
     if any(map(jnp.iscomplexobj, jax.tree.leaves((problem.data, problem.model)))):
         raise TypeError(f"{what} needs real data and real terms, and some are complex.")
     data, model = problem.data, problem.model
-    wide = model.width > max(2 * len(data), INVERTED) and problem.plan.system is Wide
+    wide = model.width > max(2 * len(data), INVERTED) and problem.plan.form == "wide"
     if wide or criterion._holds_out or loss._coupled or not scorer.analytic:
-        return scorer.replace(problem=problem.replace(factor=None)), False
+        # Some weights on the way are sure to need the stable route.
+        return scorer.replace(problem=problem.for_purpose("stable")), False
     # That search holds a value of each mode at each row, and a d × d matrix for each term.
     limit.check_held(len(data), model.width, problem.dtype, problem.plan.gigabytes)
-    problem = Problem.of(data, model.replace(many_free=True), options.method, "ridge")
+    problem = Problem.of(data, model.replace(many_free=True), options.method, "ridge", "terms")
     return scorer.replace(problem=problem), True
 
 
 def _is_matrix_free(problem: Problem) -> bool:
-    return not (problem.plan.design.held or problem.plan.design.dual or problem.plan.design is Streamed)
+    return not (problem.plan.design.held or problem.plan.design.dual or problem.plan.design.streamed)
 
 
 def _default(problem: Problem, filter: Filter, loss: Loss) -> Criterion:
@@ -211,6 +204,15 @@ def _default(problem: Problem, filter: Filter, loss: Loss) -> Criterion:
     return ApproximateLOO() if limit.fits(size, problem.plan.gigabytes) else KFold(5)
 
 
+def _chosen(scorer: Scorer, search: bool) -> Scoring:
+    scoring = _scoring(scorer.problem, scorer.filter, scorer.criterion, scorer.loss, search)
+    return scoring if scorer.loss._quadratic else scoring._replace(points=48)
+
+
+_FOR_GRID = functools.partial(_chosen, search=False)
+_FOR_SEARCH = functools.partial(_chosen, search=True)
+
+
 def _scoring(problem: Problem, filter: Filter, criterion: Criterion, loss: Loss, search: bool) -> Scoring:
     plan, name = problem.plan, f"`criterion` {type(criterion).__name__}"
     spectral = plan.spectral and loss._quadratic and not filter._depends_on_y
@@ -225,17 +227,17 @@ def _scoring(problem: Problem, filter: Filter, criterion: Criterion, loss: Loss,
         return _bounded(problem, criterion, loss, name)
     if plan.banded and not isinstance(criterion, QuasiOptimality):
         return Scoring(leave_one_out.by_bands if criterion._holds_out else in_sample.by_bands, 40, True)
-    if plan.system is transform.Transformed and spectral:  # Each λ takes a pass over all the modes.
+    if plan.form == "transform" and spectral:  # Each λ takes a pass over all the modes.
         return Scoring(leave_one_out.by_modes if criterion._holds_out else in_sample.by_modes, 96, True, True)
     if _is_matrix_free(problem):
         if not (criterion._by_products and loss._quadratic):
             raise refusal(name)
         if not filter._depends_on_y:
-            function = _BY_SPECTRUM if plan.system is FactoredPrimal else in_sample.by_products
+            function = _BY_SPECTRUM if plan.routes[0].offers.residual_dof else in_sample.by_products
             return Scoring(
                 in_sample.corner_by_products if isinstance(criterion, LCurve) else function, 48, True
             )
-    elif plan.iterative:
+    elif plan.iterates:
         raise ValueError(
             f"{name} cannot be combined with `kernel` and `method='cg'`: it needs a factorization. Give a "
             "grid, and Holdout or KFold."
@@ -248,14 +250,19 @@ def _scoring(problem: Problem, filter: Filter, criterion: Criterion, loss: Loss,
         if criterion._reads_spectrum:
             raise ValueError(f"{name} reads the spectrum, which `method='cholesky'` lacks.")
         return Scoring(leave_one_out.by_cholesky if criterion._holds_out else in_sample.by_cholesky, 128)
-    one = plan.system is Dual and plan.single is not None and filter._parameter.size == 1
+    one = (
+        plan.form == "kernel"
+        and plan.method == "auto"
+        and plan.need == "ridge"
+        and filter._parameter.size == 1
+    )
     plain = isinstance(criterion, LOO) and isinstance(criterion.metric, _Predictions | None)
     plain = plain or isinstance(criterion, Evidence | GCV)
     if one and plain and len(problem.data) > INVERTED:
         return Scoring(leave_one_out.at_one if criterion._holds_out else in_sample.at_one, 1, True)
     if criterion._holds_out:
         return Scoring(
-            leave_one_out.in_one_pass if plan.design is Streamed else leave_one_out.by_modes, 128, True, True
+            leave_one_out.in_one_pass if plan.design.streamed else leave_one_out.by_modes, 128, True, True
         )
     return Scoring(in_sample.by_modes, 256, True, True)
 

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 import equinox as eqx
 import jax
@@ -26,8 +26,10 @@ from ...filters import Filter, Tikhonov
 from ...losses import Loss
 from ...metrics import _MeanLoss, _Metric, _Predictions
 
+T = TypeVar("T")
 Sums = tuple[Inexact[Array, "l t *units"], ...]  # The weight, and then each of the metric's terms.
 
+_HELD = 2**22  # Entries over the rows. They fill a card, and are few enough for a CPU's cache to help.
 _TARGETS = 256  # So many targets, each with a filter of its own, are solved at once.
 
 
@@ -49,9 +51,12 @@ class Scorer(Record):
     loss: Loss
     criterion: Any  # A `Criterion`, of the kind that `scoring` serves.
     filter: Filter  # Its first field is replaced by each parameter in turn.
-    scoring: Scoring = eqx.field(static=True)
+    choose: Callable[["Scorer"], Scoring] = eqx.field(
+        static=True
+    )  # It reads the rung that the problem is on.
     batch_size: int | None = eqx.field(static=True)
     limit: int | None = eqx.field(static=True)  # A bound on a Krylov filter's steps.
+    chosen: Scoring | None = eqx.field(static=True, default=None)  # From `cleaned`.
 
     def cleaned(self) -> tuple[Self, Array]:
         """This scorer, cleaned and with a scalar in its filter, and the grid that was there."""
@@ -59,7 +64,15 @@ class Scorer(Record):
         blank = filter._with(jnp.zeros((), filter._parameter.dtype))
         problem = self.problem.truncated() if criterion._reads_rank else self.problem
         problem = problem.cleaned(None if criterion._degree(loss) is None else "all")
-        return self.replace(problem=problem, loss=loss, criterion=criterion, filter=blank), filter._parameter
+        scorer = self.replace(
+            problem=problem, loss=loss, criterion=criterion, filter=blank, chosen=self.choose(self)
+        )
+        return scorer, filter._parameter
+
+    @property
+    def scoring(self) -> Scoring:
+        assert self.chosen is not None
+        return self.chosen
 
     @property
     def unit(self) -> Float[Array, ""] | float:
@@ -80,9 +93,14 @@ class Scorer(Record):
             problem=self.problem.factored(self.filter._with(parameter), rows=self.scoring.rows)
         )
 
-    def prepared(self, parameter: Array) -> Self:
-        """This scorer, having done the work that all of these parameters, and the final fit, can share."""
-        return self.factored(parameter) if self.scoring.shares_factor else self
+    def prepared(self, parameter: Array, finish: Callable[[Self], T]) -> T:
+        """`finish` of this scorer, once it has done the work that these parameters and the final fit share."""
+        if not self.scoring.shares_factor:
+            return finish(self)
+        if not self.loss._quadratic:
+            return finish(self.factored(parameter))
+        with_factor = lambda problem: finish(self.replace(problem=problem))  # noqa: E731
+        return self.problem.solved(self.filter._with(parameter), with_factor, rows=self.scoring.rows)
 
     def fit(
         self, parameter: Array, per_target: bool, problem: Problem | None = None, *, posterior: bool = False
@@ -93,10 +111,9 @@ class Scorer(Record):
 
     def pairs(self, rows: int) -> int:
         """How many pairs of a parameter and a target to work on at once, if each takes so many rows."""
-        entries = 2**22 if jax.default_backend() == "cpu" else 2**26
         # Beside a wide X, more at once use each pass over it better.
         pairs = self.batch_size or max(
-            entries // rows, min(self.problem.data.X.shape[1] // 2, rows, 2**26 // rows), 1
+            _HELD // rows, min(self.problem.data.X.shape[1] // 2, rows, 2**26 // rows), 1
         )
         joint = self.criterion._holds_out and self.metric._joint
         return max(pairs, len(self.problem.data.Y)) if joint else pairs
@@ -125,7 +142,9 @@ class Scorer(Record):
         status = jnp.broadcast_to(self.problem.retried(worst(status, self.status())), statistic.shape)
         if per_target or not self.criterion._degree(self.loss):  # Even the least target's squares count.
             sizes = self.loss._magnitudes(self.problem.data.sizes)
-            status = worst(status, flag(out_of_range(sizes), Status.OUT_OF_RANGE))
+            status = worst(
+                status, flag(out_of_range(sizes, self.problem.data.given_dtype), Status.OUT_OF_RANGE)
+            )
         if not per_target:
             statistic, status = jnp.mean(statistic, 1, keepdims=True), jnp.max(status, 1, keepdims=True)
         return statistic, first(status, flag(~(statistic > -jnp.inf), Status.OUT_OF_RANGE))

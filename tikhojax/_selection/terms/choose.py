@@ -15,6 +15,7 @@ from ..._base.status import Status, flag, poison, worst
 from ..._base.stop import Stop
 from ..._convex.frame import Plain
 from ..._dense.factor import ABSENT, ACTIVE, FREE
+from ..._dense.primal import Primal
 from ..._jax.derivatives import frozen, with_value
 from ..._model.design import targets_status
 from ..._model.fit import Fit
@@ -58,7 +59,7 @@ def with_weights(problem: Problem, weights: Float[Array, " J"]) -> Problem:
     model = model.replace(penalty=arrays.cast(Sum(model.penalty.terms, weights), problem.dtype))
     if problem.system.dual:
         return problem.replace(model=model).on(problem.data)
-    return problem.replace(model=model, system=problem.system.replace(penalty=model.penalty))
+    return problem.replace(model=model, equations=problem.system.replace(penalty=model.penalty))
 
 
 def _start(problem: Problem, loss: Loss, gram: Float[Array, " d"]) -> Float[Array, " J"]:
@@ -82,7 +83,7 @@ def _in_modes(problem: Problem, loss: Loss) -> tuple[Rows, TermModes, Array]:
 
     With it comes each mode's coefficients, and in a last row its constant.
     """
-    data, factor, k = problem.data, problem.factor, int(problem.model.intercept)
+    data, factor, k = problem.data, problem.spectrum, int(problem.model.intercept)
     penalty: Any = problem.model.penalty
     kind = jnp.pad(factor.kind, (0, k), constant_values=FREE)
     order = jnp.argsort((kind == FREE) | (kind == ABSENT), stable=True)
@@ -201,8 +202,7 @@ def by_modes(scorer: Scorer) -> Choice:
     start = _start(problem, loss, linalg.diagonal(sums.G))
 
     def factored(weights: Array) -> Problem:
-        planned = problem.replace(plan=problem.plan.for_terms())
-        return with_weights(planned, weights).factored(_tikhonov(0 * one), sums=sums)
+        return with_weights(problem, weights).factored(_tikhonov(0 * one), sums=sums)
 
     rows, modes, basis = _in_modes(first := factored(start), loss)
     score = Score(scorer.criterion, Likelihood.of(loss, problem.data, jnp.sum(modes.free)), scorer.unit)
@@ -218,10 +218,12 @@ def by_modes(scorer: Scorer) -> Choice:
     large = targets_status(loss, problem.data)
     status = worst(scorer.replace(problem=first).status(), large, jnp.max(points.status))
     if loss._quadratic:
-        fit = ridge_fit(with_weights(problem, weights).factored(_tikhonov(one), sums=sums), one, False)
+        fit = with_weights(problem, weights).solved(
+            _tikhonov(one), lambda chosen: ridge_fit(chosen, one, False), sums=sums
+        )
     else:
         chosen, w = factored(weights), times(basis, x)
-        fit = chosen.fit(chosen.system.solution(w[:, :-1], w[:, -1]), one, status)
+        fit = chosen.fit(cast(Primal, chosen.system).solution(w[:, :-1], w[:, -1]), one, status)
         fit = with_posterior(chosen, loss, fit, summed=True)
     return Choice.of(scorer, weights, score.pooled(fits, rows.y), end, fit, status)
 
@@ -229,7 +231,9 @@ def by_modes(scorer: Scorer) -> Choice:
 def _scored(scorer: Scorer, weights: Float[Array, " J"]) -> tuple[Any, Float[Array, ""], Int[Array, ""]]:
     """The scorer at these weights, its statistic at λ = 1, and the status of that."""
     one = jnp.ones((1, 1), weights.dtype)
-    scorer = scorer.replace(problem=with_weights(scorer.problem, weights)).prepared(one)
+    scorer = scorer.replace(problem=with_weights(scorer.problem, weights)).prepared(
+        one, lambda scorer: scorer
+    )
     statistic, status = scorer.scores(one, False)
     return scorer, statistic[0, 0], status[0, 0]
 

@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from ..._backend import blocks, linalg
+from ..._backend import blocks, factorizations, linalg
 from ..._backend.linalg import adjoint_times, inner, matmul, safe_divide, times
 from ..._base.arrays import eps
 from ..._base.record import Record
@@ -55,7 +55,7 @@ class Rows(Record):
         See `TermModes.root`.
         """
         value, gradient = known or (self.value(x), self.half_gradient(x))
-        pull = linalg.solve_lower(C, safe_divide(gradient, lengths), adjoint=False)
+        pull = factorizations.solve_lower(C, safe_divide(gradient, lengths), adjoint=False)
         # Below the rounding of y there is nothing to fit.
         least = (eps(x) * jnp.max(jnp.abs(self.y) * (self.weights > 0))) ** 2 + jnp.finfo(x.dtype).tiny ** 0.5
         R, rest = C.T * lengths, jnp.maximum(value - inner(pull, pull), least)
@@ -82,7 +82,7 @@ class TermModes(Record):
         scale = safe_divide(1, self.lengths)
         weights = rows.weights * rows.loss._curvature(rows.predict(x), rows.y) / 2
         G = blocks.Centred(rows.Z, 0 * x).gram(weights, weights[None][:0]).G * scale * scale[:, None]
-        return linalg.cholesky(linalg.add_diagonal(G, 16 * eps(G) * jnp.max(G) + (self.lengths == 0)))
+        return factorizations.cholesky(linalg.add_diagonal(G, 16 * eps(G) * jnp.max(G) + (self.lengths == 0)))
 
 
 class Basis(NamedTuple):
@@ -100,8 +100,8 @@ class Basis(NamedTuple):
         factors = jnp.repeat(jnp.exp(rho / 2), k)
         T = rewhitening(modes.roots.reshape(J * k, m), factors, modes.free | modes.absent)[:, ::-1]
         stacked = jnp.vstack([matmul(C.T * modes.lengths, T), jnp.diag(~modes.free[::-1]).astype(T.dtype)])
-        R = linalg.qr(stacked)[1]
-        V = linalg.solve_lower(R.T, T, adjoint=False)
+        R = factorizations.qr(stacked)[1]
+        V = factorizations.solve_lower(R.T, T, adjoint=False)
         roots, held = matmul(modes.roots, V), modes.absent[:, None] * V
         return Basis(T, R, V, matmul(roots.mT, roots), matmul(held.T, held))
 
@@ -203,7 +203,9 @@ def laplace(
         free = jnp.diag(modes.free[::-1]).astype(rho.dtype)
         N = matmul(rows.Z, matmul(basis.T, matmul(identity - matmul(inverse, prior), free)))
         volume -= linalg.log_det(matmul(N.T * rows.weights, N), free)
-    return x, Laplace(misfit, misfit + inner(z, times(P, z)), jnp.trace(jnp.linalg.solve(G + P, G)), volume)
+    return x, Laplace(
+        misfit, misfit + inner(z, times(P, z)), jnp.sum(factorizations.inverted(G + P) * G.T), volume
+    )
 
 
 def _minimum_tangent(params: tuple[Rows, Array, Array], dparams: Any, z: Array) -> Array:

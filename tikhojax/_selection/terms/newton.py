@@ -8,13 +8,14 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from ..._backend import linalg
+from ..._backend import factorizations, linalg
+from ..._backend.factorizations import inverted
 from ..._backend.linalg import adjoint_times, inner, times
+from ..._backend.loops import choose
 from ..._base.arrays import eps
 from ..._base.status import poison
 from ..._jax.batching import anywhere
 from ..._jax.derivatives import directional, implicit
-from ..._numerics.loop import choose
 
 _MOST_STEPS = 200
 _LONGEST = 4  # Of a step in one log λ, before it is stretched along a tail.
@@ -69,7 +70,7 @@ class Expansion(NamedTuple):
         g, least = moving * self.gradient, jnp.abs(self.gradient) / _LONGEST
         size = jnp.sqrt(jnp.where(moving, jnp.maximum(curvature, least), 1))
         H = jnp.where(moving & moving[:, None], self.hessian, 0) / size / size[:, None]
-        mu, V = linalg.eigh(H)
+        mu, V = factorizations.eigh(H)
         pull = adjoint_times(V, g / size)
         # No direction is followed further than its curvature can be trusted.
         reach = jnp.max(jnp.abs(V) / size[:, None] * moving[:, None], 0)
@@ -99,7 +100,9 @@ class End(NamedTuple):
     def at_edge(self) -> Bool[Array, " J"]:
         """That of the expansion, and where the score is flat as several λ fall or rise together."""
         inside = ~self.expansion.at_edge
-        mu, V = linalg.eigh(jnp.where(inside & inside[:, None], self.expansion.hessian, jnp.diag(~inside)))
+        mu, V = factorizations.eigh(
+            jnp.where(inside & inside[:, None], self.expansion.hessian, jnp.diag(~inside))
+        )
         together = (mu < 4 * self.expansion.flat) & (jnp.abs(jnp.sum(V, 0)) > 0.9 * jnp.sum(jnp.abs(V), 0))
         return ~inside | jnp.any(together & (jnp.abs(V) > 0.5 * jnp.max(jnp.abs(V), 0)), 1)
 
@@ -114,7 +117,7 @@ class End(NamedTuple):
             H = jnp.where(inside & inside[:, None], jax.jacfwd(gradient, 1)(params, rho), jnp.diag(~inside))
             H += 16 * eps(H) * jnp.diag(jnp.diag(H))  # Terms may repeat.
             change = directional(lambda params: gradient(params, rho), params, dargs[0])
-            return -times(poison(jnp.linalg.inv(H), ~stationary), jnp.where(inside, change, 0))
+            return -times(poison(inverted(H), ~stationary), jnp.where(inside, change, 0))
 
         return implicit(tangent, (params, ~self.expansion.at_edge, self.stationary), self.expansion.rho)
 

@@ -1,0 +1,54 @@
+"""Loops and branches around small steps, at each of which an accelerator would wait for the host."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool
+
+from .._jax.batching import in_batches
+from . import devices
+
+T = TypeVar("T")
+
+STRIDE = max(device.stride for device in devices.DEVICES.values())  # A multiple of every device's.
+
+
+def choose(condition: Bool[Array, ""], new: T, old: T) -> T:
+    """One of two states."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
+
+
+def repeat(
+    going: Callable[[T], Bool[Array, ""]], step: Callable[[T], T], state: T, undo: Callable = choose
+) -> T:
+    """`lax.while_loop`, for steps that are small and hold no branch. It has no reverse mode.
+
+    An accelerator takes several steps between tests, and `undo(going, new, old)` takes back those beyond the end.
+    """
+    going, step = jax.jit(going, inline=True), jax.jit(step)  # So that each is traced once for all devices.
+
+    def by_strides(stride: int) -> T:
+        def several(state: T) -> T:
+            return lax.fori_loop(0, stride, lambda _, old: undo(going(old), step(old), old), state)
+
+        return lax.while_loop(going, step if stride == 1 else several, state)
+
+    return devices.by_device(lambda device: device.stride, by_strides)
+
+
+def unless_idle(wanted: Bool[Array, ""], work: Callable[[], T], idle: Callable[[], T]) -> T:
+    """`work()`, which is harmless where it is not `wanted`. A CPU then skips it, and an accelerator does not."""
+    return lax.cond(wanted | devices.holds(devices.waits), work, idle)
+
+
+def side_by_side(function: Callable[[Any], T], items: Any, size: Callable[[devices.Device], int]) -> T:
+    """`vmap(function)(items)`, on as many items at a time as fill the device, or else on each in turn."""
+    count, function = len(jax.tree.leaves(items)[0]), jax.jit(function)  # So that it is traced once.
+
+    def by_size(size: int) -> T:
+        return in_batches(function, items, size) if size > 1 else lax.map(jax.checkpoint(function), items)
+
+    return devices.by_device(lambda device: max(min(size(device), count), 1), by_size)

@@ -1,0 +1,104 @@
+"""Primitives of our own: their rules for `vmap`, and lowerings that see the true platform."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import Primitive
+from jax.interpreters import ad, batching, mlir
+from jaxtyping import Array
+
+from .._base.settings import own_settings
+
+PLATFORMS = "cpu", "cuda", "tpu"  # Any other is taken for a GPU.
+
+
+def define_batching(primitive: Primitive, rule: Callable[..., tuple[Any, Any]]) -> None:
+    """`rule(args, dims, **params)` gives the results and their mapped axes, if some argument is mapped."""
+
+    def batched(_: Any, args: Sequence[Any], dims: Sequence[int | None], **params: Any) -> tuple[Any, Any]:
+        if any(dim is not None for dim in dims):
+            return rule(args, dims, **params)
+        out = primitive.bind(*args, **params)
+        return out, [None] * len(out) if primitive.multiple_results else None
+
+    batching.fancy_primitive_batchers[primitive] = batched
+
+
+def mapped_first(args: Sequence[Array], dims: Sequence[int | None]) -> list[Array]:
+    """The arguments of a batching rule, each with the mapped axis in front."""
+    size = next(x.shape[dim] for x, dim in zip(args, dims, strict=True) if dim is not None)
+    return [batching.bdim_at_front(x, dim, size) for x, dim in zip(args, dims, strict=True)]
+
+
+def define_lowering(primitive: Primitive, rule: Callable[..., Any]) -> None:
+    """`rule(platform, context, *operands, **params)` is called with the platform that is compiled for."""
+    for platform in PLATFORMS:
+        mlir.register_lowering(primitive, functools.partial(rule, platform), platform)
+    mlir.register_lowering(primitive, functools.partial(rule, "cuda"))
+
+
+def host_platform() -> str:
+    """That of the default device."""
+    return name if (name := jax.default_backend()) in PLATFORMS else "cuda"
+
+
+def by_platform(name: str, function: Callable[..., Any], shapes: Callable[..., Any]) -> Callable[..., list]:
+    """A primitive with no derivative, that stands for `function(platform, *arrays, **params)`.
+
+    The function is traced only once the platform is known. It gets the whole batch of every enclosing `vmap`,
+    as leading axes of all its arrays. `shapes(*arrays, **params)` is a quick function of the same type.
+    """
+    primitive, function = Primitive(name), own_settings()(function)
+    primitive.multiple_results = True
+
+    def types(*avals: Any, **params: Any) -> list[Any]:
+        return jax.make_jaxpr(functools.partial(shapes, **params))(*avals).out_avals
+
+    def lowered(platform: str, context: Any, *operands: Any, **params: Any) -> Any:
+        return mlir.lower_fun(functools.partial(function, platform, **params))(context, *operands)
+
+    def batched(args: Sequence[Array], dims: Sequence[int | None], **params: Any) -> tuple[list, list[int]]:
+        out = primitive.bind(*mapped_first(args, dims), **params)
+        return out, [0] * len(out)
+
+    primitive.def_impl(lambda *arrays, **params: function(host_platform(), *arrays, **params))
+    primitive.def_abstract_eval(types)
+    define_lowering(primitive, lowered)
+    define_batching(primitive, batched)
+    return primitive.bind
+
+
+def linear_map(
+    name: str, function: Callable[..., list], transpose: Callable[..., list]
+) -> Callable[..., list]:
+    """A primitive for `function(*arrays, **params)`, known to be linear, that acts along trailing axes.
+
+    Its tangents take the same function, and its cotangents `transpose`. JAX never looks inside.
+    """
+    primitive = Primitive(name)
+    primitive.multiple_results = True
+
+    def types(*avals: Any, **params: Any) -> list[Any]:
+        return jax.make_jaxpr(functools.partial(function, **params))(*avals).out_avals
+
+    def tangent(primals: Sequence[Array], tangents: Sequence[Any], **params: Any) -> tuple[list, list]:
+        changes = map(ad.instantiate_zeros, tangents)
+        return primitive.bind(*primals, **params), primitive.bind(*changes, **params)
+
+    def cotangent(cotangents: Sequence[Any], *args: Any, **params: Any) -> list[Array | None]:
+        pulled = transpose(*map(ad.instantiate_zeros, cotangents), **params)
+        return [x if ad.is_undefined_primal(arg) else None for x, arg in zip(pulled, args, strict=True)]
+
+    def batched(args: Sequence[Array], dims: Sequence[int | None], **params: Any) -> tuple[list, list[int]]:
+        out = primitive.bind(*mapped_first(args, dims), **params)
+        return out, [0] * len(out)
+
+    primitive.def_impl(function)
+    primitive.def_abstract_eval(types)
+    mlir.register_lowering(primitive, mlir.lower_fun(function), cacheable=False)
+    ad.primitive_jvps[primitive], ad.primitive_transposes[primitive] = tangent, cotangent
+    define_batching(primitive, batched)
+    return lambda *arrays, **params: primitive.bind(*map(jnp.asarray, arrays), **params)

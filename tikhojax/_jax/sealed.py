@@ -1,0 +1,231 @@
+"""A call that transformations treat as one operation, by rules that put back what it was traced under.
+
+It serves three ends.
+
+- Its inside may compute in float64 while the caller has that switched off. `jax.enable_x64` alone fails once a
+  `vmap` or a derivative revisits the traced code, so each rule here enters that context again. Float64 arrays
+  may pass from one sealed call to another, as the factors that reverse mode keeps do.
+- Some platforms may get another function, which is traced only if the program is compiled for them.
+- It may fail. Its arguments then get no derivative from it, where a NaN times a cotangent of 0 would be NaN.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.extend.core import ClosedJaxpr, Primitive, jaxpr_as_fun
+from jax.interpreters import ad, mlir, partial_eval
+from jaxtyping import Array, Bool
+
+from .._base.settings import own_settings
+from .batching import anywhere, mapped_results
+from .derivatives import implicit
+from .primitives import define_batching, define_lowering, host_platform
+
+A = TypeVar("A")
+T = TypeVar("T")
+Flat = Callable[..., list[Any]]  # Of arrays. Its first result says whether it has failed.
+
+
+@dataclasses.dataclass(eq=False)
+class _Program:
+    closed: ClosedJaxpr
+    x64: bool
+    substitute: Flat | None  # For the platforms that have `substitutes`. It has the same type.
+    substitutes: Callable[[str], bool]
+    inner: frozenset[int] = frozenset()  # The arguments that the substitute does not read.
+
+    def __call__(self, *args: Any) -> list[Any]:
+        return jaxpr_as_fun(self.closed)(*args)
+
+    def on(self, platform: str) -> Flat:
+        return self.substitute if self.substitute and self.substitutes(platform) else self
+
+    def derived(self, function: Flat, substitute: Flat, args: Sequence[Any], inner: Any = ()) -> "_Program":
+        with jax.enable_x64(self.x64):
+            closed = jax.make_jaxpr(function)(*args)
+        return _Program(closed, self.x64, self.substitute and substitute, self.substitutes, frozenset(inner))
+
+
+def sealed(
+    function: Callable[[A], tuple[Bool[Array, ""], T]],
+    args: A,
+    *,
+    x64: bool,
+    substitute: Callable[[A], tuple[Bool[Array, ""], T]] | None = None,
+    substitutes: Callable[[str], bool] = lambda _: False,
+) -> tuple[Bool[Array, ""], T]:
+    """`function(args)`: whether it has failed, for any problem of a `vmap`, and its result.
+
+    No function may close over a tracer. On a platform that `substitutes`, `substitute(args)` runs instead.
+    """
+    leaves, structure = jax.tree.flatten(args)
+    leaves = [jnp.asarray(leaf) for leaf in leaves]
+
+    @own_settings()
+    def on_leaves(function: Callable, *leaves: Array) -> tuple[Array, T]:
+        failed, result = function(structure.unflatten(leaves))
+        return anywhere(jnp.asarray(failed)), result
+
+    with jax.enable_x64(x64):  # As one equation, which is quick to evaluate and whose transforms JAX caches.
+        whole = jax.jit(functools.partial(on_leaves, function))
+        closed, shapes = jax.make_jaxpr(whole, return_shape=True)(*leaves)
+
+    def other(*leaves: Array) -> list[Array]:
+        found = jax.tree.leaves(on_leaves(substitute, *leaves))
+        return [jnp.asarray(x, kind.dtype) for x, kind in zip(found, closed.out_avals, strict=True)]
+
+    program = _Program(closed, x64, substitute and other, substitutes)
+    return jax.tree.structure(shapes).unflatten(_sealed_p.bind(*leaves, program=program))
+
+
+def _placed(args: Sequence[Any], places: Sequence[int], values: Sequence[Any]) -> list[Any]:
+    given = dict(zip(places, values, strict=True))
+    return [given.get(i, x) for i, x in enumerate(args)]
+
+
+def _picked(values: Sequence[Any], places: Sequence[int]) -> list[Any]:
+    return [values[i] for i in places]
+
+
+def _run(*args: Any, program: _Program) -> list[Any]:
+    with jax.enable_x64(program.x64):
+        return program.on(host_platform())(*args)
+
+
+def _lowered(platform: str, context: Any, *operands: Any, program: _Program) -> Any:
+    with jax.enable_x64(program.x64):
+        return mlir.lower_fun(program.on(platform))(context, *operands)
+
+
+def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, program: _Program) -> tuple[list, list]:
+    """A forward call, which keeps what the derivative needs, and then a linear one.
+
+    The substitute keeps nothing, since what is kept has the types of the program's own. It starts again.
+    """
+    moving = [i for i, t in enumerate(tangents) if type(t) is not ad.Zero and t.dtype != jax.float0]
+    found: dict[str, Any] = {"changing": []}
+
+    def note_changing(_: Any, changes: list[Any], zero: Array) -> Array:
+        found["changing"] = [i for i, change in enumerate(changes) if change is not None]
+        return zero
+
+    def forward(*args: Array) -> list[Array]:
+        def of_moving(*some: Array) -> tuple[list[Array], list[Array]]:
+            out = program(*_placed(args, moving, some))
+            implicit(note_changing, out, jnp.zeros((), jnp.float32))
+            return _picked(out, found["changing"]), out
+
+        _, linear, out = jax.linearize(of_moving, *_picked(args, moving), has_aux=True)
+        kept, found["linear"] = jax.tree.flatten(linear)
+        # An argument is not returned, or a loop around this call would store it on every trip.
+        fresh = [x for x in kept if not any(x is arg for arg in args)]
+        places = {id(x): i for i, x in enumerate([*args, *fresh])}
+        found["sources"] = [places[id(x)] for x in kept]
+        return out + fresh
+
+    def forward_substitute(*args: Array) -> list[Array]:
+        kinds = first.closed.out_avals[count:]
+        return program.substitute(*args) + [jnp.zeros(kind.shape, kind.dtype) for kind in kinds]
+
+    count, first = (
+        len(program.closed.out_avals),
+        program.derived(forward, forward_substitute, primals, program.inner),
+    )
+    results = _sealed_p.bind(*primals, program=first)
+    out, known = results[:count], [*primals, *results[count:]]
+
+    def guarded(failed: Array, changes: Sequence[Array]) -> list[Array]:
+        return [lax.select(failed, jnp.zeros_like(x), x) for x in changes]
+
+    def linear(failed: Array, *args: Array) -> list[Array]:
+        function = found["linear"].unflatten(_picked(args, found["sources"]))
+        return [failed, *function(*guarded(failed, args[len(known) :]))]
+
+    def linear_substitute(failed: Array, *args: Array) -> list[Array]:
+        def of_moving(*some: Array) -> list[Array]:
+            return _picked(
+                program.substitute(*_placed(args[: len(primals)], moving, some)), found["changing"]
+            )
+
+        function = jax.linearize(of_moving, *_picked(args, moving))[1]
+        return [failed, *function(*guarded(failed, args[len(known) :]))]
+
+    args = [out[0], *known, *_picked(tangents, moving)]
+    inner = [1 + i for i in [*program.inner, *range(len(primals), len(known))]]
+    changes = _sealed_p.bind(*args, program=program.derived(linear, linear_substitute, args, inner))[1:]
+    zeros = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in out]
+    return out, _placed(zeros, found["changing"], changes)
+
+
+def _transposed(cotangents: Sequence[Any], *args: Any, program: _Program) -> list[Any]:
+    """Of a linear call, whose first argument says whether the forward one has failed."""
+    linear = [i for i, x in enumerate(args) if ad.is_undefined_primal(x)]
+    known = [i for i in range(len(args)) if i not in linear]
+    pulling = [i for i, ct in enumerate(cotangents) if type(ct) is not ad.Zero]
+    kinds = [args[i].aval for i in linear]
+
+    def pulled(function: Flat, *values: Array) -> list[Array]:
+        given = _placed([None] * len(blank), known, values[: len(known)])
+        of_linear = lambda *some: _picked(function(*_placed(given, linear, some)), pulling)  # noqa: E731
+        return [values[0], *jax.linear_transpose(of_linear, *kinds)(list(values[len(known) :]))]
+
+    blank, values = [None] * len(args), _picked(args, known) + _picked(cotangents, pulling)
+    if not pulling:
+        return blank
+    both = (functools.partial(pulled, function) for function in (program, program.substitute))
+    inner = [place for place, i in enumerate(known) if i in program.inner]
+    return _placed(blank, linear, _sealed_p.bind(*values, program=program.derived(*both, values, inner))[1:])
+
+
+def _batched(args: Sequence[Any], dims: Sequence[int | None], *, program: _Program) -> tuple[list, list]:
+    """What the problems share, such as a factor under a `vmap` over λ, comes out once."""
+    with jax.enable_x64(program.x64):
+        axes = [0 if mapped else None for mapped in mapped_results(lambda args: program(*args), dims, args)]
+
+    def substitute(*args: Array) -> list[Array]:
+        out = jax.vmap(program.substitute, tuple(dims))(*args)
+        return [x[0] if axis is None else x for x, axis in zip(out, axes, strict=True)]
+
+    each = program.derived(jax.vmap(program, tuple(dims), axes), substitute, args, program.inner)
+    return _sealed_p.bind(*args, program=each), axes
+
+
+def _pruned(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
+    """The call without the results that nothing reads, so that those are never lowered."""
+    program = equation.params["program"]
+    if not any(used) and not equation.effects:
+        return [False] * len(equation.invars), None
+    used = [True, *used[1:]]
+    needed = [program.substitute is not None and i not in program.inner for i in range(len(equation.invars))]
+    with jax.enable_x64(program.x64):
+        jaxpr, read = partial_eval.dce_jaxpr(program.closed.jaxpr, used, needed)
+    kept = [i for i, is_read in enumerate(read) if is_read]
+
+    def substitute(*args: Array) -> list[Array]:
+        return list(itertools.compress(program.substitute(*_placed(blanks(), kept, args)), used))
+
+    def blanks() -> list[Array]:
+        return [jnp.zeros(kind.shape, kind.dtype) for kind in program.closed.in_avals]
+
+    inner = frozenset(place for place, i in enumerate(kept) if i in program.inner)
+    closed = ClosedJaxpr(jaxpr, program.closed.consts)
+    pruned = _Program(closed, program.x64, program.substitute and substitute, program.substitutes, inner)
+    inputs, outputs = _picked(equation.invars, kept), list(itertools.compress(equation.outvars, used))
+    return read, equation.replace(invars=inputs, outvars=outputs, params={"program": pruned})
+
+
+_sealed_p = Primitive("sealed")
+_sealed_p.multiple_results = True
+_sealed_p.def_impl(_run)
+_sealed_p.def_effectful_abstract_eval(lambda *_, program: (program.closed.out_avals, program.closed.effects))
+define_lowering(_sealed_p, _lowered)
+define_batching(_sealed_p, _batched)
+ad.primitive_jvps[_sealed_p] = _jvp
+ad.primitive_transposes[_sealed_p] = _transposed
+partial_eval.dce_rules[_sealed_p] = _pruned

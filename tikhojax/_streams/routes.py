@@ -1,0 +1,31 @@
+"""The routes of features that are computed a block of rows at a time, and of a summary's own sums."""
+
+from .._dense import primal_readings
+from .._dense.route import Offers
+from .._dense.routes import TALL, Family
+from . import streamed
+from .design import Streamed
+from .tabulated import Tabulated, tabulated_stable
+
+_STREAMED = Family(
+    "streamed",
+    Streamed,
+    streamed.StreamedPrimal.of,
+    primal_readings.SPECTRUM._replace(modes=streamed.modes),
+    primal_readings.TRIANGLE,
+    cholesky=streamed.streamed_cholesky,
+    eigh=streamed.streamed_eigh,
+    forced_eigh=streamed.streamed_eigh_forced,
+    stable=streamed.streamed_svd,
+    svd=streamed.streamed_svd,
+    single=False,  # Beside a pass over the rows, it would save nothing.
+)
+
+_TABULATED = TALL._replace(
+    form="summary",
+    design=Tabulated,
+    spectrum=Offers(),
+    triangle=Offers(triangle=True),
+    stable=tabulated_stable,
+)
+ROUTES = [*_STREAMED.routes(), *_TABULATED.routes()]

@@ -1,0 +1,45 @@
+"""Format 1: the fields of the pickles of version 0.2, as the present classes have them."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from ._backend.precision import is_single
+from ._jax.jit import compiled
+from ._streams.moments import InParts, Rooted
+
+_UNEXPLORED = 4  # The kind of the last mode of a factor that held a Gram matrix in place of its basis.
+
+
+def from_format_1(name: str, fields: dict[str, Any]) -> tuple[str, dict[str, Any]]:
+    if name == "factor.Joined":  # It keeps `triangular` for the posterior that holds it.
+        return "factor.Spectral", fields
+    if name == "posterior.FromFactor":
+        factor = fields["factor"]
+        triangular, unfactored = vars(factor).pop("triangular", None), factor.kind[..., -1] == _UNEXPLORED
+        return name, fields | {
+            "triangular": triangular,
+            "unfactored": unfactored if unfactored.any() else None,
+        }
+    if name == "Summary":
+        return name, summary_fields(fields)
+    return name, fields
+
+
+def summary_fields(fields: dict[str, Any]) -> dict[str, Any]:
+    """It held a root in either precision, and counted the updates whose rounding errors added up."""
+    fields = {"_recent": None} | fields
+    fields.pop("_folds", None)
+    rooted = Rooted(*(fields.pop(name) for name in ("_total", "_origin", "_offset", "_root", "_recent")))
+    return fields | {"_moments": in_present_precision(rooted), "_began_empty": rooted.recent is not None}
+
+
+def in_present_precision(moments: Rooted) -> Rooted | InParts:
+    """Float64 moments arrive in float32 where float64 is switched off."""
+    return _in_parts(moments) if is_single(jnp.asarray(moments.total)) else moments
+
+
+@compiled()
+def _in_parts(moments: Rooted) -> InParts:
+    return jax.vmap(_in_parts)(moments) if moments.total.ndim else moments.in_parts()
