@@ -15,7 +15,7 @@ jax.config.update("jax_enable_x64", True)
 
 # These modules test accuracy, so they compile as users do. The others test logic on tiny problems, where
 # nearly all the time goes to compiling, and do without XLA's optimizations.
-ACCURACY = "accelerators fractions hard_data kernels reference ridge shortcuts spectrum summary sweep"
+ACCURACY = "accelerators float32 fractions hard_data kernels reference ridge shortcuts spectrum summary sweep"
 
 # Collecting garbage and recording source locations are a good part of the time that tracing takes.
 gc.set_threshold(50_000, 20, 100)

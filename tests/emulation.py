@@ -66,7 +66,7 @@ def emulating(platform):
     rules = mlir._platform_specific_lowerings
     name = {"gpu": "cuda"}.get(platform, platform)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(devices.DEVICES, "cpu", devices.DEVICES[name]._replace(on_host=True))
+        patch.setitem(devices.DEVICES, "cpu", devices.DEVICES[name])
         patch.setattr(lax.linalg, "eigh", _unsorted(lax.linalg.eigh))
         dot = rules["cpu"].get(lax.dot_general_p) or mlir._lowerings[lax.dot_general_p]
         patch.setitem(rules["cpu"], lax.dot_general_p, mlir.LoweringRuleEntry(_dot_general(dot.rule), True))

@@ -66,7 +66,7 @@ def test_float32_keeps_its_accuracy_in_a_long_or_ill_conditioned_stream(rng):
         w, b = direct_ridge(A.astype(float), y.astype(float), lam * len(A), None, True)
         assert fit.coef.dtype == np.float32 and fit.status == 0
         assert error(fit.coef, w) < tol and error(fit.intercept, b) < 10 * tol
-    assert tj.Summary.empty(D).update(X[0], y[0])._root.dtype == np.float64
+    assert tj.Summary.empty(D).update(X[0], y[0])._moments.like.dtype == np.float64
 
     # Rounding errors add up, unless they fade with the rows.
     for decay, status in [(1.0, tj.Status.UNRESOLVED), (0.999, tj.Status.OK)]:

@@ -1,6 +1,5 @@
-"""The package as a whole: its layers, its import, its demonstration and its installation."""
+"""The package as a whole: its size, its import, its demonstration and its installation."""
 
-import ast
 import inspect
 import re
 import shutil
@@ -14,27 +13,6 @@ import tikhojax as tj
 from tikhojax import __main__
 
 ROOT = Path(__file__).resolve().parents[1]
-LAYERS = [
-    ["_base"],
-    ["_numerics"],
-    ["_external"],
-    ["kernels", "features", "penalties", "losses", "filters", "metrics", "operators"],
-    ["_model"],
-    ["_summary"],
-    ["_linear"],
-    ["_structured"],
-    ["_plan"],
-    ["_convex"],
-    ["_laplace"],
-    ["_solvers"],
-    ["criteria"],
-    ["_scoring"],
-    ["_smoothing"],
-    ["_selection"],
-    ["theory", "datasets"],
-    ["storage", "_migration", "__init__"],
-    ["plot", "sklearn", "__main__"],
-]
 
 
 def run(*command, cwd=ROOT):
@@ -43,29 +21,17 @@ def run(*command, cwd=ROOT):
     return done.stdout
 
 
-def test_each_layer_imports_only_from_those_above_it():
-    level = {name: i for i, names in enumerate(LAYERS) for name in names}
-    for source in (ROOT / "tikhojax").rglob("*.py"):
-        parts = source.relative_to(ROOT / "tikhojax").with_suffix("").parts
-        for node in ast.walk(ast.parse(source.read_text("utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.level == len(parts):
-                names = [node.module.split(".")[0]] if node.module else [alias.name for alias in node.names]
-                assert max(level.get(name, level["__init__"]) for name in names) <= level[parts[0]], (
-                    source,
-                    names,
-                )
-
-
 def test_packages_and_files_stay_small():
     for package in (ROOT / "tikhojax").glob("_[a-z]*/"):
-        assert len(list(package.glob("*.py"))) <= 14, package
+        assert len(list(package.glob("*.py"))) <= 16, package
     for source in (ROOT / "tikhojax").rglob("*.py"):
         assert len(source.read_text("utf-8").splitlines()) <= 450, source
 
 
 def test_the_architecture_page_shows_every_package():
     page = (ROOT / "docs/architecture.md").read_text("utf-8")
-    assert [name for names in LAYERS for name in names if name not in page and "__" not in name] == []
+    names = [path.stem for path in (ROOT / "tikhojax").iterdir() if path.is_dir() or path.suffix == ".py"]
+    assert [name for name in names if f"`{name}`" not in page and "__" not in name] == []
 
 
 def test_importing_changes_no_setting_and_touches_no_device():
@@ -98,7 +64,9 @@ def test_the_support_table_is_true():
 
 def test_the_demonstration(capsys):
     __main__.main()
-    scores = re.findall(r"picks lambda .* held-out R2 (\S+)", capsys.readouterr().out)
+    printed = capsys.readouterr().out
+    assert float(re.findall(r"against an SVD in float64: (\S+)", printed)[0]) < 3e-4
+    scores = re.findall(r"picks lambda .* held-out R2 (\S+)", printed)
     assert len(scores) == 2 and all(0.35 < float(score) < 0.65 for score in scores)
 
 

@@ -4,7 +4,6 @@ A bound is at most a tenth above the count of operations under the JAX that give
 for a reason that is worth the wait to every user.
 """
 
-import contextvars
 import re
 
 import jax
@@ -51,5 +50,5 @@ def test_a_typical_program_stays_small(name, monkeypatch):
     function, plain, jitted = PROGRAMS[name]
     assert 50 < operations(function) <= jitted
     if plain is not None:
-        monkeypatch.setattr("tikhojax._plan.problem.rung", contextvars.ContextVar("rung", default="fast"))
+        monkeypatch.setattr("tikhojax._plan.call.Call.run", lambda call: call.on_rung(0))
         assert 50 < operations(function) <= plain

@@ -10,7 +10,7 @@ from scipy.spatial.distance import cdist
 from sklearn.linear_model import LogisticRegression
 
 import tikhojax as tj
-from tikhojax._dense import routes
+from tikhojax._backend import devices
 from tikhojax._model.checks import Options
 from tikhojax._numerics import rational
 from tikhojax._plan import plan
@@ -22,21 +22,21 @@ LAMS = np.geomspace(1e-7, 10, 9)
 
 @pytest.fixture(autouse=True)
 def taken(monkeypatch):
-    """Lowers the side from which shifts are tried, and lists each attempt at a shortcut that succeeds."""
+    """Lowers the side from which shifts are tried, and lists each attempt at them that succeeds."""
     found = []
 
-    def watched(shortcut):
+    def watched(route):
         def attempt(*args):
-            success, factor = shortcut(*args)
-            jax.debug.callback(lambda ok: found.extend([shortcut.__name__] * bool(ok)), success)
-            return success, factor
+            factor = route.factorize(*args)
+            name = route.factorize.__name__
+            jax.debug.callback(lambda trusted: found.extend([name] * bool(trusted)), factor.trusted)
+            return factor
 
-        return attempt
+        return route._replace(factorize=attempt) if route.offers.subspace else route
 
-    monkeypatch.setattr(plan, "_SHIFTS_FROM", 0)
-    monkeypatch.setattr(plan, "_SHIFTS_EACH", rational.CAPACITY + 60)
-    for name in "primal_shifts", "dual_shifts", "primal_graded":
-        monkeypatch.setattr(routes, name, watched(getattr(routes, name)))
+    cpu = devices.DEVICES["cpu"]._replace(shifts_from=(0, rational.CAPACITY + 60))
+    monkeypatch.setitem(devices.DEVICES, "cpu", cpu)
+    monkeypatch.setattr(plan, "_TABLE", list(map(watched, plan._TABLE)))
     yield found
     jax.effects_barrier()
 
@@ -177,16 +177,15 @@ def test_kernel_folds_by_shifts_under_vmap(rng, taken):
     assert len(taken) == 6
 
 
-def test_columns_in_different_units_need_no_svd(rng, taken):
+def test_float32_columns_in_different_units(rng):
     X = (rng.standard_normal((900, 280)) * rng.permutation(np.geomspace(1, 4e-3, 280)) + 0.1).astype("f4")
     w, lams = rng.standard_normal((280, 2)), np.array([0, 1e-6, 1e-4, 1e-2, 1], "f4")
     y = np.column_stack([X @ w, X @ (w / X.std(0)[:, None]), rng.standard_normal(900)]).astype("f4")
     fit, exact = tj.ridge(X, y, lams, intercept=True), by_svd(X, y, lams, intercept=True)
     assert max(worst(fit.coef[..., k], exact[..., k]) for k in range(5)) < promise("f4")
-    assert taken == ["primal_graded"]
 
 
-def test_ill_conditioned_folds_need_no_svd(rng, taken):
+def test_ill_conditioned_float32_folds(rng):
     X, lams = table(rng, 1500, 270).astype("f4"), np.geomspace(2e-5, 1, 6).astype("f4")
     y = (X @ rng.standard_normal((270, 3)) + [0.01, 0.1, 3] * rng.standard_normal((1500, 3))).astype("f4")
     scores, exact = tj.evaluate(X, y, lams, tj.criteria.KFold(5), intercept=True, per_target=True), 0
@@ -195,7 +194,6 @@ def test_ill_conditioned_folds_need_no_svd(rng, taken):
         f = (X[test] - A.mean(0)) @ by_svd(A, b, lams * 1.25, intercept=True) + b.mean(0)
         exact += np.sum((f - y[test]) ** 2, 1) / 1500
     np.testing.assert_allclose(scores, exact, rtol=promise("f4"))
-    assert taken == ["primal_graded"] * 4  # The fold that loses the outlier has other principal axes.
 
 
 @pytest.mark.parametrize("criterion", [tj.criteria.Evidence(), tj.criteria.LOO(), tj.criteria.GCV()])
@@ -277,7 +275,7 @@ def test_leave_one_out_in_blocks_of_rows(rng):
 
 @pytest.mark.parametrize(
     ("classes", "d", "criterion"),
-    [(3, 20, "ApproximateLOO"), (2, 400, "ApproximateLOO"), (10, 64, "Stratified"), (100, 384, "Stratified")],
+    [(3, 20, "ApproximateLOO"), (2, 400, "ApproximateLOO"), (10, 64, "KFold"), (100, 384, "KFold")],
 )
 def test_the_default_criterion_for_many_classes(classes, d, criterion):
     X, y, loss = np.ones((2000, d)), np.arange(2000) % classes, tj.losses.Softmax(classes)

@@ -43,6 +43,7 @@ class Filter(eqx.Module):
     """A filter φ with φ(0) = 0. A subclass defines `__call__`, for a scalar in its first field."""
 
     _depends_on_y: ClassVar[bool] = False
+    _relaxes: ClassVar[bool] = False  # Whether it regularizes less as its first field grows.
 
     @abc.abstractmethod
     def __call__(self, mu: Float[Array, " m"], /) -> Float[Array, " m"]:
@@ -65,7 +66,7 @@ class Filter(eqx.Module):
 
     def _strength(self) -> Array:
         """A number that rises with the amount of regularization."""
-        return self._parameter
+        return -self._parameter if self._relaxes else self._parameter
 
     def _diverges(self, top: Float[Array, ""]) -> Bool[Array, "*#path"]:
         """Where this is an iteration whose step is too large for the largest eigenvalue."""
@@ -90,21 +91,20 @@ class Filter(eqx.Module):
         return out.reshape(self._parameter.shape + out.shape[1:])
 
 
+def _by_gain(self: Filter, mu: Any, /) -> Float[Array, "..."]:
+    """φ(μ), for a filter that is defined by g = φ/μ, which has no cancellation at small μ."""
+    return _factors(self, arrays.as_real(mu, "mu", arrays.precision(mu=mu)))
+
+
 class _BuiltIn(Filter):
-    """Defined by g = φ/μ, which has no cancellation at small μ."""
-
-    @abc.abstractmethod
-    def _gain(self, mu: Float[Array, " m"]) -> Float[Array, " m"]: ...
-
-    def __call__(self, mu: Any, /) -> Float[Array, "..."]:
-        return _factors(self, arrays.as_real(mu, "mu", arrays.precision(mu=mu)))
+    __call__ = _by_gain
 
     def _is_valid(self) -> Bool[Array, "*path"]:
         return self._parameter >= 0
 
 
 @compiled()
-def _factors(filter: _BuiltIn, mu: Array) -> Array:
+def _factors(filter: Filter, mu: Array) -> Array:
     filter, flat = arrays.cast(filter, mu.dtype), mu.ravel()
     gains = jax.vmap(lambda value: filter._with(value)._at_top(jnp.max(mu))._gain(flat))(
         filter._parameter.ravel()
@@ -113,17 +113,13 @@ def _factors(filter: _BuiltIn, mu: Array) -> Array:
     return phi.reshape(filter._parameter.shape + mu.shape)
 
 
-class _Penalized(_BuiltIn):
+class Tikhonov(_BuiltIn):
+    """μ/(μ + λ): ridge regression."""
+
     lam: Float[Array, "*path"]
 
     def __init__(self, lam: Any) -> None:
         self.lam = arrays.as_real(lam, "lam")
-
-
-class Tikhonov(_Penalized):
-    """μ/(μ + λ): ridge regression."""
-
-    __init__ = _Penalized.__init__  # Or a type checker makes one from the fields.
 
     def _gain(self, mu: Array) -> Array:
         return safe_divide(1, mu + self.lam)
@@ -143,13 +139,14 @@ def _tikhonov_structure() -> Any:
     return jax.tree.structure(Tikhonov(0.0))
 
 
-class IteratedTikhonov(_Penalized):
+class IteratedTikhonov(_BuiltIn):
     """1 − (λ/(μ + λ))^order: ridge applied `order` times, each time to what the last left over."""
 
+    lam: Float[Array, "*path"]
     order: int = eqx.field(static=True)
 
     def __init__(self, lam: Any, order: int = 2) -> None:
-        super().__init__(lam)
+        self.lam = arrays.as_real(lam, "lam")
         self.order = arrays.as_static_count(order, "order", least=1)
 
     def _gain(self, mu: Array) -> Array:
@@ -161,10 +158,13 @@ class IteratedTikhonov(_Penalized):
         return _tikhonov(self.lam)._remainder(mu) ** self.order
 
 
-class DualTikhonov(_Penalized):
+class DualTikhonov(_BuiltIn):
     """μ²/(μ² + λ): the penalty is on the size of α, not of f."""
 
-    __init__ = _Penalized.__init__
+    lam: Float[Array, "*path"]
+
+    def __init__(self, lam: Any) -> None:
+        self.lam = arrays.as_real(lam, "lam")
 
     def _gain(self, mu: Array) -> Array:
         return mu * safe_divide(1, mu**2 + self.lam)
@@ -182,17 +182,12 @@ class Cutoff(_BuiltIn):
         return safe_divide(1, jnp.where(mu > self.threshold, mu, 0))
 
 
-class _Counted(_BuiltIn):
-    """A filter whose first field regularizes less as it grows."""
-
-    def _strength(self) -> Array:
-        return -self._parameter
-
-
-class Truncated(_Counted):
+class Truncated(_BuiltIn):
     """1 for the `rank` largest eigenvalues, else 0: the truncated SVD."""
 
     rank: Int[Array, "*path"]
+
+    _relaxes = True
 
     def __init__(self, rank: Any) -> None:
         self.rank = arrays.as_counts(rank, "rank")
@@ -212,10 +207,12 @@ def _saturation(x: Array) -> Array:
     return jnp.where(small, series, -jnp.expm1(-far) / far)
 
 
-class GradientFlow(_Counted):
+class GradientFlow(_BuiltIn):
     """1 − e^(−tμ): gradient descent in continuous time."""
 
     time: Float[Array, "*path"]
+
+    _relaxes = True
 
     def __init__(self, time: Any) -> None:
         self.time = arrays.as_real(time, "time")
@@ -226,11 +223,14 @@ class GradientFlow(_Counted):
         return jnp.where(forever, safe_divide(1, mu), time * _saturation(time * mu))
 
 
-class _Stepped(_Counted):
+class _Stepped(Filter):
     """An iteration with step ρ on the normal equations, by default 1/μmax."""
 
     steps: Int[Array, "*path"]
     rho: Float[Array, ""] | None
+
+    _relaxes = True
+    __call__ = _by_gain
 
     def __init__(self, steps: Any, rho: Any = None) -> None:
         self.steps = arrays.as_counts(steps, "steps")
@@ -252,7 +252,7 @@ class _Stepped(_Counted):
 class Landweber(_Stepped):
     """1 − (1 − ρμ)^steps: gradient descent from 0 with step size ρ/2. By default ρ = 1/μmax."""
 
-    __init__ = _Stepped.__init__
+    __init__ = _Stepped.__init__  # Or a type checker makes one from the fields.
 
     def _gain(self, mu: Array) -> Array:
         x, k = self._step * mu, self.steps.astype(mu.dtype)
@@ -283,15 +283,19 @@ class Nu(_Stepped):
         return super()._is_valid() & (self.nu > 0)
 
 
-class _Krylov(_Counted):
+class _Krylov(Filter):
     """A polynomial of degree `steps`, chosen for each target. `Spectrum.filter_factors` gives its values."""
 
     steps: Int[Array, "*path"]
-    _depends_on_y = True
+    _depends_on_y = _relaxes = True
     _minimal: ClassVar[bool]
+    __call__ = _by_gain
 
     def __init__(self, steps: Any) -> None:
         self.steps = arrays.as_counts(steps, "steps")
+
+    def _is_valid(self) -> Bool[Array, "*path"]:
+        return self.steps >= 0
 
     def _gain(self, mu: Array) -> Array:
         raise ValueError(

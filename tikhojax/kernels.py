@@ -118,34 +118,29 @@ def _adapted(kernel: Any, X: Inexact[Array, "n *row"]) -> Kernel:
     return _Adapted.of(kernel, X, 2)
 
 
-class _BuiltIn(Kernel):
-    """Takes points as users hold them, and computes at their precision."""
-
-    @abc.abstractmethod
-    def _matrix(self, A: Inexact[Array, "a d"], B: Inexact[Array, "b d"]) -> Inexact[Array, "a b"]: ...
-
-    def __call__(self, A: Any, B: Any, /) -> Inexact[Array, "a b"]:
-        same, dtype = A is B, arrays.precision(A=A, B=B)
-        A, B = arrays.as_inexact(A, "A", dtype), arrays.as_inexact(B, "B", dtype)
-        kernel: Any = _adapted(self, A) if isinstance(self, _Combination) and A.ndim else self
-        if row_shape(kernel) == A.shape[1:] == B.shape[1:]:
-            A, B = flat(A), flat(B)
-        if A.ndim != 2 or B.ndim != 2 or A.shape[1] != B.shape[1]:
-            raise ValueError(
-                f"A kernel takes points of shapes (a, d) and (b, d), got {A.shape} and {B.shape}."
-            )
-        return _matrix(kernel, A, None if same else B)
+def _on_points(self: Kernel, A: Any, B: Any, /) -> Inexact[Array, "a b"]:
+    """A built-in kernel's `_matrix`, of points as users hold them, at their precision."""
+    same, dtype = A is B, arrays.precision(A=A, B=B)
+    A, B = arrays.as_inexact(A, "A", dtype), arrays.as_inexact(B, "B", dtype)
+    kernel: Any = _adapted(self, A) if isinstance(self, _Combination) and A.ndim else self
+    if row_shape(kernel) == A.shape[1:] == B.shape[1:]:
+        A, B = flat(A), flat(B)
+    if A.ndim != 2 or B.ndim != 2 or A.shape[1] != B.shape[1]:
+        raise ValueError(f"A kernel takes points of shapes (a, d) and (b, d), got {A.shape} and {B.shape}.")
+    return _matrix(kernel, A, None if same else B)
 
 
 @compiled()
-def _matrix(kernel: _BuiltIn, A: Array, B: Array | None) -> Array:
+def _matrix(kernel: Any, A: Array, B: Array | None) -> Array:
     return arrays.cast(kernel, A.dtype)._matrix(A, A if B is None else B)
 
 
-class _Radial(_BuiltIn):
+class _Radial(Kernel):
     """A function of r, the Euclidean distance after dividing by a scalar or per-feature length scale."""
 
     lengthscale: Float[Array, "*#d"]
+
+    __call__ = _on_points
 
     def __init__(self, lengthscale: Any = 1.0) -> None:
         self.lengthscale = arrays.as_real(lengthscale, "lengthscale")
@@ -238,18 +233,22 @@ class Matern(_Radial):
         return jnp.where(r2 < arrays.eps(r2), taylor, series * jnp.exp(-s))
 
 
-class Linear(_BuiltIn):
+class Linear(Kernel):
     """a·b."""
+
+    __call__ = _on_points
 
     def _matrix(self, A: Array, B: Array) -> Array:
         return matmul(A, adjoint(B))
 
 
-class Polynomial(_BuiltIn):
+class Polynomial(Kernel):
     """(a·b + offset)^degree."""
 
     degree: int = eqx.field(static=True)
     offset: Float[Array, ""]
+
+    __call__ = _on_points
 
     def __init__(self, degree: int, offset: Any = 1.0) -> None:
         self.degree = arrays.as_static_count(degree, "degree")
@@ -262,11 +261,13 @@ class Polynomial(_BuiltIn):
         return self.offset >= 0
 
 
-class CubicSpline(_BuiltIn):
+class CubicSpline(Kernel):
     """|a − b|³/12 on one input: the penalty is ∫f″², and straight lines are free.
 
     The fit is the natural cubic smoothing spline. It always has an intercept.
     """
+
+    __call__ = _on_points
 
     def _matrix(self, A: Array, B: Array) -> Array:
         if A.shape[1] != 1 or jnp.iscomplexobj(A):
@@ -287,8 +288,10 @@ class Precomputed(Kernel):
         return arrays.as_inexact(A, "A", arrays.precision(A=A))
 
 
-class _Combination(_BuiltIn):
+class _Combination(Kernel):
     parts: tuple[Kernel, ...]
+
+    __call__ = _on_points
 
     def __init__(self, *parts: Any) -> None:
         if any(isinstance(part, Precomputed) for part in parts):
@@ -326,9 +329,9 @@ class _Product(_Combination):
 class _Multiple(_Combination):
     factor: Float[Array, ""]
 
-    def __init__(self, kernel: Kernel, factor: Any) -> None:
+    def __init__(self, kernel: Kernel, multiplier: Any) -> None:
         super().__init__(kernel)
-        self.factor = arrays.as_scalar(factor, "A kernel's multiplier")
+        self.factor = arrays.as_scalar(multiplier, "A kernel's multiplier")
 
     def _matrix(self, A: Array, B: Array) -> Array:
         return self.factor * self.parts[0](A, B)

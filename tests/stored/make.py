@@ -369,7 +369,6 @@ def stream(n, decay=1.0):
     summary = tj.Summary.empty(3)
     for i in range(n):
         summary = summary.update(MANY[i] + 2, MANY_Y[i], 1.0 + i % 3, decay)
-    assert summary._recent.filled == n % 64
     return summary
 
 

@@ -14,7 +14,7 @@ from jaxtyping import Array
 from .._backend.loops import choose, repeat
 from .._base.arrays import eps
 from .._jax.batching import anywhere
-from ..losses import Squared
+from ..losses._regression import _Square
 from .hessian import Mask, Number, Values, Vector, reduce_together, total
 from .objective import Objective, PrimalDual
 
@@ -123,7 +123,7 @@ def by_splitting(objective: Objective, start: PrimalDual, tol: Tol, wanted: Mask
     by a known factor, which also bounds what is left. One of Newton's steps can cost as much as all of these.
     """
     frame, near, bounds = objective.frame, objective.frame.near, objective.bounds
-    if near is None or bounds is None or start.bound_slope is None or not isinstance(objective.loss, Squared):
+    if near is None or bounds is None or start.bound_slope is None or not isinstance(objective.loss, _Square):
         return start, wanted
     if (exact := frame.diagonalized()) is False:
         return start, wanted

@@ -1,6 +1,6 @@
 """The designs of a kernel model, f = Kα with norm² αᴴKα: K held, or computed a tile at a time."""
 
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import jax
 import jax.numpy as jnp
@@ -20,31 +20,32 @@ from .design import Free, Implicit
 from .model import Model
 
 
-class _Kernel(Implicit):
-    dual: ClassVar[bool] = True
+class _OfKernel:
+    """What makes a design a kernel's, given its product with K. It is mixed into an `Implicit` one."""
 
     @property
-    def size(self) -> int:
+    def size(self: Any) -> int:
         return len(self.weights)
 
-    def adjoint_times(self, r: Array) -> Array:
+    def adjoint_times(self: Any, r: Array) -> Array:
         return self.times(r)
 
-    def adjoint(self, r: Array) -> Array:
+    def adjoint(self: Any, r: Array) -> Array:
         return self._balanced(r)
 
-    def inner(self, a: Array, b: Array) -> Array:
+    def inner(self: Any, a: Array, b: Array) -> Array:
         return linalg.inner(a, self.times(b))
 
-    def admit(self, w: Array) -> Array:
+    def admit(self: Any, w: Array) -> Array:
         w = jnp.where(self.weights > 0, w, 0)
         return self.free.balance(w) if len(self.free) == 2 else w
 
 
-class KernelDesign(_Kernel):
+class KernelDesign(_OfKernel, Implicit):
     K: Inexact[Array, "n n"]
 
     held: ClassVar[bool] = True
+    dual: ClassVar[bool] = True
 
     @classmethod
     def of(cls, data: Data, model: Model) -> Self:
@@ -66,11 +67,13 @@ class KernelDesign(_Kernel):
         return flag(~all_finite(self.K), Status.BAD_DATA)
 
 
-class Tiled(_Kernel):
+class Tiled(_OfKernel, Implicit):
     """K is never held: its entries are computed anew for each product."""
 
     kernel: Kernel
     X: Inexact[Array, "n d"]
+
+    dual: ClassVar[bool] = True
 
     @classmethod
     def of(cls, data: Data, model: Model) -> Self:

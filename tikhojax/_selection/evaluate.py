@@ -24,7 +24,6 @@ from ..features import _FeaturesLike
 from ..kernels import _KernelLike
 from ..losses import Loss, Squared
 from ..penalties import Penalty
-from .scoring.kfold import Stratified
 from .scoring.plan import make_scorer
 from .scoring.scorer import Scorer
 
@@ -165,7 +164,9 @@ def _cross_predict(scorer: Scorer, candidates: Array | None, per_target: bool) -
         f, status = scorer.prepared(parameter, predict)
         known = _kept(given, data)
         lone = jnp.zeros_like(known)
-        if isinstance(criterion, Stratified):  # The only row of its class is never held out.
+        if (
+            isinstance(criterion, KFold) and criterion._spare_ids
+        ):  # The only row of its class is never held out.
             lone = jnp.asarray(criterion.ids) == criterion.k
         f = poison(scorer.in_units(f), status != Status.OK)
         # Trouble in a single row spoils no other.

@@ -13,7 +13,8 @@ from .._backend.linalg import inner
 from .._base import arrays
 from .._dense.diagnostics import View
 from ..filters import Filter, _Stepped
-from ..losses import Loss, Squared
+from ..losses import Loss
+from ..losses._regression import _Square
 
 
 class Diagnostics(NamedTuple):
@@ -94,7 +95,7 @@ class Criterion(eqx.Module):
 
     def _check(self, filter: Filter, loss: Loss) -> None:
         """Raise unless this criterion has a meaning for the filter and the loss."""
-        if not isinstance(loss, Squared) and not (self._by_laplace and loss._smooth):
+        if not isinstance(loss, _Square) and not (self._by_laplace and loss._smooth):
             kind = "a smooth loss. Use" if self._by_laplace else "the squared loss. Use ApproximateLOO,"
             raise self._refuse("loss", loss, f"it is for {kind} KFold or Holdout")
         if self._reads_dof and filter._depends_on_y:
@@ -131,14 +132,17 @@ class Criterion(eqx.Module):
         return jnp.array(False)
 
 
+def _not_called(self: Criterion, fit: Diagnostics, /) -> Array:
+    raise TypeError(f"{type(self).__name__} is not called directly: pass it to `evaluate` or `select`.")
+
+
 class _BuiltIn(Criterion):
     _power: ClassVar[int] = 0
 
+    __call__ = _not_called
+
     def _degree(self, loss: Loss) -> int | None:
         return self._power if loss._quadratic else None
-
-    def __call__(self, fit: Diagnostics, /) -> Array:
-        raise TypeError(f"{type(self).__name__} is not called directly: pass it to `evaluate` or `select`.")
 
 
 def _as_key(key: Any) -> Array | None:

@@ -13,7 +13,7 @@ from .._backend.linalg import safe_divide, safe_sqrt
 from .._base import arrays
 from ..filters import Cutoff, Filter, Tikhonov
 from ..losses import Loss
-from ._criterion import _as_key, _BuiltIn, _Probe
+from ._criterion import Criterion, _as_key, _BuiltIn, _Probe
 
 
 class GCV(_BuiltIn):
@@ -64,10 +64,16 @@ class Evidence(_BuiltIn):
         return (residual_dof * (1 + math.log(2 * math.pi) + log_variance) + view.log_det) / (2 * n)
 
 
-class _KnownNoise(_BuiltIn):
+class UPRE(_BuiltIn):
+    """The unbiased estimate of the risk (Mallows' Cp): mean squared residual + noise²(2 dof/n − 1).
+
+    `noise` is the noise's root mean square, or the root of a likelihood's dispersion. See `GCV`.
+    """
+
     noise: Float[Array, ""]
 
-    _analytic = _by_products = True
+    _analytic = _by_products = _by_laplace = True
+    _power = 2
 
     def __init__(self, noise: Any) -> None:
         self.noise = arrays.as_scalar(noise, "noise")
@@ -75,34 +81,28 @@ class _KnownNoise(_BuiltIn):
     def _is_valid(self) -> Bool[Array, ""]:
         return (self.noise >= 0) & (self.noise < jnp.inf)
 
-
-class UPRE(_KnownNoise):
-    """The unbiased estimate of the risk (Mallows' Cp): mean squared residual + noise²(2 dof/n − 1).
-
-    `noise` is the noise's root mean square, or the root of a likelihood's dispersion. See `GCV`.
-    """
-
-    _by_laplace = True
-    _power = 2
-    __init__ = _KnownNoise.__init__
-
     def _statistic(self, probe: _Probe) -> Array:
         view = probe.at()
         return view.misfit + (self.noise / probe.unit) ** 2 * (2 * view.dof / probe.n - 1)
 
 
-class Discrepancy(_KnownNoise):
+class Discrepancy(_BuiltIn):
     """Morozov's principle: the most regularized fit whose root-mean-square residual is within `noise`.
 
     With q the residual over `noise`, the score is 1 − q where q ≤ 1, and q beyond.
     """
 
+    noise: Float[Array, ""]
+
+    _analytic = _by_products = True
     _reads_dof = False
     _level = 1.0
-    __init__ = _KnownNoise.__init__
+
+    def __init__(self, noise: Any) -> None:
+        self.noise = arrays.as_scalar(noise, "noise")
 
     def _is_valid(self) -> Bool[Array, ""]:
-        return super()._is_valid() & (self.noise > 0)
+        return (self.noise > 0) & (self.noise < jnp.inf)
 
     def _statistic(self, probe: _Probe) -> Array:
         return probe.at().misfit / (self.noise / probe.unit) ** 2
@@ -112,15 +112,11 @@ class Discrepancy(_KnownNoise):
         return jnp.where(q <= 1 + arrays.eps(q) ** 0.75, jnp.abs(1 - q), q)
 
 
-class _Geometric(_BuiltIn):
-    """Reads how the fit moves along the path."""
-
-    _reads_dof = False
-
-    def _check(self, filter: Filter, loss: Loss) -> None:
-        super()._check(filter, loss)
-        if isinstance(filter, Cutoff):
-            raise self._refuse("grid", filter, "that fit stands still between eigenvalues. Use Truncated")
+def _check_moving(self: Criterion, filter: Filter, loss: Loss) -> None:
+    """For a criterion that reads how the fit moves along the path."""
+    Criterion._check(self, filter, loss)
+    if isinstance(filter, Cutoff):
+        raise self._refuse("grid", filter, "that fit stands still between eigenvalues. Use Truncated")
 
 
 def _pace(function: Callable[[Array], Any]) -> Callable[[Array], Any]:
@@ -128,12 +124,14 @@ def _pace(function: Callable[[Array], Any]) -> Callable[[Array], Any]:
     return lambda x: jax.jvp(function, (x,), (jnp.where(jnp.isinf(x), 0, x),))[1]
 
 
-class LCurve(_Geometric):
+class LCurve(_BuiltIn):
     """Minus the signed curvature of log ‖f‖ against log residual, so that the corner scores least.
 
     For a count it is the curvature of the circle through a point and its two neighbours.
     """
 
+    _reads_dof = False
+    _check = _check_moving
     _by_products = True
 
     def _statistic(self, probe: _Probe) -> Array:
@@ -157,13 +155,15 @@ class LCurve(_Geometric):
         return score >= 0
 
 
-class QuasiOptimality(_Geometric):
+class QuasiOptimality(_BuiltIn):
     """‖λ df/dλ‖, or for a count the distance to the fit before it.
 
     Far enough along any path the fit stands still, so the score is ∞ for λ beyond μmax (where the filter
     keeps less than half of the first mode) and for a count that changes nothing.
     """
 
+    _reads_dof = False
+    _check = _check_moving
     _reads_spectrum = True
     _power = 1
 

@@ -1,7 +1,7 @@
 """The criteria that score rows by a model that has not seen them."""
 
 import math
-from typing import Any, ClassVar
+from typing import Any
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -13,17 +13,19 @@ from .._base.record import set_fields
 from .._model.checks import as_matrix, as_weights
 from .._model.labels import Names, names_of, require_aligned
 from ..filters import Filter, Tikhonov
-from ..losses import Loss, Squared
+from ..losses import Loss
+from ..losses._regression import _Square
 from ..metrics import _Metric
-from ._criterion import _as_key, _BuiltIn
+from ._criterion import Criterion, _as_key, _not_called
 
 
-class _Validation(_BuiltIn):
+class _Validation(Criterion):
     """Scores rows by a model that has not seen them. By default the metric is the model's own loss."""
 
     metric: Any
 
     _holds_out = True
+    __call__ = _not_called
 
     def __init__(self, metric: Any = None) -> None:
         if not isinstance(metric, _Metric | None):
@@ -43,7 +45,7 @@ class LOO(_Validation):
     __init__ = _Validation.__init__
 
     def _check(self, filter: Filter, loss: Loss) -> None:
-        if not isinstance(loss, Squared):
+        if not isinstance(loss, _Square):
             raise self._refuse("loss", loss, "it is exact for ridge only. Use ApproximateLOO or KFold")
         if not isinstance(filter, Tikhonov):
             raise self._refuse("grid", filter, "it is exact for ridge only. Use KFold or GCV")
@@ -76,7 +78,9 @@ class KFold(_Validation):
     ids: Int[Array, " n"] | None
     key: Array | None
     _sizes: tuple[int, int] | None = eqx.field(static=True, repr=False)  # Bounds on a fold's size.
-    _spare_ids: ClassVar[int] = 0  # From k up, for rows that are always fitted.
+    _spare_ids: int = eqx.field(
+        static=True, repr=False, default=0
+    )  # From k up, for rows that are always fitted.
 
     def __init__(self, k: int | None = None, ids: Any = None, key: Any = None, *, metric: Any = None) -> None:
         super().__init__(metric)

@@ -32,13 +32,10 @@ def _entropy(y: Float[Array, "*s"]) -> Float[Array, "*s"]:
     return -(_x_log_x(y) + (1 - y) * jnp.log1p(-jnp.where(y < 1, y, 0)))
 
 
-class _TwoClass(_BuiltIn):
-    """A function of the margin y·f, with y = ±1."""
+class _TwoClass:
+    """A function of the margin y·f, with y = ±1. It is mixed into a loss."""
 
-    _classifies = _recedes = True
-    _of_margin = True
-
-    def _public(self, f: Array, y: Array) -> Array:
+    def _public(self: Any, f: Array, y: Array) -> Array:
         known = (y == 0) | (jnp.abs(y) == 1)
         return self._value(f, self._encode(y)) * jnp.where(known, 1, jnp.nan).astype(f.dtype)
 
@@ -105,9 +102,10 @@ class Logistic(_BuiltIn):
         return precision * _entropy(Y) - choices
 
 
-class Hinge(_TwoClass):
+class Hinge(_TwoClass, _BuiltIn):
     """max(0, 1 − y·f), the loss of the support vector machine."""
 
+    _classifies = _recedes = _of_margin = True
     _smooth = False
     _bound = float("inf")
 
@@ -118,9 +116,10 @@ class Hinge(_TwoClass):
         return Ramp(jnp.inf, jnp.minimum(-Y, 0), jnp.maximum(-Y, 0))
 
 
-class SquaredHinge(_TwoClass):
+class SquaredHinge(_TwoClass, _BuiltIn):
     """max(0, 1 − y·f)²."""
 
+    _classifies = _recedes = _of_margin = True
     _bound = 2.0
 
     def _value(self, f: Array, Y: Array) -> Array:

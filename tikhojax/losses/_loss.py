@@ -249,7 +249,8 @@ class _BuiltIn(Loss):
         return self._value(f, y)
 
     def _smoothness(self, start: Array, Y: Array, weights: Array) -> Array | float:
-        return self._bound
+        unbounded = self._smooth and self._bound == float("inf")
+        return super()._smoothness(start, Y, weights) if unbounded else self._bound
 
     def _least(self, Y: Array) -> Array:
         return jnp.zeros_like(Y[:1])

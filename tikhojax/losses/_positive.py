@@ -5,25 +5,17 @@ from jax.scipy.special import gammaln, xlogy
 from jaxtyping import Array
 
 from .._base.status import Status, flag
-from ._loss import Loss, _BuiltIn, _weighed
+from ._loss import _BuiltIn, _weighed
 
 
-class _LogLink(_BuiltIn):
-    """The mean is exp(f), so the curvature has no bound."""
-
-    _analytic = True
-    _bound = float("inf")
-
-    def _smoothness(self, start: Array, Y: Array, weights: Array) -> Array | float:
-        return Loss._smoothness(self, start, Y, weights)
-
-
-class Poisson(_LogLink):
+class Poisson(_BuiltIn):
     """exp(f) − y·f, for counts y ≥ 0 whose mean is exp(f).
 
     For rates, give the log of the exposure as `offset`.
     """
 
+    _analytic = True
+    _bound = float("inf")
     _recedes = True
 
     def _encode(self, Y: Array) -> Array:
@@ -57,9 +49,11 @@ class Poisson(_LogLink):
         return count - xlogy(count, jnp.where(count > 0, count, 1)) + gammaln(count + 1)
 
 
-class Gamma(_LogLink):
+class Gamma(_BuiltIn):
     """y·exp(−f) + f, for amounts y > 0 whose mean is exp(f), and whose spread is proportional to that."""
 
+    _analytic = True
+    _bound = float("inf")
     _dispersed = True
 
     def _encode(self, Y: Array) -> Array:

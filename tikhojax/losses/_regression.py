@@ -8,16 +8,11 @@ from jaxtyping import Array, Float
 from .._backend.linalg import abs2, inner, safe_divide
 from .._base import arrays
 from .._base.status import Status, flag
-from ._loss import Ramp, _BuiltIn
+from ._loss import Loss, Ramp, _BuiltIn
 
 
-class Squared(_BuiltIn):
-    """|f − y|², with no factor ½."""
-
-    _analytic = True
-    _quadratic = _gaussian = _dispersed = True
-    _degree = 2
-    _bound = 2.0
+class _Square:
+    """The formulas of |f − y|². They are mixed into a loss."""
 
     def _check(self, y: Array, *data: Any) -> None:
         pass
@@ -35,34 +30,41 @@ class Squared(_BuiltIn):
         return Ramp(2.0, jnp.full((), -jnp.inf, Y.dtype), jnp.full((), jnp.inf, Y.dtype))
 
 
-class SquaredInBounds(Squared):
+class Squared(_Square, _BuiltIn):
+    """|f − y|², with no factor ½."""
+
+    _analytic = True
+    _quadratic = _gaussian = _dispersed = True
+    _degree = 2
+    _bound = 2.0
+
+
+class SquaredInBounds(_Square, _BuiltIn):
     """The same loss where bounds leave it no closed form, so that it is scored as any other is."""
 
-    _analytic = _quadratic = False
+    _gaussian = _dispersed = True
+    _degree = 2
+    _bound = 2.0
 
 
-class _Robust(_BuiltIn):
-    """A function of f − y that is straight far from 0."""
-
-    _dispersed = True
-
-    def _typical_curvature(self, Y: Array, weights: Array, intercept: bool) -> Array:
-        # ℓ″ may be 0 on every row, so this is a secant: the size of the slopes over that of the residuals.
-        start = jnp.sum(weights * Y, -1, keepdims=True) * intercept + jnp.zeros_like(Y)
-        slope, spread = (jnp.sum(inner(x, weights * x)) for x in (self._slope(start, Y), Y - start))
-        curvature = jnp.sqrt(safe_divide(slope, spread))
-        return jnp.where(curvature > 0, curvature, 1)
+def _by_secant(self: Loss, Y: Array, weights: Array, intercept: bool) -> Array:
+    """The typical curvature of a loss whose ℓ″ may be 0 on every row: its slopes' size over the residuals'."""
+    start = jnp.sum(weights * Y, -1, keepdims=True) * intercept + jnp.zeros_like(Y)
+    slope, spread = (jnp.sum(inner(x, weights * x)) for x in (self._slope(start, Y), Y - start))
+    curvature = jnp.sqrt(safe_divide(slope, spread))
+    return jnp.where(curvature > 0, curvature, 1)
 
 
-class Huber(_Robust):
+class Huber(_BuiltIn):
     """r² for |r| ≤ delta and 2 delta |r| − delta² beyond, with r = f − y.
 
     Like `Squared`, which it becomes as delta grows, it has no factor ½.
     """
 
     delta: Float[Array, ""]
-    _gaussian = True
+    _gaussian = _dispersed = True
     _bound = 2.0
+    _typical_curvature = _by_secant
 
     def __init__(self, delta: Any = 1.0) -> None:
         self.delta = arrays.as_scalar(delta, "delta")
@@ -84,12 +86,14 @@ class Huber(_Robust):
         return Ramp(2.0, -2 * self.delta, 2 * self.delta)
 
 
-class Absolute(_Robust):
+class Absolute(_BuiltIn):
     """|f − y|."""
 
     _degree = 1
+    _dispersed = True
     _smooth = False
     _bound = float("inf")
+    _typical_curvature = _by_secant
 
     def _value(self, f: Array, Y: Array) -> Array:
         return jnp.sign(f - Y) * (f - Y)

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple, Self, cast
+from typing import Any, NamedTuple, Self, cast
 
 import jax
 import jax.numpy as jnp
@@ -40,20 +40,17 @@ class Folds(NamedTuple):
     smallest: int
 
 
-class Stratified(KFold):
+def stratified(k: int, Y: Float[Array, "c n"], live: Bool[Array, " n"]) -> KFold:
     """Each class is dealt round the folds. The only row of a class gets the id k, and is never held out.
 
     A row of probabilities is dealt with its likeliest class.
     """
-
-    _spare_ids: ClassVar[int] = 1
-
-    def __init__(self, k: int, Y: Float[Array, "c n"], live: Bool[Array, " n"]) -> None:
-        super().__init__(k)
-        (classes, n), labels, present = Y.shape, jnp.argmax(Y, 0), live & (Y != 0)
-        alone = jnp.any(present & (jnp.sum(present, 1, keepdims=True) == 1), 0)
-        self.ids = jnp.where(alone, k, jnp.argsort(jnp.lexsort((labels, ~live, alone))) % k)
-        self._sizes = max(n - classes, 0) // k, -(-n // k)
+    (classes, n), labels, present = Y.shape, jnp.argmax(Y, 0), live & (Y != 0)
+    alone = jnp.any(present & (jnp.sum(present, 1, keepdims=True) == 1), 0)
+    ids = jnp.where(alone, k, jnp.argsort(jnp.lexsort((labels, ~live, alone))) % k)
+    folds = KFold(k)
+    vars(folds).update(ids=ids, _sizes=(max(n - classes, 0) // k, -(-n // k)), _spare_ids=1)
+    return folds
 
 
 def _sizes(criterion: KFold, n: int) -> tuple[int, int]:

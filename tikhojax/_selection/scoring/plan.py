@@ -41,8 +41,8 @@ from ...criteria import (
     QuasiOptimality,
 )
 from ...filters import Filter, Tikhonov, _tikhonov
-from ...losses import Loss, Squared
-from ...losses._regression import SquaredInBounds
+from ...losses import Loss
+from ...losses._regression import SquaredInBounds, _Square
 from ...metrics import _Predictions
 from ...penalties import Groups
 from . import approximate, holdout, in_sample, kfold, leave_one_out
@@ -77,7 +77,7 @@ def make_scorer(
     penalty, method, candidates = options.penalty, options.method, None
     if isinstance(penalty, Groups) and penalty.p.ndim == 2 and len(penalty.p):
         candidates, options = penalty.p, options._replace(penalty=penalty._loosest(0))
-    loss = SquaredInBounds() if options.bounds and isinstance(loss, Squared) else loss
+    loss = SquaredInBounds() if options.bounds and isinstance(loss, _Square) else loss
     zero: Any = np.zeros(())
     given = grid if isinstance(grid, Filter) else _tikhonov(zero)
 
@@ -190,7 +190,7 @@ def _is_matrix_free(problem: Problem) -> bool:
 def _default(problem: Problem, filter: Filter, loss: Loss) -> Criterion:
     if problem.plan.banded and problem.model.is_spline:
         return LOO()
-    if (_is_matrix_free(problem) or problem.data.summarized is not None) and isinstance(loss, Squared):
+    if (_is_matrix_free(problem) or problem.data.summarized is not None) and isinstance(loss, _Square):
         return GCV()
     if problem.model.bounds is not None and loss._coupled:
         return KFold(5)
@@ -199,7 +199,7 @@ def _default(problem: Problem, filter: Filter, loss: Loss) -> Criterion:
     if loss._quadratic:
         return LOO()
     if approximate.dearer_than_folds(problem, loss):
-        return kfold.Stratified(5, loss._encode(problem.data.Y), problem.data.weights > 0)
+        return kfold.stratified(5, loss._encode(problem.data.Y), problem.data.weights > 0)
     size = hessian.COPIES * hessian.side(problem, loss) ** 2 * problem.dtype.itemsize
     return ApproximateLOO() if limit.fits(size, problem.plan.gigabytes) else KFold(5)
 
@@ -278,7 +278,7 @@ def _bounded(problem: Problem, criterion: Criterion, loss: Loss, name: str) -> S
     dense = isinstance(criterion, ApproximateLOO | GCV | UPRE)
     if dense and not (_is_matrix_free(problem) or loss._coupled):
         return _by_hessian(problem, criterion, loss, name)
-    if not (criterion._by_products and isinstance(loss, Squared)):
+    if not (criterion._by_products and isinstance(loss, _Square)):
         raise ValueError(
             f"{name} cannot be combined with `bounds` here. KFold and Holdout always can; GCV, UPRE, "
             "Discrepancy and LCurve with the squared loss; and ApproximateLOO with dense X and one output."
