@@ -62,9 +62,8 @@ def digits(images: np.ndarray, labels: np.ndarray) -> None:
 def diabetes(X: np.ndarray, y: np.ndarray) -> None:
     train, test = np.split(np.random.default_rng(0).permutation(len(y)), [3 * len(y) // 4])
     X = (X - X[train].mean(0)) / X[train].std(0)
-    print(
-        f"\ndiabetes (Efron et al., 2004), {jnp.result_type(float)}: {len(train)} rows to fit, {len(test)} held out"
-    )
+    title = f"diabetes (Efron et al., 2004), {jnp.result_type(float)}"
+    print(f"\n{title}: {len(train)} rows to fit, {len(test)} held out")
     train, test, kernel = (X[train], y[train]), (X[test], y[test]), tj.kernels.RBF(5.0)
     show("ridge", None, train, test)
     lam = show("kernel ridge, RBF with length scale 5", kernel, train, test)

@@ -55,7 +55,7 @@ class _Converted(eqx.Module):
 class _Fit(_Converted):
     @staticmethod
     def convert(old: Any) -> Fit:
-        """A fit for one λ now says whether its factor is a triangle, whichever route made it. Its objective is a root."""
+        """A fit for one λ now always says whether its factor is a triangle. Its objective is a root."""
         predictor, root = Predictor(**vars(old._model)), jax.tree.map(safe_sqrt, old._misfit)
         posterior, mapped = predictor.posterior, predictor.mapped
         single = math.prod(old.lam.shape[mapped.ndim :]) == 1

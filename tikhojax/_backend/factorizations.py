@@ -39,8 +39,8 @@ _SWEEPS = 30
 def _of_matrices(name: str, function: Callable[..., Any], library: Callable[..., Any]) -> Callable[..., list]:
     """The primitive of `function(device, *matrices)`, whose results have the types of `library`'s.
 
-    jaxlib spreads a batched LAPACK call over the thread pool that runs the program, and two such calls can wait
-    on each other for ever. So a CPU loops over the batch.
+    jaxlib spreads a batched LAPACK call over the thread pool that runs the program, and two such calls can
+    wait on each other for ever. So a CPU loops over the batch.
     """
 
     def over_batch(one: Callable[..., Any], in_turn: bool, *matrices: Array) -> list[Array]:

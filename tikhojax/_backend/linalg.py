@@ -174,5 +174,5 @@ def top_eigenvalue(
 
 
 def materialized(tree: Any) -> Any:
-    """`tree`, written out as the program runs. The compiler neither folds it nor fuses it with its readers."""
+    """`tree`, written out as the program runs. The compiler neither folds nor fuses it."""
     return lax.optimization_barrier(tree)

@@ -16,6 +16,11 @@ T = TypeVar("T")
 STRIDE = max(device.stride for device in devices.DEVICES.values())  # A multiple of every device's.
 
 
+def traced_once(function: Callable[[Any], T], *, inline: bool = False) -> Callable[[Any], T]:
+    """`function`, traced once for all devices. A method of a module that holds arrays cannot be hashed."""
+    return jax.jit(lambda x: function(x), inline=inline)
+
+
 def choose(condition: Bool[Array, ""], new: T, old: T) -> T:
     """One of two states."""
     return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
@@ -26,9 +31,9 @@ def repeat(
 ) -> T:
     """`lax.while_loop`, for steps that are small and hold no branch. It has no reverse mode.
 
-    An accelerator takes several steps between tests, and `undo(going, new, old)` takes back those beyond the end.
+    An accelerator takes several steps between tests, and `undo(going, new, old)` takes back any extra.
     """
-    going, step = jax.jit(going, inline=True), jax.jit(step)  # So that each is traced once for all devices.
+    going, step = traced_once(going, inline=True), traced_once(step)
 
     def by_strides(stride: int) -> T:
         def several(state: T) -> T:
@@ -40,13 +45,13 @@ def repeat(
 
 
 def unless_idle(wanted: Bool[Array, ""], work: Callable[[], T], idle: Callable[[], T]) -> T:
-    """`work()`, which is harmless where it is not `wanted`. A CPU then skips it, and an accelerator does not."""
+    """`work()`, which is harmless where it is not `wanted`. Only a CPU then skips it."""
     return lax.cond(wanted | devices.holds(devices.waits), work, idle)
 
 
 def side_by_side(function: Callable[[Any], T], items: Any, size: Callable[[devices.Device], int]) -> T:
     """`vmap(function)(items)`, on as many items at a time as fill the device, or else on each in turn."""
-    count, function = len(jax.tree.leaves(items)[0]), jax.jit(function)  # So that it is traced once.
+    count, function = len(jax.tree.leaves(items)[0]), traced_once(function)
 
     def by_size(size: int) -> T:
         return in_batches(function, items, size) if size > 1 else lax.map(jax.checkpoint(function), items)

@@ -4,6 +4,9 @@ Each λ takes a QR factorization of its own, in O(n). The normal equations, whos
 square, are never formed.
 """
 
+# A system is handed only the factors of its own routes, so its methods name those.
+# pyright: reportIncompatibleMethodOverride=false
+
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self

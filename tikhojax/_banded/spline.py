@@ -5,6 +5,9 @@ h is small. The rotations do not mind that, so a tie is only a very heavy row. B
 so here the solution is differentiated through them, and not by its equations.
 """
 
+# A system is handed only the factors of its own routes, so its methods name those.
+# pyright: reportIncompatibleMethodOverride=false
+
 from typing import Any, Self
 
 import jax

@@ -86,7 +86,7 @@ class Task(eqx.Module, Generic[F]):
         return Objective(self.loss, self.Y, self.offset, self.gauge, self.frame, lam, self.bounds)
 
     def in_turn(self, device: Device) -> bool:
-        """Whether one λ alone keeps the device busy, so that a path gains more from warm starts than in step."""
+        """Whether one λ alone keeps the device busy, so that a path is best taken by warm starts."""
         _, classes, n = self.Y.shape
         return classes > 2 and classes * n * len(self.frame.gram) >= _BUSY and device.scalar
 

@@ -31,8 +31,8 @@ class View(NamedTuple):
     squared_norm: Callable[[Array], Array]
     # For ridge only.
     left_out: Inexact[Array, "t n"] | None = None  # Each row's residual when it is left out of the fit.
-    # The least objective F, and Σ log(1 + μ/λ). A factor c may move from one to the other, as F/c and ν·log c,
-    # where ν rows are not spent on free modes. That keeps both finite at λ = 0.
+    # The least objective F, and Σ log(1 + μ/λ). A factor c may move from one to the other, as F/c and
+    # ν·log c, where ν rows are not spent on free modes. That keeps both finite at λ = 0.
     objective: Float[Array, " t"] | None = None
     log_det: Float[Array, ""] | None = None
     # From the slow way only.

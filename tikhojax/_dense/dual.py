@@ -6,6 +6,9 @@ Here q is the weights, and ω is zero but carries the derivative in a penalty of
 zero keeps its residual in u, so that λ = 0 is no special case: there λ is 1 and q is the weight over λ.
 """
 
+# A system is handed only the factors of its own routes, so its methods name those.
+# pyright: reportIncompatibleMethodOverride=false
+
 from collections.abc import Callable
 from typing import Any, ClassVar, NamedTuple, Self
 

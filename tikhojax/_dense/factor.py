@@ -389,7 +389,7 @@ class Spectral(Factor):
 
 
 class Ritz(Spectral):
-    """The modes of G on a subspace that holds the solutions of some targets along one path. It serves no other."""
+    """The modes of G on a subspace that holds the solutions of some targets along one path, and no others."""
 
     gram: Inexact[Array, "d d"] = eqx.field(kw_only=True)  # G, from which a posterior can start.
 

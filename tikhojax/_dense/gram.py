@@ -1,7 +1,7 @@
 """The fast ways to factor a dense system: by Cholesky, and by the Gram matrix's eigenvectors.
 
-Each says whether it is `trusted`, and leaves the rest to the plan. A solve errs by about eps times the condition
-number, which is found in one of three ways:
+Each says whether it is `trusted`, and leaves the rest to the plan. A solve errs by about eps times the
+condition number, which is found in one of three ways:
 
 - In the data's own precision it is bounded, by the power method.
 - A float32 trial measures the error itself, which is often thirty times less.
@@ -10,6 +10,7 @@ number, which is found in one of three ways:
 
 import functools
 from collections.abc import Callable
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -25,11 +26,13 @@ from .._numerics.roots import column_sizes
 from ..filters import Filter, Tikhonov
 from . import dual
 from .dual import Dual
-from .factor import ACTIVE, INVERTED, NOISE, NULL, Cholesky, Direct, Left, Spectral, finite
+from .factor import ACTIVE, INVERTED, NOISE, NULL, Cholesky, Direct, Factor, Left, Spectral, finite
 from .primal import Primal, Sums
 from .route import Factorize, Request
 from .svd import Whitening, from_root, whitening
 from .system import System
+
+F = TypeVar("F", bound=Factor)
 
 _BENIGN = 100  # Below this condition number, Cholesky is about as accurate as any solver.
 _MARGIN = 8  # A measured error stands for so many times itself. Other vectors, and the sums, round otherwise.
@@ -111,7 +114,7 @@ def mapped_like_the_matrix(system: System, request: Request) -> Array:
 def unless_mapped(factorize: Factorize) -> Factorize:
     """A route for one λ, which fails under a `vmap` over λ alone, so that they all share one spectrum."""
 
-    def alone(system: System, request: Request) -> Cholesky:
+    def alone(system: System, request: Request) -> Factor:
         lam, single = lone(mapped_like_the_matrix(system, request), request.filter._parameter)
         factor = factorize(system, request._replace(filter=request.filter._with(lam)))
         return factor.replace(trusted=factor.trusted & single)
@@ -123,14 +126,14 @@ def unless_mapped(factorize: Factorize) -> Factorize:
 def if_mapped(factorize: Factorize) -> Factorize:
     """The route for that `vmap`. Otherwise it fails at no cost, since the compiler drops it."""
 
-    def mapped(system: System, request: Request) -> Spectral:
+    def mapped(system: System, request: Request) -> Factor:
         single = lone(mapped_like_the_matrix(system, request), request.filter._parameter)[1]
         return only_if(~single, lambda: factorize(system, request))
 
     return mapped
 
 
-def only_if(wanted: Bool[Array, ""], factorize: Callable[[], Spectral]) -> Spectral:
+def only_if(wanted: Bool[Array, ""], factorize: Callable[[], F]) -> F:
     """The factor, or else one of zeros, which is not trusted."""
     factorize = jax.jit(factorize)  # So that it is traced once.
     return lax.cond(wanted, factorize, lambda: jax.tree.map(jnp.zeros_like, factorize.eval_shape()))
@@ -147,7 +150,7 @@ def flagging(factorize: Factorize) -> Factorize:
     """The last route of a job whose stable one would not fit. It is unresolved where it is not trusted."""
 
     def flagged(system: System, request: Request) -> Spectral:
-        factor = factorize(system, request)
+        factor = cast(Spectral, factorize(system, request))
         floor = factor.floor / (NOISE * system.given_eps**0.5)
         explained = jnp.any(floor * factor.amplification(request.hardest) > 1) & (system.penalty is None)
         floor = jnp.where(factor.trusted, factor.floor, jnp.where(explained, floor, jnp.inf))
@@ -168,7 +171,7 @@ def primal_cholesky(system: Primal, request: Request) -> Cholesky:
     else:
         M = G + lam * system.metric(jnp.eye(len(G), dtype=G.dtype)).T
     factor = Cholesky.of(M, scale)
-    factor = factor.replace(moments=factor.analyse(sums.moments))
+    factor = factor.replace(moments=(moments := factor.analyse(sums.moments)))
 
     # Cholesky does not mind the columns' units, so its error follows the condition at unit diagonal.
     diagonal = linalg.diagonal(M).real
@@ -185,7 +188,7 @@ def primal_cholesky(system: Primal, request: Request) -> Cholesky:
         condition = jnp.maximum(condition, jnp.max(size**2 / diagonal))
 
     # That bounds the error of size·w. Some of it may fall on the coefficient of a small column.
-    squares = abs2(factor.synthesize(factor.moments))
+    squares = abs2(factor.synthesize(moments))
     scaled, plain, least = linalg.reduce_together(
         (lax.add, 0, squares * size**2), (lax.add, 0, squares), (lax.min, jnp.inf, size)
     )
@@ -221,7 +224,7 @@ def _with_null_modes(system: Primal, sums: Sums, factor: Spectral, needed: Bool[
     weak = factor.mu < factor.floor / (NOISE * eps(sizes)) * gram_limit(system) ** (-2 / 3)
     nullity = lax.cond(anywhere(needed), lambda: gram_svd.nullity(sums.G, sizes), lambda: jnp.full((), -1.0))
     null = weak & needed & (jnp.abs(nullity - jnp.sum(weak)) < 0.25)
-    mu, moments = jnp.where(null, 0, factor.mu), jnp.where(null, 0, factor.moments)
+    mu, moments = jnp.where(null, 0, factor.mu), jnp.where(null, 0, cast(Array, factor.moments))
     angle = gram_svd.uncertainty(factor.basis * safe_divide(1, linalg.safe_sqrt(mu)), sizes)
     return factor.replace(mu=mu, kind=jnp.where(null, NULL, factor.kind), moments=moments, angle=angle)
 
@@ -308,7 +311,7 @@ kernel_cholesky = functools.partial(dual_cholesky, limit=kernel_limit)
 
 
 def _uncentred(sums: dual.Sums) -> Float[Array, ""]:
-    """By what factor the matrix was larger when it was rounded, before the free functions were projected out."""
+    """By what factor the matrix was larger when it was rounded, with the free functions still in it."""
     return 1 + safe_divide(sums.cancelled, linalg.normalized(sums.M.ravel())[1])
 
 

@@ -1,5 +1,8 @@
 """A linear model through its d × d normal equations: (AᴴPA + λΩ)w = AᴴPy, with A the centred design."""
 
+# A system is handed only the factors of its own routes, so its methods name those.
+# pyright: reportIncompatibleMethodOverride=false
+
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self, cast
 

@@ -1,14 +1,15 @@
 """The stable route of tall float32 data: a root of their Gram matrix in float64, and no SVD of the rows."""
 
 import functools
+from collections.abc import Callable
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Bool, Float, Inexact
 
 from .._backend import linalg
 from .._backend.ladder import climb
 from .._backend.linalg import abs2, matmul, safe_divide
-from .._backend.precision import in_float64
+from .._backend.precision import in_float64, is_single, narrowed
 from .._numerics import gram_svd
 from .._numerics.roots import Graded, column_sizes
 from ..filters import _tikhonov
@@ -24,45 +25,71 @@ _HEAVY = 1e16  # A free column is made so many times as long as any other. Its w
 
 def primal_stable(system: Primal, request: Request) -> Spectral:
     """By the root for float32 data, and by the SVD for float64 data or on a device with no float64."""
-    whiten = whitening(system, request.sums)
+    whiten, rows = whitening(system, request.sums), request.rows
     if system.digits == "double":
-        return _by_root(system, request, whiten)
-    if system.given_eps < gram_svd.CUT**2:
+        factor = _by_root(system, request.sums, whiten)
+        return _finished(
+            system, request.sums, factor, _left_vectors(system, factor, lambda U: U) if rows else None
+        )
+    if not is_single(system.weights):
         return svd.primal_svd(system, request)
-    rest = request._replace(rows=None)
-    by_svd = lambda args: svd.primal_svd(args[0], args[1]._replace(rows=request.rows))  # noqa: E731
-    return in_float64(functools.partial(_for_float32, request.rows), (system, rest, whiten), by_svd)
+
+    def by_svd(args: tuple[Primal, Request, Whitening | None]) -> Spectral:
+        return svd.primal_svd(args[0], args[1]._replace(rows=rows))
+
+    args = system, request._replace(rows=None), whiten
+    return in_float64(functools.partial(_for_float32, rows), args, by_svd)
 
 
 def _for_float32(rows: bool, args: tuple[Primal, Request, Whitening | None]) -> Spectral:
     """A factor that is as good in float32 as the SVD's. The penalty's rank was decided in float32."""
-    system, request, whiten = args
-    system = system.replace(design=system.design.recentred(), digits="double")
-    zero = _tikhonov(jnp.zeros((), system.weights.dtype))
-    request = request._replace(sums=system.sums(request.sums.Y), filter=zero, rows=rows)
+    given, request, whiten = args
+    system = given.replace(design=given.design.recentred(), digits="double")
+    sums, zero = system.sums(request.sums.Y), _tikhonov(jnp.zeros((), system.weights.dtype))
 
-    def attempt(by_root: bool) -> tuple[Array, Spectral]:
-        factor = _by_root(system, request, whiten) if by_root else primal_eigh(system, request, whiten=whiten)
-        factor = factor if by_root else factor.replace(floor=0 * factor.floor)
-        resolved = factor.trusted & (True if factor.left is None else factor.left.orthonormal)
-        return ~resolved, factor
+    def by_eigh() -> Spectral:
+        factor = primal_eigh(system, request._replace(sums=sums, filter=zero, rows=False), whiten=whiten)
+        resolved = factor.floor < system.given_eps * factor.lowest
+        return factor.replace(trusted=factor.trusted & resolved, floor=0 * factor.floor, moments=None)
 
-    return climb([False, True], attempt)
+    ways = by_eigh, lambda: _by_root(system, sums, whiten)
+    factor = climb(ways, lambda way: (~(factor := way()).trusted, factor))
+    if not rows:
+        return _finished(system, sums, factor, None)
+    U = _left_vectors(system, factor, narrowed)  # They are as large as X, so they are never held in float64.
+    return _finished(*narrowed((given, sums, factor)), U)
 
 
-def _by_root(system: Primal, request: Request, whiten: Whitening | None) -> Spectral:
-    sums: Sums = request.sums
-    sizes = column_sizes(linalg.diagonal(sums.G).real, sums.mean, system.digits)
+def _by_root(system: Primal, sums: Sums, whiten: Whitening | None) -> Spectral:
     if whiten is None or whiten.diagonal:
-        factor = _with_diagonal_penalty(sums, sizes, whiten)
-    else:
-        factor = svd.from_root(gram_svd.echelon_root(sums.G, sizes), sums.mean, whiten, system.digits)[0]
-    seen = (factor.kind == ACTIVE) | (factor.kind == FREE)
-    if not request.rows:
-        return factor.replace(moments=seen * factor.analyse(sums.moments))
-    W, root = factor.basis * safe_divide(seen, factor.lengths), jnp.sqrt(system.weights)
-    U = system.design.lazily.each(lambda A, root: root[:, None] * matmul(A, W), root)
-    return factor.replace(left=svd.left_of(system, factor, U, sizes))
+        return _with_diagonal_penalty(sums, _sizes(system, sums), whiten)
+    return svd.from_root(
+        gram_svd.echelon_root(sums.G, _sizes(system, sums)), sums.mean, whiten, system.digits
+    )[0]
+
+
+def _sizes(system: Primal, sums: Sums) -> Float[Array, " d"]:
+    return column_sizes(linalg.diagonal(sums.G).real, sums.mean, system.digits)
+
+
+def _seen(factor: Spectral) -> Bool[Array, " d"]:
+    return (factor.kind == ACTIVE) | (factor.kind == FREE)
+
+
+def _left_vectors(
+    system: Primal, factor: Spectral, stored: Callable[[Array], Array]
+) -> Inexact[Array, "n d"]:
+    W = factor.basis * safe_divide(_seen(factor), factor.lengths)
+    return system.design.lazily.each(
+        lambda A, root: stored(root[:, None] * matmul(A, W)), jnp.sqrt(system.weights)
+    )
+
+
+def _finished(system: Primal, sums: Sums, factor: Spectral, U: Inexact[Array, "n d"] | None) -> Spectral:
+    """The factor with its left vectors, or else with the targets' moments."""
+    if U is None:
+        return factor.replace(moments=_seen(factor) * factor.analyse(sums.moments))
+    return factor.replace(left=svd.left_of(system, factor, U, _sizes(system, sums)))
 
 
 def _with_diagonal_penalty(sums: Sums, sizes: Float[Array, " d"], whiten: Whitening | None) -> Spectral:

@@ -82,7 +82,7 @@ Factorize = Callable[[Any, Request], Factor]
 
 
 class Offers(NamedTuple):
-    """What can be read from a factor besides solutions. Each is a function of (system, factor, ...), or None."""
+    """What can be read from a factor besides solutions, as functions of (system, factor, ...) or None."""
 
     # (Y) ↦ `Modes`: the fast way to a `View` for any filter, differentiable in the filter alone. Frozen.
     modes: Callable[..., Any] | None = None

@@ -37,8 +37,9 @@ def copies(job: Job) -> int:
 def has_coupled_free_modes(job: Job) -> bool:
     """Only the stable route provides for the free modes of a penalty that couples the columns."""
     penalty = job.model.penalty
-    coupled = not is_dual(job.form) and penalty is not None and not penalty._separable
-    return coupled and penalty._known_free(job.model.width) > 0
+    if is_dual(job.form) or penalty is None or penalty._separable:
+        return False
+    return penalty._known_free(job.model.width) > 0
 
 
 def _stable_fits(job: Job) -> bool:

@@ -1,4 +1,4 @@
-"""A large path of ridge from a few shifted Cholesky factors. It serves the targets at hand, with no derivative."""
+"""A large path of ridge from a few shifted Cholesky factors. It has no derivative."""
 
 import functools
 import math

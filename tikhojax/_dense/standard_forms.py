@@ -1,4 +1,4 @@
-"""Two models that are solved as a `Wide` system in other unknowns: a spline, and differences on very wide X."""
+"""Models that are a `Wide` system in other unknowns: a spline, and differences on very wide X."""
 
 from typing import Any, cast
 

@@ -4,9 +4,12 @@ w = Ω⁻¹Aᴴα is an unknown too, and comes first. That product cancels where
 differ widely in size, so neither w nor its derivative may be found by it from α.
 """
 
+# A system is handed only the factors of its own routes, so its methods name those.
+# pyright: reportIncompatibleMethodOverride=false
+
 import functools
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -84,7 +87,9 @@ class Wide(Dual):
 
     def beyond_matrix(self, factor: Direct, lam: Array) -> Array | bool:
         return _by_svd(
-            factor, lambda _: 32 * eps(lam) * factor.top > factor.lowest + lam, lambda: jnp.array(False)
+            factor,
+            lambda _: 32 * eps(lam) * factor.top > cast(Spectral, factor).lowest + lam,
+            lambda: jnp.array(False),
         )
 
     def matrix(self) -> Array:
@@ -159,9 +164,9 @@ class Wide(Dual):
         def by_modes(rows: Array) -> tuple[Array, Array]:
             """A large column's entry of w cancels, so w is moved again until its image is the right one."""
             image = lambda w: times(jnp.conj(rows), safe_divide(w, self.prior))  # noqa: E731
-            seen = image(start)
-            z, right = gain * (wanted - seen), gain * lam * seen + gain * factor.mu * wanted
-            step = lambda _, w: w + matmul(safe_divide(right - image(w), factor.mu), rows)  # noqa: E731
+            seen, mu = image(start), cast(Spectral, factor).mu
+            z, right = gain * (wanted - seen), gain * lam * seen + gain * mu * wanted
+            step = lambda _, w: w + matmul(safe_divide(right - image(w), mu), rows)  # noqa: E731
             return z, lax.fori_loop(0, 2, step, start + matmul(z, rows))
 
         w, alpha, beta = self._of_modes(factor, a, *_by_svd(factor, by_modes, by_rows))

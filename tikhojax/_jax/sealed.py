@@ -2,9 +2,9 @@
 
 It serves three ends.
 
-- Its inside may compute in float64 while the caller has that switched off. `jax.enable_x64` alone fails once a
-  `vmap` or a derivative revisits the traced code, so each rule here enters that context again. Float64 arrays
-  may pass from one sealed call to another, as the factors that reverse mode keeps do.
+- Its inside may compute in float64 while the caller has that switched off. `jax.enable_x64` alone fails once
+  a `vmap` or a derivative revisits the traced code, so each rule here enters that context again. Float64
+  arrays may pass from one sealed call to another, as the factors that reverse mode keeps do.
 - Some platforms may get another function, which is traced only if the program is compiled for them.
 - It may fail. Its arguments then get no derivative from it, where a NaN times a cotangent of 0 would be NaN.
 """
@@ -43,6 +43,11 @@ class _Program:
     def __call__(self, *args: Any) -> list[Any]:
         return jaxpr_as_fun(self.closed)(*args)
 
+    @property
+    def other(self) -> Flat:
+        assert self.substitute is not None
+        return self.substitute
+
     def on(self, platform: str) -> Flat:
         return self.substitute if self.substitute and self.substitutes(platform) else self
 
@@ -77,7 +82,7 @@ def sealed(
         closed, shapes = jax.make_jaxpr(whole, return_shape=True)(*leaves)
 
     def other(*leaves: Array) -> list[Array]:
-        found = jax.tree.leaves(on_leaves(substitute, *leaves))
+        found = jax.tree.leaves(on_leaves(substitute or function, *leaves))
         return [jnp.asarray(x, kind.dtype) for x, kind in zip(found, closed.out_avals, strict=True)]
 
     program = _Program(closed, x64, substitute and other, substitutes)
@@ -131,7 +136,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, program: _Program) 
 
     def forward_substitute(*args: Array) -> list[Array]:
         kinds = first.closed.out_avals[count:]
-        return program.substitute(*args) + [jnp.zeros(kind.shape, kind.dtype) for kind in kinds]
+        return program.other(*args) + [jnp.zeros(kind.shape, kind.dtype) for kind in kinds]
 
     count, first = (
         len(program.closed.out_avals),
@@ -149,9 +154,7 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, program: _Program) 
 
     def linear_substitute(failed: Array, *args: Array) -> list[Array]:
         def of_moving(*some: Array) -> list[Array]:
-            return _picked(
-                program.substitute(*_placed(args[: len(primals)], moving, some)), found["changing"]
-            )
+            return _picked(program.other(*_placed(args[: len(primals)], moving, some)), found["changing"])
 
         function = jax.linearize(of_moving, *_picked(args, moving))[1]
         return [failed, *function(*guarded(failed, args[len(known) :]))]
@@ -178,9 +181,11 @@ def _transposed(cotangents: Sequence[Any], *args: Any, program: _Program) -> lis
     blank, values = [None] * len(args), _picked(args, known) + _picked(cotangents, pulling)
     if not pulling:
         return blank
-    both = (functools.partial(pulled, function) for function in (program, program.substitute))
+    own, other = functools.partial(pulled, program), lambda *values: pulled(program.other, *values)
     inner = [place for place, i in enumerate(known) if i in program.inner]
-    return _placed(blank, linear, _sealed_p.bind(*values, program=program.derived(*both, values, inner))[1:])
+    return _placed(
+        blank, linear, _sealed_p.bind(*values, program=program.derived(own, other, values, inner))[1:]
+    )
 
 
 def _batched(args: Sequence[Any], dims: Sequence[int | None], *, program: _Program) -> tuple[list, list]:
@@ -189,7 +194,7 @@ def _batched(args: Sequence[Any], dims: Sequence[int | None], *, program: _Progr
         axes = [0 if mapped else None for mapped in mapped_results(lambda args: program(*args), dims, args)]
 
     def substitute(*args: Array) -> list[Array]:
-        out = jax.vmap(program.substitute, tuple(dims))(*args)
+        out = jax.vmap(program.other, tuple(dims))(*args)
         return [x[0] if axis is None else x for x, axis in zip(out, axes, strict=True)]
 
     each = program.derived(jax.vmap(program, tuple(dims), axes), substitute, args, program.inner)
@@ -208,7 +213,7 @@ def _pruned(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
     kept = [i for i, is_read in enumerate(read) if is_read]
 
     def substitute(*args: Array) -> list[Array]:
-        return list(itertools.compress(program.substitute(*_placed(blanks(), kept, args)), used))
+        return list(itertools.compress(program.other(*_placed(blanks(), kept, args)), used))
 
     def blanks() -> list[Array]:
         return [jnp.zeros(kind.shape, kind.dtype) for kind in program.closed.in_avals]

@@ -274,7 +274,7 @@ class Dense(Design):
         return blocks.Centred(self.given, frozen(self.centre), self.weights != 0)
 
     def from_float32(self) -> Self:
-        """This design, whose X holds float32 values. Its passes read those, so a large X is never widened whole."""
+        """This design, whose X holds float32 values. Its passes read those, and widen a block at a time."""
         given = frozen(self.X) if self.given is None else self.given
         return self.replace(given=narrowed(given)) if self.X.size > _COPIED else self
 

@@ -1,8 +1,8 @@
 """The SVD of float32 data from Gram matrices in float64, whatever the units of the columns. Frozen.
 
 Such a Gram matrix resolves every direction that the data hold. But `eigh` finds its eigenvalues only to eps
-times the largest, and units can spread them over forty decades. So the rank is decided at unit sizes, and then
-the strong modes are peeled off, eight decades at a time. No step takes a QR factorization or an SVD.
+times the largest, and units can spread them over forty decades. So the rank is decided at unit sizes, and
+then the strong modes are peeled off, eight decades at a time. No step takes a QR factorization or an SVD.
 """
 
 from typing import NamedTuple

@@ -72,7 +72,7 @@ def reorthogonalize(
         return v - matmul(jnp.conj(times(block, jnp.conj(weights * v))), block)
 
     def twice(at_once: bool) -> Array:
-        if at_once:
+        if at_once or used is None:
             whole = basis.reshape(math.prod(basis.shape[:2]), -1)
             return project(whole, project(whole, v))
         return lax.fori_loop(0, 2 * used, lambda i, v: project(basis[i % used], v), v)

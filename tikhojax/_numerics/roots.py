@@ -74,7 +74,7 @@ def accurate_root(
     weights: Float[Array, " n"],
     Y: Inexact[Array, "t n"],
     *rows: Array,
-    size: int,
+    size: blocks.Size,
 ) -> tuple[Inexact[Array, "d d"], Inexact[Array, "t d"]]:
     """R and Qᴴ√P y, where √P A = QR and A = `columns(*rows)`, as a stable QR would give them. Frozen.
 
@@ -139,7 +139,7 @@ def column_squares(B: Inexact[Array, "n d"]) -> Float[Array, " d"]:
 
 
 def stable_svd(B: Inexact[Array, "n d"], sizes: Float[Array, " d"], digits: Digits) -> Graded:
-    """`graded_svd`, but from Gram matrices in float64 if the data are float32. Beyond the rank, V may be 0."""
+    """`graded_svd`, but for float32 data from Gram matrices in float64. Beyond the rank, V may be 0."""
     if digits == "double":
         return _by_gram((B, sizes))
     if eps(sizes) < gram_svd.CUT**2:

@@ -3,6 +3,9 @@
 Inside it, A has its rows weighted, A and L are scaled to a norm of about 1, and λ is measured in `top`.
 """
 
+# A system is handed only the factors of its own routes, so its methods name those.
+# pyright: reportIncompatibleMethodOverride=false
+
 import functools
 import math
 from collections.abc import Callable

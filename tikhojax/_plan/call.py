@@ -1,7 +1,7 @@
 """A solver's work, and how it climbs the rungs of its plan.
 
-A rung does the whole work, and has failed if its status says `RETRY`. A plain call reads that, and compiles the
-next rung only if it must. Under the caller's `jit` nothing can be read in between, so all are compiled.
+A rung does the whole work, and has failed if its status says `RETRY`. A plain call reads that, and compiles
+the next rung only if it must. Under the caller's `jit` nothing can be read in between, so all are compiled.
 """
 
 import functools
@@ -35,7 +35,7 @@ class Reported(NamedTuple):
 
 
 class Call(NamedTuple):
-    """`work(*args, *static)`, which gives a result with a `status`, or else `Reported`. One argument holds a `Problem`."""
+    """`work(*args, *static)`, of which one holds a `Problem`. It gives `Reported`, or what has a `status`."""
 
     work: Callable[..., Any]
     args: tuple

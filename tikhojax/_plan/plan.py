@@ -17,7 +17,6 @@ from .._numerics.operator import Operator, refusal
 from .._operators import routes as operators
 from .._streams import routes as streams
 from .._transform import routes as transforms
-from .._transform import transform
 from ..features import Nystrom
 from ..filters import Filter, Tikhonov
 from ..penalties import Difference
@@ -30,6 +29,7 @@ _FEW = 2048  # Up to this many rows, features that approximate a kernel are simp
 # double the time to compile. Newton's method does its work many times over.
 _SMALL = 2**29
 _SMALL_FOR_NEWTON = 2**22
+_COPIES_OF_ROWS = 4  # That a rung may hold.
 
 _LINEAR_ROUTE = (
     "Use method='cg' in `ridge`, or pass X as a lineax operator or a sparse matrix: those need only products."
@@ -210,10 +210,8 @@ def _by_products(job: Job) -> Form:
         raise refusal("`features`")
     if method not in ("auto", "cg"):
         raise refusal(f"`method={method!r}`")
-    transforms = (
-        method == "auto" and need in ("ridge", "search", "spectrum") and transform.applies(data, model)
-    )
-    if transforms and not banded.has_bands(job):
+    spectral = method == "auto" and need in ("ridge", "search", "spectrum") and data.sample_weight is None
+    if spectral and diagonalizes(data.X, model.penalty) and not banded.has_bands(job):
         return "transform"
     if need == "spectrum":
         raise refusal("this call")
@@ -251,7 +249,8 @@ def _digits(job: Job) -> tuple[Digits, ...]:
     if _cancels(job) or job.purpose == "precise":
         return ("double",)
     m, kernel = dense.side(job), model.kernel is not None
-    fits = limit.fits(dense.COPIES["kernel"] * m * m * 2 * data.X.dtype.itemsize, job.gigabytes)
+    held = 0 if kernel or job.form == "streamed" else _COPIES_OF_ROWS * len(data) * model.width
+    fits = limit.fits(max(dense.COPIES["kernel"] * m * m, held) * 2 * data.X.dtype.itemsize, job.gigabytes)
     if job.method != "auto" or job.purpose in ("terms", "stable") or not fits:
         return ("own",)
     targets = math.prod(data.targets)

@@ -30,7 +30,7 @@ from .._dense.wide import Wide
 from .._jax.batching import anywhere, in_batches, redone
 from .._jax.derivatives import at_rest, attach, frozen
 from .._model.data import Data
-from .._model.design import Design
+from .._model.design import Dense, Design
 from .._model.fit import Fit, assemble
 from .._model.model import Model, zeroed
 from .._model.predictor import Solution
@@ -45,7 +45,7 @@ T = TypeVar("T")
 class Problem(Record):
     """Everything about a fit but the loss and the amount of regularization.
 
-    It is made outside `jit`. Inside, on one rung of its plan, call `cleaned` first: the other methods assume it.
+    It is made outside `jit`. Inside, on a rung of its plan, call `cleaned` first: the rest assumes that.
     """
 
     data: Data
@@ -69,7 +69,7 @@ class Problem(Record):
 
     @staticmethod
     def again(data: Data, model: Model, need: Need, purpose: Purpose) -> "Problem":
-        """The problem of cleaned data and a ready model that have been fitted, in the digits that they now have."""
+        """The problem of cleaned data and a ready model, on one rung, in the digits that the data have."""
         return Problem(data, model, make_plan(data, model, "auto", need, purpose, np.inf, one_rung=True)).on(
             data
         )
@@ -181,7 +181,7 @@ class Problem(Record):
         groups, n, d = cast(Groups, self.model.groups), len(self.data), self.model.width
         if self.plan.form != "wide" or len(groups.p) > min(candidates - 1, 2 * d / n):
             return self
-        A = frozen(self.cleaned().system.design.A)
+        A = frozen(cast(Dense, self.cleaned().system.design).A)
         gram = lambda k: times(jnp.conj(A), jnp.where(groups.ids == k, A, 0))  # noqa: E731
         return self.replace(group_grams=lax.map(gram, jnp.arange(len(groups.p))))
 
@@ -206,9 +206,9 @@ class Problem(Record):
     ) -> T:
         """`finish` of this problem, with the quickest factor that keeps the promise along `filter`'s path.
 
-        With `rows`, the factor serves `modes`, and any targets. Without, it serves these targets along this path.
-        `sums` is what `System.sums` would give, for a caller who has a cheaper way to it. If no route of this
-        rung is trusted, the status is `RETRY`.
+        With `rows`, the factor serves `modes`, and any targets. Without, it serves these targets along this
+        path. `sums` is what `System.sums` would give, for a caller who has a cheaper way to it. If no route
+        of this rung is trusted, the status is `RETRY`.
         """
         if self.found is not None and not (rows and self.factor_is_for_these_targets):
             return finish(self)
@@ -227,7 +227,7 @@ class Problem(Record):
         return climb([list(routes) for _, routes in kinds], attempt, finish)
 
     def factored(self, filter: Filter, *, rows: bool = False, sums: Any = None) -> Self:
-        """This problem, with a factor that is of one kind whichever route makes it: if it can be, a spectrum."""
+        """This problem, with a factor of one kind whichever route makes it: a spectrum, if it can be."""
         return self.solved(filter, lambda problem: problem, rows=rows, sums=sums, ask="all")
 
     def _sums(self) -> Any:
@@ -260,7 +260,7 @@ class Problem(Record):
         return self._offered(self.offers.residual_dof, lam)
 
     def diagnostic(self, name: str, filter: Filter) -> Array:
-        """A field of `View` that does not depend on y, along a filter's path, differentiable in everything."""
+        """A field of `View` that does not depend on y, along a filter's path, with every derivative."""
         Y, grid = jnp.zeros((1, len(self.data)), self.data.X.dtype), filter._parameter
 
         def slowly(args: tuple[Problem, Filter, Array], grid: Array) -> Array:

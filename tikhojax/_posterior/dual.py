@@ -37,7 +37,7 @@ _KEPT = 0.1  # A kernel fit keeps a factor of up to this share of the dense limi
 
 
 def precisely(function: Callable[[Digits, A], T], args: A, data: Data, model: Model) -> T:
-    """`function(digits, args)`, in float64 for float32 data if the model allows. Variances are differences."""
+    """`function(digits, args)`, for float32 data in float64 if the model allows, since variances cancel."""
     own = functools.partial(function, "own")
     if not (is_single(data.X) and model.in_any_precision) or data.digits != "own":
         return function(data.digits, args)
@@ -95,7 +95,11 @@ class FromData(Posterior):
         problem: Problem, data: Data, model: Model, spare: Array, lam: Array | None, huge: Array | None
     ) -> "FromData":
         huge = problem.factor.finite(jnp.array(jnp.inf, problem.dtype)) if huge is None else huge
-        size = len(data) ** 2 * as_given(data.X, data.digits).dtype.itemsize
+        size = (
+            len(data) ** 2
+            * as_given(data.X, data.digits).dtype.itemsize
+            * (1 + ("double" in problem.plan.digits))
+        )
         worth = (
             problem.plan.form == "kernel"
             and len(data) > INVERTED

@@ -52,8 +52,8 @@ def posterior_of(
 class FromFactor(Posterior):
     """Cov(f(x), f(z)) = (noise²/Σs)·(xᵀ(G + λΩ)⁻¹z + 1), the 1 for an intercept.
 
-    That inverse is W diag(gains) Wᴴ. The program chooses its route as it runs, so one d × d array, the `basis`
-    of `factor`, holds what any of them leaves. Its derivative is that of WᴴGW.
+    That inverse is W diag(gains) Wᴴ. The program chooses its route as it runs, so one d × d array, the
+    `basis` of `factor`, holds what any of them leaves. Its derivative is that of WᴴGW.
     """
 
     factor: Spectral

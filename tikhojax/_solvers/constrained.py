@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, cast
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
@@ -15,6 +15,7 @@ from .._base.stop import Stop
 from .._convex.frame import Plain
 from .._convex.search import search, vanishing
 from .._convex.task import Task, by_target
+from .._dense.primal import Primal
 from .._jax.derivatives import frozen
 from .._jax.jit import compiled
 from .._model.checks import Options, as_pair
@@ -188,7 +189,7 @@ def _known_solution(problem: Problem, w: Array, lam: Array) -> Solution:
     """The solution that the search found, with its derivatives and at no further run."""
     if problem.plan.banded:  # There is more to it than w, and it costs little.
         return solve_ridge(problem, lam)[0]
-    system, (Y, level) = problem.system, problem.system.centre(problem.data.response)
+    system, (Y, level) = cast(Primal, problem.system), problem.system.centre(problem.data.response)
     return system.solution(system.differentiable(problem.factor, Y, lam[..., None], w), level)
 
 

@@ -38,9 +38,9 @@ def summarize(
     """The mean and covariance of [X y], as a `Summary` to merge with others and to use in place of X.
 
     The covariance is kept in float64, and for float64 rows as a square root. So it is as accurate as a QR
-    factorization of the rows, however far they lie from the origin. `features` and `sample_weight` are bound here; `intercept` and `penalty`
-    may be given here or to the solver. A NumPy array, memory-mapped or not, is read `batch_size` rows at a
-    time. First derivatives in the data pass through the result.
+    factorization of the rows, however far they lie from the origin. `features` and `sample_weight` are bound
+    here; `intercept` and `penalty` may be given here or to the solver. A NumPy array, memory-mapped or not,
+    is read `batch_size` rows at a time. First derivatives in the data pass through the result.
 
     >>> import tikhojax as tj
     >>> summary = tj.summarize([[0.0], [1.0]], [1.0, 3.0]).merge(tj.summarize([[2.0]], [5.0]))

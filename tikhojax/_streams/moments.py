@@ -62,8 +62,8 @@ class InParts(Record):
     def of(moments: Moments) -> "InParts":
         """Call it in float64."""
         unit = linalg.power_of_two(narrowed(moments._sizes)).astype(moments.total.dtype)
-        scaled = moments.mean / unit, moments.covariance / unit[:, None] / unit
-        return InParts(Parts.of(moments.total), *map(Parts.of, scaled), unit)
+        mean, covariance = moments.mean / unit, moments.covariance / unit[:, None] / unit
+        return InParts(Parts.of(moments.total), Parts.of(mean), Parts.of(covariance), unit)
 
     @property
     def like(self) -> Inexact[Array, " k"]:

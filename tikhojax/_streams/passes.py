@@ -67,7 +67,8 @@ def rooted(data: Data, model: Model, s: Float[Array, " n"]) -> tuple[Rooted, Boo
     finite, empty = arrays.all_finite(offset), jnp.all(s == 0)
     origin, offset = _mixed(features, d, origin)[0], _mixed(features, d, offset)[0]
     moments = frozen(origin), offset + (origin - frozen(origin)), root
-    return Rooted(jnp.sum(s), *(jnp.where(empty, 0, x) for x in moments)), finite
+    origin, offset, root = (jnp.where(empty, 0, x) for x in moments)
+    return Rooted(jnp.sum(s), origin, offset, root), finite
 
 
 class _InFloat32(FeatureMap):

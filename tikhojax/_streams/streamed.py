@@ -5,6 +5,9 @@ is estimated. If it breaks the accuracy promise, the solution is refined by one 
 are factored stably.
 """
 
+# A system is handed only the factors of its own routes, so its methods name those.
+# pyright: reportIncompatibleMethodOverride=false
+
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self, cast
 

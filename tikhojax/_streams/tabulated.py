@@ -1,7 +1,7 @@
 """A design that is known by the mean and covariance of its rows, which are all that ridge needs of them.
 
-An affine function of a row [x y] is tabulated at k + 1 points: the origin, and one along each axis. The mean of
-a product of two such functions is then a bilinear form in their values.
+An affine function of a row [x y] is tabulated at k + 1 points: the origin, and one along each axis. The mean
+of a product of two such functions is then a bilinear form in their values.
 """
 
 from typing import Any, Self, cast
@@ -43,7 +43,9 @@ class Standing(eqx.Module):
         )
 
     def _noise(self, like: Array) -> Array:
-        return jnp.asarray(np.eye(*like.shape) * (np.arange(like.shape[1]) >= self.d), like.dtype)
+        return jnp.asarray(
+            np.eye(len(like), like.shape[1]) * (np.arange(like.shape[1]) >= self.d), like.dtype
+        )
 
     def whole(self) -> Moments:
         total, mean, covariance = whole = self.moments.whole()

@@ -3,6 +3,9 @@
 The modes stay in the transform's order, with the constant first. To sort them would cost more than a fit.
 """
 
+# A system is handed only the factors of its own routes, so its methods name those.
+# pyright: reportIncompatibleMethodOverride=false
+
 from collections.abc import Callable
 from typing import Any, NamedTuple
 

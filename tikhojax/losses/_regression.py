@@ -48,7 +48,7 @@ class SquaredInBounds(_Square, _BuiltIn):
 
 
 def _by_secant(self: Loss, Y: Array, weights: Array, intercept: bool) -> Array:
-    """The typical curvature of a loss whose ℓ″ may be 0 on every row: its slopes' size over the residuals'."""
+    """A typical curvature where ℓ″ may be 0 on every row: the slopes' size over the residuals'."""
     start = jnp.sum(weights * Y, -1, keepdims=True) * intercept + jnp.zeros_like(Y)
     slope, spread = (jnp.sum(inner(x, weights * x)) for x in (self._slope(start, Y), Y - start))
     curvature = jnp.sqrt(safe_divide(slope, spread))

@@ -94,7 +94,7 @@ class Scorer(Record):
         )
 
     def prepared(self, parameter: Array, finish: Callable[[Self], T]) -> T:
-        """`finish` of this scorer, once it has done the work that these parameters and the final fit share."""
+        """`finish` of this scorer, after the work that these parameters and the final fit share."""
         if not self.scoring.shares_factor:
             return finish(self)
         if not self.loss._quadratic:
