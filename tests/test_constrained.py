@@ -142,6 +142,9 @@ def test_a_radius_that_rounding_decides_is_flagged(rng):
     x = np.sort(rng.uniform(0, 3, (40, 1)), 0).astype(np.float32)
     y = (np.sin(2 * x[:, 0]) + 0.1 * rng.standard_normal(40)).astype(np.float32)
     radii = np.array([1, 2, 3, 4, 6, 10])
+    K = tj.kernels.RBF()(x, x)
     with pytest.warns(tj.TroubleWarning, match="UNRESOLVED"):
-        fit = tj.ivanov(x, y, radii, kernel=tj.kernels.RBF(), intercept=True)
+        fit = tj.ivanov(K, y, radii, kernel=tj.kernels.Precomputed(), intercept=True)
     assert fit.status[0] == 0 and np.all((np.abs(fit.norm / radii - 1) < 2e-3) | (fit.status != 0))
+    fit = tj.ivanov(x, y, radii, kernel=tj.kernels.RBF(), intercept=True)  # That one has float64 inside.
+    assert error(fit.norm, radii) < 1e-5

@@ -99,7 +99,7 @@ def test_periodic_differences(order, shape):
 
 def test_periodic_differences_of_a_wide_design_keep_their_closing_term():
     options = Options(penalty=Difference(1, periodic=True))
-    assert not gather(np.ones((2, 2100)), [0, 1], "ridge", options).plan.system.dual
+    assert not gather(np.ones((2, 2100)), [0, 1], "ridge", options).plan.dual
 
 
 EXACT = {

@@ -167,7 +167,7 @@ def test_nested_vmap_under_grad_factors_once(rng, kernel, function):
 
 def test_one_lambda_uses_cholesky_where_that_is_safe(rng):
     X, y = regression(rng, 10, 4)
-    by_cholesky = jax.jit(lambda X, lam: tj.ridge(X, y, lam)._model.posterior.factor.triangular)
+    by_cholesky = jax.jit(lambda X, lam: tj.ridge(X, y, lam)._model.posterior.triangular)
     assert by_cholesky(X, 0.0) and by_cholesky(X * [1e-6, 1, 1e6, 1], 0.0)
     X[:, 0] = X[:, 1]
     assert by_cholesky(X, 1e-3) and not by_cholesky(X, 1e-13)

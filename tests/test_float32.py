@@ -98,7 +98,7 @@ def test_one_hard_problem_spoils_no_other_gradient(rng, size):
     X, y = map(np.stack, zip(*(conditioned(rng, 30, 6, c) for c in (1, 1e10, 10)), strict=True))
 
     def loss(solve):
-        return jax.grad(lambda X, y: jnp.sum(jnp.sin(jax.vmap(lambda X, y: X @ solve(X, y))(X, y))), (0, 1))
+        return jax.grad(lambda X, y: jnp.sum(jnp.log(jnp.sum(jax.vmap(solve)(X, y) ** 2, 1))), (0, 1))
 
     ours = jax.jit(loss(lambda X, y: tj.ridge(X, y, 1e-9).coef))(X, y)
     exact = in_float64(loss(lambda X, y: jnp.linalg.solve(X.T @ X + 30e-9 * jnp.eye(6), y @ X)), X, y)

@@ -17,23 +17,27 @@ import pytest
 
 import tikhojax as tj
 from tikhojax import _migration, storage
+from tikhojax._dense.factor import Cholesky
 
 from .stored.answers import LAMS, X, Y, made_up, names, read
 
 pytestmark = pytest.mark.filterwarnings("ignore:Trying to unpickle estimator")
 
-# The fields of each stored class, in each format. It may gain a field that has a default. For any other
-# change, add a format, and convert in `restore`.
+# The fields of each stored class, in the present format. It may gain a field that has a default. For any
+# other change, add a format, and convert in `restore`.
 FIELDS = {
-    1: {
-        "Fit": "coef intercept lam norm status objective slope _misfit _model _spline _dof",
+    2: {
+        "Fit": "coef intercept lam norm status objective slope _misfit _model _spline _dof _rest",
         "Selection": "fit parameter score grid scores at_edge n_minima group_weights",
-        "Spectrum": "status _problem _factors _gigabytes",
+        "Spectrum": "status _problem _factors _gigabytes _rest",
         "Status": "OK=0 UNRESOLVED=10 NOT_CONVERGED=20 SEPARABLE=30 INFEASIBLE=40 DIVERGED=50 "
         "OUT_OF_RANGE=90 BAD_PARAMETER=110 TOO_MANY_FREE=115 BAD_LABELS=120 BAD_DATA=130 "
         "BAD_WEIGHTS=140",
-        "Summary": "count status _total _origin _offset _root _features _penalty _columns _targets "
-        "_intercept _names _recent _folds",
+        "Summary": "count status _moments _features _penalty _columns _targets _intercept _names "
+        "_began_empty",
+        "moments.Moments": "total mean covariance",
+        "moments.InParts": "fitted updated unit",
+        "moments.Rooted": "total origin offset root recent",
         "Tuned": "params value history steps status",
         "Recent": "rows weights settled filled scatter residue",
         "criteria.ApproximateLOO": "metric",
@@ -42,7 +46,7 @@ FIELDS = {
         "criteria.Evidence": "",
         "criteria.GCV": "probes key",
         "criteria.Holdout": "metric X y sample_weight _names offset",
-        "criteria.KFold": "metric k ids key _sizes",
+        "criteria.KFold": "metric k ids key _sizes _spare_ids",
         "criteria.LCurve": "",
         "criteria.LOO": "metric",
         "criteria.QuasiOptimality": "",
@@ -52,7 +56,7 @@ FIELDS = {
         "datasets.Sample": "X y f",
         "features.Additive": "smooth linear _sizes _cyclic _names _low _span _mean",
         "features.Dictionary": "functions",
-        "features.Nystrom": "kernel centers _root",
+        "features.Nystrom": "kernel centers _root _rest",
         "features.Polynomial": "degree constant",
         "features.RandomFourier": "kernel _draws _phases d",
         "filters.ConjugateGradient": "steps",
@@ -97,15 +101,14 @@ FIELDS = {
         "theory.LossConstants": "lipschitz range",
         "theory.OperationCounts": "closed_form iteration matrix_free",
         "theory.SampleBound": "value eta",
-        "Data": "X y sample_weight offset summarized unit names pairwise given_offset stack",
+        "Data": "X y sample_weight offset summarized unit names pairwise given_offset stack digits",
         "Model": "kernel features penalty prior_mean intercept width many_free unit_noise off stacked bounds",
-        "Predictor": "kernel features inputs posterior mapped columns knots names groups unit_noise off",
+        "Predictor": "kernel features inputs posterior mapped columns knots names groups unit_noise off rest",
         "datasets.Separable": "down along",
         "features.Adapted": "leaves rest row",
-        "factor.Joined": "trusted basis moments streamed mu kind floor angle left right triangular",
         "factor.Left": "vectors slack orthonormal",
         "factor.Right": "rows known",
-        "factor.Spectral": "trusted basis moments streamed mu kind floor angle left right",
+        "factor.Spectral": "trusted digits basis mu kind floor angle moments streamed left right",
         "factor.StreamedPass": "drift stable refine least",
         "kernels.Adapted": "leaves rest row",
         "kernels.Multiple": "parts factor",
@@ -121,7 +124,7 @@ FIELDS = {
         "operator.Sparse": "shape values rows columns places extent width transposed",
         "posterior.FromBands": "data model",
         "posterior.FromData": "data model total spare huge kept",
-        "posterior.FromFactor": "factor mean penalty total spare intercept",
+        "posterior.FromFactor": "factor mean penalty total spare intercept triangular unfactored",
         "posterior.FromTransform": "X penalty spare intercept",
         "posterior.Unknown": "",
     }
@@ -298,7 +301,8 @@ def test_an_old_cholesky_factor_solves_on_both_sides_of_inversion(side, rng):
     L, zero = jnp.asarray(np.linalg.cholesky(A.T @ A)), jnp.zeros(())
     modes = dict(mu=jnp.ones(side), kind=jnp.zeros(side, jnp.int8), floor=zero, blur=zero)
     factor = _migration._factor(_migration._Record(basis=L, triangular=jnp.array(True), extra=None, **modes))
-    np.testing.assert_allclose(A.T @ A @ factor.solve(jnp.ones(1), v), v, atol=1e-10)
+    triangle = Cholesky(factor.trusted, factor.basis, factor.top, zero)
+    np.testing.assert_allclose(A.T @ A @ triangle.solve(jnp.ones(1), v), v, atol=1e-10)
 
 
 @pytest.mark.parametrize("path", _migration._PATHS)

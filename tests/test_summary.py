@@ -131,8 +131,9 @@ def test_the_derivative_in_a_weight_of_zero():
     summarized = lambda s: tj.ridge(tj.summarize(X, y, sample_weight=s), None, 0.1).coef.sum()  # noqa: E731
     plain = lambda s: jnp.linalg.solve((X.T * s) @ X + 0.1 * s.sum() * np.eye(5), X.T @ (s * y)).sum()  # noqa: E731
     assert error(jax.jit(jax.grad(summarized))(s), jax.grad(plain)(s)) < 1e-10
+    assert error(jax.jit(jax.jacfwd(jax.grad(summarized)))(s + 1), jax.hessian(plain)(s + 1)) < 1e-10
     with pytest.raises(NotImplementedError, match="second derivatives in the data of a Summary"):
-        jax.eval_shape(jax.hessian(summarized), s)
+        jax.eval_shape(jax.hessian(lambda s: tj.evaluate(tj.summarize(X, y, sample_weight=s), None, 0.1)), s)
 
 
 def test_bad_values():

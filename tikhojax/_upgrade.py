@@ -6,8 +6,10 @@ import jax
 import jax.numpy as jnp
 
 from ._backend.precision import is_single
+from ._base import arrays
 from ._jax.jit import compiled
 from ._streams.moments import InParts, Rooted
+from .features import Nystrom
 
 _UNEXPLORED = 4  # The kind of the last mode of a factor that held a Gram matrix in place of its basis.
 
@@ -32,7 +34,17 @@ def summary_fields(fields: dict[str, Any]) -> dict[str, Any]:
     fields = {"_recent": None} | fields
     fields.pop("_folds", None)
     rooted = Rooted(*(fields.pop(name) for name in ("_total", "_origin", "_offset", "_root", "_recent")))
+    if isinstance(fields["_features"], Nystrom) and is_single(rooted.total):
+        fields["_features"] = _as_summed(fields["_features"])
     return fields | {"_moments": in_present_precision(rooted), "_began_empty": rooted.recent is not None}
+
+
+@compiled()
+def _as_summed(features: Nystrom) -> Nystrom:
+    """With the root that float32 gave, whose features these moments are of."""
+    if features.centers.ndim > 2:
+        return jax.vmap(_as_summed)(features)
+    return arrays.cast(features, jnp.float32)._rooted()
 
 
 def in_present_precision(moments: Rooted) -> Rooted | InParts:

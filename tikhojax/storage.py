@@ -18,7 +18,6 @@ from typing import Any, NamedTuple
 import jax
 
 from . import _upgrade, datasets, features, kernels
-from ._backend.precision import Parts
 from ._banded.posterior import FromBands
 from ._base.record import set_fields
 from ._dense import factor
@@ -32,7 +31,7 @@ from ._posterior import gaussian as posterior
 from ._posterior import hessian
 from ._posterior import laplace as laplace
 from ._posterior.dual import FromData, refactored
-from ._streams.moments import InParts, Rooted
+from ._streams.moments import InParts, Moments, Rooted
 from ._streams.recent import Recent
 from ._transform.posterior import FromTransform
 
@@ -60,7 +59,7 @@ _PRIVATE: dict[str, type] = {
     "Model": Model,
     "Predictor": Predictor,
     "Recent": Recent,
-    "Parts": Parts,
+    "moments.Moments": Moments,
     "moments.InParts": InParts,
     "moments.Rooted": Rooted,
     "datasets.Separable": datasets._Separable,

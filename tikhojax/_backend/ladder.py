@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool
@@ -21,7 +22,13 @@ _FACTOR = "tikhojax_factor"
 
 def kept(factor: F) -> F:
     """A factor, marked for reverse mode to keep on any rung."""
-    return jax.tree.map(lambda x: checkpoint_name(x, _FACTOR), factor)
+
+    def marked(x: Array) -> Array:
+        if jnp.iscomplexobj(x):  # JAX rounds what is marked, by an operation that takes real numbers only.
+            return lax.complex(marked(lax.real(x)), marked(lax.imag(x)))
+        return checkpoint_name(x, _FACTOR)
+
+    return jax.tree.map(marked, factor)
 
 
 def together(failed: Bool[Array, ""], onward: Callable[[], T], finish: Callable[[], T]) -> T:

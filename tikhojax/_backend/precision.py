@@ -27,6 +27,8 @@ T = TypeVar("T")
 #   "double"   float64, for float32 data.
 Digits = Literal["own", "trial", "double"]
 
+Rest = tuple[tuple[Array, Array], ...]  # See `in_parts`.
+
 _WIDER = {np.dtype(np.float32): np.float64, np.dtype(np.complex64): np.complex128}
 _NARROWER = {np.dtype(wide): narrow for narrow, wide in _WIDER.items()}
 
@@ -141,6 +143,24 @@ class Parts(NamedTuple):
         return _join(*self)[0]
 
 
+def in_parts(tree: T) -> tuple[T, Rest]:
+    """A tree of the `high` parts of its arrays, and their other parts.
+
+    Even an array that float32 holds exactly has them, if its derivative cancels against another's.
+    """
+    leaves, structure = jax.tree.flatten(tree)
+    parts = [Parts.of(leaf) for leaf in leaves]
+    return structure.unflatten([x.high for x in parts]), tuple((x.middle, x.low) for x in parts)
+
+
+def from_parts(tree: T, rest: Rest) -> T:
+    """Its inverse. Call it in float64."""
+    leaves, structure = jax.tree.flatten(tree)
+    return structure.unflatten(
+        [Parts(high, *others).whole for high, others in zip(leaves, rest, strict=True)]
+    )
+
+
 def rounded(x: Array) -> Array:
     """x with the digits of float32. XLA would drop a conversion there and back."""
     if jnp.iscomplexobj(x):
@@ -148,12 +168,12 @@ def rounded(x: Array) -> Array:
     return lax.reduce_precision(x, 8, 23)
 
 
-def _in_parts(x: Array) -> list[Array]:
+def _three_parts(x: Array) -> list[Array]:
     high = rounded(x)
     rest = lax.select(jnp.isfinite(high), lax.sub(x, high), lax.full_like(x, 0))
     middle = rounded(rest)
     return [high, middle, lax.sub(rest, middle)]
 
 
-_split: Any = linear_map("split", _in_parts, lambda *parts: _join(*parts))
+_split: Any = linear_map("split", _three_parts, lambda *parts: _join(*parts))
 _join: Any = linear_map("join", lambda high, middle, low: [lax.add(high, lax.add(middle, low))], _split)

@@ -17,6 +17,7 @@ from .._base.arrays import eps
 from .._base.record import Record
 from .._base.status import RETRY, Status, flag, worst
 from .._jax.derivatives import frozen
+from .._numerics.gram_svd import CUT
 from ..filters import Filter, Tikhonov
 
 # What a mode is. Shapes are static, so modes are marked and never dropped.
@@ -313,8 +314,10 @@ class Spectral(Factor):
         A null mode has the gain 1/λ, and most vectors that are solved for lie exactly in the range.
         """
         z, noise = self.analyse(v), matmul(jnp.abs(v) if size is None else size, jnp.abs(self.basis))
-        most = float(np.finfo(given_dtype(z.dtype, self.digits)).eps) ** 0.5
-        lost = (self.kind == NULL) & (jnp.abs(z) <= jnp.minimum(self.angle, most) * noise)
+        angle, most = self.angle, float(np.finfo(given_dtype(z.dtype, self.digits)).eps) ** 0.5
+        if self.digits == "double" and size is None:  # Then v is not data, and has float64's digits.
+            angle = 10 * eps(angle) * angle / CUT
+        lost = (self.kind == NULL) & (jnp.abs(z) <= jnp.minimum(angle, most) * noise)
         return jnp.where(lost, 0, z)
 
     def singular(self, lam: Array) -> Array:

@@ -96,7 +96,7 @@ def _slope_gain(system: Primal, request: Request, factor: Direct, lam: Array, er
         ratios = safe_divide(jnp.max(growth[: len(error)]), growth[len(error) :])
         return jnp.max(ratios / NOISE, initial=1)
 
-    return lax.cond(request.at_rest, lambda: jnp.ones((), lam.dtype), gain)
+    return lax.cond(request.fixed_penalty, lambda: jnp.ones((), lam.dtype), gain)
 
 
 def _condition(factor: Spectral, filter: Filter) -> Float[Array, ""]:
@@ -177,7 +177,10 @@ def primal_cholesky(system: Primal, request: Request) -> Cholesky:
     diagonal = linalg.diagonal(M).real
     size = jnp.sqrt(diagonal + system.offset_share * abs2(sums.mean))
     if system.digits == "double":
-        condition = NOISE * _inverse_trace(factor, size)
+        weak = factor.solve(lam[None], linalg.probes(len(M), M.dtype) * size)
+        condition = (
+            NOISE * _inverse_trace(factor, size) * _slope_gain(system, request, factor, lam[None], weak)
+        )
     elif system.digits == "own":
         condition = bounded_condition(factor, M, size) * sums.excess
     else:
@@ -235,7 +238,9 @@ def primal_eigh(
     sums, filter, limit = request.sums, request.hardest, gram_limit(system)
     factor = diagonalized(system, sums, whiten or whitening(system, sums), cut=forced)
     if system.digits == "double":
-        factor = _with_null_modes(system, sums, factor, _condition(factor, filter) > limit)
+        # A derivative in λ magnifies the error along a null mode by the condition number once more.
+        power = jnp.where(factor.lowest < factor.floor, 2, 1)
+        factor = _with_null_modes(system, sums, factor, _condition(factor, filter) ** power > limit)
     condition = _condition(factor, filter)
     if system.digits == "trial" and isinstance(filter, Tikhonov):
         lam = factor.finite(filter.lam)[None]

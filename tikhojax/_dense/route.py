@@ -66,6 +66,7 @@ class Request(NamedTuple):
     filter: Filter  # With the whole path to be served.
     rows: bool  # Whether the factor must serve `modes`, and any targets.
     at_rest: Bool[Array, ""]  # Whether no derivative will be asked of the factor.
+    fixed_penalty: Bool[Array, ""]  # Whether none will be in λ or in the penalty.
     stop: Stop
 
     @property

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._backend.ladder import climb
 from .._backend.linalg import normalized
-from .._backend.precision import Parts, as_given, in_float64
+from .._backend.precision import Rest, as_given, from_parts, in_float64, in_parts
 from .._base import arrays
 from .._base.status import Status, describe, first, flag, is_bad, poison, report, worst
 from .._external.convert import as_operator, is_operator
@@ -71,7 +71,7 @@ class Fit(eqx.Module):
     _spline: Inexact[Array, "..."] | None = None  # See `Solution.spline`.
     _dof: Float[Array, "..."] | None = None  # A filter's, which no posterior can tell.
     # A kernel's terms cancel at a small λ. So in float32 it has the other `Parts` of its `_terms`.
-    _rest: tuple[Any, Any] | None = None
+    _rest: Rest | None = None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -270,23 +270,21 @@ class Fit(eqx.Module):
     def _terms(self) -> tuple[Array, Array, Array | None]:
         return self.coef, self.intercept, self.slope
 
-    def _with_terms(self, terms: tuple[Array, Array, Array | None], rest: tuple[Any, Any] | None) -> "Fit":
+    def _with_terms(self, terms: tuple[Array, Array, Array | None], rest: Rest | None) -> "Fit":
         coef, intercept, slope = terms
         return dataclasses.replace(self, coef=coef, intercept=intercept, slope=slope, _rest=rest)
 
     def _as_result(self) -> "Fit":
         if self._model.kernel is None or self._spline is not None:
             return self
-        parts = jax.tree.map(Parts.of, self._terms)
-        high, middle, low = jax.tree.transpose(jax.tree.structure(self._terms), None, parts)
-        return self._with_terms(high, (middle, low))
+        return dataclasses.replace(self._with_terms(*in_parts(self._terms)), _model=self._model.in_parts())
 
     def _whole(self) -> "Fit":
         """This fit, with all its digits. Call it in float64."""
         if self._rest is None:
             return self
-        return self._with_terms(
-            jax.tree.map(lambda *parts: Parts(*parts).whole, self._terms, *self._rest), None
+        return dataclasses.replace(
+            self._with_terms(from_parts(self._terms, self._rest), None), _model=self._model.whole()
         )
 
     def _unshared(self) -> "Fit":

@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Inexact
 
 from .._backend import blocks
 from .._backend.linalg import times
+from .._backend.precision import Rest, from_parts, in_parts
 from .._base.record import Record
 from .._jax.closure import row_shape
 from .._jax.derivatives import known
@@ -54,6 +55,7 @@ class Predictor(Record):
     groups: Groups | None = None  # Of the features, or of a stack's kernels, perhaps by target.
     unit_noise: bool = eqx.field(static=True, default=False)
     off: Bool[Array, " m"] | None = None  # See `Model.off`.
+    rest: Rest | None = None  # Of the kernel and its inputs, if the fit has one.
 
     @staticmethod
     def of(data: Data, model: Model, posterior: Posterior | None = None) -> "Predictor":
@@ -65,6 +67,16 @@ class Predictor(Record):
         knots = spline.knots(data) if model.is_spline else None
         more = columns, knots, data.names, model.groups, model.unit_noise, model.off
         return Predictor(model.kernel, features, inputs, posterior, jnp.zeros((), bool), *more)
+
+    def in_parts(self) -> "Predictor":
+        (kernel, inputs), rest = in_parts((self.kernel, self.inputs))
+        return self.replace(kernel=kernel, inputs=inputs, rest=rest)
+
+    def whole(self) -> "Predictor":
+        if self.rest is None:
+            return self
+        kernel, inputs = from_parts((self.kernel, self.inputs), self.rest)
+        return self.replace(kernel=kernel, inputs=inputs, rest=None)
 
     @property
     def row(self) -> tuple[int, ...]:

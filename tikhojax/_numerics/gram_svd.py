@@ -35,18 +35,18 @@ def echelon_root(G: Inexact[Array, "d d"], sizes: Float[Array, " d"]) -> Inexact
     place = np.arange(len(G))
 
     def eliminate(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
-        k, R, unexplained, noise = state
+        k, R, unexplained, roundings = state
         pivot = jnp.argmax(unexplained)
         row = (G[pivot] - matmul(jnp.conj(R[:, pivot]), R)) * lax.rsqrt(unexplained[pivot])
         row = jnp.where(unexplained > 0, row, 0)
-        # A column inherits the pivot's rounding, times its coefficient on it.
-        noise += noise[pivot] * abs2(row) / unexplained[pivot]
+        # What is left of a column is a sum of columns, and has the rounding of each times its coefficient.
+        roundings -= (row * lax.rsqrt(unexplained[pivot]))[:, None] * roundings[pivot]
         left = unexplained - abs2(row)
-        left = jnp.where((left > noise) & (place != pivot), left, 0)
-        return k + 1, lax.dynamic_update_index_in_dim(R, row, k, 0), left, noise
+        left = jnp.where((left > inner(roundings, roundings)) & (place != pivot), left, 0)
+        return k + 1, lax.dynamic_update_index_in_dim(R, row, k, 0), left, roundings
 
-    squares, noise = linalg.diagonal(G).real, (CUT * sizes) ** 2
-    start = jnp.int32(0), jnp.zeros_like(G), jnp.where(squares > noise, squares, 0), noise
+    squares, roundings = linalg.diagonal(G).real, jnp.diag(CUT * sizes).astype(G.dtype)
+    start = jnp.int32(0), jnp.zeros_like(G), jnp.where(squares > (CUT * sizes) ** 2, squares, 0), roundings
     return repeat(lambda state: jnp.any(state[2] > 0), eliminate, start)[1]
 
 

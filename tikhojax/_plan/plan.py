@@ -11,6 +11,7 @@ from .._dense import routes as dense
 from .._dense.route import Ask, Form, Job, Method, Need, Purpose, Route
 from .._model.data import Data
 from .._model.design import Dense, Design, OperatorDesign
+from .._model.harmonics import diagonalizes
 from .._model.kernel_design import KernelDesign
 from .._model.model import Model
 from .._numerics.operator import Operator, refusal

@@ -216,7 +216,9 @@ class Problem(Record):
         ask = ask or ("all" if not ridge else "one" if filter._parameter.size == 1 else "path")
         system, resting = frozen(self.system), at_rest((self.system, self.data.response, filter))
         sums = sums if sums is not None or self.plan.iterates else self._sums()
-        request = Request(sums, frozen(filter), rows, resting, frozen(self.stop))
+        request = Request(
+            sums, frozen(filter), rows, resting, at_rest((self.system.penalty, filter)), frozen(self.stop)
+        )
 
         def attempt(routes: list[Route]) -> tuple[Array, Self]:
             factor = kept(_factor_by(routes, system, request))

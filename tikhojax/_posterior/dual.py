@@ -63,7 +63,9 @@ class Kept(eqx.Module):
         if still.offered is not None and still.offers.triangle:
             factor = cast(Cholesky, still.factor)
         else:  # It adds a few percent to the spectrum that has served the fit.
-            request = Request(system.sums(still.data.Y), _tikhonov(lam), False, at_rest(()), still.stop)
+            request = Request(
+                system.sums(still.data.Y), _tikhonov(lam), False, at_rest(()), at_rest(()), still.stop
+            )
             factor = cast(Cholesky, gram.unless_mapped(gram.kernel_cholesky)(system, request))
         suffices = factor.trusted & (system.digits != "double") if "trial" in problem.plan.digits else None
         return Kept(lam.reshape(()), factor.replace(basis=factor.basis.T, digits="own"), system.KN, suffices)
@@ -119,7 +121,10 @@ class FromData(Posterior):
 
     def answer(self, read: Read, predictor: Predictor, lam: Array, new: NewRows | None) -> Array:
         def ask(digits: Digits, args: tuple) -> Array:
-            return read(args[0]._with_digits(digits), *args[1:])
+            self, predictor = args[0]._with_digits(digits), args[1]
+            if predictor.rest is not None:  # One copy of each, so that its derivative cancels in here.
+                predictor = predictor.replace(kernel=self.model.kernel, inputs=self.data.X, rest=None)
+            return read(self, predictor, *args[2:])
 
         args = self, predictor, lam, new
         if self.kept is None or (suffices := self.kept.suffices) is None:

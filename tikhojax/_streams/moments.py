@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Inexact
 
 from .._backend import factorizations, linalg
 from .._backend.linalg import adjoint, matmul, safe_divide
-from .._backend.precision import Parts, is_single, narrowed, summed_in_float64
+from .._backend.precision import Rest, from_parts, in_parts, is_single, narrowed, summed_in_float64
 from .._base.record import Record
 from .._jax.derivatives import frozen, with_value
 from .._numerics.gram_svd import echelon_root
@@ -51,32 +51,38 @@ class Moments(NamedTuple):
 
 
 class InParts(Record):
-    """The moments of float32 rows, in float64. Each column is divided by its `unit`, to stay in range."""
+    """The moments of float32 rows, in float64. Each column is divided by its `unit`, to stay in range.
 
-    weight: Parts
-    mean: Parts
-    covariance: Parts
+    A stream both fits and updates each summary, and reverse mode would add their cotangents in float32. So
+    each of the two reads a copy of its own.
+    """
+
+    fitted: tuple[Moments, Rest]
+    updated: tuple[Moments, Rest]
     unit: Float[Array, " k"]
 
     @staticmethod
     def of(moments: Moments) -> "InParts":
         """Call it in float64."""
         unit = linalg.power_of_two(narrowed(moments._sizes)).astype(moments.total.dtype)
-        mean, covariance = moments.mean / unit, moments.covariance / unit[:, None] / unit
-        return InParts(Parts.of(moments.total), Parts.of(mean), Parts.of(covariance), unit)
+        scaled = Moments(moments.total, moments.mean / unit, moments.covariance / unit[:, None] / unit)
+        return InParts(in_parts(scaled), in_parts(scaled), unit)
 
     @property
     def like(self) -> Inexact[Array, " k"]:
         """An array with the length and the dtype of a row."""
-        return self.mean.high
+        return self.fitted[0].mean
 
     @property
     def total(self) -> Float[Array, ""]:
-        return self.weight.whole
+        return from_parts(*self.fitted).total
 
     def whole(self) -> Moments:
+        return self._unscaled(from_parts(*self.fitted))
+
+    def _unscaled(self, moments: Moments) -> Moments:
         unit = frozen(self.unit)
-        return Moments(self.total, self.mean.whole * unit, self.covariance.whole * unit[:, None] * unit)
+        return Moments(moments.total, moments.mean * unit, moments.covariance * unit[:, None] * unit)
 
     def square_root(self) -> Inexact[Array, "k k"]:
         """R, with RᴴR the covariance. Frozen."""
@@ -86,7 +92,8 @@ class InParts(Record):
         return echelon_root(covariance, column_sizes(linalg.diagonal(covariance).real, mean, "double"))
 
     def _faded(self, decay: Float[Array, ""]) -> Moments:
-        return self.whole()._replace(total=decay * self.total)
+        moments = self._unscaled(from_parts(*self.updated))
+        return moments._replace(total=decay * moments.total)
 
     def with_rows(
         self, decay: Float[Array, ""], Z: Inexact[Array, "n k"], s: Float[Array, " n"]
@@ -99,7 +106,7 @@ class InParts(Record):
 
     def merged(self, decay: Float[Array, ""], other: "InParts") -> "InParts":
         def added(args: tuple[InParts, Array, InParts]) -> InParts:
-            total, mean, covariance = args[2].whole()
+            total, mean, covariance = args[2]._faded(jnp.ones_like(args[1]))
             return InParts.of(args[0]._faded(args[1]).pooled(mean[None], total[None], covariance))
 
         return summed_in_float64(added, (self, decay, other))

@@ -71,13 +71,14 @@ def rooted(data: Data, model: Model, s: Float[Array, " n"]) -> tuple[Rooted, Boo
     return Rooted(jnp.sum(s), origin, offset, root), finite
 
 
-class _InFloat32(FeatureMap):
-    """A user's features, computed in the precision that they were written for."""
+class _Mixed(FeatureMap):
+    """Features that are mixed before they are summed. A user's are computed in float32, as they expect."""
 
     features: FeatureMap
 
     def __call__(self, X: Array, /) -> Array:
-        return narrowed(self.features)._values(narrowed(X))
+        features, X = (self.features, X) if self.features._in_any_precision else narrowed((self.features, X))
+        return features._values(X)
 
 
 def in_parts(data: Data, model: Model, s: Float[Array, " n"]) -> tuple[InParts, Bool[Array, ""]]:
@@ -85,15 +86,13 @@ def in_parts(data: Data, model: Model, s: Float[Array, " n"]) -> tuple[InParts, 
 
     def summed(args: tuple[Data, FeatureMap | None, Array]) -> tuple[InParts, Array]:
         data, features, s = args
-        if features is not None:
-            features = features._ready() if features._in_any_precision else _InFloat32(features)
+        features = None if features is None else _Mixed(features._ready())
         X, Y, p = data.X, data.Y.T, data.weights
         size, d = blocks.rows_for(model.width + Y.shape[1]), model.width
         origin, offset = _mean(features, size, p, X, Y)
         G = blocks.gram_of(_centred(features, origin, offset, 1.0), *frozen((p, Y.T[:0], X, Y)), size=size).G
-        G = frozen(_mixed(features, d, adjoint(_mixed(features, d, G))))
         covariance = known(functools.partial(_covariance, d, size), (features, p, X, Y, origin, offset), G)
-        mean = _mixed(features, d, origin + offset)[0]
+        mean = (origin + offset)[0]
         moments = Moments(jnp.sum(s), *(jnp.where(jnp.all(s == 0), 0, x) for x in (mean, covariance)))
         return InParts.of(moments), arrays.all_finite(offset)
 

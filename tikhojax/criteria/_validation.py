@@ -82,6 +82,8 @@ class KFold(_Validation):
         static=True, repr=False, default=0
     )  # From k up, for rows that are always fitted.
 
+    __setstate__ = set_fields
+
     def __init__(self, k: int | None = None, ids: Any = None, key: Any = None, *, metric: Any = None) -> None:
         super().__init__(metric)
         if ids is not None and key is not None:

@@ -12,9 +12,10 @@ from jaxtyping import Array, Float, Inexact
 
 from .. import kernels
 from .._backend.linalg import matmul, times
-from .._backend.precision import Parts, in_float64, is_single
+from .._backend.precision import Rest, from_parts, in_float64, in_parts, is_single
 from .._base import arrays
 from .._base.arrays import within
+from .._base.record import set_fields
 from .._jax.closure import flat, row_shape
 from .._jax.derivatives import frozen
 from .._jax.jit import compiled
@@ -82,7 +83,9 @@ class Nystrom(_Expansion):
 
     centers: Inexact[Array, "m *row"]
     _root: tuple[Array, Array] | None = eqx.field(repr=False)  # T, and the projector onto its range.
-    _rest: tuple[Array, Array] | None = eqx.field(repr=False, default=None)  # The other `Parts` of T.
+    _rest: Rest | None = eqx.field(repr=False, default=None)  # Of T, the kernel and the centres.
+
+    __setstate__ = set_fields
 
     def __init__(self, kernel: Any, centers: Any) -> None:
         _require_positive(kernel, "Nystrom")
@@ -122,19 +125,24 @@ class Nystrom(_Expansion):
             return self._rooted()
         if self._rest is None or self._cancels:
             return self
-        return self._with((Parts(self._root[0], *self._rest).whole, self._root[1]), None)
+        return self._with(from_parts(self._terms, self._rest), None)
 
     def _rooted(self) -> Self:
-        return self._with(inverse_root(self._columns(self.centers)), None)
+        root = inverse_root(self._columns(self.centers))
+        return eqx.tree_at(lambda features: features._root, self, root, is_leaf=lambda x: x is None)
 
-    def _with(self, root: tuple[Array, Array], rest: tuple[Array, Array] | None) -> Self:
-        return eqx.tree_at(lambda f: (f._root, f._rest), self, (root, rest), is_leaf=lambda x: x is None)
+    @property
+    def _terms(self) -> tuple[Array, Kernel, Array]:
+        assert self._root is not None
+        return self._root[0], self.kernel, self.centers
+
+    def _with(self, terms: tuple[Array, Kernel, Array], rest: Rest | None) -> Self:
+        return eqx.tree_at(lambda f: (*f._terms, f._rest), self, (*terms, rest), is_leaf=lambda x: x is None)
 
     def _as_result(self) -> Self:
         if self._root is None or self._rest is not None or not self._in_any_precision:
             return self
-        high, middle, low = Parts.of(self._root[0])
-        return self._with((high, self._root[1]), (middle, low))
+        return self._with(*in_parts(self._terms))
 
     def _mix(self, B: Array) -> Array:
         assert self._root is not None
