@@ -97,7 +97,9 @@ def test_a_column_whose_squares_vanish(rng):
     X, y = (x.astype(F32) for x in regression(rng, 30, 3))
     X[:, 0] *= 1e-25
     with pytest.warns(tj.TroubleWarning, match="UNRESOLVED"):
-        assert tj.ridge(X, y, [0, 1e-3]).status.tolist() == [tj.Status.UNRESOLVED, 0]
+        assert tj.ridge(X, y, [0, 1e-3], method="svd").status.tolist() == [tj.Status.UNRESOLVED, 0]
+    unit = np.array([1e-25, 1, 1])  # Float64 holds those squares.
+    assert error(tj.ridge(X, y, 0).coef * unit, np.linalg.lstsq(X / unit, y)[0]) < 1e-6
 
 
 @pytest.mark.parametrize(("dtype", "gap"), [(np.float64, 1e4), (np.float64, 1e5), (F32, 10)])

@@ -91,8 +91,9 @@ gradient = jax.jit(jax.grad(lambda *args: (jnp.sum((fit := weighted(*args)).coef
 
 def test_a_lambda_below_what_float32_resolves():
     x = np.linspace(0, 1, 50, dtype=np.float32)
+    K = tj.kernels.RBF()(x[:, None], x[:, None])
     with pytest.warns(tj.TroubleWarning, match="UNRESOLVED at 1 of 2 entries.*float64"):
-        fit = tj.ridge(x[:, None], x, [1e-12, 1e-3], kernel=tj.kernels.RBF())
+        fit = tj.ridge(K, x, [1e-12, 1e-3], kernel=tj.kernels.Precomputed())
     assert fit.coef.dtype == np.float32 and fit.status.tolist() == [tj.Status.UNRESOLVED, 0]
 
 

@@ -68,9 +68,9 @@ def test_float32_keeps_its_accuracy_in_a_long_or_ill_conditioned_stream(rng):
         assert error(fit.coef, w) < tol and error(fit.intercept, b) < 10 * tol
     assert tj.Summary.empty(D).update(X[0], y[0])._moments.like.dtype == np.float64
 
-    # Rounding errors add up, unless they fade with the rows.
-    for decay, status in [(1.0, tj.Status.UNRESOLVED), (0.999, tj.Status.OK)]:
-        assert grown(tj.summarize(X[:9], y[:9]), X, y, s, decay).status == status
+    # Rounding errors do not add up over the updates.
+    fit = solve(grown(tj.summarize(near[:9], y[:9], sample_weight=s[:9]), near[9:], y[9:], s[9:], 1.0), 0.0)
+    assert fit.status == 0 and error(fit.coef, w) < 1e-6
 
 
 def test_a_summary_keeps_its_feature_map():

@@ -7,6 +7,7 @@ import scipy.sparse
 
 import tikhojax as tj
 from tikhojax._dense import svd
+from tikhojax._numerics import roots
 
 from .helpers import direct_ridge, error, regression, with_spectrum
 from .sweep.data import sorted_groups
@@ -85,13 +86,14 @@ def test_under_vmap_only_the_hard_problems_take_the_stable_route(rng, shape, mon
     """Through three maps: over groups of problems, over problems, and over λ, which share a matrix."""
     X, y, calls = rng.standard_normal((2, 3, *shape)), rng.standard_normal(shape[0]), []
     X[0, 2], X[1, 0] = (with_spectrum(rng, *shape, 1e-6) for _ in range(2))
-    lams, graded = np.array([1e-14, 0.1]), svd.graded_svd
+    lams, graded = np.array([1e-14, 0.1]), roots.graded_svd
 
     def counted(B, sizes):
         jax.debug.callback(lambda _: calls.append(1), B)
         return graded(B, sizes)
 
-    monkeypatch.setattr(svd, "graded_svd", counted)
+    for module in svd, roots:
+        monkeypatch.setattr(module, "graded_svd", counted)
     path = jax.vmap(lambda X, lam: tj.ridge(X, y, lam).coef, (None, 0))
     found = jax.jit(jax.vmap(jax.vmap(lambda X: path(X, lams))))(X)
     for i, j, k in np.ndindex(2, 3, 2):

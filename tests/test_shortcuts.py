@@ -34,7 +34,7 @@ def taken(monkeypatch):
 
         return route._replace(factorize=attempt) if route.offers.subspace else route
 
-    cpu = devices.DEVICES["cpu"]._replace(shifts_from=(0, rational.CAPACITY + 60))
+    cpu = devices.DEVICES["cpu"]._replace(shifts_from=(0, rational.CAPACITY + 40))
     monkeypatch.setitem(devices.DEVICES, "cpu", cpu)
     monkeypatch.setattr(plan, "_TABLE", list(map(watched, plan._TABLE)))
     yield found

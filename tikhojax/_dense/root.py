@@ -8,7 +8,7 @@ from jaxtyping import Array, Bool, Float, Inexact
 
 from .._backend import linalg
 from .._backend.ladder import climb
-from .._backend.linalg import abs2, matmul, safe_divide
+from .._backend.linalg import abs2, adjoint_times, matmul, safe_divide
 from .._backend.precision import in_float64, is_single, narrowed
 from .._numerics import gram_svd
 from .._numerics.roots import Graded, column_sizes
@@ -45,7 +45,9 @@ def _for_float32(rows: bool, args: tuple[Primal, Request, Whitening | None]) -> 
     """A factor that is as good in float32 as the SVD's. The penalty's rank was decided in float32."""
     given, request, whiten = args
     system = given.replace(design=given.design.recentred(), digits="double")
-    sums, zero = system.sums(request.sums.Y), _tikhonov(jnp.zeros((), system.weights.dtype))
+    Y, zero = request.sums.Y, _tikhonov(jnp.zeros((), system.weights.dtype))
+    few = not rows and len(Y) <= system.design.size
+    sums = system.sums(Y if few else Y[:0])
 
     def by_eigh() -> Spectral:
         factor = primal_eigh(system, request._replace(sums=sums, filter=zero, rows=False), whiten=whiten)
@@ -54,10 +56,14 @@ def _for_float32(rows: bool, args: tuple[Primal, Request, Whitening | None]) -> 
 
     ways = by_eigh, lambda: _by_root(system, sums, whiten)
     factor = climb(ways, lambda way: (~(factor := way()).trusted, factor))
-    if not rows:
+    if few:
         return _finished(system, sums, factor, None)
-    U = _left_vectors(system, factor, narrowed)  # They are as large as X, so they are never held in float64.
-    return _finished(*narrowed((given, sums, factor)), U)
+    # What is as large as X or as y is never held in float64.
+    U = _left_vectors(system, factor, narrowed)
+    given, sums, factor, Y = narrowed((given, sums, factor, Y))
+    if rows:
+        return _finished(given, sums, factor, U)
+    return factor.replace(moments=factor.lengths * adjoint_times(U, jnp.sqrt(given.weights) * Y))
 
 
 def _by_root(system: Primal, sums: Sums, whiten: Whitening | None) -> Spectral:
