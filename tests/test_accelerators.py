@@ -68,6 +68,7 @@ class TestTPU:
         assert abs(np.log(sigma.astype(float)).sum() - np.linalg.slogdet(graded.astype(complex))[1]) < 1e-3
 
 
+@pytest.mark.optimized
 @pytest.mark.usefixtures("_gpu")
 class TestGPU:
     def test_the_emulation_has_the_faults(self, dummies):

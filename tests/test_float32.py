@@ -62,6 +62,7 @@ def worst(ours, exact):
 
 
 @pytest.mark.parametrize("shape", [(60, 12), (12, 60)], ids=["tall", "wide"])
+@pytest.mark.optimized
 def test_ridge_at_any_condition_number(rng, size, shape):
     def solve(X, y, lams):
         return tj.ridge(X, y, lams).coef, jax.lax.map(lambda lam: tj.ridge(X, y, lam).coef, lams)
@@ -129,7 +130,7 @@ def test_a_kernel_fit_and_its_posterior_at_a_small_lambda(rng, size):
             np.testing.assert_allclose(thing.predict_std(new, 1.0), std, rtol=PROMISE)
 
 
-def test_the_gradient_of_a_kernels_predictions(rng, size):
+def test_the_gradient_of_a_kernels_predictions(rng):
     X, new, y = single(rng.standard_normal((40, 2)), rng.standard_normal((5, 2)), rng.standard_normal(40))
 
     def ours(scale, X, y, new):
@@ -167,6 +168,7 @@ def test_nystrom_keeps_the_weak_directions_of_its_centres(rng, n):
         assert error(found, exact) < 3 * PROMISE
 
 
+@pytest.mark.optimized
 def test_the_gradient_through_a_summary_at_each_token(rng):
     """The first tokens leave the Gram matrix singular."""
     keys, values, queries = single(*rng.standard_normal((3, 12, 5)))

@@ -167,8 +167,9 @@ def test_a_kept_factor_is_not_pickled_or_copied_by_vmap(rng):
     assert size(jax.eval_shape(jax.vmap(solve), np.stack([y, y]))) < 260**2
     with tj.dense_limit(0.005):
         assert size(jax.eval_shape(lambda y: solve(y), y)) < 260**2
-    text = jax.jit(lambda fit: fit.predict_std(new)).lower(fit).as_text()
-    assert "potrf" not in text and "syevd" not in text
+    kept = fit._model.posterior.kept.factor.basis
+    doubled = jax.tree.map(lambda x: 2 * x if x is kept else x, fit)  # The answer comes of that factor.
+    assert error(doubled.predict_std(new), fit.predict_std(new)) > 0.1
 
 
 def test_degrees_of_freedom_of_filters_and_bounds(rng):

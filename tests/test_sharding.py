@@ -23,7 +23,11 @@ def findings(*arguments):
     """Run sharded.py once for each list of arguments, all at once, and stop them whatever happens."""
     # With no proxy, the hosts' traffic stays on the loopback interface.
     env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
-    options = dict(cwd=Path(__file__).parents[1], env=env | {"JAX_PLATFORMS": "cpu"}, text=True)
+    options = dict(
+        cwd=Path(__file__).parents[1],
+        env=env | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"},
+        text=True,
+    )
     with contextlib.ExitStack() as stack:
         processes = []
         for words in arguments:

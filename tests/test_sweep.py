@@ -6,7 +6,7 @@ import pytest
 from .sweep.cases import FAMILIES
 
 
-@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("dtype", [pytest.param(np.float32, marks=pytest.mark.optimized), np.float64])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_right_or_flagged(name, dtype):
     outcomes = list(FAMILIES[name].outcomes(dtype, range(FAMILIES[name].tables)))

@@ -19,6 +19,7 @@ from jaxtyping import Array, Inexact
 from . import storage
 from ._backend.factorizations import solve_lower
 from ._backend.linalg import safe_sqrt
+from ._base.arrays import where
 from ._dense.factor import INVERTED, Right, Spectral, StreamedPass
 from ._model.data import Data
 from ._model.fit import Fit
@@ -123,7 +124,7 @@ def _factor(old: Any) -> Spectral:
     if old.triangular is not None:
         basis = old.basis
         if basis.shape[-1] <= INVERTED:
-            basis = jnp.where(old.triangular[..., None, None], _inverse_adjoint(basis), basis)
+            basis = where(old.triangular[..., None, None], _inverse_adjoint(basis), basis)
         return Spectral(trusted, basis, *modes)
     factor = Spectral(trusted, old.basis, *modes)
     if isinstance(extra, _Sums):
@@ -132,7 +133,7 @@ def _factor(old: Any) -> Spectral:
         return factor.replace(right=Right(rows=extra[1], known=extra[0]))
     if extra is not None:  # A slack that is all rounding is now stored as 0.
         noise = jnp.minimum(old.blur**2, 10 * jnp.finfo(old.blur.dtype).eps)[..., None]
-        extra = extra._replace(slack=jnp.where(extra.slack > noise, extra.slack, 0))
+        extra = extra._replace(slack=where(extra.slack > noise, extra.slack, 0))
     return factor.replace(left=extra)
 
 

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from ._backend.precision import is_single
 from ._base import arrays
 from ._jax.jit import compiled
+from ._numerics.rational import CAPACITY
 from ._streams.moments import InParts, Rooted
 from .features import Nystrom
 
@@ -22,7 +23,7 @@ def from_format_1(name: str, fields: dict[str, Any]) -> tuple[str, dict[str, Any
         triangular, unfactored = vars(factor).pop("triangular", None), factor.kind[..., -1] == _UNEXPLORED
         return name, fields | {
             "triangular": triangular,
-            "unfactored": unfactored if unfactored.any() else None,
+            "unfactored": unfactored if factor.kind.shape[-1] > CAPACITY else None,
         }
     if name == "Summary":
         return name, summary_fields(fields)

@@ -22,7 +22,7 @@ from jaxtyping import Array, Float, PRNGKeyArray
 from ._backend import factorizations
 from ._backend.linalg import matmul, safe_sqrt
 from ._base import arrays
-from ._base.arrays import within
+from ._base.arrays import where, within
 from ._jax.jit import compiled
 from .operators import _Boundary
 
@@ -259,7 +259,7 @@ def _regression(n: int, mu: Array, key: PRNGKeyArray, noise: Array, w: Array | N
         Q, R = factorizations.qr(_normal(key, (rows, min(n, d)), mu.dtype))
         return Q * jnp.sign(jnp.diag(R))
 
-    sigma = safe_sqrt(n * mu[:n]) * jnp.where(jnp.any(mu[n:] != 0), jnp.nan, 1)
+    sigma = safe_sqrt(n * mu[:n]) * where(jnp.any(mu[n:] != 0), jnp.nan, 1)
     X = matmul(frame(keys[0], n) * sigma, frame(keys[1], d).T)
     if w is None:
         w = _normal(keys[2], (d,), mu.dtype)

@@ -21,6 +21,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ._backend.linalg import safe_divide
 from ._base import arrays
+from ._base.arrays import where
 from ._jax.jit import compiled
 from ._numerics.krylov import nu_gain
 
@@ -53,8 +54,8 @@ class Filter(eqx.Module):
         """g = φ(μ)/μ, and its limit at 0."""
         # Near 0 this is φ'(μ/2), which keeps g'(0) right. A φ that is not smooth there gets 0.
         zero, top = mu == 0, jnp.max(mu)
-        slope = jax.jvp(self, (jnp.where(zero, mu / 2, top),), (zero.astype(mu.dtype),))[1]
-        return jnp.where(zero, jnp.nan_to_num(slope, posinf=0), safe_divide(self(mu), mu)).astype(mu.dtype)
+        slope = jax.jvp(self, (where(zero, mu / 2, top),), (zero.astype(mu.dtype),))[1]
+        return where(zero, jnp.nan_to_num(slope, posinf=0), safe_divide(self(mu), mu)).astype(mu.dtype)
 
     def _remainder(self, mu: Float[Array, " m"]) -> Float[Array, " m"]:
         """1 − φ(μ)."""
@@ -109,7 +110,7 @@ def _factors(filter: Filter, mu: Array) -> Array:
     gains = jax.vmap(lambda value: filter._with(value)._at_top(jnp.max(mu))._gain(flat))(
         filter._parameter.ravel()
     )
-    phi = jnp.where(filter._is_valid().reshape(-1, 1), flat * gains, jnp.nan)
+    phi = where(filter._is_valid().reshape(-1, 1), flat * gains, jnp.nan)
     return phi.reshape(filter._parameter.shape + mu.shape)
 
 
@@ -126,7 +127,7 @@ class Tikhonov(_BuiltIn):
 
     def _remainder(self, mu: Array) -> Array:
         infinite = jnp.isinf(self.lam)
-        return jnp.where(infinite, 1, jnp.where(infinite, 0, self.lam) * self._gain(mu))
+        return where(infinite, 1, where(infinite, 0, self.lam) * self._gain(mu))
 
 
 def _tikhonov(lam: Float[Array, "*path"]) -> Tikhonov:
@@ -179,7 +180,7 @@ class Cutoff(_BuiltIn):
         self.threshold = arrays.as_real(threshold, "threshold")
 
     def _gain(self, mu: Array) -> Array:
-        return safe_divide(1, jnp.where(mu > self.threshold, mu, 0))
+        return safe_divide(1, where(mu > self.threshold, mu, 0))
 
 
 class Truncated(_BuiltIn):
@@ -194,17 +195,17 @@ class Truncated(_BuiltIn):
 
     def _gain(self, mu: Array) -> Array:
         place = jnp.argsort(jnp.argsort(-mu))
-        return safe_divide(1, jnp.where(place < self.rank, mu, 0))
+        return safe_divide(1, where(place < self.rank, mu, 0))
 
 
 def _saturation(x: Array) -> Array:
     """(1 − e⁻ˣ)/x, with its derivatives right down to x = 0."""
     small = jnp.abs(x) < 0.1
-    near, far = jnp.where(small, x, 0), jnp.where(small, 1, x)
+    near, far = where(small, x, 0), where(small, 1, x)
     series = jnp.ones_like(x)
     for k in range(11, 1, -1):
         series = 1 - near / k * series
-    return jnp.where(small, series, -jnp.expm1(-far) / far)
+    return where(small, series, -jnp.expm1(-far) / far)
 
 
 class GradientFlow(_BuiltIn):
@@ -219,8 +220,8 @@ class GradientFlow(_BuiltIn):
 
     def _gain(self, mu: Array) -> Array:
         forever = jnp.isinf(self.time)
-        time = jnp.where(forever, 0, self.time)
-        return jnp.where(forever, safe_divide(1, mu), time * _saturation(time * mu))
+        time = where(forever, 0, self.time)
+        return where(forever, safe_divide(1, mu), time * _saturation(time * mu))
 
 
 class _Stepped(Filter):
@@ -258,10 +259,10 @@ class Landweber(_Stepped):
         x, k = self._step * mu, self.steps.astype(mu.dtype)
         # With (1 − x)ᵏ = e^(−kr), where r = −log(1 − x) = x / saturation(r).
         small = x < 0.5
-        r = -jnp.log1p(-jnp.where(small, x, 0))
-        large = jnp.where(small, 1, x)
+        r = -jnp.log1p(-where(small, x, 0))
+        large = where(small, 1, x)
         direct = (1 - (1 - large) ** jnp.maximum(k, 1)) / large * (k > 0)
-        return self._step * jnp.where(small, k * _saturation(k * r) / _saturation(r), direct)
+        return self._step * where(small, k * _saturation(k * r) / _saturation(r), direct)
 
     def _diverges(self, top: Float[Array, ""]) -> Bool[Array, "*#path"]:
         return (self._at_top(top)._step * top > 2) & (self.steps > 0)

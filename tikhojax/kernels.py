@@ -21,6 +21,7 @@ from jaxtyping import Array, ArrayLike, Bool, Float, Inexact
 
 from ._backend.linalg import adjoint, inner, matmul, safe_sqrt, times
 from ._base import arrays
+from ._base.arrays import where
 from ._jax.batching import anywhere
 from ._jax.closure import Adapter, flat, is_function, row_shape
 from ._jax.derivatives import frozen
@@ -175,7 +176,7 @@ def _distances(
     a, b = (A - centre) * scale, (B - centre) * scale
     sizes = inner(a, a)[:, None] + inner(b, b)
     diagonal = jnp.eye(len(A), len(B), dtype=bool) & same
-    quick = jnp.where(diagonal, 0, jnp.maximum(sizes - 2 * times(b, a), 0))
+    quick = where(diagonal, 0, jnp.maximum(sizes - 2 * times(b, a), 0))
     cancels = frozen(sizes > _CANCELLATION * (quick + smooth)) & ~diagonal
     return lax.cond(anywhere(cancels), lambda: _by_differences(A, B, scale), lambda: quick)
 
@@ -230,7 +231,7 @@ class Matern(_Radial):
             series = series * s + 2**k * math.comb(p, k) / math.perm(2 * p, k)
         # Near 0 the square root would lose the curvature, which the first Taylor term keeps.
         taylor = 1 - self.nu / (2 * self.nu - 2) * r2
-        return jnp.where(r2 < arrays.eps(r2), taylor, series * jnp.exp(-s))
+        return where(r2 < arrays.eps(r2), taylor, series * jnp.exp(-s))
 
 
 class Linear(Kernel):

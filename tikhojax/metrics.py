@@ -18,6 +18,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from ._backend.blocks import weighted_mean
 from ._backend.linalg import abs2, safe_divide, safe_sqrt
+from ._base.arrays import where
 from ._base.status import Status, flag
 from .losses import Hinge, Loss
 
@@ -184,8 +185,8 @@ class ArgmaxErrorRate(_Metric):
 
 def _lead(f: Float[Array, "*b c n"], right: Bool[Array, "c n"]) -> Float[Array, "*b 1 n"]:
     """By how much the right class is ahead of the best of the others."""
-    own = jnp.sum(jnp.where(right, f, 0), -2, keepdims=True)
-    return own - jnp.max(jnp.where(right, -jnp.inf, f), -2, keepdims=True)
+    own = jnp.sum(where(right, f, 0), -2, keepdims=True)
+    return own - jnp.max(where(right, -jnp.inf, f), -2, keepdims=True)
 
 
 class R2(_Metric):
@@ -199,7 +200,7 @@ class R2(_Metric):
     def _finish(self, *means: Array) -> Array:
         error, y, yy = means
         variance = yy - abs2(y)
-        return jnp.where(variance == 0, 1, safe_divide(error, variance))
+        return where(variance == 0, 1, safe_divide(error, variance))
 
 
 class Correlation(_Metric):

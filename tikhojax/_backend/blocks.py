@@ -15,6 +15,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact
 
+from .._base.arrays import where
 from .._jax.derivatives import frozen, known
 from .._jax.sharding import parts
 from . import factorizations, limit, linalg
@@ -150,7 +151,7 @@ def summed(function: Callable[..., T], weights: Float[Array, " n"], *rows: Array
 
         def add(i: Array, sums: T) -> T:
             fresh, (p, *block) = _block(i, b, *rows)
-            return jax.tree.map(jnp.add, sums, function(jnp.where(fresh, p, 0), *block))
+            return jax.tree.map(jnp.add, sums, function(where(fresh, p, 0), *block))
 
         return sum_of(add, count, jax.tree.map(jnp.zeros_like, whole.eval_shape(*rows)))
 
@@ -212,7 +213,7 @@ def _from_strips(strips: list[Array]) -> Inexact[Array, "d d"]:
     """The Hermitian matrix whose upper panels these are."""
     d = strips[0].shape[1]
     upper = jnp.concatenate([jnp.pad(strip, ((0, 0), (d - strip.shape[1], 0))) for strip in strips])
-    return jnp.where(jnp.tri(d, k=-1, dtype=bool), adjoint(upper), upper)
+    return where(jnp.tri(d, k=-1, dtype=bool), adjoint(upper), upper)
 
 
 class Centred(NamedTuple):
@@ -231,7 +232,7 @@ class Centred(NamedTuple):
         return (self.X,) if self.live is None else (self.X, self.live)
 
     def block(self, X: Inexact[Array, "b d"], live: Bool[Array, " b"] | None = None) -> Inexact[Array, "b d"]:
-        return X - self.mean if live is None else jnp.where(live[:, None], X - self.mean, 0)
+        return X - self.mean if live is None else where(live[:, None], X - self.mean, 0)
 
     def each(self, function: Callable[..., T], *more: Array) -> T:
         """`function(A, *more)`, for a function that treats each row alone."""
@@ -305,12 +306,12 @@ def qr(
 
     def overwritten(i: Array, whole: Array, block: Array) -> Array:
         fresh, (old,) = _block(i, b, whole)
-        return _written(i, whole, lax.optimization_barrier(jnp.where(fresh[:, None], block, old)))
+        return _written(i, whole, lax.optimization_barrier(where(fresh[:, None], block, old)))
 
     def down(*rows: Array) -> tuple[Array, list[Array]]:
         def step(i: Array, state: tuple[Array, list[Array]]) -> tuple[Array, list[Array]]:
             fresh, block = _block(i, b, *rows)
-            Q, R = factor(jnp.where(fresh[:, None], columns(*block), 0))
+            Q, R = factor(where(fresh[:, None], columns(*block), 0))
             Q, R = jnp.pad(Q, ((0, 0), (0, d - len(R)))), jnp.pad(R, ((0, d - len(R)), (0, 0)))
             pieces = zip(state[1], (Q[:, :spare], Q[:, spare:]), strict=False)
             return _written(i, state[0], R), [overwritten(i, *pair) for pair in pieces]

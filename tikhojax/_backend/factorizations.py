@@ -17,6 +17,7 @@ from jax import lax
 from jax.custom_batching import custom_vmap
 from jaxtyping import Array, Float, Inexact, Int
 
+from .._base.arrays import where
 from .._base.settings import own_settings
 from . import limit
 from .devices import Device, primitive
@@ -99,7 +100,7 @@ def _refined_eigh(M: Inexact[Array, "m m"]) -> tuple[Array, Array]:
     S = -matmul(adjoint(V), matmul(M / unit, V))
     S, values = (S + adjoint(S)) / 2, jnp.diagonal(S).real
     gaps = values - values[:, None]
-    turn = jnp.where(100 * jnp.abs(S) < jnp.abs(gaps), safe_divide(S, gaps), 0)
+    turn = where(100 * jnp.abs(S) < jnp.abs(gaps), safe_divide(S, gaps), 0)
     return unit * values, orthonormal(V + matmul(V, turn))
 
 
@@ -150,8 +151,8 @@ def _jacobi_svd(A: Inexact[Array, "n d"]) -> tuple[Array, Array, Array]:
         overlap = jnp.sum(u * jnp.conj(v), -1)
         ratio = safe_divide(jnp.minimum(first, second), jnp.maximum(first, second))
         twice, gap = 2 * ratio * jnp.abs(overlap), (1 - ratio) * (1 + ratio)
-        t = jnp.where(second < first, -1, 1) * safe_divide(twice, gap + jnp.hypot(gap, twice))
-        t = jnp.where(jnp.abs(overlap) > eps, t, 0)[:, None]
+        t = where(second < first, -1, 1) * safe_divide(twice, gap + jnp.hypot(gap, twice))
+        t = where(jnp.abs(overlap) > eps, t, 0)[:, None]
         # Rutishauser's form. A cosine that rounds to 1 would lengthen the rows at every turn.
         secant, phase = jnp.sqrt(1 + t**2), jnp.sign(overlap)[:, None]
         sine, tangent = t / secant, t / (1 + secant)
@@ -161,7 +162,7 @@ def _jacobi_svd(A: Inexact[Array, "n d"]) -> tuple[Array, Array, Array]:
 
     def cleared(rows: Array) -> Array:
         """What is left of a dependent row might never become orthogonal to the others."""
-        return jnp.where(jnp.all(jnp.abs(rows[:, :d]) <= noise, 1)[:, None] & (np.arange(d + m) < d), 0, rows)
+        return where(jnp.all(jnp.abs(rows[:, :d]) <= noise, 1)[:, None] & (np.arange(d + m) < d), 0, rows)
 
     def sweep(state: tuple) -> tuple:
         a, b, worst = lax.fori_loop(0, 2 * half - 1, turn, (*state[:2], 0 * state[2]))
@@ -173,7 +174,7 @@ def _jacobi_svd(A: Inexact[Array, "n d"]) -> tuple[Array, Array, Array]:
     Vh, sigma = normalized(rows[:, :d])
     negated, order = _ascending(-sigma)
     U, sigma, Vh = matmul(Q, adjoint(_picked(rows[:, d:], order))), -negated, _picked(Vh, order)
-    return U, sigma, jnp.where(sigma[:, None] > 0, Vh, lax.linalg.qr(Vh.T, full_matrices=False)[0].T)
+    return U, sigma, where(sigma[:, None] > 0, Vh, lax.linalg.qr(Vh.T, full_matrices=False)[0].T)
 
 
 def cholesky(M: Inexact[Array, "m m"]) -> Inexact[Array, "m m"]:
@@ -253,9 +254,7 @@ def svd(
     columns fall steeply in size. An accelerator's own SVD is too `rough` for that, or to decide a rank.
     """
     limit.check_svd(*A.shape)
-    U, sigma, Vh = _svd(
-        jnp.where(jnp.isfinite(A), A, 0), graded=graded, rough=rough
-    )  # LAPACK may hang on NaN.
+    U, sigma, Vh = _svd(where(jnp.isfinite(A), A, 0), graded=graded, rough=rough)  # LAPACK may hang on NaN.
     return U, sigma, Vh
 
 

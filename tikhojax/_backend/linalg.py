@@ -11,6 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float, Inexact
 
+from .._base.arrays import inlined, where
 from .._jax.derivatives import implicit, with_value
 from .products import product
 
@@ -49,22 +50,24 @@ def inner(a: Inexact[Array, "*#b n"], b: Inexact[Array, "*#b n"]) -> Float[Array
     return jnp.sum((jnp.conj(a) * b).real, -1)
 
 
+@inlined
 def safe_sqrt(x: Float[Array, "*s"]) -> Float[Array, "*s"]:
     """√x, with value and derivative 0 where x ≤ 0. NaN stays NaN."""
     zero = x <= 0
-    return jnp.where(zero, 0, jnp.sqrt(jnp.where(zero, 1, x)))
+    return where(zero, 0, jnp.sqrt(where(zero, 1, x)))
 
 
+@inlined
 def safe_divide(a: Array | float, b: Array) -> Array:
     """a/b, with value and derivative 0 where b is 0, or so small that a CPU reads it as 0."""
     kind = jnp.result_type(b)
     zero = jnp.abs(b) < jnp.finfo(kind).tiny if jnp.issubdtype(kind, jnp.inexact) else b == 0
-    return jnp.where(zero, 0, a / jnp.where(zero, 1, b))
+    return where(zero, 0, a / where(zero, 1, b))
 
 
 def flushed(x: Float[Array, "*s"]) -> Float[Array, "*s"]:
     """x with 0 for its subnormal entries, as a CPU and a TPU have it. A GPU keeps them, and 1/x overflows."""
-    return with_value(x, jnp.where(jnp.abs(x) < jnp.finfo(x.dtype).tiny, 0, x))
+    return with_value(x, where(jnp.abs(x) < jnp.finfo(x.dtype).tiny, 0, x))
 
 
 def magnitude(x: Inexact[Array, "..."]) -> Float[Array, ""]:
@@ -75,15 +78,16 @@ def magnitude(x: Inexact[Array, "..."]) -> Float[Array, ""]:
 
 def least_valid(lam: Float[Array, "..."]) -> Float[Array, ""]:
     """The least λ of a path that is neither negative nor NaN, or ∞. Frozen."""
-    return lax.stop_gradient(jnp.min(jnp.where(lam >= 0, lam, jnp.inf), initial=jnp.inf))
+    return lax.stop_gradient(jnp.min(where(lam >= 0, lam, jnp.inf), initial=jnp.inf))
 
 
+@inlined
 def power_of_two(size: Float[Array, "*s"]) -> Float[Array, "*s"]:
     """The greatest that does not exceed a size, or 1 for 0, ∞ and NaN. Frozen."""
     info = jnp.finfo(size.dtype)
     bits = lax.bitcast_convert_type(lax.stop_gradient(size), jnp.dtype(f"uint{info.bits}"))
     power = lax.bitcast_convert_type(bits >> info.nmant << info.nmant, size.dtype)
-    return jnp.where((power > 0) & (power < jnp.inf), jnp.minimum(power, 2.0 ** (info.maxexp - 2)), 1)
+    return where((power > 0) & (power < jnp.inf), jnp.minimum(power, 2.0 ** (info.maxexp - 2)), 1)
 
 
 def reduce_together(
@@ -100,6 +104,7 @@ def reduce_together(
     return lax.reduce(arrays, identities, combine, range(arrays[0].ndim)[-axes:])
 
 
+@inlined
 def normalized(v: Inexact[Array, "*b m"]) -> tuple[Inexact[Array, "*b m"], Float[Array, "*b"]]:
     """v/‖v‖ and ‖v‖ for each vector, without squaring anything large or small. 0 stays 0."""
     largest = jnp.max(jnp.abs(v), -1)
@@ -115,7 +120,7 @@ def diagonal(M: Inexact[Array, "m m"]) -> Inexact[Array, " m"]:
 
 def add_diagonal(M: Inexact[Array, "m m"], diagonal: Array | float) -> Inexact[Array, "m m"]:
     """M + diag(diagonal), for a vector or a scalar."""
-    return M + jnp.where(jnp.eye(len(M), dtype=bool), diagonal, 0)
+    return M + where(jnp.eye(len(M), dtype=bool), diagonal, 0)
 
 
 def outer_sum(A: Inexact[Array, "m k"], B: Inexact[Array, "n k"]) -> Inexact[Array, "m n"]:

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
-import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool
 
+from .._base.arrays import where
 from .._jax.batching import in_batches
 from . import devices
 
@@ -23,7 +23,7 @@ def traced_once(function: Callable[[Any], T], *, inline: bool = False) -> Callab
 
 def choose(condition: Bool[Array, ""], new: T, old: T) -> T:
     """One of two states."""
-    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), new, old)
+    return jax.tree.map(lambda a, b: where(condition, a, b), new, old)
 
 
 def repeat(

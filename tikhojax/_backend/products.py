@@ -17,6 +17,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, mlir
 from jaxtyping import Array
 
+from .._base.arrays import where
 from .._jax.primitives import define_batching, define_lowering
 from .._jax.sharding import parts, vary, varying
 from .devices import DEVICES, Device, holds, host, waits
@@ -50,7 +51,7 @@ def sum_of(add: Callable[[Array, T], T], count: int, zero: T) -> T:
     run = math.isqrt(count)
 
     def add_run(i: Array, sums: T) -> T:
-        steps = jnp.where(holds(waits), run, jnp.minimum(run, count - i * run))
+        steps = where(holds(waits), run, jnp.minimum(run, count - i * run))
         return jax.tree.map(jnp.add, sums, lax.fori_loop(0, steps, lambda j, x: add(i * run + j, x), zero))
 
     return lax.fori_loop(0, -(-count // run), add_run, zero)
@@ -98,7 +99,7 @@ def _in_runs(device: Device, a: Array, b: Array, *, labels: Labels) -> Array:
             size = runs * _RUN
             x, y = (lax.dynamic_slice_in_dim(x, k * size, size, i) for x, i in zip((a, b), axes, strict=True))
             fresh = lax.broadcasted_iota(k.dtype, x.shape, axes[0]) >= (k + 1) * size - n
-            return total + in_pieces(dot, runs, jnp.where(fresh, x, 0), y)
+            return total + in_pieces(dot, runs, where(fresh, x, 0), y)
 
         return sum_of(add, count, vary(jnp.zeros(shape, a.dtype), varying(a)))
 

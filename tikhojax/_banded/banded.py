@@ -19,7 +19,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .._backend.devices import Device, by_device
 from .._backend.linalg import inner, safe_sqrt
 from .._backend.loops import side_by_side
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._base.status import Status, flag, poison, worst
 from .._dense.diagnostics import View
 from .._dense.factor import Factor
@@ -161,7 +161,7 @@ class Chain(Factor):
 
     def finite(self, lam: Array) -> Array:
         huge = jnp.minimum(self.unit * self.most, jnp.finfo(lam.dtype).max / 64)
-        return jnp.where(lam > huge, huge, poison(lam, ~(lam >= 0)))
+        return where(lam > huge, huge, poison(lam, ~(lam >= 0)))
 
     def _unresolved(self, filter: Any, null_matters: bool) -> Array:
         """Where the fit still moves beyond `least` or `most`. A smooth w has ‖Lw‖ of about (π/d)ᵇ‖w‖."""
@@ -283,7 +283,7 @@ class Chain(Factor):
         if self.free is not None:
             return self.free
         dof = frozen(self).dof(frozen(self.finite(self.unit * jnp.inf)))
-        return jnp.where((jnp.abs(dof - jnp.round(dof)) < 0.01) & self._outweighs(), jnp.round(dof), jnp.nan)
+        return where((jnp.abs(dof - jnp.round(dof)) < 0.01) & self._outweighs(), jnp.round(dof), jnp.nan)
 
     def volume(self, lam: Float[Array, ""], log_det: Float[Array, ""], free: Any) -> Float[Array, ""]:
         """Σ log(1 + μ/λ), up to a constant."""
@@ -293,7 +293,7 @@ class Chain(Factor):
 
 def _largest(x: Array) -> Float[Array, ""]:
     size = frozen(jnp.max(jnp.abs(x)))
-    return jnp.where(size > 0, size, 1)
+    return where(size > 0, size, 1)
 
 
 def banded_route(system: Any, request: Request) -> Chain:
@@ -369,10 +369,10 @@ def views(system: Any, factor: Chain, Y: Array) -> Callable[[Filter], View]:
             trusted &= chain.coefficients(frozen(chain.factored(lam, Y)))[1][0] == Status.OK
         if not system.design.free.uniform:
             idle = implicit(_leverage_tangent, (chain, lam), jnp.zeros_like(slack))
-            slack = jnp.where(chain.data[: len(e)] > 0, slack, 1 - idle)
-        residual, slack = jnp.where(trusted, chain.at_rows(e[:, :-1]), jnp.nan), chain.at_rows(slack)
+            slack = where(chain.data[: len(e)] > 0, slack, 1 - idle)
+        residual, slack = where(trusted, chain.at_rows(e[:, :-1]), jnp.nan), chain.at_rows(slack)
         spare = jnp.sum(slack - ~system.live)
-        log_det = jnp.where(trusted, chain.volume(lam, log_det, free) - limit, jnp.nan)
+        log_det = where(trusted, chain.volume(lam, log_det, free) - limit, jnp.nan)
         norm = lambda Y: chain.squared_norm(lam, chain.residuals(chain.factored(lam, Y))[0])  # noqa: E731
         fit = residual, residual / (spare / n), n - spare, 1 - slack, Y, norm
         return View(*fit, left_out=residual / slack, objective=minimum, log_det=log_det)

@@ -20,7 +20,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._jax.jit import compiled
 
 _SHORT = 32  # A chain of up to so many groups is one run, and a group of so many rows a column is one part.
@@ -109,7 +109,7 @@ def _in_order(x: Float[Array, "steps *s runs"]) -> Float[Array, "*s m"]:
 def _taken(x: Array, index: np.ndarray, axis: int = 0, fill: float = 0.0) -> Array:
     """These entries along an axis, and `fill` for an index of −1."""
     known = np.expand_dims(index >= 0, tuple(range(1, x.ndim - axis)))
-    return jnp.where(known, jnp.take(x, np.maximum(index, 0), axis, mode="clip"), fill)
+    return where(known, jnp.take(x, np.maximum(index, 0), axis, mode="clip"), fill)
 
 
 def _absorb(triangle: Triangle, row: tuple[Array, Array]) -> tuple[Triangle, Rotations]:
@@ -120,7 +120,7 @@ def _absorb(triangle: Triangle, row: tuple[Array, Array]) -> tuple[Triangle, Rot
         entry = lax.dynamic_index_in_dim(x, k, keepdims=False, allow_negative_indices=False)
         total = d + weight * share * entry * entry
         cosine, sine = _over(d, total), _over(share * entry, total)
-        row = jnp.where(jnp.arange(len(x))[:, None] > k, cosine * u + weight * sine * x, 0)
+        row = where(jnp.arange(len(x))[:, None] > k, cosine * u + weight * sine * x, 0)
         return (x - entry * u, share * cosine), (Triangle(row, total), (entry, cosine, sine))
 
     (x, share), (triangle, turns) = lax.scan(rotate, (x, 1 + 0 * x[0]), (jnp.arange(size), triangle))
@@ -267,7 +267,7 @@ def variances(qr: QR, rows: Float[Array, "K 2b m"]) -> Float[Array, "K m"]:
         root, w = lax.scan(_absorb, _empty(2 * b, x[:, 0]), (jnp.swapaxes(x, 0, 1), w))[0]
         known = jnp.pad(jnp.swapaxes(root, 0, 1), ((0, 0), (0, b), (0, 0))) + noise[: 2 * b]
         x = _back(pivots.rows, noise[2 * b :] + 0 * known[:b], known)
-        this = jnp.where(first, x[2 * b :], x[:b])
+        this = where(first, x[2 * b :], x[:b])
         w = jnp.concatenate([w, _over(1 + 0 * w[:b], pivots.weights)])
         return (jnp.concatenate([this, x[2 * b :]]), w), (jnp.concatenate([x[b : 2 * b], this]), w)
 

@@ -15,7 +15,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from .._backend.linalg import safe_divide, safe_sqrt
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._base.status import worst
 from .._dense.primal import Primal
 from .._jax.derivatives import first_order, frozen
@@ -71,17 +71,17 @@ class BandedSpline(Primal):
         x, p, live = data.X[:, 0], data.weights, data.weights > 0
         if new is not None:  # Each is a knot, so that none of its variance is missed.
             x, p, live = jnp.append(x, new), jnp.pad(p, (0, len(new))), jnp.append(live, jnp.isfinite(new))
-        at = spline.clipped(jnp.where(jnp.isnan(x), 0, x), live)
+        at = spline.clipped(where(jnp.isnan(x), 0, x), live)
         order, n, e = jnp.argsort(at), len(x), eps(x)
         knots, places = at[order], jnp.zeros((2, n), int).at[1, order].set(jnp.arange(n))
         h = jnp.diff(knots, append=knots[-1])
-        logs, count = jnp.log(jnp.where(h > 0, h, 1)), jnp.sum(h > 0, dtype=h.dtype)
+        logs, count = jnp.log(where(h > 0, h, 1)), jnp.sum(h > 0, dtype=h.dtype)
         spacing = jnp.exp(safe_divide(jnp.sum(logs), count))
         h, length = h / spacing, (knots[-1] - knots[0]) / spacing
 
         # The knots are frozen, and a site that is off its own reads the tangent there.
         off = frozen(x) - at + first_order("second derivatives of a long spline in its sites", x)
-        off, one, zero = jnp.where(jnp.isfinite(off), off, 0)[order] / spacing, jnp.ones_like(h), 0 * h
+        off, one, zero = where(jnp.isfinite(off), off, 0)[order] / spacing, jnp.ones_like(h), 0 * h
         rows = jnp.array([[one, off, zero, zero], [-one, -h / 2, one, -h / 2], [zero, -one, zero, one]])
         penalty = jnp.stack([zero, 1 / jnp.maximum(h**3 / 12, e**4), 1 / jnp.maximum(h, e**4)])
 
@@ -109,7 +109,7 @@ class BandedSpline(Primal):
             qr = chain.factored(lam, Y)
             e = chain.residuals(qr)[0]
             alpha = self.weights * (chain.at_rows(e[:, :-1]) / chain.reduced(lam))
-            alpha = jnp.where(lam == 0, chain.jumps(e[:, :-1]), alpha) / chain.unit
+            alpha = where(lam == 0, chain.jumps(e[:, :-1]), alpha) / chain.unit
             squared_norm = chain.squared_norm(lam, e)
             return *chain.coefficients(qr), alpha, squared_norm, qr.minimum[:-1]
 

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+import typing
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,7 +15,20 @@ from jaxtyping import Array, Bool, Float, Inexact
 
 from .settings import own_settings
 
+F = TypeVar("F", bound=Callable[..., Any])
 T = TypeVar("T")
+
+
+def inlined(function: F) -> F:
+    """Decorator for a few operations: they are traced once for each shape, and leave no call behind."""
+    return typing.cast(F, jax.jit(function, inline=True))
+
+
+@inlined
+def where(condition: Any, a: Any, b: Any) -> Array:
+    """`jnp.where`, which leaves a call. Transforming and lowering those takes a tenth of a first call."""
+    with jax.disable_jit():
+        return jnp.where(condition, a, b)
 
 
 def numbers(value: Any, name: str) -> Any:
@@ -192,4 +206,4 @@ def within(value: Any, name: str, bounds: str, dtype: Any = float) -> Float[Arra
         return as_real(array, name, dtype)
     array = as_real(array, name, dtype)
     with own_settings():
-        return array * jnp.where(holds(array), 1, jnp.nan).astype(array.dtype)
+        return array * where(holds(array), 1, jnp.nan).astype(array.dtype)

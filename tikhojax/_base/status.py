@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from .arrays import is_traced, pad_axes
+from .arrays import is_traced, pad_axes, where
 
 T = TypeVar("T")
 
@@ -108,7 +108,7 @@ class TroubleWarning(RuntimeWarning):
 
 def flag(condition: Bool[Array, "*path"] | bool, code: int) -> Int[Array, "*path"]:
     """`code` where `condition` holds, and `OK` elsewhere."""
-    return jnp.where(condition, np.int32(code), np.int32(Status.OK))
+    return where(condition, np.int32(code), np.int32(Status.OK))
 
 
 def worst(*statuses: Int[Array, "..."]) -> Int[Array, "..."]:
@@ -118,7 +118,7 @@ def worst(*statuses: Int[Array, "..."]) -> Int[Array, "..."]:
 
 def first(cause: Int[Array, "..."], effect: Int[Array, "..."]) -> Int[Array, "..."]:
     """The status `cause`, or where that is OK, the `effect` that it would have explained."""
-    return jnp.where(cause == Status.OK, effect, cause)
+    return where(cause == Status.OK, effect, cause)
 
 
 def is_bad(status: Int[Array, "*path"]) -> Bool[Array, "*path"]:
@@ -126,11 +126,11 @@ def is_bad(status: Int[Array, "*path"]) -> Bool[Array, "*path"]:
     return status >= _FIRST_BAD
 
 
-def poison(tree: T, where: Bool[Array, "*path"]) -> T:
+def poison(tree: T, marked: Bool[Array, "*path"]) -> T:
     """Make the marked path entries NaN. A product, since `jnp.where` would leave their gradient at 0."""
 
     def one(leaf: Array) -> Array:
-        return leaf * pad_axes(jnp.where(where, jnp.nan, 1).astype(leaf.dtype), leaf.ndim)
+        return leaf * pad_axes(where(marked, jnp.nan, 1).astype(leaf.dtype), leaf.ndim)
 
     return jax.tree.map(one, tree)
 

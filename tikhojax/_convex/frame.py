@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._backend.linalg import adjoint_times, materialized, matmul, safe_divide, safe_sqrt, times
+from .._base.arrays import where
 from .._dense.factor import ACTIVE, FREE
 from .._jax.derivatives import frozen
 from .._model.design import Design, OperatorDesign
@@ -57,13 +58,13 @@ class Frame(eqx.Module):
     def top(self) -> Float[Array, ""]:
         """The largest ratio of data to penalty along a coordinate, or 1: the scale of λ."""
         top = jnp.max(safe_divide(self.gram, self.omega))
-        return jnp.where(top > 0, top, 1)
+        return where(top > 0, top, 1)
 
     @property
     def bottom(self) -> Float[Array, ""]:
         """The smallest such ratio that is not zero."""
         ratios = safe_divide(self.gram, self.omega)
-        return jnp.min(jnp.where(ratios > 0, ratios, self.top))
+        return jnp.min(where(ratios > 0, ratios, self.top))
 
 
 class Modal(Frame):
@@ -80,13 +81,13 @@ class Modal(Frame):
         system, factor, p = problem.system, problem.spectrum, problem.system.weights
         modes = problem.modes(jnp.zeros((1, len(p)), p.dtype))
         free, active = factor.kind == FREE, (factor.kind == ACTIVE) & (factor.mu > 0)
-        gram, N = jnp.where(free, 1, active * factor.mu), system.block
-        Z = modes.vectors * jnp.where(modes.orthonormal, safe_sqrt(gram), gram > 0)
+        gram, N = where(free, 1, active * factor.mu), system.block
+        Z = modes.vectors * where(modes.orthonormal, safe_sqrt(gram), gram > 0)
         Z = jnp.hstack([Z * safe_divide(1, jnp.sqrt(p))[:, None], N])
         gram, coarse = jnp.concatenate([gram, matmul(p, N**2)]), None
         if Z.dtype == jnp.float64 and Z.size >= _WORTH_COARSE:
             coarse = (Z * safe_divide(1, jnp.sqrt(gram))).astype(jnp.float32)
-        return Modal(p, gram, jnp.pad(jnp.where(free, 0, 1).astype(p.dtype), (0, N.shape[1])), coarse, Z)
+        return Modal(p, gram, jnp.pad(where(free, 0, 1).astype(p.dtype), (0, N.shape[1])), coarse, Z)
 
     def apply(self, x: Array) -> Array:
         return times(self.Z, x)
@@ -159,4 +160,4 @@ class Plain(Frame):
 def _pooled(estimate: Float[Array, " d"]) -> Float[Array, " d"]:
     """One value for all the columns of about the mean size. Noise in a preconditioner would slow CG."""
     mean = jnp.mean(estimate)
-    return jnp.where((estimate > mean / 30) & (estimate < mean * 30), mean, estimate)
+    return where((estimate > mean / 30) & (estimate < mean * 30), mean, estimate)

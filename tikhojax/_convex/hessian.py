@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float
 from .._backend import factorizations, linalg
 from .._backend.devices import by_device, holds, waits
 from .._backend.linalg import safe_divide
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._jax.batching import anywhere
 from .._jax.sharding import parts
 from .._numerics.cg import conjugate_gradients
@@ -100,7 +100,7 @@ class Hessian(eqx.Module):
         def exact(x: Vector) -> Vector:
             # `where` keeps XLA from fusing the sums over classes into the product, at eight times its cost.
             forces = p * self.curvature.times(frame.apply(x))
-            return frame.adjoint(jnp.where(forces == 0, 0, forces))
+            return frame.adjoint(where(forces == 0, 0, forces))
 
         if frame.coarse is None or self.curvature.coupled:
             return exact
@@ -125,12 +125,12 @@ class Hessian(eqx.Module):
 
         def precondition(r: Vector) -> Vector:
             w, b = jnp.split(inverse * r, [d], -1)
-            return jnp.concatenate([jnp.where(free, near.times(gains, free * r[..., :d], pays, w), w), b], -1)
+            return jnp.concatenate([where(free, near.times(gains, free * r[..., :d], pays, w), w), b], -1)
 
         return precondition
 
     def _by_cg(self, v: Vector, tol: Number | float, wanted: Mask, most: int) -> tuple[Vector, Mask]:
-        inverse, through_rows = safe_divide(1, self.diagonal), self._through_rows(jnp.where(wanted, tol, 1))
+        inverse, through_rows = safe_divide(1, self.diagonal), self._through_rows(where(wanted, tol, 1))
         unit = largest(v * jnp.sqrt(inverse))  # Keeps the squares in range.
         v = safe_divide(v, unit)
         precondition = self._preconditioner(inverse, wanted)
@@ -161,7 +161,7 @@ class Hessian(eqx.Module):
             H = column_matrix(gram, self.frame.weights * one.curvature.blocks(), one.penalize)
             solution = _solve_definite(H, pick(v).ravel()).reshape(v.shape[1:])
             index = jnp.arange(len(v))[:, None, None]
-            return jnp.where(index == i, solution, x), first(pending & (index > i))
+            return where(index == i, solution, x), first(pending & (index > i))
 
         if len(v) == 1:  # XLA would lift the whole step out of a loop, and run it even if none is pending.
             return lax.cond(anywhere(pending), lambda: step((x, first(pending)))[0], lambda: x)
@@ -177,7 +177,7 @@ def _gram_of_few(Z: Float[Array, "n m"], D: Float[Array, " n"]) -> Float[Array, 
     """ZᵀDZ, from the rows where D is not zero. Few are on a steep ramp."""
     n, m = Z.shape
     # A sort is one kernel, where `jnp.nonzero` is two dozen.
-    index = jnp.where(jnp.pad(D, (0, _CHUNK)) != 0, jnp.arange(n + _CHUNK, dtype=jnp.int32), n)
+    index = where(jnp.pad(D, (0, _CHUNK)) != 0, jnp.arange(n + _CHUNK, dtype=jnp.int32), n)
     index = lax.sort(index, is_stable=False)
 
     def add(state: tuple[Array, Array]) -> tuple[Array, Array]:

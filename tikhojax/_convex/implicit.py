@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Bool
 
 from .._backend.linalg import safe_divide
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._jax.batching import anywhere
 from ..losses._loss import Curvature
 from .hessian import Hessian, Number, Values, Vector, largest
@@ -44,7 +44,7 @@ class Linearized(eqx.Module):
     def at(objective: Objective, point: PrimalDual) -> "Linearized":
         frame, lam, one = objective.frame, objective.lam, jnp.ones_like(objective.lam)
         stiffness = eps(lam) ** -0.7
-        sigma = jnp.where(lam > 0, stiffness * 2 * lam / frame.top, 1)
+        sigma = where(lam > 0, stiffness * 2 * lam / frame.top, 1)
         curvature = objective.curvature(point.f, point.slope, sigma if objective.kinked else None)
         level, typical = curvature.mean(frame.weights), sigma if objective.kinked else one
         stiff = smooth = objective.hessian(curvature, level, typical, 0 * one, None)
@@ -54,7 +54,7 @@ class Linearized(eqx.Module):
             smooth = dataclasses.replace(smooth, curvature=Curvature(0 * one), damping=0 * one)
         if point.bound_slope is not None:
             bounds = point.bound_slope != 0
-            penalties = stiffness * jnp.where(stiff.diagonal > 0, stiff.diagonal, 1) * bounds
+            penalties = stiffness * where(stiff.diagonal > 0, stiff.diagonal, 1) * bounds
             stiff = dataclasses.replace(stiff, extra=penalties)
         return Linearized(smooth, stiff, sigma, rows, bounds)
 
@@ -68,7 +68,7 @@ class Linearized(eqx.Module):
             step = self._penalized_solve(jax.tree.map(jnp.subtract, v, self._times(state[0])))
             z = jax.tree.map(jnp.add, state[0], step)
             change = largest(units * step.x) / jnp.maximum(largest(units * z.x), floor)
-            return z, jnp.where(state[2] == 0, jnp.inf, change), state[2] + 1
+            return z, where(state[2] == 0, jnp.inf, change), state[2] + 1
 
         units, tiny = jnp.sqrt(self.smooth.frame.gram), eps(v.x)
         floor = largest(units * safe_divide(v.x, self.smooth.diagonal)) * tiny**0.25
@@ -77,16 +77,16 @@ class Linearized(eqx.Module):
             refine,
             (jax.tree.map(jnp.zeros_like, v), jnp.full_like(self.sigma, jnp.inf), jnp.zeros((), int)),
         )
-        return jax.tree.map(lambda part: jnp.where(change > tiny**0.35, jnp.nan, part), z)
+        return jax.tree.map(lambda part: where(change > tiny**0.35, jnp.nan, part), z)
 
     def _times(self, z: Unknowns) -> Unknowns:
         frame, f = self.smooth.frame, self.smooth.frame.apply(z.x)
         forces, first = frame.weights * self.smooth.curvature.times(f), self.smooth.penalize(z.x)
         rows = bounds = None
         if self.rows is not None and z.rows is not None:
-            forces, rows = forces + self.rows * z.rows, jnp.where(self.rows, f, z.rows)
+            forces, rows = forces + self.rows * z.rows, where(self.rows, f, z.rows)
         if self.bounds is not None and z.bounds is not None:
-            first, bounds = first + self.bounds * z.bounds, jnp.where(self.bounds, z.x, z.bounds)
+            first, bounds = first + self.bounds * z.bounds, where(self.bounds, z.x, z.bounds)
         return Unknowns(first + frame.adjoint(forces), rows, bounds)
 
     def _penalized_solve(self, v: Unknowns) -> Unknowns:
@@ -100,7 +100,7 @@ class Linearized(eqx.Module):
         x, solved = self.stiff.solve(rhs, eps(rhs) ** 0.75, largest(rhs) != 0, stiff=active)
         rows = bounds = None
         if self.rows is not None and v.rows is not None:
-            rows = jnp.where(self.rows, weight * (frame.apply(x) - v.rows), v.rows)
+            rows = where(self.rows, weight * (frame.apply(x) - v.rows), v.rows)
         if self.bounds is not None and extra is not None and v.bounds is not None:
-            bounds = jnp.where(self.bounds, extra * (x - v.bounds), v.bounds)
-        return Unknowns(jnp.where(solved & jnp.isfinite(largest(rhs)), x, jnp.nan), rows, bounds)
+            bounds = where(self.bounds, extra * (x - v.bounds), v.bounds)
+        return Unknowns(where(solved & jnp.isfinite(largest(rhs)), x, jnp.nan), rows, bounds)

@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Int
 
 from .._backend.linalg import matmul, safe_divide
 from .._backend.loops import choose
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._base.status import Status, flag, worst
 from .._base.stop import Stop
 from .._jax.batching import anywhere
@@ -71,7 +71,7 @@ def minimize(objective: Objective, start: PrimalDual, stop: Stop, wanted: Mask) 
         x, f = choose(spent & ~settled, (state.x, state.f), (x, f))
         if piecewise:
             multipliers, moved, settled = multipliers.updated(objective, x, f, excess, settled, going, tol)
-            change = jnp.where(moved, jnp.inf, change)
+            change = where(moved, jnp.inf, change)
 
         status = worst(
             state.status,
@@ -84,7 +84,7 @@ def minimize(objective: Objective, start: PrimalDual, stop: Stop, wanted: Mask) 
         going &= ~settled
         # f is a running sum. Once it has shrunk, the rounding errors of its past must go.
         stale = going & (state.peak > 4 * step.size)
-        f, peak = _recomputed(objective, x, f, stale), jnp.where(stale, 0, jnp.maximum(state.peak, step.size))
+        f, peak = _recomputed(objective, x, f, stale), where(stale, 0, jnp.maximum(state.peak, step.size))
         scalars = status, step.least_curvature, going * damping, change, peak, going, probing
         return _State(x, f, *scalars, multipliers, state.steps + 1)
 
@@ -96,7 +96,7 @@ def minimize(objective: Objective, start: PrimalDual, stop: Stop, wanted: Mask) 
     slopes = end.multipliers.slopes(objective, end.x, end.f)
     sigma = zero if end.multipliers.sigma is None else end.multipliers.sigma
     point = PrimalDual(end.x, end.f, *slopes, end.status, sigma, end.least_curvature)
-    return jax.tree.map(lambda new, old: jnp.where(wanted, new, old), point, start)
+    return jax.tree.map(lambda new, old: where(wanted, new, old), point, start)
 
 
 def in_turn(objective: Objective, stop: Stop, wanted: Mask) -> PrimalDual:
@@ -138,7 +138,7 @@ def _newton_step(
     slope_size = slope_size + level * size if objective.ramp is None else slope_size
     rounding = tiny * (jnp.sqrt(frame.gram) * slope_size + jnp.abs(of_penalty))
     # The rows' errors average out, but a solver that has stalled has not waited for that.
-    share = jnp.where(state.change > _resolution(size), 1, jnp.sqrt(jnp.sum(p**2)))
+    share = where(state.change > _resolution(size), 1, jnp.sqrt(jnp.sum(p**2)))
     noise = share * rounding * np.random.default_rng(0).choice(np.array([-1, 1], np.int8), x.shape[1:])
 
     # Dembo, Eisenstat and Steihaug's forcing term. With little curvature a small residual hides a long step.
@@ -146,10 +146,10 @@ def _newton_step(
     forcing *= jnp.clip(8 * state.least_curvature, tiny**0.5, 1)
     # A blur always has little curvature, so there that care is kept for the steps that may be the last.
     rough = frame.near is not None and not objective.kinked and (state.change > tol) & ~state.probing
-    forcing = forcing if rough is False else jnp.where(rough, 0.1, forcing)
-    rhs, wanted = jnp.where(state.probing, noise, -gradient), state.going | state.probing
+    forcing = forcing if rough is False else where(rough, 0.1, forcing)
+    rhs, wanted = where(state.probing, noise, -gradient), state.going | state.probing
     dx, solved = hessian.solve(rhs, forcing, wanted, stiff=objective.has_active_set)
-    dx, solved = jnp.where(wanted, dx, 0), solved if rough is False else solved & ~rough
+    dx, solved = where(wanted, dx, 0), solved if rough is False else solved & ~rough
     df = frame.apply(dx)
 
     decrement, square, expected, penalty, above_rounding = reduce_together(
@@ -157,8 +157,8 @@ def _newton_step(
         largest=[~(jnp.abs(gradient) <= 4 * rounding)],
     )
     moved, (norm, length) = objective.rms(df), objective.norms(x, dx)
-    change = jnp.fmax(jnp.where(moved > 0, moved / size, 0), length / norm)
-    least = jnp.fmin(state.least_curvature, jnp.where(state.going & (decrement > 0), decrement / expected, 1))
+    change = jnp.fmax(where(moved > 0, moved / size, 0), length / norm)
+    least = jnp.fmin(state.least_curvature, where(state.going & (decrement > 0), decrement / expected, 1))
     slow, negligible = ~(change < state.change / 2), moved <= 4 * tiny * size
     # Bounds can hold all of f at 0, and then the targets give the scale.
     extent = size if objective.bounds is None else jnp.maximum(size, objective.rms(state.f))
@@ -170,7 +170,7 @@ def _newton_step(
     undamped = state.damping * square <= decrement / 2
     settled = stalled | solved & undamped & ((change <= tol) | negligible & slow)
     tests = negligible, sizeable, stalled, settled
-    df = jnp.where(state.going, df, 0)
+    df = where(state.going, df, 0)
     return _Step(dx, df, decrement, square, 2 * objective.lam * penalty, size, change, least, *tests)
 
 
@@ -182,7 +182,7 @@ def _advance(
     moves = state.going & (decrement > 0) & ~step.stalled
 
     def at(t: Number) -> tuple[Vector, Values]:
-        return state.x + t * jnp.where(moves, dx, 0), state.f + t * df
+        return state.x + t * where(moves, dx, 0), state.f + t * df
 
     def derivative(t: Number) -> Number:
         new, new_bound = state.multipliers.slopes(objective, *at(t))
@@ -191,7 +191,7 @@ def _advance(
             rate += total((new_bound - bound_slope) * dx)
         # A long step suits the flat directions and overshoots in the rest. The next, whole, step mends that.
         capped = (state.steps % 2 == 1) & (t >= 1)
-        return rate if objective.piecewise_curvature else jnp.where(capped, jnp.maximum(rate, 0), rate)
+        return rate if objective.piecewise_curvature else where(capped, jnp.maximum(rate, 0), rate)
 
     excess = decrement
     if objective.piecewise_curvature:
@@ -203,13 +203,13 @@ def _advance(
             whole &= _same(objective.on_ramp(slope), objective.on_ramp(new))
         if new_bound is not None and bound_slope is not None:
             whole &= _same(bound_slope != 0, new_bound != 0)
-        excess, settled = jnp.where(whole, excess / 1e4, excess), settled & (~moves | whole | step.negligible)
+        excess, settled = where(whole, excess / 1e4, excess), settled & (~moves | whole | step.negligible)
     else:
         t = moves * line_search(derivative, decrement, 0.1, moves & ~settled)
 
     # After a step that was far too long, part of the damping that would have given the right length.
     enough = state.damping + safe_divide(decrement * (1 / t - 1), step.square)
-    return *at(t), jnp.where(moves & (t < 0.1), enough / 64, state.damping / 16), excess, settled
+    return *at(t), where(moves & (t < 0.1), enough / 64, state.damping / 16), excess, settled
 
 
 def _same(old: Bool[Array, "e c k"], new: Bool[Array, "e c k"]) -> Mask:
@@ -238,7 +238,7 @@ def _recomputed(objective: Objective, x: Vector, f: Values, stale: Mask) -> Valu
     """f, computed afresh from x where it is `stale`."""
 
     def afresh(state: tuple[Values, Array]) -> tuple[Values, Array]:
-        return jnp.where(stale, objective.shifted(objective.frame.apply(x)), state[0]), jnp.array(False)
+        return where(stale, objective.shifted(objective.frame.apply(x)), state[0]), jnp.array(False)
 
     # A loop of at most one turn, since `cond` would copy its operands.
     return lax.while_loop(lambda state: state[1], afresh, (f, anywhere(stale)))[0]

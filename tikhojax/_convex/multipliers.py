@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from .._backend.loops import choose, repeat
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._jax.batching import anywhere
 from ..losses._regression import _Square
 from .hessian import Mask, Number, Values, Vector, reduce_together, total
@@ -40,7 +40,7 @@ class Multipliers(NamedTuple):
         lam, typical, ramp = objective.lam, objective.typical_curvature(start), objective.ramp
         slope, sigma, one = None, None, jnp.ones_like(lam)
         if ramp is not None:
-            sigma = jnp.where(lam > 0, jnp.minimum(typical, _FIRST * lam / objective.frame.top), typical)
+            sigma = where(lam > 0, jnp.minimum(typical, _FIRST * lam / objective.frame.top), typical)
             sigma = sigma if objective.kinked else jnp.minimum(ramp.rate, 8 * typical)
             slope, sigma = start.slope, jnp.maximum(sigma, start.sigma / _GROWTH**2)
         rho = None if objective.bounds is None else one
@@ -52,7 +52,7 @@ class Multipliers(NamedTuple):
         assert self.rho is not None
         level = self.typical if self.sigma is None else self.sigma
         diagonal = level * objective.frame.gram + 2 * objective.lam * objective.frame.omega
-        return self.rho * jnp.where(diagonal > 0, diagonal, 1)
+        return self.rho * where(diagonal > 0, diagonal, 1)
 
     def slopes(self, objective: Objective, x: Vector, f: Values) -> tuple[Values, Vector | None]:
         """The derivatives of the smoothed loss and of the smoothed bounds."""
@@ -80,7 +80,7 @@ class Multipliers(NamedTuple):
         else:
             change = (p > 0) * (slope - self.slope)
             apart = change * (1 / self.sigma - 1 / ramp.rate)
-            losses = jnp.where(f > 0, ramp.most, ramp.least) * f  # They mean something only for a kink.
+            losses = where(f > 0, ramp.most, ramp.least) * f  # They mean something only for a kink.
             square, size, gain, risk, gap, off_ramp = reduce_together(
                 sums=[squares, p * jnp.abs(f), p * change * apart, p * losses, p * (losses - slope * f)],
                 largest=[apart],
@@ -88,7 +88,7 @@ class Multipliers(NamedTuple):
             terms = frame.gram * x**2 * (frame.omega > 0), objective.lam * x * frame.metric(x)
             variance, penalty = reduce_together(sums=terms)
             floor = 8 * tiny * jnp.sqrt(square)
-            met &= off_ramp <= sharp * jnp.minimum(jnp.sqrt(variance), jnp.where(size > 0, size, 1)) + floor
+            met &= off_ramp <= sharp * jnp.minimum(jnp.sqrt(variance), where(size > 0, size, 1)) + floor
             if objective.kinked:
                 # The slopes are a dual point, feasible since the gradient is zero. This is its duality gap.
                 met &= gap + excess <= tol * (risk + penalty) + floor
@@ -104,15 +104,15 @@ class Multipliers(NamedTuple):
 
         ready = going & ~met & (settled | (excess < gain / 100))
         infeasibility = jnp.maximum(off_ramp, outside)
-        growth = jnp.where(ready & (infeasibility > self.infeasibility / 10), _GROWTH, jnp.ones_like(excess))
-        new = self._replace(infeasibility=jnp.where(ready, infeasibility, self.infeasibility))
+        growth = where(ready & (infeasibility > self.infeasibility / 10), _GROWTH, jnp.ones_like(excess))
+        new = self._replace(infeasibility=where(ready, infeasibility, self.infeasibility))
         if ramp is not None and self.sigma is not None and self.slope is not None:
-            sigma = self.sigma * jnp.where(outside >= off_ramp, 1, growth)
+            sigma = self.sigma * where(outside >= off_ramp, 1, growth)
             sigma = jnp.minimum(sigma, jnp.minimum(ramp.rate, self.typical / tiny))
-            new = new._replace(slope=jnp.where(ready, slope, self.slope), sigma=sigma)
+            new = new._replace(slope=where(ready, slope, self.slope), sigma=sigma)
         if bound_slope is not None and self.bound_slope is not None and self.rho is not None:
-            rho = jnp.minimum(self.rho * jnp.where(outside >= off_ramp, growth, 1), tiny**-0.5)
-            new = new._replace(bound_slope=jnp.where(ready, bound_slope, self.bound_slope), rho=rho)
+            rho = jnp.minimum(self.rho * where(outside >= off_ramp, growth, 1), tiny**-0.5)
+            new = new._replace(bound_slope=where(ready, bound_slope, self.bound_slope), rho=rho)
         return new, ready, met
 
 
@@ -139,7 +139,7 @@ def by_splitting(objective: Objective, start: PrimalDual, tol: Tol, wanted: Mask
         x = jnp.clip(s, *bounds)
         change = 2 * (near.harmonics.filtered(gains, b + 2 * x - s) - x)
         met = (root / 2) ** 2 * total((change / unit) ** 2) < tol**2 * total((x / unit) ** 2)
-        return k + 1, jnp.where(unmet & tried, s + change, s), unmet & ~(sure & met)
+        return k + 1, where(unmet & tried, s + change, s), unmet & ~(sure & met)
 
     def going(state: tuple[Array, Vector, Mask]) -> Array:
         return anywhere(state[2] & tried & (state[0] < 2 - root / 2 * math.log(tiny)))

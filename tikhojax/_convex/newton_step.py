@@ -20,7 +20,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._backend import factorizations, linalg
 from .._backend.linalg import adjoint, adjoint_times, inner, matmul, safe_divide, times
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._base.status import Status, flag, worst
 from .._jax.batching import redone
 from .._jax.derivatives import frozen, linear_solve
@@ -159,7 +159,7 @@ class _InColumns(_System):
 
     def scales(self, M: Array) -> tuple[Array, Array]:
         size = jnp.sqrt(jnp.abs(jnp.diagonal(M)))
-        scale = 1 / jnp.where(size > 0, size, 1)
+        scale = 1 / where(size > 0, size, 1)
         return scale, scale
 
     def _gauge(self) -> Array:
@@ -176,7 +176,7 @@ class _InRows(_System):
     def _size(self) -> Float[Array, ""]:
         """The size of the diagonal of DK + 2λ."""
         size = frozen(jnp.max(self._diagonal * jnp.abs(jnp.diagonal(self.K))) + self.shift)
-        return jnp.where(size > 0, size, 1)
+        return where(size > 0, size, 1)
 
     @property
     def _unpenalized(self) -> Bool[Array, ""]:
@@ -186,7 +186,7 @@ class _InRows(_System):
     @property
     def _shifts(self) -> Float[Array, "c n"]:
         """A row with no curvature has α = 0, at λ = 0 as well."""
-        return jnp.where((self._diagonal == 0) & self._unpenalized, self._size, self.shift)
+        return where((self._diagonal == 0) & self._unpenalized, self._size, self.shift)
 
     def __call__(self, z: Array) -> Array:
         free, (alpha, b) = self.risk.free, self.split(z)
@@ -204,7 +204,7 @@ class _InRows(_System):
     def scales(self, M: Array) -> tuple[Array, Array]:
         # These make the matrix Hermitian, with a diagonal of about 1 at most.
         d, unit = self._diagonal, jnp.sqrt(self._size)
-        root = jnp.sqrt(jnp.where(d > 0, d, jnp.where(jnp.max(d) > 0, jnp.max(d), 1)))
+        root = jnp.sqrt(where(d > 0, d, where(jnp.max(d) > 0, jnp.max(d), 1)))
         border = jnp.tile(unit / jnp.sqrt(inner(root, root))[:, None], len(self.risk.free))
         return jnp.hstack([1 / (root * unit), border]).ravel(), jnp.hstack([root / unit, border]).ravel()
 

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from .._backend.linalg import materialized, safe_divide
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._base.status import Status, flag, worst
 from ..losses._loss import Curvature, Ramp
 from .frame import Frame
@@ -115,17 +115,17 @@ class Objective(MeanLoss):
         if (ramp := self.ramp) is None:
             return self.loss_curvature(f)
         steepness = ramp.rate if sigma is None else sigma
-        return Curvature(jnp.where(self.on_ramp(slope), steepness, jnp.zeros_like(f)))
+        return Curvature(where(self.on_ramp(slope), steepness, jnp.zeros_like(f)))
 
     def typical_curvature(self, point: PrimalDual) -> Number:
         """The mean curvature at `point`, or a ramp's height over the rows' distance from it."""
         p, ramp = self.weights, self.ramp
         if ramp is None:
             (level,) = reduce_together(sums=[p * self.loss_curvature(point.f).shares])
-            return jnp.where(level > 0, level, 1)
+            return where(level > 0, level, 1)
         cold = self.shifted(jnp.zeros_like(point.f))
         spread, size = reduce_together(sums=[p * jnp.abs(cold - total(p * cold)), p * jnp.abs(point.f)])
-        distance = jnp.maximum(spread, jnp.where(size > 0, size, 1))
+        distance = jnp.maximum(spread, where(size > 0, size, 1))
         return jnp.minimum(ramp.rate, jnp.max(ramp.most - ramp.least) / distance)
 
     def kinks_status(self, point: PrimalDual, wanted: Mask) -> Int[Array, "e 1 1"]:
@@ -144,7 +144,7 @@ class Objective(MeanLoss):
         self, curvature: Curvature, level: Number, typical: Number, damping: Number, extra: Vector | None
     ) -> Hessian:
         """With `damping` added to the curvatures. `level` is their mean, and `typical` stands in for 0."""
-        damping = jnp.maximum(damping, eps(level) * jnp.where(level > 0, level, typical))
+        damping = jnp.maximum(damping, eps(level) * where(level > 0, level, typical))
         level, held = level + damping, None
         if self.gauge is not None:
             # The minimum has no part that the loss ignores, or can be rid of it, unless bounds interfere.
@@ -160,7 +160,7 @@ class Objective(MeanLoss):
         for x in directions:
             size, held = x * jnp.sqrt(self.frame.gram), ~self.unpenalized
             if self.bounds is not None:
-                held |= jnp.isfinite(jnp.where(x > 0, self.bounds[1], self.bounds[0]))
+                held |= jnp.isfinite(where(x > 0, self.bounds[1], self.bounds[0]))
             parts += [size * held, size]
         return _negligible(parts)
 

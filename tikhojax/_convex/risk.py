@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Inexact
 
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._base.record import Record
 from .._model.design import Design, Free
 from ..losses._loss import Curvature, Gauge, Loss
@@ -54,7 +54,7 @@ class MeanLoss(Record):
         """`terms`, with 0 where the loss overflows on a row of weight zero."""
         if self.loss._quadratic:
             return terms
-        return jnp.where((self.weights > 0) | jnp.isfinite(terms), terms, 0)
+        return where((self.weights > 0) | jnp.isfinite(terms), terms, 0)
 
 
 class Risk(eqx.Module):

@@ -7,7 +7,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .._backend.loops import choose
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._base.status import Status, flag, worst
 from .._base.stop import Stop
 from .._jax.batching import anywhere
@@ -69,10 +69,10 @@ def search(objective: Objective, radius: Number, stop: Stop, wanted: Mask) -> Fo
 
         # A longer step down would lose the benefit of a warm start.
         ahead = secant.ahead(_STRIDE, _STRIDE + jnp.maximum(excess, 0))
-        trial = jnp.where(refused, last.lam * jnp.exp(-_STRIDE), lam * jnp.exp(ahead - secant.place))
+        trial = where(refused, last.lam * jnp.exp(-_STRIDE), lam * jnp.exp(ahead - secant.place))
         if not objective.kinked:
             untried = jnp.isinf(secant.low) & (state.unpenalized < 0) & ~zero
-            trial = jnp.where(untried & within & (lam < negligible), 0, trial)
+            trial = where(untried & within & (lam < negligible), 0, trial)
 
         status = worst(
             point.status,
@@ -80,13 +80,13 @@ def search(objective: Objective, radius: Number, stop: Stop, wanted: Mask) -> Fo
             flag(slack & (state.unpenalized == Status.SEPARABLE), Status.SEPARABLE),
         )
         found = choose(state.going & ~refused, Found(point._replace(status=status), lam, slack), last)
-        unpenalized = jnp.where(zero, point.status, state.unpenalized)
+        unpenalized = where(zero, point.status, state.unpenalized)
         return _State(found, secant, trial, unpenalized, state.going & ~done, state.turns + 1)
 
-    trial = jnp.where(radius == 0, vanishing(scale), jnp.where(jnp.isposinf(radius), 0, scale / 100))
+    trial = where(radius == 0, vanishing(scale), where(jnp.isposinf(radius), 0, scale / 100))
     found = Found(start, scale * jnp.ones_like(radius), jnp.zeros_like(wanted))
     state = _State(found, Secant.start(radius), trial, start.status - 1, wanted, jnp.zeros((), int))
     end = lax.while_loop(lambda state: anywhere(state.going) & (state.turns < _TRIALS), step, state)
-    unfinished = jnp.where(end.going, jnp.maximum(end.unpenalized, Status.NOT_CONVERGED.value), 0)
+    unfinished = where(end.going, jnp.maximum(end.unpenalized, Status.NOT_CONVERGED.value), 0)
     point = end.found.point
     return end.found._replace(point=point._replace(status=worst(point.status, unfinished)))

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Int
 
 from .._backend.devices import Device
 from .._backend.linalg import inner, safe_divide, safe_sqrt
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._base.settings import own_settings
 from .._base.status import Status, flag, worst
 from .._dense.factor import finite
@@ -82,7 +82,7 @@ class Task(eqx.Module, Generic[F]):
 
     def objective(self, lam: Number) -> Objective:
         """The objective, with ∞ replaced by a λ that no result can tell from it."""
-        lam = finite(jnp.where(lam >= 0, lam, 1), self.frame.top, self.problem.data.digits)
+        lam = finite(where(lam >= 0, lam, 1), self.frame.top, self.problem.data.digits)
         return Objective(self.loss, self.Y, self.offset, self.gauge, self.frame, lam, self.bounds)
 
     def in_turn(self, device: Device) -> bool:
@@ -146,9 +146,7 @@ def _slope(objective: Objective, f: Values, point: PrimalDual) -> Values:
     if (ramp := objective.ramp) is None:
         return objective.slope(f)
     inside = point.slope if objective.kinked else ramp.rate * f
-    return jnp.where(
-        point.slope <= ramp.least, ramp.least, jnp.where(point.slope >= ramp.most, ramp.most, inside)
-    )
+    return where(point.slope <= ramp.least, ramp.least, where(point.slope >= ramp.most, ramp.most, inside))
 
 
 class InCoefficients(Task[Plain]):
@@ -161,11 +159,11 @@ class InCoefficients(Task[Plain]):
         objective, design = self.objective(lam), self.frame.design
         x, rows = point.x, None
         if self.problem.model.penalty is None:  # At λ = ∞, exactly zero rather than nearly.
-            x = jnp.where(jnp.isposinf(lam) & (self.frame.omega > 0), 0, x)
+            x = where(jnp.isposinf(lam) & (self.frame.omega > 0), 0, x)
         if self.bounds is not None and point.bound_slope is not None:
             lower, upper = self.bounds
             side = point.bound_slope
-            x = jnp.where(side < 0, lower, jnp.where(side > 0, upper, jnp.clip(x, lower, upper)))
+            x = where(side < 0, lower, where(side > 0, upper, jnp.clip(x, lower, upper)))
         if objective.kinked:
             rows = self.frame.weights * point.slope * objective.on_ramp(point.slope)
         x = implicit(_direct_tangent, (objective, point), frozen(Unknowns(x, rows, point.bound_slope))).x
@@ -184,11 +182,11 @@ def _direct_tangent(params: tuple[Objective, PrimalDual], dparams: Any, z: Unkno
         f = objective.shifted(frame.apply(z.x))
         forces, first = frame.weights * _slope(objective, f, point), 2 * objective.lam * frame.metric(z.x)
         if linearized.rows is not None and z.rows is not None:
-            forces, rows = jnp.where(linearized.rows, z.rows, forces), jnp.where(linearized.rows, f, z.rows)
+            forces, rows = where(linearized.rows, z.rows, forces), where(linearized.rows, f, z.rows)
         if objective.bounds is not None and point.bound_slope is not None and z.bounds is not None:
-            bound = jnp.where(point.bound_slope < 0, objective.bounds[0], objective.bounds[1])
+            bound = where(point.bound_slope < 0, objective.bounds[0], objective.bounds[1])
             first = first + (point.bound_slope != 0) * z.bounds
-            bounds = jnp.where(point.bound_slope != 0, z.x - bound, z.bounds)
+            bounds = where(point.bound_slope != 0, z.x - bound, z.bounds)
         return Unknowns(first + frame.adjoint(forces), rows, bounds)
 
     # As one array, since JAX cannot transpose a solve if part of its right-hand side is constant.
@@ -220,10 +218,8 @@ class ThroughRidge(Task[Modal]):
         if isinstance(self.steady, float):
             return point
         label = jnp.sign(total(eased.on_ramp(point.slope) * self.Y))
-        limit = (self.frame.omega == 0) * jnp.where(label != 0, self.frame.fit(label + 0 * point.f), point.x)
-        return point._replace(
-            x=jnp.where(lam > eased.lam, limit + eased.lam / lam * (point.x - limit), point.x)
-        )
+        limit = (self.frame.omega == 0) * where(label != 0, self.frame.fit(label + 0 * point.f), point.x)
+        return point._replace(x=where(lam > eased.lam, limit + eased.lam / lam * (point.x - limit), point.x))
 
     def values(self, solution: Solution) -> Values:
         return self.problem.system.fitted(solution)
@@ -244,24 +240,24 @@ class ThroughRidge(Task[Modal]):
         objective, p = still.objective(frozen(lam)), still.frame.weights
         f = point.f if objective.ramp is None and self.offset is None else still.frame.apply(point.x)
         if objective.kinked:  # An h that makes the two terms of v alike in size.
-            h = jnp.where(objective.lam > 0, objective.rms(point.slope), 1) / objective.rms(f)
+            h = where(objective.lam > 0, objective.rms(point.slope), 1) / objective.rms(f)
         else:
             h = objective.curvature(point.f, point.slope).mean(p)
-        h = jnp.where((h > jnp.finfo(h.dtype).tiny ** 0.75) & (h < jnp.inf), h, 1)
-        v = f - jnp.where(point.status == Status.SEPARABLE, 0, point.slope / h)
+        h = where((h > jnp.finfo(h.dtype).tiny ** 0.75) & (h < jnp.inf), h, 1)
+        v = f - where(point.status == Status.SEPARABLE, 0, point.slope / h)
         if objective.kinked:
             # On a kink the slopes are less certain than x. What they leave of the gradient must not move it.
             frame = still.frame
             gradient = frame.adjoint(p * point.slope) + 2 * objective.lam * frame.metric(point.x)
             resolved = frame.gram > eps(h) * frame.top * frame.omega
             v += frame.apply(resolved * safe_divide(gradient / h, frame.gram)) * (point.status == Status.OK)
-        ridge_lam = 2 * jnp.where(lam >= 0, lam, 1) / h
+        ridge_lam = 2 * where(lam >= 0, lam, 1) / h
         if self.problem.data.sample_weight is not None:  # The derivative in a weight of 0 needs that row's v.
             f = still.values(still.ridge(v, frozen(ridge_lam))[0])
             slope = objective.slope(objective.shifted(f), 0.0, h / eps(h) if objective.kinked else None)
-            v = jnp.where(p > 0, v, f - slope / h)
+            v = where(p > 0, v, f - slope / h)
             point = point._replace(
-                f=jnp.where(p > 0, point.f, objective.shifted(f)), slope=jnp.where(p > 0, point.slope, slope)
+                f=where(p > 0, point.f, objective.shifted(f)), slope=where(p > 0, point.slope, slope)
             )
         v = implicit(_ridge_tangent, (self, ridge_lam, h, objective.lam, point), v)
         solution, status = self.ridge(v, ridge_lam)
@@ -281,7 +277,7 @@ def _ridge_tangent(
         task, objective = params[0], params[0].objective(lam)
         f = task.values(task.ridge(v, params[1])[0])
         shifted = with_value(objective.shifted(f), point.f)
-        return jnp.where(active, shifted, h * (f - v) - _slope(objective, shifted, point))
+        return where(active, shifted, h * (f - v) - _slope(objective, shifted, point))
 
     def inverse(first: Values, second: Values) -> tuple[Values, Values | float]:
         z = linearized.solve(
@@ -294,14 +290,14 @@ def _ridge_tangent(
 
     def solve(jacobian: Callable[[Values], Values], r: Values) -> Values:
         df, force = inverse(-p * r * ~active, r)
-        dv = df - jnp.where(active, safe_divide(force, p), curvature.times(df) + r) / h
-        return jnp.where(p > 0, dv, dv + (jacobian(dv) - r) / h) if weighted else dv
+        dv = df - where(active, safe_divide(force, p), curvature.times(df) + r) / h
+        return where(p > 0, dv, dv + (jacobian(dv) - r) / h) if weighted else dv
 
     def solve_transposed(transposed: Callable[[Values], Values], z: Values) -> Values:
-        idle = jnp.where(p > 0, 0, -z / h)
-        z = jnp.where(p > 0, z - transposed(idle), 0) if weighted else z
+        idle = where(p > 0, 0, -z / h)
+        z = where(p > 0, z - transposed(idle), 0) if weighted else z
         df, force = inverse(z - curvature.times(z) / h, -safe_divide(z / h, p))
-        return idle + jnp.where(active, force, -p * df - z / h)
+        return idle + where(active, force, -p * df - z / h)
 
     change = directional(lambda params: conditions(params, v), params, dparams)
     jacobian = own_settings()(lambda dv: jax.jvp(functools.partial(conditions, params), (v,), (dv,))[1])

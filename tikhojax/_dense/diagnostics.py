@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Inexact
 
 from .._backend.blocks import while_cached
 from .._backend.linalg import abs2, add_diagonal, adjoint, adjoint_times, inner, matmul, safe_divide, times
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._jax.derivatives import first_order, frozen
 from .._model.predictor import Solution
 from ..filters import Filter, Tikhonov
@@ -76,9 +76,7 @@ class Modes(eqx.Module):
     @property
     def picard(self) -> Float[Array, "t m"]:
         """|uₖᴴ√P y|, for the unit vectors."""
-        return jnp.abs(self.coefficients) * jnp.where(
-            self.orthonormal, 1, safe_divide(1, self.factor.lengths)
-        )
+        return jnp.abs(self.coefficients) * where(self.orthonormal, 1, safe_divide(1, self.factor.lengths))
 
     def _squares_times(self, v: Float[Array, " m"]) -> Float[Array, " n"]:
         product = lambda U: times(abs2(U), v)  # noqa: E731
@@ -90,12 +88,12 @@ class Modes(eqx.Module):
         unweight = safe_divide(1, jnp.sqrt(self.weights))
         if isinstance(filter, Tikhonov):
             filter = filter._with(factor.finite(filter.lam))
-        gains = jnp.where(counted, factor.gains(filter), 0)
+        gains = where(counted, factor.gains(filter), 0)
         dof = self.free + jnp.sum(factor.mu * gains)
         spare = n - self.free - jnp.sum(counted)  # Dimensions that no λ fits.
-        vector = gains * c * jnp.where(self.orthonormal, jnp.sqrt(jnp.abs(factor.mu)), 1)
+        vector = gains * c * where(self.orthonormal, jnp.sqrt(jnp.abs(factor.mu)), 1)
         squared_norm = lambda z: inner(z, z)  # noqa: E731
-        rest = jnp.where(self.interpolated, 0, self.rest)
+        rest = where(self.interpolated, 0, self.rest)
 
         def mean_square(rest: Array, weights: Array) -> Array:
             """‖rest + Σ weightsₖcₖuₖ‖². If the vectors are orthonormal, no pass over the rows is needed."""
@@ -104,11 +102,11 @@ class Modes(eqx.Module):
             return lax.cond(self.orthonormal, lambda: inner(rest, rest) + inner(z, z), by_rows)
 
         if not isinstance(filter, Tikhonov):
-            left = jnp.where(counted, filter._at_top(factor.mu[0])._remainder(jnp.maximum(factor.mu, 0)), 0)
-            room, left = (spare + jnp.sum(left)) / n, jnp.where(self.orthonormal, left, -gains)
+            left = where(counted, filter._at_top(factor.mu[0])._remainder(jnp.maximum(factor.mu, 0)), 0)
+            room, left = (spare + jnp.sum(left)) / n, where(self.orthonormal, left, -gains)
             residual, misfit = unweight * (rest + times(self.vectors, left * c)), mean_square(rest, left)
-            gcv = jnp.where(room > 4 * eps(room), safe_divide(misfit, room**2), jnp.inf)
-            leverage = jnp.where(self.weights > 0, 1 - self.slack - times(abs2(self.vectors), left), 0)
+            gcv = where(room > 4 * eps(room), safe_divide(misfit, room**2), jnp.inf)
+            leverage = where(self.weights > 0, 1 - self.slack - times(abs2(self.vectors), left), 0)
             inflated = safe_divide(residual, room)
             return View(residual, inflated, dof, leverage, vector, squared_norm, misfit=misfit, gcv=gcv)
 
@@ -116,29 +114,29 @@ class Modes(eqx.Module):
         scale = jnp.sqrt(frozen(filter.lam) + factor.top) * jnp.sqrt(frozen(filter.lam) + factor.bottom)
         lam, unit = filter.lam / scale, gains * scale
         part, diagonal = times(self.vectors, unit * c), self._squares_times(unit)
-        weight = jnp.where(self.orthonormal, lam, -1 / scale)
+        weight = where(self.orthonormal, lam, -1 / scale)
         residual = unweight * (rest + weight * part)
-        slack = jnp.where(self.interpolated, 0, self.slack)
-        per_row = jnp.where(self.interpolated, 1, weight)
-        left_out = (rest + per_row * part) / jnp.where(self.weights > 0, slack + per_row * diagonal, 1)
-        left_out = jnp.where(self.weights > 0, unweight * left_out, 0)  # XLA sums it faster after a `where`.
+        slack = where(self.interpolated, 0, self.slack)
+        per_row = where(self.interpolated, 1, weight)
+        left_out = (rest + per_row * part) / where(self.weights > 0, slack + per_row * diagonal, 1)
+        left_out = where(self.weights > 0, unweight * left_out, 0)  # XLA sums it faster after a `where`.
 
         whole = self.orthonormal & (spare == 0)
-        common = jnp.where(whole, 1, lam)
-        reduced = jnp.where(whole, unweight * part, residual)
+        common = where(whole, 1, lam)
+        reduced = where(whole, unweight * part, residual)
         inflation = n / (spare + common * jnp.sum(unit))
         misfit = mean_square(rest, weight * unit)
-        gcv = inflation**2 * jnp.where(whole, inner(unit * c, unit * c), misfit)
+        gcv = inflation**2 * where(whole, inner(unit * c, unit * c), misfit)
 
         # The objective is Σ p·e² + λ‖f‖², or λ Σ gₖcₖ² where the fit can interpolate.
-        objective = jnp.where(
+        objective = where(
             self.orthonormal,
-            jnp.where(whole, 0, inner(rest, rest)) + common * inner(c, unit * c),
+            where(whole, 0, inner(rest, rest)) + common * inner(c, unit * c),
             misfit + filter.lam * squared_norm(vector),
         )
-        log_det = -jnp.sum(jnp.log(jnp.where(counted, common * unit, 1)))
-        leverage = jnp.where(self.weights > 0, 1 - slack - weight * diagonal, 0)
-        shares = jnp.where(self.orthonormal, factor.mu, 1) * gains
+        log_det = -jnp.sum(jnp.log(where(counted, common * unit, 1)))
+        leverage = where(self.weights > 0, 1 - slack - weight * diagonal, 0)
+        shares = where(self.orthonormal, factor.mu, 1) * gains
         own = times(abs2(self.vectors), shares)
         whole_y = self.rest + self.orthonormal * times(self.vectors, counted * c)
         prediction = unweight * safe_divide(times(self.vectors, shares * c) - own * whole_y, 1 - own)
@@ -159,7 +157,7 @@ def off_zero(factor: Direct, lam: Array, interpolates: Bool[Array, ""] | None) -
         return lam
     factor = cast(Spectral, factor)
     least = jnp.minimum(jnp.sqrt(eps(factor.mu) * factor.top) * jnp.sqrt(factor.bottom), factor.bottom / 100)
-    return lam + frozen(jnp.where(interpolates, jnp.maximum(least - lam, 0), 0))
+    return lam + frozen(where(interpolates, jnp.maximum(least - lam, 0), 0))
 
 
 # How a filtered matrix changes with the matrix, to first order: the formula of Daleckii and Krein. Only
@@ -175,7 +173,7 @@ def eigenvalues(factor: Spectral, dG: Array, dOmega: Array | None = None) -> Flo
     """μ, given the changes. At a tie, only symmetric functions of the tied values are meaningful."""
     mu = jnp.maximum(factor.mu, 0)
     shift = jnp.diagonal(dG).real - (0 if dOmega is None else mu * jnp.diagonal(dOmega).real)
-    return mu + jnp.where(factor.kind == ACTIVE, shift, 0)
+    return mu + where(factor.kind == ACTIVE, shift, 0)
 
 
 def divided_differences(g: Callable[[Array], Array], mu: Float[Array, " m"]) -> Float[Array, "m m"]:
@@ -185,7 +183,7 @@ def divided_differences(g: Callable[[Array], Array], mu: Float[Array, " m"]) -> 
     scale = jnp.maximum(mu[:, None], mu) + jnp.minimum(1 / jnp.max(jnp.abs(values)), mu[0])
     jump = jnp.abs(rise) > jnp.maximum(jnp.abs(values[:, None]), jnp.abs(values)) / 10
     tie = (jnp.abs(gap) <= eps(mu) ** (1 / 3) * scale) & ~jump | (gap == 0)
-    return jnp.where(tie, (slopes[:, None] + slopes) / 2, safe_divide(rise, gap))
+    return where(tie, (slopes[:, None] + slopes) / 2, safe_divide(rise, gap))
 
 
 def response(
@@ -205,10 +203,10 @@ def response(
         H -= (g[:, None] + F * distinct * mu) * dOmega
         # A free mode is the limit μ → ∞, at which φ = 1.
         free = factor.kind == FREE
-        kept, left = jnp.where(free, 1, g), jnp.where(free, 0, 1 - mu * g)
+        kept, left = where(free, 1, g), where(free, 0, 1 - mu * g)
         mixed = jnp.diag(free) - kept[:, None] * kept * dG - (left[:, None] + left) * dOmega
         present = factor.kind != ABSENT
-        H = jnp.where(free[:, None] | free, mixed, H) * (present[:, None] & present)
+        H = where(free[:, None] | free, mixed, H) * (present[:, None] & present)
     return H, jnp.sum(live * moved)
 
 

@@ -18,7 +18,7 @@ from jaxtyping import Array, Float, Inexact, Int
 
 from .._backend import linalg
 from .._backend.linalg import adjoint, adjoint_times, inner, matmul, safe_divide, safe_sqrt, times
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._jax.batching import in_batches
 from .._jax.derivatives import directional, frozen
 from .._model.data import Data
@@ -119,12 +119,12 @@ class Dual(System):
         """q, and the λ of each row."""
         if not self.padded:
             return self.weights, lam
-        return self.weights * jnp.where(self.live, 1, safe_divide(1, lam)), jnp.where(self.live, lam, 1)
+        return self.weights * where(self.live, 1, safe_divide(1, lam)), where(self.live, lam, 1)
 
     def passed(self, pairs: Pairs, lam: Array, u: Inexact[Array, "k n"]) -> Inexact[Array, "..."]:
         """Σ p·(residual/λ)², the variance of the noise that these unknowns pass on."""
         alpha = self.scalings(lam)[0] * u
-        return pairs.inner(u, alpha * jnp.where(self.live, 1, safe_divide(1, lam)) if self.padded else alpha)
+        return pairs.inner(u, alpha * where(self.live, 1, safe_divide(1, lam)) if self.padded else alpha)
 
     def split(self, x: Array) -> tuple[Array, Array]:
         """(u, β), which are the last unknowns."""
@@ -181,12 +181,12 @@ class Dual(System):
     def _unknowns(self, alpha: Array, beta: Array, a: Array) -> Array:
         u = alpha * safe_divide(1, self.weights)
         if self.padded:
-            u = jnp.where(self.live, u, a - self.kernel_times(alpha) - times(self.N, beta))
+            u = where(self.live, u, a - self.kernel_times(alpha) - times(self.N, beta))
         return jnp.concatenate([u, beta], -1)
 
     def inverse(self, factor: Factor, lam: Array, v: Array, *, adjoint: bool = False) -> Array:
         a, c = self.split(v)
-        idle = jnp.where(self.live, 0, a)
+        idle = where(self.live, 0, a)
         if adjoint:
             a = a * safe_divide(1, self.weights)
             a, c = (a - self.kernel_times(idle), c - adjoint_times(self.N, idle)) if self.padded else (a, c)
@@ -206,8 +206,8 @@ class Dual(System):
         self, change: System, factor: Spectral, Y: Array, lam: Array, x: Array, v: Array, singular: Array
     ) -> Array:
         still, lam0 = frozen(self), frozen(lam)
-        pulled = still._eliminate(factor, lam0, still.metric(jnp.where(singular, x, 0)))
-        unfitted = jnp.where(singular, still._onto_null(factor, still._packed(Y)), 0)
+        pulled = still._eliminate(factor, lam0, still.metric(where(singular, x, 0)))
+        unfitted = where(singular, still._onto_null(factor, still._packed(Y)), 0)
         both = jnp.stack(jnp.broadcast_arrays(pulled, unfitted))
         turn, leak = directional(lambda system: system.matvec(lam0, both), self, change)
         v += still.metric(still._eliminate(factor, lam0, leak))

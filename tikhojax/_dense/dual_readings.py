@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Inexact
 
 from .._backend import linalg
 from .._backend.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, times
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._base.status import poison
 from .._jax.derivatives import frozen, linear_solve, with_value
 from ..filters import Filter, Tikhonov
@@ -30,7 +30,7 @@ def modes(system: Dual, factor: Spectral, Y: Array) -> Modes:
     U, null = factor.basis, factor.kind == NULL
     c = adjoint_times(U, system.reduced(system.centre(Y)[0]))
     slack = times(abs2(U), null.astype(factor.mu.dtype))
-    slack = jnp.where(slack > jnp.minimum(system.drift(factor), 10 * eps(slack)), slack, 0)
+    slack = where(slack > jnp.minimum(system.drift(factor), 10 * eps(slack)), slack, 0)
     rest, free = times(U, null * c), system.free_count()
     return Modes(factor, system.weights, U, c, rest, slack, jnp.array(True), free, system.count)
 
@@ -98,7 +98,7 @@ def _remove(system: Dual, v: Inexact[Array, "*b n"]) -> Inexact[Array, "*b n"]:
 
 def _rise(system: Dual) -> Float[Array, " n"]:
     """The change of the weights that are zero."""
-    return diagnostics.change(jnp.where(system.live, 0, system.weights))
+    return diagnostics.change(where(system.live, 0, system.weights))
 
 
 def _rotated(system: Dual, factor: Spectral, K: Array) -> tuple[Array, Array, Array]:

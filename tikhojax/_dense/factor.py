@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 from .._backend import factorizations, linalg
 from .._backend.linalg import abs2, adjoint_times, matmul, safe_divide, times
 from .._backend.precision import Digits, given_dtype
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._base.record import Record
 from .._base.status import RETRY, Status, flag, worst
 from .._jax.derivatives import frozen
@@ -35,8 +35,8 @@ INVERTED = 256
 def finite(lam: Float[Array, "*s"], top: Float[Array, ""], digits: Digits = "own") -> Float[Array, "*s"]:
     """λ, with ∞ replaced by a number that no result can tell from it, if `top` is the scale of λ."""
     info = np.finfo(given_dtype(lam.dtype, digits))
-    huge = jnp.minimum(jnp.where(top > 0, top, 1) / float(info.eps) ** 2, float(info.max) / 64)
-    return jnp.where(jnp.isposinf(lam), huge, lam)
+    huge = jnp.minimum(where(top > 0, top, 1) / float(info.eps) ** 2, float(info.max) / 64)
+    return where(jnp.isposinf(lam), huge, lam)
 
 
 class Factor(Record):
@@ -135,7 +135,7 @@ class Cholesky(Factor):
     @staticmethod
     def of(M: Inexact[Array, "m m"], scale: Float[Array, ""]) -> "Cholesky":
         basis = factorizations.inverse_cholesky(M) if len(M) <= INVERTED else factorizations.cholesky(M)
-        return Cholesky(jnp.array(True), basis, jnp.where(scale > 0, scale, 1), jnp.zeros_like(scale))
+        return Cholesky(jnp.array(True), basis, where(scale > 0, scale, 1), jnp.zeros_like(scale))
 
     @property
     def top(self) -> Array:
@@ -237,16 +237,16 @@ class Spectral(Factor):
         kind = jnp.full(len(mu), ACTIVE, jnp.int8)
         if not isinstance(absent, int):
             present = jnp.arange(len(mu)) < len(mu) - absent
-            mu, kind = jnp.where(present, mu, 0), jnp.where(present, kind, ABSENT)
+            mu, kind = where(present, mu, 0), where(present, kind, ABSENT)
         top = mu[0] + cancelled
         clear, floor = mu > eps(mu) ** 0.5 * top, NOISE * eps(mu) * excess * top
         least, gap = linalg.reduce_together(
-            (lax.min, jnp.inf, jnp.where(clear, mu, jnp.inf)),
+            (lax.min, jnp.inf, where(clear, mu, jnp.inf)),
             (lax.bitwise_and, True, clear | (jnp.abs(mu) <= 4 * floor)),
         )
         if cut:
             null = gap & ~clear & (kind == ACTIVE)
-            mu, kind = jnp.where(null, 0, mu), jnp.where(null, NULL, kind)
+            mu, kind = where(null, 0, mu), where(null, NULL, kind)
         return Spectral(jnp.array(True), basis, mu, kind, floor, floor / least)
 
     @property
@@ -269,7 +269,7 @@ class Spectral(Factor):
         """How many modes are active, null and free, and the least μ of an active one, or ∞."""
         counts = [(lax.add, 0, (self.kind == kind).astype(jnp.int32)) for kind in (ACTIVE, NULL, FREE)]
         return linalg.reduce_together(
-            *counts, (lax.min, jnp.inf, jnp.where(self.kind == ACTIVE, self.mu, jnp.inf))
+            *counts, (lax.min, jnp.inf, where(self.kind == ACTIVE, self.mu, jnp.inf))
         )
 
     def count(self, kind: int) -> Int[Array, ""]:
@@ -292,7 +292,7 @@ class Spectral(Factor):
 
     @property
     def top(self) -> Array:
-        return jnp.where(self.mu[0] > 0, self.mu[0], 1)
+        return where(self.mu[0] > 0, self.mu[0], 1)
 
     @property
     def bottom(self) -> Float[Array, ""]:
@@ -302,7 +302,7 @@ class Spectral(Factor):
     @property
     def lengths(self) -> Float[Array, " m"]:
         """The norms of the columns of √P AW."""
-        return jnp.where(self.kind == FREE, 1, jnp.sqrt(jnp.abs(self.mu)))
+        return where(self.kind == FREE, 1, jnp.sqrt(jnp.abs(self.mu)))
 
     def onto_null(self, v: Inexact[Array, "*b m"]) -> Inexact[Array, "*b m"]:
         """The coefficient of 1/λ in (G + λΩ)⁻¹v."""
@@ -318,7 +318,7 @@ class Spectral(Factor):
         if self.digits == "double" and size is None:  # Then v is not data, and has float64's digits.
             angle = 10 * eps(angle) * angle / CUT
         lost = (self.kind == NULL) & (jnp.abs(z) <= jnp.minimum(angle, most) * noise)
-        return jnp.where(lost, 0, z)
+        return where(lost, 0, z)
 
     def singular(self, lam: Array) -> Array:
         return (lam == 0) & (self.count(NULL) > 0)
@@ -335,7 +335,7 @@ class Spectral(Factor):
     def by_kind(self, gains: Float[Array, "*b m"]) -> Float[Array, "*b m"]:
         """A filter's gains, with free modes passed whole and absent ones dropped."""
         drop = (self.kind == ABSENT) | ((self.kind == NULL) & jnp.isinf(gains))
-        return jnp.where(self.kind == FREE, 1, jnp.where(drop, 0, gains))
+        return where(self.kind == FREE, 1, where(drop, 0, gains))
 
     def resolvent(self, lam: Float[Array, "*b 1"]) -> Float[Array, "*b m"]:
         """The gains of ridge. At λ = 0 they are those of the pseudo-inverse."""
@@ -350,10 +350,10 @@ class Spectral(Factor):
         return (self.kind == ACTIVE) * self.resolvent(least) * ((lam - least) * self.resolvent(lam))
 
     def rough(self, lam: Array, in_data: bool, gain: Any) -> Array:
-        error = NOISE * eps(lam) * self.top / (jnp.where(self.count(NULL) > 0, 0, self.lowest) + lam)
+        error = NOISE * eps(lam) * self.top / (where(self.count(NULL) > 0, 0, self.lowest) + lam)
         # An SVD gives the derivative in λ as it is. The condition of its free modes is not known.
         after_svd = in_data & _too_rough(error, 1) | (self.count(FREE) > 0)
-        return jnp.where(self.floor > 0, _too_rough(error, gain * lam / (self.lowest + lam), 0.53), after_svd)
+        return where(self.floor > 0, _too_rough(error, gain * lam / (self.lowest + lam), 0.53), after_svd)
 
     def gains(self, filter: Filter) -> Float[Array, " m"]:
         """g(μ), for a filter with a scalar in its first field."""
@@ -367,7 +367,7 @@ class Spectral(Factor):
             return 1 / jnp.maximum(self.lowest + filter.lam, 0)
 
         active, grain = self.kind == ACTIVE, eps(self.mu) * self.top
-        mu = jnp.where(active, jnp.maximum(self.mu, grain), 0)
+        mu = where(active, jnp.maximum(self.mu, grain), 0)
 
         def one(filter: Filter) -> Array:
             gains = filter._at_top(self.mu[0])._gain(mu)

@@ -19,7 +19,7 @@ from jaxtyping import Array, Bool, Float, Inexact
 
 from .._backend import factorizations, linalg
 from .._backend.linalg import abs2, adjoint, inner, matmul, safe_divide, times
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._jax.batching import anywhere, lone
 from .._numerics import gram_svd
 from .._numerics.roots import column_sizes
@@ -153,7 +153,7 @@ def flagging(factorize: Factorize) -> Factorize:
         factor = cast(Spectral, factorize(system, request))
         floor = factor.floor / (NOISE * system.given_eps**0.5)
         explained = jnp.any(floor * factor.amplification(request.hardest) > 1) & (system.penalty is None)
-        floor = jnp.where(factor.trusted, factor.floor, jnp.where(explained, floor, jnp.inf))
+        floor = where(factor.trusted, factor.floor, where(explained, floor, jnp.inf))
         return factor.replace(trusted=jnp.array(True), floor=floor)
 
     return flagged
@@ -227,9 +227,9 @@ def _with_null_modes(system: Primal, sums: Sums, factor: Spectral, needed: Bool[
     weak = factor.mu < factor.floor / (NOISE * eps(sizes)) * gram_limit(system) ** (-2 / 3)
     nullity = lax.cond(anywhere(needed), lambda: gram_svd.nullity(sums.G, sizes), lambda: jnp.full((), -1.0))
     null = weak & needed & (jnp.abs(nullity - jnp.sum(weak)) < 0.25)
-    mu, moments = jnp.where(null, 0, factor.mu), jnp.where(null, 0, cast(Array, factor.moments))
+    mu, moments = where(null, 0, factor.mu), where(null, 0, cast(Array, factor.moments))
     angle = gram_svd.uncertainty(factor.basis * safe_divide(1, linalg.safe_sqrt(mu)), sizes)
-    return factor.replace(mu=mu, kind=jnp.where(null, NULL, factor.kind), moments=moments, angle=angle)
+    return factor.replace(mu=mu, kind=where(null, NULL, factor.kind), moments=moments, angle=angle)
 
 
 def primal_eigh(
@@ -239,7 +239,7 @@ def primal_eigh(
     factor = diagonalized(system, sums, whiten or whitening(system, sums), cut=forced)
     if system.digits == "double":
         # A derivative in λ magnifies the error along a null mode by the condition number once more.
-        power = jnp.where(factor.lowest < factor.floor, 2, 1)
+        power = where(factor.lowest < factor.floor, 2, 1)
         factor = _with_null_modes(system, sums, factor, _condition(factor, filter) ** power > limit)
     condition = _condition(factor, filter)
     if system.digits == "trial" and isinstance(filter, Tikhonov):
@@ -265,12 +265,12 @@ def _with_left(
     orthonormal = top < limit / 4 * lowest
     shares = [jnp.ones_like(factor.mu)]
     if isinstance(filter, Tikhonov):
-        shares.append(factor.gains(filter) * jnp.where(orthonormal, factor.mu, 1))
-    W = factor.basis * jnp.where(orthonormal, jnp.where(active, lax.rsqrt(factor.mu), 0), 1)
+        shares.append(factor.gains(filter) * where(orthonormal, factor.mu, 1))
+    W = factor.basis * where(orthonormal, where(active, lax.rsqrt(factor.mu), 0), 1)
     vectors, leverages = system.design.lazily.rotated(jnp.sqrt(p), W, jnp.stack(shares))
     whole = 1 - system.intercept * p
     left = Left(vectors, whole - orthonormal * leverages[:, 0], orthonormal)
-    condition = jnp.where(orthonormal, top / lowest, condition)
+    condition = where(orthonormal, top / lowest, condition)
 
     # 1 − leverage and the residual are differences here, so neither may be small.
     room = jnp.min(whole - leverages[:, 1]) if isinstance(filter, Tikhonov) else 1.0
@@ -286,7 +286,7 @@ def primal_triangle(system: Primal, request: Request) -> Spectral:
     size = jnp.sqrt(linalg.diagonal(sums.G).real + system.offset_share * abs2(sums.mean))
     condition = bounded_condition(Cholesky.of(sums.G, jnp.max(size) ** 2), sums.G, size) * sums.excess
     trusted = condition < gram_limit(system)
-    R = jnp.where(trusted, adjoint(factorizations.cholesky(sums.G)), 0)
+    R = where(trusted, adjoint(factorizations.cholesky(sums.G)), 0)
     factor = from_root(R, sums.mean, whitening(system, sums))[0]
     return factor.replace(moments=factor.analyse(sums.moments), trusted=trusted)
 
@@ -326,7 +326,7 @@ def _dual_spectrum(system: Dual, sums: dual.Sums, *, cut: bool) -> Spectral:
     # Centring leaves the absent modes at 0, where they would mix with small eigenvalues. Below the whole
     # spectrum they cannot.
     size, cancelled = linalg.normalized(sums.M.ravel())[1], sums.cancelled
-    below = -1.1 * jnp.where(size + cancelled > 0, size + cancelled / 8, 1)
+    below = -1.1 * where(size + cancelled > 0, size + cancelled / 8, 1)
     absent = jnp.sum(~system.live) + system.free_count()
     return Spectral.of(system.shifted(sums.M, below), cancelled, absent, cut=cut, excess=system.excess)
 

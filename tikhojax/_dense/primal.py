@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Inexact, Int
 from .._backend import blocks, linalg
 from .._backend.linalg import abs2, adjoint_times, inner, safe_sqrt, times
 from .._backend.precision import rounded
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._base.status import Status, flag
 from .._jax.batching import anywhere
 from .._jax.derivatives import directional, frozen, known, with_value
@@ -63,7 +63,7 @@ class Primal(System):
     def minimum_norm_tangent(
         self, change: System, factor: Spectral, Y: Array, lam: Array, x: Array, v: Array, singular: Array
     ) -> Array:
-        x = jnp.where(singular, x, 0)
+        x = where(singular, x, 0)
         pulled = factor.solve(frozen(lam), frozen(self).metric(x))
         turn = directional(lambda system: system.design.off_range(pulled) - system.metric(x), self, change)
         return self.solve(factor, lam, v) + factor.onto_null(turn)
@@ -89,7 +89,7 @@ class Primal(System):
         if factor.moments is not None:
             return factor.moments
         left = cast(Left, (factor := cast(Spectral, factor)).left)
-        lengths = jnp.where(left.orthonormal, factor.lengths, 1)
+        lengths = where(left.orthonormal, factor.lengths, 1)
         return lengths * adjoint_times(left.vectors, jnp.sqrt(self.weights) * Y)
 
     def refinable(self, factor: Direct, lam: Array) -> Array | bool:
@@ -105,7 +105,7 @@ class Primal(System):
             return x
         # Its standard form has cost the condition number of L. A null mode has no part in a solution.
         step = factor.synthesize(factor.resolvent(lam) * factor.in_range * factor.analyse(residual()))
-        return jnp.where(self.refinable(factor, lam), x + step, x)
+        return where(self.refinable(factor, lam), x + step, x)
 
     def _ridge(self, factor: Direct, Y: Array, level: Array, lam: Array) -> tuple[Solution, Array]:
         still, fixed, at = frozen((self, Y, lam))
@@ -125,7 +125,7 @@ class Primal(System):
         residual = self.design.free.remove(Y - self.design.apply(w))
         # A heavy row's residual is all rounding, which a further step would explain.
         step = factor.analyse(-self.design.gradient(residual, None) - least * self.metric(w))
-        excess = jnp.where(
+        excess = where(
             self.refinable(factor, least), inner(step, factor.in_range * factor.resolvent(least) * step), 0
         )
         lowest = self.design.mean_square(residual) + least * self.squared_norm(w) - excess
@@ -133,7 +133,7 @@ class Primal(System):
             return jnp.broadcast_to(lowest, (*lam.shape[:-2], len(Y)))
         total = self.design.mean_square(Y)
         left = total - inner(moments, factor.resolvent(lam) * moments)
-        return jnp.where(
+        return where(
             4 * left > total, left, lowest + inner(moments, cast(Spectral, factor).rise(least, lam) * moments)
         )
 
@@ -160,12 +160,12 @@ class Primal(System):
 
         kept = inner(whole.Y, share * self.weights * whole.Y)
         before, after = (linalg.diagonal(M).real for M in (whole.G, G))
-        shrinkage = jnp.max(jnp.where(before > 0, before / jnp.maximum(share * after, 0), 1))
+        shrinkage = jnp.max(where(before > 0, before / jnp.maximum(share * after, 0), 1))
         faded = _DOWNDATE**2 * (kept - share * abs2(drop)) < kept + inner(gone, weights * gone)
         cancels = (shrinkage > _DOWNDATE) | jnp.any(faded)
         G, moments = lax.cond(anywhere(cancels), lambda: self.sums(Y)[:2], lambda: (G, moments))
         error = jnp.maximum(whole.error, NOISE * eps(G)) * shrinkage
-        return Sums(G, moments, mean, self.centre(Y)[0], jnp.where(cancels, whole.error, error))
+        return Sums(G, moments, mean, self.centre(Y)[0], where(cancels, whole.error, error))
 
     def filtered(self, factor: Spectral, Y: Array, gains: Array) -> Solution:
         Y, level = self.centre(Y)
@@ -181,4 +181,4 @@ def capped_objective(params: tuple[Primal, Factor, Array, Array], w: Array) -> A
     """The objective, for a factor whose λ is `capped`."""
     system, factor, Y, lam = params
     # With a penalty, ‖Lw‖ stops falling at the level of rounding, and λ‖Lw‖² would grow again.
-    return system.misfit(Y, w) + jnp.where(factor.capped(lam) < lam, 0, lam)[..., 0] * system.squared_norm(w)
+    return system.misfit(Y, w) + where(factor.capped(lam) < lam, 0, lam)[..., 0] * system.squared_norm(w)

@@ -10,6 +10,7 @@ from .._backend import linalg
 from .._backend.ladder import climb
 from .._backend.linalg import abs2, adjoint_times, matmul, safe_divide
 from .._backend.precision import in_float64, is_single, narrowed
+from .._base.arrays import where
 from .._numerics import gram_svd
 from .._numerics.roots import Graded, column_sizes
 from ..filters import _tikhonov
@@ -103,19 +104,19 @@ def _with_diagonal_penalty(sums: Sums, sizes: Float[Array, " d"], whiten: Whiten
     if whiten is None:
         sigma, V = gram_svd.right_vectors(sums.G, sizes)
         found = Graded(V, sigma, V, gram_svd.uncertainty(V * safe_divide(1, sigma), sizes))
-        return svd.from_svd(found, V, jnp.where(sigma > 0, ACTIVE, NULL))
+        return svd.from_svd(found, V, where(sigma > 0, ACTIVE, NULL))
 
     free, scale = whiten.free, linalg.diagonal(whiten.T).real
     longest = jnp.max(sizes * scale * ~free)
     shortest = jnp.min(sizes, initial=jnp.inf, where=free & (sizes > 0))
     heavy = _HEAVY * longest / shortest
-    scale = jnp.where(free, jnp.where(heavy > 0, heavy, 1), scale)
+    scale = where(free, where(heavy > 0, heavy, 1), scale)
     sigma, V = gram_svd.right_vectors(scale[:, None] * sums.G * scale, scale * sizes, free)
     unpenalized, W = matmul(1.0 * free, abs2(V)) > 0.5, scale[:, None] * V
     angle = gram_svd.uncertainty(W * safe_divide(1, sigma), sizes)
 
-    kind = jnp.where(sigma > 0, jnp.where(unpenalized, FREE, ACTIVE), jnp.where(unpenalized, ABSENT, NULL))
-    W *= jnp.where(unpenalized, safe_divide(1, sigma), 1)
+    kind = where(sigma > 0, where(unpenalized, FREE, ACTIVE), where(unpenalized, ABSENT, NULL))
+    W *= where(unpenalized, safe_divide(1, sigma), 1)
     order = jnp.argsort(kind != ACTIVE, stable=True)  # So that μ descends.
     W, sigma = W[:, order], (sigma * ~unpenalized)[order]
     return svd.from_svd(Graded(W, sigma, W, angle), W, kind[order])

@@ -10,7 +10,7 @@ from jaxtyping import Array
 
 from .._backend import devices, linalg
 from .._backend.linalg import inner, times
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._jax.batching import lone
 from .._numerics import rational
 from . import dual
@@ -57,7 +57,7 @@ def _by_shifts(
     top = linalg.top_eigenvalue(apply, linalg.probes(m, dtype)) + cancelled
     # A `vmap` over λ or over y shares one eigendecomposition.
     (lam, B), alone = lone(top, (request.filter._parameter, B))
-    lam = jnp.where(lam >= 0, lam, linalg.least_valid(lam)).ravel()
+    lam = where(lam >= 0, lam, linalg.least_valid(lam)).ravel()
     ritz = rational.ritz_pairs(
         lambda v: apply(v) / top,
         lambda shift: shifted(shift * top) / top,
@@ -67,7 +67,7 @@ def _by_shifts(
         alone & wanted,
     )
     found = jnp.arange(len(ritz.values)) < ritz.found
-    mu, kind = found * top * ritz.values, jnp.where(found, ACTIVE, ABSENT).astype(jnp.int8)
+    mu, kind = found * top * ritz.values, where(found, ACTIVE, ABSENT).astype(jnp.int8)
     trusted = alone & wanted & ritz.solved
     return Ritz(trusted, ritz.vectors.T, mu, kind, NOISE * eps(mu) * top, jnp.zeros_like(top), gram=gram)
 

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Inexact
 from .._backend import blocks, factorizations, limit, linalg
 from .._backend.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, times
 from .._backend.precision import Digits
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._numerics.roots import (
     Graded,
     column_sizes,
@@ -82,7 +82,7 @@ def primal_svd(system: Primal, request: Request) -> Spectral:
     m = len(R)
     R = matmul(jnp.pad(R[k:, k:], ((0, d + k - m), (0, 0))), back)
     factor, U = from_root(R, sums.mean, whitening(system, sums))
-    kind = jnp.where(lost & (factor.kind == NULL), ACTIVE, factor.kind)
+    kind = where(lost & (factor.kind == NULL), ACTIVE, factor.kind)
     factor = factor.replace(kind=kind, floor=jnp.maximum(factor.floor, lost * _least_square(sums.G)))
     U = jnp.pad(U[: m - k], ((k, 0), (0, 0)))
     if not rows:
@@ -111,20 +111,20 @@ def _survey(
         return times(abs2(A), safe_divide(1, squares)), lost
 
     distances, lost = A.each(read)
-    return blocks.heaviest(A.X, jnp.where(live, -distances, -jnp.inf))[0], jnp.any(lost & live)
+    return blocks.heaviest(A.X, where(live, -distances, -jnp.inf))[0], jnp.any(lost & live)
 
 
 def from_svd(svd: Graded, basis: Inexact[Array, "m m"], kind: Array) -> Spectral:
     mu = svd.sigma**2
     lowest, singular = linalg.reduce_together(
-        (lax.min, jnp.inf, jnp.where(svd.kept, mu, jnp.inf)), (lax.bitwise_or, False, kind == NULL)
+        (lax.min, jnp.inf, where(svd.kept, mu, jnp.inf)), (lax.bitwise_or, False, kind == NULL)
     )
-    floor = jnp.where(svd.doubtful & singular, 2 * lowest, 0)
+    floor = where(svd.doubtful & singular, 2 * lowest, 0)
     return Spectral(jnp.array(True), basis, mu, kind.astype(jnp.int8), floor, svd.angle)
 
 
 def _kinds(kept: Bool[Array, " m"], absent: Bool[Array, " m"] | bool = False) -> Array:
-    return jnp.where(kept, ACTIVE, jnp.where(absent, ABSENT, NULL))
+    return where(kept, ACTIVE, where(absent, ABSENT, NULL))
 
 
 def from_root(
@@ -157,7 +157,7 @@ def _with_penalty(
 
     # The free modes take the places of the absent ones, which follow the kept ones.
     rank = jnp.sum(svd.kept)
-    kind = jnp.where(jnp.roll(block.kept, rank), FREE, _kinds(svd.kept, absent))
+    kind = where(jnp.roll(block.kept, rank), FREE, _kinds(svd.kept, absent))
     V, U = V + jnp.roll(block.whitener, rank, 1), svd.U + jnp.roll(block.U, rank, 1)
     return from_svd(svd, matmul(T, V), kind), U
 
@@ -198,7 +198,7 @@ def left_of(system: Primal, factor: Spectral, U: Inexact[Array, "n d"], sizes: F
 
     def squares(p: Array, U: Array, constant: Array, place: Array) -> Array:
         H = matmul(U, adjoint(rows)) + constant[:, None] * own
-        return jnp.sum(jnp.where(place[:, None] == index, 0, p[:, None] * abs2(H)), 0)
+        return jnp.sum(where(place[:, None] == index, 0, p[:, None] * abs2(H)), 0)
 
     others = blocks.summed(squares, jnp.ones_like(constant), U, constant, jnp.arange(len(U)))
     # The coefficients that fit each of these rows alone. Errors that the rank ignores move that fit so far.
@@ -206,13 +206,13 @@ def left_of(system: Primal, factor: Spectral, U: Inexact[Array, "n d"], sizes: F
     W = times(inverse, jnp.conj(rows))
     noise = jnp.minimum(cut**2 * (jnp.sum(abs2(W * sizes), 1) + 1), cut)
     alone = others <= noise
-    slack = jnp.where(highest > 0.5, jnp.where(alone, 0, others / highest), 1 - highest)
+    slack = where(highest > 0.5, where(alone, 0, others / highest), 1 - highest)
 
     # A row with a column of its own lies in a weak mode by far less than eps, and leave-one-out divides
     # that by μ. Its coefficients give those digits, once the columns that play no part are cleared.
     W *= abs2(W) > noise[:, None] * inner(inverse, inverse)
     sharp = factor.lengths * jnp.conj(factor.analyse(system.metric(W)))
-    rows = jnp.where(alone[:, None] & (jnp.abs(sharp - rows) < cut), sharp, rows)
+    rows = where(alone[:, None] & (jnp.abs(sharp - rows) < cut), sharp, rows)
     return Left(U.at[index].set(rows), (1 - leverage).at[index].set(slack), jnp.array(True))
 
 

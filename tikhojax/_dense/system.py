@@ -13,6 +13,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._backend.precision import Digits, given_dtype
+from .._base.arrays import where
 from .._base.record import Record
 from .._base.status import worst
 from .._jax.batching import anywhere
@@ -220,7 +221,7 @@ class System(Record):
 def _effective(factor: Factor, lam: Array) -> tuple[Array, Array | None]:
     """The λ at which the equations are linearized, and where they are singular there."""
     singular = factor.singular(frozen(lam))
-    return factor.capped(lam if singular is None else lam - frozen(jnp.where(singular, lam, 0))), singular
+    return factor.capped(lam if singular is None else lam - frozen(where(singular, lam, 0))), singular
 
 
 def _slope(args: tuple[System, Factor, Array, Array]) -> Array:
@@ -250,13 +251,13 @@ def _tangent(params: tuple[System, Factor, Array, Array], dparams: tuple, x: Arr
         dx = jax.checkpoint(_refined_where)(*arguments)
     turning = system.penalty is not None and moves(change.penalty) and not system.penalty._separable
     undefined = factor.undefined(frozen(lam), moves(change.design), turning)
-    one = jnp.ones_like(lam) if undefined is None else jnp.where(undefined, jnp.nan, jnp.ones_like(lam))
+    one = jnp.ones_like(lam) if undefined is None else where(undefined, jnp.nan, jnp.ones_like(lam))
     return dx * implicit(_first_order_only, (system, factor, frozen(lam)), one)
 
 
-def _refined_where(where: Array, primals: tuple, tangents: tuple, factor: Factor, dx: Array) -> Array:
+def _refined_where(marked: Array, primals: tuple, tangents: tuple, factor: Factor, dx: Array) -> Array:
     return lax.cond(
-        anywhere(where), lambda: jnp.where(where, _refined(primals, tangents, factor, dx), dx), lambda: dx
+        anywhere(marked), lambda: where(marked, _refined(primals, tangents, factor, dx), dx), lambda: dx
     )
 
 
@@ -281,4 +282,4 @@ def _first_order_only(params: tuple[System, Factor, Array], dparams: tuple, one:
     if singular is None:
         return jnp.zeros_like(one)
     change = sum(jnp.sum(leaf.real) for leaf in jax.tree.leaves(dparams[0]))
-    return jnp.where(singular, jnp.nan, jnp.zeros_like(one)) * jnp.asarray(change, one.dtype)
+    return where(singular, jnp.nan, jnp.zeros_like(one)) * jnp.asarray(change, one.dtype)

@@ -18,7 +18,7 @@ from jaxtyping import Array, Float, Inexact, Int
 
 from .._backend.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, safe_sqrt, times
 from .._backend.loops import choose
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._base.status import Status, flag, worst
 from .._jax.batching import anywhere
 from .._jax.derivatives import frozen
@@ -140,7 +140,7 @@ class Wide(Dual):
     def _joined(self, a: Array, w: Array, alpha: Array, beta: Array) -> Array:
         u = alpha * safe_divide(1, self.weights)
         if self.padded:
-            u = jnp.where(self.live, u, a - self.design.apply(w) - times(self.N, beta))
+            u = where(self.live, u, a - self.design.apply(w) - times(self.N, beta))
         return jnp.concatenate([w, u, beta], -1)
 
     def _of_modes(
@@ -177,7 +177,7 @@ class Wide(Dual):
         if not adjoint:
             return self._refined(factor, lam, v)
         # These are the same equations, in −Ω⁻¹w and α.
-        idle = jnp.where(self.live, 0, a)
+        idle = where(self.live, 0, a)
         if self.padded:
             e, c = e - self.design.adjoint(idle), c - adjoint_times(self.N, idle)
         x = self._refined(
@@ -185,7 +185,7 @@ class Wide(Dual):
         )
         w, (u, beta) = -safe_divide(x[..., : self.design.size], self.prior), self.split(x)
         if self.penalty is not None:
-            w = jnp.where(self.prior > 0, w, e - self.design.adjoint(self.weights * u))
+            w = where(self.prior > 0, w, e - self.design.adjoint(self.weights * u))
         return jnp.concatenate([w, self.weights * u + idle, beta], -1)
 
     def _refined(self, factor: Direct, lam: Array, v: Array) -> Array:
@@ -247,8 +247,8 @@ class Wide(Dual):
             x = self.solve(factor, lam, v)
             w, (u, beta) = x[:, : self.design.size], self.split(x)
             error = pairs.inner(w, safe_divide(w, self.prior)) + pairs.inner(beta, times(self.omega, beta))
-            lost = jnp.max(abs2(w) * unit, -1) < 64 * eps(lam) * jnp.where(lam == 0, 1, eps(lam))
-            return jnp.where(pairs.either(lost), 0, error), self.passed(pairs, lam, u)
+            lost = jnp.max(abs2(w) * unit, -1) < 64 * eps(lam) * where(lam == 0, 1, eps(lam))
+            return where(pairs.either(lost), 0, error), self.passed(pairs, lam, u)
 
         return for_each(one, lam, v.size)
 
@@ -267,7 +267,7 @@ class Wide(Dual):
     def _right(self, factor: Spectral) -> Inexact[Array, "n d"]:
         """The rows σₖvₖᵀ."""
         rows = self._coef(self.root * factor.basis.T)
-        return rows if factor.right is None else jnp.where(factor.right.known, factor.right.rows, rows)
+        return rows if factor.right is None else where(factor.right.known, factor.right.rows, rows)
 
     def left_at(self, factor: Spectral, rows: Array) -> Array:
         block = matmul(adjoint(self.N) * self.weights, self.design.A)

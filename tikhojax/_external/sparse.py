@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Inexact, Int
 
 from .._base import arrays
+from .._base.arrays import where
 from .._jax.batching import in_chunks
 from .._numerics.operator import WIDEST, Band, Operator
 
@@ -76,9 +77,7 @@ class Sparse(Operator):
 
     def cleaned(self, idle: Array) -> Operator:
         def clean(X: Sparse, rows: Array) -> Sparse:
-            return dataclasses.replace(
-                X, values=jnp.where(idle[rows] & ~arrays.ordinary(X.values), 0, X.values)
-            )
+            return dataclasses.replace(X, values=where(idle[rows] & ~arrays.ordinary(X.values), 0, X.values))
 
         transposed = None if (T := self.transposed) is None else clean(T, T.columns)
         return dataclasses.replace(clean(self, self.rows), transposed=transposed)

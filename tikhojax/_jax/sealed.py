@@ -81,6 +81,7 @@ def sealed(
         whole = jax.jit(functools.partial(on_leaves, function))
         closed, shapes = jax.make_jaxpr(whole, return_shape=True)(*leaves)
 
+    @jax.jit  # Each of the rules calls it.
     def other(*leaves: Array) -> list[Array]:
         found = jax.tree.leaves(on_leaves(substitute or function, *leaves))
         return [jnp.asarray(x, kind.dtype) for x, kind in zip(found, closed.out_avals, strict=True)]

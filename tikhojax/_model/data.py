@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 from .._backend import blocks
 from .._backend.linalg import adjoint, flushed, reduce_together
 from .._backend.precision import Digits, given_dtype
-from .._base.arrays import all_finite, ordinary
+from .._base.arrays import all_finite, ordinary, where
 from .._base.record import Record
 from .._base.status import Status, flag, worst
 from .._jax.derivatives import frozen
@@ -111,7 +111,7 @@ class Data(Record):
     def sizes(self) -> Float[Array, " t"]:
         """The largest magnitude of each target, among the rows that have weight. Frozen."""
         y = jnp.abs(frozen(jnp.asarray(self.y))).reshape(len(self), -1)
-        y = y if self.sample_weight is None else jnp.where(self.sample_weight[:, None] > 0, y, 0)
+        y = y if self.sample_weight is None else where(self.sample_weight[:, None] > 0, y, 0)
         return reduce_together((lax.max, 0, y.T))[0] if y.shape[1] == 1 else jnp.max(y, 0)
 
     def require_rows(self, what: str) -> None:
@@ -134,7 +134,7 @@ class Data(Record):
     def mask(self, kept: Bool[Array, " n"]) -> Self:
         """Every row where it is, with a weight of zero for those that are not `kept`."""
         s = jnp.ones(len(self), self.dtype) if self.sample_weight is None else self.sample_weight
-        return self.replace(sample_weight=jnp.where(kept, s, 0))
+        return self.replace(sample_weight=where(kept, s, 0))
 
     def cleaned(self, usable: Callable[[Array], Bool[Array, " n"]]) -> Self:
         """These data with junk at weight zero replaced by a real row. `usable` says which rows of X are not.
@@ -148,12 +148,12 @@ class Data(Record):
         if isinstance(X, Operator):
             X = X.cleaned(idle)
         elif self.pairwise:
-            X = jnp.where((idle[:, None] | idle) & ~ordinary(X), 0, X)
+            X = where((idle[:, None] | idle) & ~ordinary(X), 0, X)
         else:
-            X = jnp.where((idle & ~usable(frozen(X)))[:, None], blocks.heaviest(X, s), X)
+            X = where((idle & ~usable(frozen(X)))[:, None], blocks.heaviest(X, s), X)
         if y is not None:
-            y = jnp.where((idle & ~ordinary(y).T).T, blocks.heaviest(y, s), y)
-        given = jax.tree.map(lambda x: jnp.where(idle & ~ordinary(x), 0, x), self.given_offset)
+            y = where((idle & ~ordinary(y).T).T, blocks.heaviest(y, s), y)
+        given = jax.tree.map(lambda x: where(idle & ~ordinary(x), 0, x), self.given_offset)
         return self.replace(X=X, y=y, sample_weight=s, given_offset=given)
 
     def shifted(self, predictions: Inexact[Array, "*b t n"]) -> Inexact[Array, "*b t n"]:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Inexact
 
 from .._backend.linalg import abs2, materialized
 from .._backend.loops import unless_idle
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._jax.derivatives import frozen
 from ..operators import Convolution
 from ..penalties import Difference, Penalty
@@ -176,14 +176,14 @@ class Approximation(eqx.Module):
         """The eigenvalues of (level·AᴴPA + λΩ)⁻¹, with a `shift` relative to the first term's norm."""
         top = level * jnp.max(self.gram)
         # The constant is never magnified, since both terms may annihilate it.
-        least = top * jnp.where(jnp.arange(len(self.omega)) == 0, 1, 16 * eps(top))
+        least = top * where(jnp.arange(len(self.omega)) == 0, 1, 16 * eps(top))
         values = jnp.maximum(level * self.gram + lam * self.omega + shift * top, least)
-        return 1 / jnp.where(values > 0, values, 1)
+        return 1 / where(values > 0, values, 1)
 
-    def times(self, gains: Array, v: Array, where: Bool[Array, ""], otherwise: Array) -> Array:
+    def times(self, gains: Array, v: Array, marked: Bool[Array, ""], otherwise: Array) -> Array:
         """H diag(gains) Hᵀv, `where` that pays."""
-        filtered = lambda: jnp.where(where, self.harmonics.filtered(gains, v), otherwise)  # noqa: E731
-        return unless_idle(where, filtered, lambda: otherwise)
+        filtered = lambda: where(marked, self.harmonics.filtered(gains, v), otherwise)  # noqa: E731
+        return unless_idle(marked, filtered, lambda: otherwise)
 
 
 def diagonalizes(X: Any, penalty: Any) -> bool:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Inexact, Int
 from .._backend import linalg
 from .._backend.devices import by_device
 from .._backend.linalg import adjoint, adjoint_times, times
-from .._base.arrays import all_finite
+from .._base.arrays import all_finite, where
 from .._base.status import Status, flag
 from .._jax.derivatives import frozen
 from ..kernels import Kernel, Precomputed
@@ -37,7 +37,7 @@ class _OfKernel:
         return linalg.inner(a, self.times(b))
 
     def admit(self: Any, w: Array) -> Array:
-        w = jnp.where(self.weights > 0, w, 0)
+        w = where(self.weights > 0, w, 0)
         return self.free.balance(w) if len(self.free) == 2 else w
 
 
@@ -117,7 +117,7 @@ class Tiled(_OfKernel, Implicit):
             i, j = pair
             tile = self.kernel._checked(X[i], X[j])
             total = total.at[i].add(times(tile, parts[j]))
-            return total.at[j].add(jnp.where(i == j, 0, adjoint_times(tile, parts[i]))), None
+            return total.at[j].add(where(i == j, 0, adjoint_times(tile, parts[i]))), None
 
         dtype = jnp.result_type(w, jax.eval_shape(Kernel._checked, self.kernel, X[0], X[0]))
         total, _ = lax.scan(add, jnp.zeros(parts.shape, dtype), np.triu_indices(count))

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Inexact
 from .._backend import blocks
 from .._backend.linalg import times
 from .._backend.precision import Rest, from_parts, in_parts
+from .._base.arrays import where
 from .._base.record import Record
 from .._jax.closure import row_shape
 from .._jax.derivatives import known
@@ -100,7 +101,7 @@ class Predictor(Record):
             X = X if self.features is None else self.features._values(X)
             return zeroed(X, self.off)
         if isinstance(self.kernel, Precomputed):
-            return jnp.where(self.inputs | jnp.isfinite(X), X, 0)
+            return where(self.inputs | jnp.isfinite(X), X, 0)
         return self.kernel._checked(X, self.inputs)
 
     def values(self, X: Any, solution: Solution) -> Inexact[Array, "*path t k"]:

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
 from .._backend.linalg import safe_divide, times
+from .._base.arrays import where
 from .._jax.derivatives import frozen
 from .data import Data
 from .design import Dense, Free
@@ -23,7 +24,7 @@ def clipped(x: Float[Array, " n"], live: Bool[Array, " n"]) -> Float[Array, " n"
     They are frozen. A site that moves off its knot changes the kernel between sites only at third order.
     """
     x = frozen(x)
-    return jnp.clip(x, jnp.min(jnp.where(live, x, jnp.inf)), jnp.max(jnp.where(live, x, -jnp.inf)))
+    return jnp.clip(x, jnp.min(where(live, x, jnp.inf)), jnp.max(where(live, x, -jnp.inf)))
 
 
 def knots(data: Data) -> Float[Array, " n"]:
@@ -33,9 +34,9 @@ def knots(data: Data) -> Float[Array, " n"]:
 def features(knots: Float[Array, " n"], X: Float[Array, "a 1"]) -> Float[Array, "a m"]:
     """Each of the 2(n − 1) functions is 0 left of its interval, and straight on its right."""
     left, right, h = knots[:-1], knots[1:], jnp.diff(knots)
-    t = jnp.where(left > X, 0, jnp.where(right > X, X - left, h))
+    t = where(left > X, 0, where(right > X, X - left, h))
     share, root = safe_divide(t, h), jnp.sqrt(h)
-    constant = root * (share * t / 2 + jnp.where(right > X, 0, X - right))
+    constant = root * (share * t / 2 + where(right > X, 0, X - right))
     return jnp.hstack([constant, 3**0.5 * root * share * t * (share / 3 - 0.5)])
 
 
@@ -45,10 +46,10 @@ def remainder(
     """The covariance that the features lack: that of a beam clamped at the knots on either side."""
     i, j = (jnp.searchsorted(knots, frozen(v), side="right") for v in (x, z))
     left, h = knots[jnp.maximum(i - 1, 0)], jnp.pad(jnp.diff(knots), 1)[i]
-    x, z = (jnp.where(i == 0, left - v, v - left) for v in (x, z))
-    a, b = jnp.where(x < z, x, z), jnp.where(x < z, z, x)
+    x, z = (where(i == 0, left - v, v - left) for v in (x, z))
+    a, b = where(x < z, x, z), where(x < z, z, x)
     share = safe_divide(b, h)  # 0 beyond the ends, where the beam is clamped on one side.
-    return jnp.where(i == j, (a * (1 - share)) ** 2 * (3 * b - a * (1 + 2 * share)) / 6, 0)
+    return where(i == j, (a * (1 - share)) ** 2 * (3 * b - a * (1 + 2 * share)) / 6, 0)
 
 
 def off_knots(args: tuple[Array, Array, Array, Array]) -> Float[Array, "*b a"]:
@@ -92,7 +93,7 @@ def hermite(
     j = jnp.maximum(jnp.searchsorted(knots, frozen(x), side="right") - 1, 0)
     t, h = x - knots[j], knots[jnp.minimum(j + 1, len(knots) - 1)] - knots[j]
     f, slope, end, end_slope = (states[..., 2 * j + k] for k in range(4))
-    share, rise, bend = safe_divide(jnp.where(t < 0, 0, t), h), end - f - h * slope, h * (end_slope - slope)
+    share, rise, bend = safe_divide(where(t < 0, 0, t), h), end - f - h * slope, h * (end_slope - slope)
     return f + t * slope + share**2 * (3 * rise - bend + share * (bend - 2 * rise))
 
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Inexact, Shaped
 
 from .._backend import blocks, factorizations, linalg
 from .._backend.linalg import abs2, adjoint, matmul, safe_divide, safe_sqrt, times
-from .._base.arrays import all_finite, eps
+from .._base.arrays import all_finite, eps, where
 from .._base.status import is_bad, poison
 from .._jax.derivatives import first_order, frozen, with_value
 from .._jax.jit import compiled
@@ -242,7 +242,7 @@ def _root(C: Inexact[Array, "k k"]) -> Inexact[Array, "k k"]:
     size = safe_sqrt(safe_sqrt(jnp.diagonal(C).real))
     C = safe_divide(safe_divide(C, size), size[:, None])
     s, V = factorizations.eigh(frozen(C))
-    r = jnp.sqrt(jnp.where(s > 4 * eps(s) * s[0], s, 0))
+    r = jnp.sqrt(where(s > 4 * eps(s) * s[0], s, 0))
     change = matmul(adjoint(V), matmul(first_order("second derivatives of `sample` in its covariance", C), V))
     live = matmul(V, matmul(safe_divide(change, r[:, None] + r), adjoint(V)))
     return poison(size[:, None] * with_value(live, matmul(V * r, adjoint(V))), ~all_finite(C))

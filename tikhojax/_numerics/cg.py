@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._backend.linalg import inner, normalized, safe_divide
 from .._backend.loops import repeat
+from .._base.arrays import where
 from .._jax.batching import anywhere
 from .._jax.derivatives import linear_solve
 
@@ -47,11 +48,11 @@ def conjugate_gradients(
     """
 
     def step(old: Iterate) -> Iterate:
-        direction = jnp.where(old.active, old.direction, 0)
+        direction = where(old.active, old.direction, 0)
         image = matvec(direction)
         curvature = dot(direction, image)
         indefinite = old.indefinite | old.active & ~(curvature > 0)
-        length = jnp.where(indefinite, 0, safe_divide(old.size, curvature))
+        length = where(indefinite, 0, safe_divide(old.size, curvature))
         residual = old.residual - length * image
         z = precondition(residual)
         size = dot(residual, z)

@@ -11,7 +11,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Float
 
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 
 _SIZES = 2 ** np.arange(-16, 24, 0.25)
 _OFFSETS = np.concatenate([-_SIZES[::-1], [0], _SIZES])
@@ -46,7 +46,7 @@ def greatest_curvature(
 
         def narrow(i: Array, power: Array) -> Array:
             step = jnp.exp2(5 - i.astype(Y.dtype))
-            return jnp.where(value(start + side * jnp.exp2(power)) <= ceiling, power + step, power - step)
+            return where(value(start + side * jnp.exp2(power)) <= ceiling, power + step, power - step)
 
         return start + side * jnp.exp2(lax.fori_loop(0, 24, narrow, jnp.zeros_like(start)))
 
@@ -55,16 +55,16 @@ def greatest_curvature(
     def steeper(i: Array, best: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         a, b = (jnp.clip(anchors + offsets[j], low, high) for j in (i, i + 1))
         rise = slope(b) - slope(a) - 8 * eps(Y) * (jnp.abs(slope(a)) + jnp.abs(slope(b)))
-        steep = jnp.fmax(curvature(a), jnp.where(b > a, rise / (b - a), 0))
+        steep = jnp.fmax(curvature(a), where(b > a, rise / (b - a), 0))
         better = (weights > 0) & (steep > best[0]) & (steep < jnp.inf)
-        return jax.tree.map(lambda new, old: jnp.where(better, new, old), (steep, a, b), best)
+        return jax.tree.map(lambda new, old: where(better, new, old), (steep, a, b), best)
 
     def halve(_: Array, cell: tuple[Array, Array]) -> tuple[Array, Array]:
         a, b = cell
         middle = (a + b) / 2
         left = 2 * slope(middle) > slope(a) + slope(b)
-        return jnp.where(left, a, middle), jnp.where(left, middle, b)
+        return where(left, a, middle), where(left, middle, b)
 
     steep, a, b = lax.fori_loop(0, len(offsets) - 1, steeper, (jnp.zeros_like(anchors), anchors, anchors))
     a, b = lax.fori_loop(0, 16, halve, (a, b))
-    return jnp.max(jnp.where(steep > 0, jnp.fmax(steep, curvature((a + b) / 2)), 0))
+    return jnp.max(where(steep > 0, jnp.fmax(steep, curvature((a + b) / 2)), 0))

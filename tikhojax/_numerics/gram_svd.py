@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Inexact
 from .._backend import factorizations, linalg
 from .._backend.linalg import abs2, adjoint, inner, matmul, safe_divide, times
 from .._backend.loops import repeat
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._jax.batching import anywhere
 
 # A direction is rounding error of the data if its singular value, at unit sizes, is below this. One rounding
@@ -38,15 +38,15 @@ def echelon_root(G: Inexact[Array, "d d"], sizes: Float[Array, " d"]) -> Inexact
         k, R, unexplained, roundings = state
         pivot = jnp.argmax(unexplained)
         row = (G[pivot] - matmul(jnp.conj(R[:, pivot]), R)) * lax.rsqrt(unexplained[pivot])
-        row = jnp.where(unexplained > 0, row, 0)
+        row = where(unexplained > 0, row, 0)
         # What is left of a column is a sum of columns, and has the rounding of each times its coefficient.
         roundings -= (row * lax.rsqrt(unexplained[pivot]))[:, None] * roundings[pivot]
         left = unexplained - abs2(row)
-        left = jnp.where((left > inner(roundings, roundings)) & (place != pivot), left, 0)
+        left = where((left > inner(roundings, roundings)) & (place != pivot), left, 0)
         return k + 1, lax.dynamic_update_index_in_dim(R, row, k, 0), left, roundings
 
     squares, roundings = linalg.diagonal(G).real, jnp.diag(CUT * sizes).astype(G.dtype)
-    start = jnp.int32(0), jnp.zeros_like(G), jnp.where(squares > (CUT * sizes) ** 2, squares, 0), roundings
+    start = jnp.int32(0), jnp.zeros_like(G), where(squares > (CUT * sizes) ** 2, squares, 0), roundings
     return repeat(lambda state: jnp.any(state[2] > 0), eliminate, start)[1]
 
 
@@ -85,8 +85,8 @@ def peeled(B: Inexact[Array, "m d"], independent: Bool[Array, " m"]) -> Peeled:
         K, block = matmul(rows, adjoint(rows)), pending[:, None] & pending
         K = safe_divide(K, jnp.sum(pending * linalg.diagonal(K).real))
         # The rows that are done, and the zeros, are put above and below the others' spectrum, and stay put.
-        values, Q = factorizations.eigh(jnp.where(block, K, identity * jnp.where(done, 2, -1)))
-        Q = jnp.where(block, Q, identity)
+        values, Q = factorizations.eigh(where(block, K, identity * where(done, 2, -1)))
+        Q = where(block, Q, identity)
         return trips + 1, matmul(U, Q), matmul(adjoint(Q), rows), pending & (values <= _RESOLVED)
 
     start = jnp.int32(0), jnp.asarray(identity, B.dtype), B, independent
@@ -103,7 +103,7 @@ def right_vectors(
     Vh = safe_divide(found.rows, sigma[:, None])
     projector = 2 * matmul(adjoint(Vh), Vh)
     others = factorizations.eigh(projector if first is None else linalg.add_diagonal(projector, first))[1]
-    Vh = jnp.where(sigma[:, None] > 0, Vh, adjoint(others))
+    Vh = where(sigma[:, None] > 0, Vh, adjoint(others))
     return sigma, adjoint(without_stronger(Vh, sigma > 16 * sigma[:, None], 3))
 
 

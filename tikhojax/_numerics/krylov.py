@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._backend.linalg import abs2, inner, safe_divide, safe_sqrt
 from .._backend.loops import choose, repeat
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._base.status import Status, flag, worst
 from .._jax.derivatives import frozen, implicit, with_value
 from .cg import solve_hermitian
@@ -53,7 +53,7 @@ def _unit(v: Vector, weights: Array | float) -> tuple[Vector, Scalar]:
     """v/‖v‖ and ‖v‖ in a weighted norm, without squaring anything large or small. 0 stays 0."""
     size = frozen(jnp.max(jnp.abs(v) * jnp.sqrt(weights)))
     # An entry of weight zero is not bounded by the norm, and must not overflow.
-    v = safe_divide(jnp.where(jnp.abs(v) * eps(v) ** 2 > size, 0, v), size)
+    v = safe_divide(where(jnp.abs(v) * eps(v) ** 2 > size, 0, v), size)
     length = safe_sqrt(jnp.sum(weights * abs2(v)))
     return safe_divide(v, length), size * length
 
@@ -252,8 +252,8 @@ class _Elimination(Stepper):
         own, beside = process.entries(basis.last)
         pivot = rest + own  # The curvature along the direction.
         running = old.running & (jnp.abs(pivot) > process.norm(basis)[1] * process.square(old.direction))
-        pivot = jnp.where(running, pivot, 1)
-        ratio = jnp.where(running, beside, 0) / pivot
+        pivot = where(running, pivot, 1)
+        ratio = where(running, beside, 0) / pivot
 
         x = old.x + old.residual / pivot * old.direction
         share = old.share / (old.share + ratio**2)
@@ -309,11 +309,11 @@ def _as_solution(
     """
     metric = frozen(jnp.asarray(process.metric, lam.dtype))
     if isinstance(process, Lanczos):  # The derivative in a weight of zero is that row's residual over λ.
-        x = jnp.where(solved & (metric == 0), frozen(safe_divide(-process.image(x, process.y), lam)), x)
+        x = where(solved & (metric == 0), frozen(safe_divide(-process.image(x, process.y), lam)), x)
     root, tol = jnp.sqrt(metric), eps(lam) ** 0.75
     # With a floor on λ, M⁻¹ is taken as (M + floor)⁻¹M(M + floor)⁻¹, which leaves alone the directions in
     # which M is singular. Repeating the step removes what the floor takes from the others.
-    shift = jnp.maximum(lam, tol * jnp.where(top > 0, top, 1))
+    shift = jnp.maximum(lam, tol * where(top > 0, top, 1))
 
     def shifted(by: Array, z: Array) -> Array:
         return root * process.image(safe_divide(z, root)) + by * z
@@ -322,8 +322,8 @@ def _as_solution(
         return solve_hermitian(lambda z: shifted(shift, z), z, tol)
 
     def newton(_: int, x: Array) -> Array:
-        residual = jnp.where(solved, root * (process.image(x, process.y) + lam * x), 0)
-        return x - jnp.where(solved, safe_divide(solve(shifted(lam, solve(residual))), root), 0)
+        residual = where(solved, root * (process.image(x, process.y) + lam * x), 0)
+        return x - where(solved, safe_divide(solve(shifted(lam, solve(residual))), root), 0)
 
     return with_value(lax.fori_loop(0, 3, newton, x), x)
 
@@ -368,7 +368,7 @@ def krylov_gains(
 
     def one(c: Array) -> tuple[Array, Array]:
         c = safe_divide(c, frozen(jnp.max(c)))
-        c = jnp.where(c > 0, c, eps(c) ** 2 * jnp.max(c))  # A mode that y lacks has a factor too.
+        c = where(c > 0, c, eps(c) ** 2 * jnp.max(c))  # A mode that y lacks has a factor too.
         process = Lanczos(A, c, None) if kernel else GolubKahan(A, c, True)
         x, _, status = krylov(process, jnp.zeros((), mu.dtype), Steps(steps.ravel(), m + 1), minimal, True)
         return safe_divide(x, A.adjoint(c)), status
@@ -383,7 +383,7 @@ def _nu_recurrence(x: Array, steps: Array, nu: Array) -> Array:
         count, g, change = state
         k = count.astype(x.dtype)
         shared = (2 * k + 2 * nu - 1) / ((k + 2 * nu - 1) * (2 * k + 4 * nu - 1))
-        momentum = shared * (k - 1) * (2 * k - 3) / jnp.where(count == 1, 1, 2 * k + 2 * nu - 3)
+        momentum = shared * (k - 1) * (2 * k - 3) / where(count == 1, 1, 2 * k + 2 * nu - 3)
         change = momentum * change + 4 * shared * (k + nu - 1) * (1 - x * g)
         return count + 1, g + change, change
 

@@ -15,7 +15,7 @@ from jaxtyping import Array, Float, Inexact, Int
 from .._backend.devices import by_device
 from .._backend.factorizations import eigh
 from .._backend.linalg import inner, matmul, normalized, times
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 
 Vector = Inexact[Array, " m"]
 Scalar = Float[Array, ""]
@@ -89,7 +89,7 @@ def top_eigenpair(apply: Product, start: Vector) -> tuple[Scalar, Vector]:
         new = lanczos_step(apply, old, lambda v: normalized(reorthogonalize(v, basis[None])))
         # In an invariant subspace, only rounding errors are left of the product.
         grows = new.beta > 10 * eps(zero) * (jnp.abs(new.alpha) + old.beta)
-        new = new._replace(v=jnp.where(grows, new.v, 0), beta=jnp.where(grows, new.beta, 0))
+        new = new._replace(v=where(grows, new.v, 0), beta=where(grows, new.beta, 0))
         return (new, basis), (new.alpha, new.beta)
 
     def restart(carry: tuple[Array, ...]) -> tuple[Array, ...]:
@@ -105,4 +105,4 @@ def top_eigenpair(apply: Product, start: Vector) -> tuple[Scalar, Vector]:
 
     first = jnp.int32(0), zero, zero + 1, normalized(start)[0]
     _, theta, residual, v = lax.while_loop(unconverged, restart, first)
-    return theta + jnp.where(residual > tol * theta, residual, 0), v
+    return theta + where(residual > tol * theta, residual, 0), v

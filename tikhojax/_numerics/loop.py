@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Int
 from .._backend.devices import by_device
 from .._backend.loops import STRIDE, repeat, unless_idle
 from .._base import arrays
+from .._base.arrays import where
 from .._jax.batching import along_path, anywhere
 from .._jax.derivatives import frozen, known
 from .._jax.jit import compiled
@@ -167,7 +168,7 @@ def _in_strides(stepper: Stepper, counts: Int[Array, " s"]) -> Any:
         return anywhere((carry[0] < ordered) & stepper.going(carry[1]))
 
     k, end, slots = repeat(going, step, (zero, *_slots(stepper, ordered)), lambda _, new, old: new)
-    fill = lambda x, last: jnp.where(arrays.pad_axes(counts > k, x.ndim), last, x)  # noqa: E731
+    fill = lambda x, last: where(arrays.pad_axes(counts > k, x.ndim), last, x)  # noqa: E731
     return jax.tree.map(fill, _pick(slots, ordered, counts), stepper.keep(end))
 
 

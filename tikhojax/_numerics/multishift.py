@@ -23,7 +23,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._backend.linalg import abs2, matmul, normalized
 from .._backend.loops import STRIDE, choose, repeat, unless_idle
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._jax.batching import anywhere
 from .lanczos import Normalize, Product, Recurrence, golub_kahan_step, lanczos_step, reorthogonalize
 
@@ -168,7 +168,7 @@ def _dot(a: Inexact[Array, " m"], b: Inexact[Array, " m"]) -> Float[Array, ""]:
 
 def _reciprocal_root(x: Float[Array, "*s"]) -> Float[Array, "*s"]:
     """1/√x, or 0. XLA gives a kernel to each root or quotient that is used twice, and this serves as both."""
-    return lax.rsqrt(jnp.where(x == 0, jnp.inf, x))
+    return lax.rsqrt(where(x == 0, jnp.inf, x))
 
 
 def _normal(v: Inexact[Array, " m"]) -> tuple[Inexact[Array, " m"], Float[Array, ""]]:
@@ -179,7 +179,7 @@ def _normal(v: Inexact[Array, " m"]) -> tuple[Inexact[Array, " m"], Float[Array,
 
 
 def _stage(converged: Array | bool, exhausted: Array) -> Int[Array, "..."]:
-    return jnp.where(exhausted, _EXHAUSTED, jnp.where(converged, _CONVERGED, _RUNNING))
+    return where(exhausted, _EXHAUSTED, where(converged, _CONVERGED, _RUNNING))
 
 
 def _pack(like: Inexact[Array, "groups size"], *fields: Any) -> Numbers:
@@ -187,7 +187,7 @@ def _pack(like: Inexact[Array, "groups size"], *fields: Any) -> Numbers:
     numbers = jnp.zeros((len(fields), *like.shape), like.dtype)
     for row, x in zip(np.eye(len(fields), dtype=bool), fields, strict=True):
         if not (isinstance(x, int) and x == 0):
-            numbers = jnp.where(row[:, None, None], jnp.asarray(x, like.dtype), numbers)
+            numbers = where(row[:, None, None], jnp.asarray(x, like.dtype), numbers)
     return numbers
 
 
@@ -228,15 +228,15 @@ def _run(
         # To the end of its block, a converged shift gains accuracy at no cost. Then its q and s become 0.
         stage = before[0].real
         stopped = (stage == _EXHAUSTED) | (stage == _CONVERGED) & (k % block == 0)
-        after = jnp.where(field == 0, jnp.maximum(stage, after.real), after)
-        after = jnp.where(stopped, jnp.where(field < 3, _EXHAUSTED * (field == 0), before), after)
-        q, s = jnp.where(stopped, 0, before[1])[..., None, None], after[2, ..., None, None]
+        after = where(field == 0, jnp.maximum(stage, after.real), after)
+        after = where(stopped, where(field < 3, _EXHAUSTED * (field == 0), before), after)
+        q, s = where(stopped, 0, before[1])[..., None, None], after[2, ..., None, None]
         p = (column == 1 + k % block) - q * coefficients[:, :, 1:]
-        return k + 1, after, new, basis, jnp.where(is_p, p, coefficients + s * p)
+        return k + 1, after, new, basis, where(is_p, p, coefficients + s * p)
 
     def undo(going: Array, new: tuple, old: tuple) -> tuple:
         """The basis is too large to choose from, and a row beyond the end has no coefficient."""
-        return *choose(going, new[:3], old[:3]), new[3], jnp.where(going, new[4], old[4])
+        return *choose(going, new[:3], old[:3]), new[3], where(going, new[4], old[4])
 
     def sweep(carry: tuple) -> tuple:
         start, before, old, basis, held = carry

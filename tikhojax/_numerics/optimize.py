@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._backend.linalg import inner, safe_divide
 from .._backend.loops import choose
-from .._base.arrays import all_finite, cast, eps
+from .._base.arrays import all_finite, cast, eps, where
 
 _REACH = 3.0  # No logarithm moves further at once, since a score is flat far from its minimum.
 _TRIALS = 30
@@ -91,7 +91,7 @@ def optimize(
 
     def reach(x: Array, direction: Array) -> Array:
         """The longest move to try from x. What is not a logarithm may double."""
-        return jnp.min(jnp.where(logs, _REACH, jnp.maximum(_REACH, jnp.abs(x))) / jnp.abs(direction))
+        return jnp.min(where(logs, _REACH, jnp.maximum(_REACH, jnp.abs(x))) / jnp.abs(direction))
 
     def turn(line: _Line, x: Array, value: Array, gradient: Array, first: Array) -> _Line:
         # Scaled, the first step of L-BFGS has length 1 whatever the objective's units.
@@ -102,22 +102,22 @@ def optimize(
         direction = ravel_pytree(update)[0].astype(x.dtype)
         length = zero + 1
         if search:
-            direction = jnp.where(inner(gradient, direction) < 0, direction, -safe_divide(gradient, first))
+            direction = where(inner(gradient, direction) < 0, direction, -safe_divide(gradient, first))
             length = jnp.minimum(1, reach(x, direction))
         slope, trials = inner(gradient, direction), jnp.zeros((), int)
         return _Line(x, value, direction, slope, memory, length, zero, zero + jnp.inf, trials)
 
     def retry(line: _Line, too_long: Array) -> _Line:
-        short = jnp.where(too_long, line.short, line.length)
-        long = jnp.where(too_long, line.length, line.long)
+        short = where(too_long, line.short, line.length)
+        long = where(too_long, line.length, line.long)
         further = short + jnp.minimum(short, reach(line.x + short * line.direction, line.direction))
-        length = jnp.where(long < jnp.inf, (short + long) / 2, further)
+        length = where(long < jnp.inf, (short + long) / 2, further)
         return line._replace(length=length, short=short, long=long, trials=line.trials + 1)
 
     def attempt(state: _State) -> _State:
         x = state.line.x + state.line.length * state.line.direction
         value, gradient = value_and_grad(x)
-        flat = jnp.where(state.looks == 0, logs & (jnp.abs(gradient) <= _FLAT * jnp.abs(value)), state.flat)
+        flat = where(state.looks == 0, logs & (jnp.abs(gradient) <= _FLAT * jnp.abs(value)), state.flat)
         state = state._replace(flat=flat, looks=state.looks + 1)
         looking = jnp.any(flat) & (state.looks <= len(_SHIFTS) + 1)
         state = choose(looking, look(state, x, value, gradient), advance(state, x, value, gradient))
@@ -131,13 +131,13 @@ def optimize(
         better = first | all_finite((value, gradient)) & (value < run.least - 10 * _FLAT * jnp.abs(run.least))
         best, least = choose(better, (x, value), (run.best, run.least))
         beyond = x0 + state.flat * jnp.asarray(_SHIFTS, x.dtype)[state.looks - 1]
-        line = state.line._replace(x=jnp.where(state.looks > len(_SHIFTS), best, beyond))
+        line = state.line._replace(x=where(state.looks > len(_SHIFTS), best, beyond))
         return state._replace(line=line, run=run._replace(best=best, least=least))
 
     def advance(state: _State, x: Array, value: Array, gradient: Array) -> _State:
         line, run, opening = state.line, state.run, state.run.steps < 0
         finite, size = all_finite((value, gradient)), jnp.sqrt(inner(gradient, gradient))
-        first, better = jnp.where(opening, size, state.first), finite & (opening | (value < run.least))
+        first, better = where(opening, size, state.first), finite & (opening | (value < run.least))
 
         too_long, too_short, blur = ~finite, jnp.array(False), 8 * noise * jnp.abs(line.value)
         if search:
@@ -159,16 +159,16 @@ def optimize(
         converged = accepted & settled | stuck & finite & (after.long < jnp.inf) & ~run.walled
         steps = run.steps + (accepted | stuck)
         run = Run(
-            jnp.where(better, x, run.best),
-            jnp.where(better, value, run.least),
-            run.history.at[run.steps + 1].min(jnp.where(finite, value, jnp.inf)),
+            where(better, x, run.best),
+            where(better, value, run.least),
+            run.history.at[run.steps + 1].min(where(finite, value, jnp.inf)),
             steps,
             run.started | finite,
             converged,
             ~accepted & (run.walled | ~finite),
         )
         done = converged | stuck | (steps >= max_steps)
-        return _State(after, run, first, jnp.where(better, size, state.last), done, state.flat, state.looks)
+        return _State(after, run, first, where(better, size, state.last), done, state.flat, state.looks)
 
     no, endless = jnp.array(False), zero + jnp.inf
     line = _Line(
@@ -180,7 +180,7 @@ def optimize(
     )
 
     run = end.run
-    history = jnp.where(run.history < jnp.inf, run.history, run.least)
+    history = where(run.history < jnp.inf, run.history, run.least)
     level = end.last <= max(noise**0.25, 1e-3) * end.first  # A fixed-step optimizer gets no closer.
     run = cast(run._replace(history=history, converged=run.converged | level & (not search)), own.dtype)
     return run._replace(best=narrow(unravel(end.run.best)))

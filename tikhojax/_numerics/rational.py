@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._backend import factorizations, linalg
 from .._backend.linalg import abs2, adjoint, inner, matmul, times
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._jax.batching import anywhere
 
 _ROUND = 12  # The solves from one look at the residuals to the next.
@@ -74,7 +74,7 @@ def ritz_pairs(
     def extended(state: _State, solve: Callable[[Array], Array]) -> _State:
         def step(k: Array, V: Array) -> Array:
             last = lax.dynamic_slice_in_dim(V, jnp.maximum(k - 1, 0) * t, t)
-            block = linalg.normalized(jnp.where(k == 0, B, solve(last)))[0]
+            block = linalg.normalized(where(k == 0, B, solve(last)))[0]
             # A speck of a new wave takes over where the solves bring nothing that the basis lacks.
             waves = (k * t + jnp.arange(t)[:, None]).astype(lam.dtype) * np.arange(m, dtype=lam.dtype)
             block = _orthonormal(block + tiny / m**0.5 * jnp.cos(waves), V)
@@ -89,7 +89,7 @@ def ritz_pairs(
     def judged(state: _State) -> _State:
         used = jnp.arange(len(state.V)) < state.rounds * _ROUND * t
         H = matmul(jnp.conj(state.V), state.MV.T)
-        values, S = factorizations.eigh(linalg.add_diagonal((H + adjoint(H)) / 2, jnp.where(used, 0, -1)))
+        values, S = factorizations.eigh(linalg.add_diagonal((H + adjoint(H)) / 2, where(used, 0, -1)))
         moments, each = matmul(matmul(B, adjoint(state.V)), jnp.conj(S)), lam[:, None]
         z = used * moments / (values + each[..., None])
         size = jnp.sqrt(inner(z, z))

@@ -10,7 +10,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float
 
 from .._backend.loops import repeat
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._jax.batching import anywhere
 
 Number = Float[Array, "*s"]
@@ -40,18 +40,18 @@ def line_search(
     def step(state: _Bracket) -> _Bracket:
         t, slope = state.length, derivative(state.length)
         short = slope < 0  # NaN, from an overflow, counts as too long.
-        ends = jnp.where(jnp.stack([short, ~short])[:, None], jnp.stack([t, slope]), state.ends)
+        ends = where(jnp.stack([short, ~short])[:, None], jnp.stack([t, slope]), state.ends)
         (low, left), (high, right) = ends
         beyond = t * jnp.clip(decrement / jnp.maximum(decrement + slope, 0), 1.5, 8)
         secant = low + (high - low) * left / (left - right)
         # The length may be wrong by many orders of magnitude, so the fallback halves its logarithm.
         shrunk = high * jnp.asarray(_SHRINKS, t.dtype)[state.steps]
-        middle = jnp.where(low > 0, jnp.sqrt(low) * jnp.sqrt(high), shrunk)
+        middle = where(low > 0, jnp.sqrt(low) * jnp.sqrt(high), shrunk)
         trusted = ~jnp.asarray(_BISECTS)[state.steps] & (secant > low) & (secant < high)
-        trial = jnp.where(jnp.isinf(high), beyond, jnp.where(trusted, secant, middle))
+        trial = where(jnp.isinf(high), beyond, where(trusted, secant, middle))
         found = jnp.abs(slope) <= tol * decrement
         going = state.going & ~found & (high > low * (1 + 1e-4)) & (state.steps < _TRIALS)
-        return _Bracket(jnp.where(going, trial, t), ends, going, state.steps + 1)
+        return _Bracket(where(going, trial, t), ends, going, state.steps + 1)
 
     zero = jnp.zeros_like(decrement)
     ends = jnp.array([[zero, -decrement], [zero + jnp.inf, decrement]])
@@ -79,8 +79,8 @@ class Secant(NamedTuple):
 
     def seen(self, place: Number, gap: Number) -> "Secant":
         slope, rises = (gap - self.gap) / (place - self.place), gap > 0
-        slope = jnp.where(jnp.isfinite(slope), jnp.clip(slope, -1, -eps(gap)), -1)
-        bracket = jnp.where(rises, place, self.low), jnp.where(rises, self.high, place)
+        slope = where(jnp.isfinite(slope), jnp.clip(slope, -1, -eps(gap)), -1)
+        bracket = where(rises, place, self.low), where(rises, self.high, place)
         return Secant(place, gap, slope, ~(jnp.abs(gap) < jnp.abs(self.gap) / 2), *bracket)
 
     @property
@@ -92,7 +92,7 @@ class Secant(NamedTuple):
         """The place to try next, at most so far from the last. Where the secant fails, it bisects."""
         secant = self.place + jnp.clip(self.distance, -down, up)
         fails = self.slow | (secant <= self.low) | (secant >= self.high)
-        return jnp.where(fails & (self.high - self.low < jnp.inf), (self.low + self.high) / 2, secant)
+        return where(fails & (self.high - self.low < jnp.inf), (self.low + self.high) / 2, secant)
 
 
 def least_where(holds: Callable[[Array], Array], like: Float[Array, "*s"]) -> Float[Array, "*s"]:
@@ -106,8 +106,8 @@ def least_where(holds: Callable[[Array], Array], like: Float[Array, "*s"]) -> Fl
     def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
         middle = ends[0] + (ends[1] - ends[0]) // 2
         below = holds(as_float(middle))
-        return jnp.where(below, ends[0], middle), jnp.where(below, middle, ends[1])
+        return where(below, ends[0], middle), where(below, middle, ends[1])
 
     top = lax.bitcast_convert_type(jnp.full_like(like, jnp.inf), jnp.dtype(f"int{bits}"))
     found = as_float(lax.fori_loop(0, bits - 1, halve, (jnp.zeros_like(top), top))[1])
-    return jnp.where(holds(jnp.zeros_like(like)), 0, found)
+    return where(holds(jnp.zeros_like(like)), 0, found)

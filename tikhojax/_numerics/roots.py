@@ -12,7 +12,7 @@ from .._backend import blocks, factorizations, linalg
 from .._backend.linalg import abs2, adjoint, adjoint_times, matmul, safe_divide
 from .._backend.loops import repeat
 from .._backend.precision import Digits, given_dtype, in_float64
-from .._base.arrays import all_finite, eps
+from .._base.arrays import all_finite, eps, where
 from .._jax.batching import anywhere
 from .._jax.derivatives import frozen, implicit, linear_solve, with_value
 from . import gram_svd
@@ -25,7 +25,7 @@ def inverse_root(K: Inexact[Array, "m m"]) -> tuple[Inexact[Array, "m m"], Inexa
     """The Hermitian K^(−½) on K's numerical range, and the projector onto that, with all derivatives."""
     s, V = factorizations.eigh(frozen(K))
     kept = s > _CUT * eps(s) * s[0]
-    s = jnp.where(kept, s, 0) * jnp.where(all_finite(K), 1, jnp.nan).astype(s.dtype)
+    s = where(kept, s, 0) * where(all_finite(K), 1, jnp.nan).astype(s.dtype)
     scale = safe_divide(1, jnp.sqrt(s))
     # Derivatives are taken in the frozen basis, where the large and the small eigenvalues do not mix.
     rotated = with_value(matmul(adjoint(V), matmul(K, V)), jnp.diag(s).astype(K.dtype))
@@ -46,7 +46,7 @@ def _root_tangent(params: tuple[Array, Array], dparams: tuple[Array, None], T: A
     (K, kept), dK = params, dparams[0]
     S = matmul(K, T)
     null = with_value(-matmul(T, S), jnp.diag(~kept).astype(K.dtype))
-    top = frozen(jnp.where(kept[0], S[0, 0], 1))
+    top = frozen(where(kept[0], S[0, 0], 1))
     S += top * null
     root = frozen(jnp.diagonal(S))
     inside = linear_solve(
@@ -86,7 +86,7 @@ def accurate_root(
     lengths = jnp.sqrt(jnp.diagonal(G).real)
     unit = safe_divide(1, lengths)
     s, U = factorizations.eigh(unit[:, None] * G * unit)
-    root = jnp.sqrt(jnp.where(s <= _CUT * eps(s) * s[0], 0, s))
+    root = jnp.sqrt(where(s <= _CUT * eps(s) * s[0], 0, s))
     R = matmul(root[:, None] * adjoint(U) * lengths, back)
     return R, safe_divide(adjoint_times(U, unit * moments), root)
 
@@ -129,9 +129,9 @@ def column_sizes(
     """
     spread, offset = jnp.sqrt(squares), jnp.abs(mean / 4)
     most = float(np.finfo(given_dtype(spread.dtype, digits)).eps) ** 0.5 / (4 * rank_cut(spread, digits))
-    least = jnp.min(jnp.where(most * spread > offset, spread, jnp.inf))
+    least = jnp.min(where(most * spread > offset, spread, jnp.inf))
     size = jnp.minimum(jnp.hypot(spread, offset), most * jnp.maximum(spread, least))
-    return jnp.where(spread > 0, size, 0)
+    return where(spread > 0, size, 0)
 
 
 def column_squares(B: Inexact[Array, "n d"]) -> Float[Array, " d"]:
@@ -171,9 +171,9 @@ def graded_svd(B: Inexact[Array, "n d"], sizes: Float[Array, " d"]) -> Graded:
     cut = rank_cut(s) * jnp.maximum(s[0], max(1, (d / n) ** 0.5))
     kept = s > cut
     largest, least = linalg.reduce_together(
-        (lax.max, 0, sizes), (lax.min, jnp.inf, jnp.where(sizes > 0, sizes, jnp.inf))
+        (lax.max, 0, sizes), (lax.min, jnp.inf, where(sizes > 0, sizes, jnp.inf))
     )
-    angle = jnp.where(kept[0], cut / s[jnp.argmin(jnp.where(kept, s, jnp.inf))], 0)
+    angle = where(kept[0], cut / s[jnp.argmin(where(kept, s, jnp.inf))], 0)
     reduced = matmul(adjoint(rotation * kept), B)  # The dropped rows are exactly zero, and stay so.
 
     def steeply() -> tuple[Array, Array, Array]:
@@ -188,7 +188,7 @@ def graded_svd(B: Inexact[Array, "n d"], sizes: Float[Array, " d"]) -> Graded:
         anywhere(largest * eps(s) ** 0.25 > least), steeply, lambda: factorizations.svd(reduced)
     )
     kept &= sigma > 0
-    return Graded(matmul(rotation, U * kept), jnp.where(kept, sigma, 0), adjoint(Vh), angle)
+    return Graded(matmul(rotation, U * kept), where(kept, sigma, 0), adjoint(Vh), angle)
 
 
 def _steep_svd(B: Inexact[Array, "m d"]) -> tuple[Array, Array, Array]:
@@ -205,7 +205,7 @@ def _steep_svd(B: Inexact[Array, "m d"]) -> tuple[Array, Array, Array]:
     Vh = lax.fori_loop(0, 3, step, Vh[:, jnp.argsort(order)])
     # LAPACK's weak singular values can be a thousand eps off, where the vectors' own uᴴBv are not.
     quotients = linalg.inner(U.T, linalg.times(B, jnp.conj(Vh)))
-    return U, jnp.where(jnp.abs(quotients - sigma) < sigma / 2, quotients, sigma), Vh
+    return U, where(jnp.abs(quotients - sigma) < sigma / 2, quotients, sigma), Vh
 
 
 def _deflation(
@@ -240,7 +240,7 @@ def complete(
     """
     vectors = vectors * kept
     level, others = factorizations.eigh(2 * matmul(vectors, adjoint(vectors)) + absent)
-    return jnp.where(kept, vectors, others), ~kept & (level > 0.5)
+    return where(kept, vectors, others), ~kept & (level > 0.5)
 
 
 def rewhitening(
@@ -251,12 +251,12 @@ def rewhitening(
     The `free` columns are zero and come last, and T leaves them as they are. The others are first turned so
     that strong and weak directions do not mix, and then the factors may differ by nearly 1/eps.
     """
-    top = jnp.where(jnp.any(factors > 0), jnp.max(factors), 1)
+    top = where(jnp.any(factors > 0), jnp.max(factors), 1)
     factors, identity = factors[:, None] / top, jnp.diag(free).astype(Q.dtype)
     # With the factors unsquared, the eigenvalues span half as many decades.
     turn = factorizations.eigh(matmul(adjoint(Q), factors * Q) - identity)[1] * ~free * ~free[:, None]
     B = factors * matmul(Q, turn)
-    size = jnp.where(free, 1, linalg.normalized(B.T)[1])
+    size = where(free, 1, linalg.normalized(B.T)[1])
     B /= size
     return (
         matmul(turn / size, factorizations.inverse_cholesky(matmul(adjoint(B), B) + identity)) / top

@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._backend import factorizations, limit, linalg
 from .._backend.linalg import adjoint, adjoint_times, matmul, normalized, safe_divide, times
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._base.status import RETRY, Status, flag
 from .._dense.factor import NOISE, Cholesky
 from .._dense.gram import bounded_condition
@@ -85,7 +85,7 @@ class Verified(Krylov):
     @property
     def _goal(self) -> Float[Array, ""]:
         """The relative error to reach."""
-        return jnp.where(self.tol > 0, self.tol, eps(self.norm) ** 0.5 / 4).astype(self.norm.dtype)
+        return where(self.tol > 0, self.tol, eps(self.norm) ** 0.5 / 4).astype(self.norm.dtype)
 
     def _metric(self, w: Inexact[Array, "*b d"]) -> Inexact[Array, "*b d"]:
         return w if self.penalty is None else self.penalty._times(w) / self.stiffness
@@ -112,8 +112,8 @@ class Verified(Krylov):
             lam, w, solved = items
 
             def by_runs() -> tuple[Array, Array]:
-                found, status = self.runs._solutions(Y, jnp.where(solved, self.top, lam))
-                return jnp.where(solved[..., None], w, found), status * ~solved
+                found, status = self.runs._solutions(Y, where(solved, self.top, lam))
+                return where(solved[..., None], w, found), status * ~solved
 
             return lax.cond(anywhere(~solved), by_runs, lambda: (w, flag(~solved, Status.OK)))
 
@@ -140,7 +140,7 @@ def factored(runs: Krylov) -> Verified:
     G, Omega = factor._matrices(jnp.eye(runs.design.size, dtype=runs.design.X.dtype))
     # Halfway between where the two weigh alike in the mean, and where they do at their greatest.
     sigma = jnp.sqrt(safe_divide(jnp.trace(G).real, jnp.trace(Omega).real))
-    pencil = Pencil.of(G, Omega, jnp.where(sigma > 0, sigma, 1))
+    pencil = Pencil.of(G, Omega, where(sigma > 0, sigma, 1))
     return factor.replace(pencil=pencil._replace(error=runs.noise * pencil.error))
 
 
@@ -173,8 +173,8 @@ def residual_dof(
     errors = jnp.fmin(pencil.error * (shift + pencil.error) / (values * jnp.minimum(values, 1)), 1)
     # With many rows all of dof is a small part of what is left, and still decides the choice of λ.
     known = jnp.sum(possible * errors, -1) < eps(lam) ** 0.3 * jnp.minimum(left, len(possible))
-    left = jnp.where(known, left, 0)
-    return attach(left, _minus_dof, (system, factor), jnp.where(known, lam, pencil.sigma)), known
+    left = where(known, left, 0)
+    return attach(left, _minus_dof, (system, factor), where(known, lam, pencil.sigma)), known
 
 
 def _minus_dof(data: tuple[MatrixFree, Verified], lam: Float[Array, " l"]) -> Float[Array, " l"]:

@@ -19,7 +19,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._backend.linalg import normalized, safe_sqrt, top_eigenvalue
 from .._backend.loops import choose, side_by_side
-from .._base.arrays import eps, pad_axes
+from .._base.arrays import eps, pad_axes, where
 from .._base.status import Status, flag, poison, worst
 from .._dense.factor import Factor
 from .._dense.primal import Primal, capped_objective
@@ -62,7 +62,7 @@ class MatrixFree(Primal):
         """With no penalty, the projector onto the null space is I − G⁺G. With one, see `undefined`."""
         if self.penalty is not None:
             return self.solve(factor, lam, v)
-        pulled = self.solve(factor, lam, jnp.where(singular, x, 0))
+        pulled = self.solve(factor, lam, where(singular, x, 0))
         turn = directional(lambda system: system.matvec(lam, pulled), self, change)
         return turn + self.solve(factor, lam, v - self.matvec(lam, turn))
 
@@ -96,7 +96,7 @@ def krylov_route(system: MatrixFree, request: Request) -> "Krylov":
     (n, d), z = X.shape, probe(X.shape[1], X.dtype)
     mean = jnp.sum(normalized(X.adjoint(p * free.basis))[1] ** 2) if len(free) else 0
     norm = top_eigenvalue(lambda w: X.adjoint(p * design.apply(w)), z) + eps(p) ** 2 * mean
-    norm = jnp.where(norm > 0, norm, 1)
+    norm = where(norm > 0, norm, 1)
     stiffness = jnp.ones_like(norm) if penalty is None else top_eigenvalue(penalty._times, z)
 
     small, symmetric = krylov.whole_basis(n, d), None
@@ -106,7 +106,7 @@ def krylov_route(system: MatrixFree, request: Request) -> "Krylov":
         symmetric = normalized(image - X.adjoint(z))[1] <= 16 * eps(p) * normalized(image)[1]
     # A penalty gives no bound on the error, and a small problem costs little.
     tol = 0.0 if stop.tol is None and (small or penalty is not None) else stop.tolerance(p)
-    stiffness, noise = jnp.where(stiffness > 0, stiffness, 1), jnp.sqrt(1 + mean / norm)
+    stiffness, noise = where(stiffness > 0, stiffness, 1), jnp.sqrt(1 + mean / norm)
     steps = MAX_STEPS if stop.max_steps is None else stop.max_steps
     near = None if small and penalty is None else Approximation.of(design, penalty, norm)
     return Krylov(jnp.array(True), design, penalty, norm, stiffness, noise, symmetric, near, tol, steps)
@@ -136,7 +136,7 @@ class Krylov(Factor):
 
     def finite(self, lam: Array) -> Array:
         huge = self.top / eps(lam) ** 2
-        return jnp.where(lam > huge, huge, poison(lam, ~(lam >= 0)))
+        return where(lam > huge, huge, poison(lam, ~(lam >= 0)))
 
     def capped(self, lam: Array) -> Array:
         return lam if self.penalty is None else jnp.minimum(lam, self.top / eps(lam))
@@ -160,7 +160,7 @@ class Krylov(Factor):
         return self.penalty is not None or (self.near is not None and count <= _FEW)
 
     def _along(self, function: Callable[[Any, Array], Any], Y: Array, lam: Float[Array, "*path t 1"]) -> Any:
-        flat = jnp.where(lam >= 0, lam, self.top).reshape(math.prod(lam.shape[:-2]), len(Y))
+        flat = where(lam >= 0, lam, self.top).reshape(math.prod(lam.shape[:-2]), len(Y))
         return jax.tree.map(lambda x: x.reshape(lam.shape[:-1] + x.shape[2:]), function((self, Y), flat))
 
     @property
@@ -303,7 +303,7 @@ class Krylov(Factor):
         def attempt(carry: tuple) -> tuple:
             k, due, old = carry
             low = (lam < e**1.5) | (due & (k > 0))
-            w, status, step = self._in_rounds(b, lam, low, jnp.where(k > 0, _TRIED, _ROUNDS))
+            w, status, step = self._in_rounds(b, lam, low, where(k > 0, _TRIED, _ROUNDS))
             # If only rounding along the null space keeps them moving, they may still refute the first answer.
             refuted = (size(self._apply(step)) < 64 * e * size(b)) & (size(w - old[0]) > 16 * size(step))
             w, status = choose((k == 0) | due & ((status == Status.OK) | refuted), (w, status), old)
@@ -321,10 +321,10 @@ class Krylov(Factor):
         used again and again, on targets that are corrected by the method of multipliers.
         """
         e, w, high = eps(lam), jnp.zeros(self.design.X.shape[1], b.dtype), lam > 1 / eps(lam)
-        used = jnp.where(low, e**0.5, jnp.where(high, e**-0.5, lam))
+        used = where(low, e**0.5, where(high, e**-0.5, lam))
         products, c = self._stacked(used, w), jnp.zeros_like(self._penalize(w))
         data = jnp.concatenate([b, c])
-        shares = jnp.where(low, 1 - lam / used, 0), jnp.where(high, 1 - used / lam, 0)
+        shares = where(low, 1 - lam / used, 0), where(high, 1 - used / lam, 0)
         carried = jnp.concatenate([jnp.full(len(b), shares[0]), jnp.full(len(c), shares[1])])
 
         def again(carry: tuple) -> tuple:
@@ -334,7 +334,7 @@ class Krylov(Factor):
             )
             z, status = (x[0] for x in run)
             w = self._preconditioner(used)(z)
-            first = jnp.where(k == 0, normalized(w)[1], first)
+            first = where(k == 0, normalized(w)[1], first)
             moving = (low | high) & (
                 normalized(w - old)[1] > e**0.5 * jnp.maximum(normalized(w)[1], first / 100)
             )
@@ -352,8 +352,8 @@ class Krylov(Factor):
         e, z = eps(lam), probe(self.design.X.shape[1], self.design.X.dtype)
         lam = lam / self.top
         weak = lam < (e**0.5 if self.penalty is None else e**1.5)
-        b = jnp.where(anywhere(weak), self._apply(z), 0)
-        run = self._lsqr((self._apply, self._adjoint), b, jnp.where(weak, lam, 1).ravel(), tol=0.0)
+        b = where(anywhere(weak), self._apply(z), 0)
+        run = self._lsqr((self._apply, self._adjoint), b, where(weak, lam, 1).ravel(), tol=0.0)
         missed = normalized(run.x - z)[1].reshape(lam.shape) > e**0.25
         return weak & missed & (lam * run.inverse.reshape(lam.shape) < e**0.5)
 
@@ -388,9 +388,9 @@ class Krylov(Factor):
                     run = self._by_symmetry(v, shift, -1j * jnp.ones_like(shift))
                     return run._replace(x=run.x / jnp.sqrt(lam))
 
-                routes, route = [*routes, by_symmetry], jnp.where(self._asymmetric(lam), route, 2)
+                routes, route = [*routes, by_symmetry], where(self._asymmetric(lam), route, 2)
             run = lax.switch(route, routes)
-        return jnp.where(run.converged[0], run.x[0], jnp.nan)
+        return where(run.converged[0], run.x[0], jnp.nan)
 
 
 _solve_path = along_path(lambda args, lam: args[0]._solutions(args[1], lam))

@@ -16,7 +16,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 from .._backend import linalg
 from .._backend.linalg import abs2, adjoint, inner, matmul, normalized, safe_divide, times
 from .._backend.loops import repeat
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._dense.route import Request
 from .._jax.batching import anywhere
 from .._numerics.multishift import whole_basis
@@ -50,7 +50,7 @@ class _Window(NamedTuple):
     def extended(self, Z: Array, GZ: Array, OmegaZ: Array, count: Int[Array, ""]) -> "_Window":
         """With the first `count` rows of Z."""
         k, new = len(self.V), jnp.arange(len(Z))
-        at = jnp.where(new < count, (self.seen + new) % k, k)
+        at = where(new < count, (self.seen + new) % k, k)
         V, GV = self.V.at[at].set(Z, mode="drop"), self.GV.at[at].set(GZ, mode="drop")
         G, Omega = (
             M.at[at].set(rows, mode="drop").at[:, at].set(adjoint(rows), mode="drop")
@@ -62,7 +62,7 @@ class _Window(NamedTuple):
         """Galerkin's, for λ `near` this. A shift beyond rounding lets the directions be nearly dependent."""
         pencil = Pencil.of(linalg.add_diagonal(self.G, 64 * eps(lam) * (1 + near)), self.Omega, near)
         y = pencil.solve(lam, jnp.conj(times(self.V, jnp.conj(r))))
-        return jnp.where(jnp.isfinite(pencil.error), y, 0)
+        return where(jnp.isfinite(pencil.error), y, 0)
 
 
 class _Path(NamedTuple):
@@ -100,7 +100,7 @@ def _rough_inverse(factor: Verified) -> Callable[[Array, Array], Array]:
     if near is None:
         return lambda lam, r: r
     if near.gram.size == 1:
-        height = jnp.log(jnp.where(near.omega > 0, near.omega / jnp.max(near.omega), 1))
+        height = jnp.log(where(near.omega > 0, near.omega / jnp.max(near.omega), 1))
         band = jnp.minimum((_BANDS * safe_divide(height, jnp.min(height))).astype(int), _BANDS - 1)
         members = (band == jnp.arange(_BANDS)[:, None]) & (near.omega > 0)
         gram = factor.norm * mean(near.harmonics.synthesize(members * z))[band]
@@ -120,7 +120,7 @@ def _least(factor: Verified, lam: Float[Array, " l"], like: Array) -> Float[Arra
 
 def _allowed(factor: Verified, path: _Path, lam: Float[Array, " l"]) -> Float[Array, " l"]:
     """The residual to reach. With no `tol` it is rounding, or a weak mode could pass for a null one."""
-    rounding = jnp.where(factor.tol > 0, jnp.inf, 16 * eps(lam) * (1 + lam))
+    rounding = where(factor.tol > 0, jnp.inf, 16 * eps(lam) * (1 + lam))
     return jnp.minimum(factor._goal * path.least, rounding) * jnp.sqrt(inner(path.w, path.w))
 
 
@@ -163,7 +163,7 @@ def _round(
 ) -> _Path:
     """Some steps for one λ, which make the new directions, and then a projection for all."""
     plain = factor.near is None and not cast(Penalty, factor.penalty)._separable
-    seed = jnp.argmin(jnp.where(active, jnp.abs(jnp.log(lam)) if plain else -lam, jnp.inf))
+    seed = jnp.argmin(where(active, jnp.abs(jnp.log(lam)) if plain else -lam, jnp.inf))
     at, goal = lam[seed], _allowed(factor, path, lam)[seed]
 
     def step(state: tuple) -> tuple:
@@ -183,8 +183,8 @@ def _round(
     r, Z = active[seed] * path.r[seed], jnp.zeros((_ROUND, path.r.shape[1]), path.r.dtype)
     count, *_, Z, GZ = repeat(going, step, (jnp.int32(0), r, 0 * r, 0 * goal, Z, Z))
     window = path.window.extended(Z, GZ, factor._metric(Z), count)
-    y = jnp.where(active[:, None], window.coordinates(lam, path.r, at), 0)
+    y = where(active[:, None], window.coordinates(lam, path.r, at), 0)
     change = matmul(y, window.V)
-    r = path.r - matmul(y, window.GV) - jnp.where(active, lam, 0)[:, None] * factor._metric(change)
+    r = path.r - matmul(y, window.GV) - where(active, lam, 0)[:, None] * factor._metric(change)
     quotient = inner(change, path.r) / inner(change, change)  # Rayleigh's.
     return _Path(path.w + change, r, jnp.fmin(path.least, quotient / _MARGIN), window)

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Inexact
 
 from .._backend import factorizations
 from .._backend.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, times
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._base.status import Status, flag, poison, worst
 from .._dense.dual import Dual
 from .._dense.factor import NOISE, Factor
@@ -44,14 +44,14 @@ def tiled_route(system: Dual, request: Request) -> "Preconditioned":
         values, vectors = factorizations.eigh(columns[:, chosen].T)
         # Repeated or exhausted pivots give directions that hold nothing but rounding errors.
         clear = values > 16 * eps(values) * (values[0] + scale * size**0.5 / n)
-        new = matmul((vectors * jnp.where(clear, lax.rsqrt(values), 0)).T, columns)
+        new = matmul((vectors * where(clear, lax.rsqrt(values), 0)).T, columns)
         return lax.dynamic_update_slice_in_dim(F, new, k * size, 0), left - jnp.sum(abs2(new), 0)
 
     dtype = jax.eval_shape(K.columns, jnp.arange(1)).dtype
     F, left = lax.fori_loop(0, rounds, grow, (jnp.zeros((rounds * size, n), dtype), diagonal))
     values, vectors = factorizations.eigh(matmul(jnp.conj(F), F.T))
     top = values[0] + jnp.sum(jnp.abs(cancelled))
-    top = jnp.where(top > 0, top, 1)
+    top = where(top > 0, top, 1)
     # Any less, and the subtraction in `_precondition` would not leave a positive matrix.
     rest = jnp.maximum(jnp.mean(jnp.maximum(left, 0)), 64 * eps(top) * top)
     steps = MAX_STEPS if stop.max_steps is None else stop.max_steps
@@ -90,7 +90,7 @@ class Preconditioned(Factor):
     def _run(self, lam: Float[Array, "*#b 1"], b: Inexact[Array, "*#b n"]) -> Iterate:
         system, top = self.system, self.norm
         size = jnp.max(jnp.abs(b), -1, keepdims=True)
-        b = jnp.where(lam >= 0, system.project(safe_divide(b, size)), 0)
+        b = where(lam >= 0, system.project(safe_divide(b, size)), 0)
         square = lambda v: inner(v, v)[..., None]  # noqa: E731
         # The equations are divided by top + λ, so that no square leaves the dtype's range.
         least, goal = self.tol * jnp.maximum(lam, self._floor) / (top + lam), eps(lam) ** 2 * square(b)
@@ -114,7 +114,7 @@ class Preconditioned(Factor):
 
     def solve(self, lam: Array, v: Array) -> Array:
         end = self._run(lam, v)
-        return jnp.where(end.active | end.indefinite, jnp.nan, end.x)
+        return where(end.active | end.indefinite, jnp.nan, end.x)
 
     def attempt(self, lam: Array, v: Array) -> tuple[Array, Array]:
         end = self._run(lam, v)

@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Int
 
 from .._backend.ladder import climb
 from .._backend.precision import as_result, attempt_as_given, attempt_in_float64, narrowed
+from .._base.arrays import where
 from .._base.status import RETRY, Status
 from .._jax.jit import compiled, tracing
 from .plan import Plan
@@ -69,7 +70,7 @@ def _plan_of(args: tuple) -> Plan:
 def _on_rung(args: tuple, work: Callable[..., Any], static: tuple, index: int) -> Reported:
     rung = _plan_of(args).rungs(traced=False)[index]
     failed, out = _attempt(args, work, static, rung, sealed=False)
-    return out if rung.last else out._replace(status=jnp.where(failed, RETRY, out.status))
+    return out if rung.last else out._replace(status=where(failed, RETRY, out.status))
 
 
 @compiled("work", "static")

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
 
+from .._base.arrays import where
 from .._base.status import worst
 from .._jax.batching import anywhere
 from .._jax.derivatives import at_rest, frozen
@@ -66,7 +67,7 @@ def _by_equal_weights(problem: Problem, P: Array, Y: Array, lam: Array, shapes: 
         first = jnp.argmax(pending)
         equal = jnp.all(P[first] == P, 1).at[first].set(True)  # Even if it holds NaN.
         own = problem.weighted(P[first]).cleaned()
-        own = own.factored(_tikhonov(jnp.where(equal, lam, jnp.inf)), rows=True)
+        own = own.factored(_tikhonov(where(equal, lam, jnp.inf)), rows=True)
         targets = jnp.flatnonzero(equal, size=len(Y) + size, fill_value=first)
 
         def block(k: Array, found: Solved) -> Solved:

@@ -18,6 +18,7 @@ from .._backend.linalg import matmul, power_of_two, times
 from .._backend.precision import as_given, restored
 from .._banded.banded import Banded
 from .._base import arrays
+from .._base.arrays import where
 from .._base.record import Record
 from .._base.status import RETRY, Status, first, flag, worst
 from .._base.stop import Stop
@@ -128,7 +129,7 @@ class Problem(Record):
             if data.given_offset is not None:
                 sizes = jnp.maximum(sizes, data.replace(y=data.given_offset.T).sizes)
             if rescale == "all" and len(sizes) > 1:  # Halfway, if that leaves the largest in range.
-                most, least = jnp.max(sizes, keepdims=True), jnp.min(jnp.where(sizes > 0, sizes, jnp.inf))
+                most, least = jnp.max(sizes, keepdims=True), jnp.min(where(sizes > 0, sizes, jnp.inf))
                 room = jnp.finfo(most.dtype).max ** 0.3
                 sizes = jnp.maximum(jnp.sqrt(most) * jnp.sqrt(least), most / room)
             unit = power_of_two(sizes)
@@ -182,7 +183,7 @@ class Problem(Record):
         if self.plan.form != "wide" or len(groups.p) > min(candidates - 1, 2 * d / n):
             return self
         A = frozen(cast(Dense, self.cleaned().system.design).A)
-        gram = lambda k: times(jnp.conj(A), jnp.where(groups.ids == k, A, 0))  # noqa: E731
+        gram = lambda k: times(jnp.conj(A), where(groups.ids == k, A, 0))  # noqa: E731
         return self.replace(group_grams=lax.map(gram, jnp.arange(len(groups.p))))
 
     def weighted(self, p: Float[Array, " groups"]) -> Self:

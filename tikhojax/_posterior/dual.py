@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Inexact
 from .._backend.ladder import climb
 from .._backend.linalg import adjoint_times, inner, safe_sqrt, times
 from .._backend.precision import Digits, as_given, in_float64, is_single, remainder, restored
-from .._base.arrays import eps, is_mapped
+from .._base.arrays import eps, is_mapped, where
 from .._base.status import poison
 from .._dense import dual_readings, gram
 from .._dense.dual import Dual, for_each
@@ -144,14 +144,12 @@ class FromData(Posterior):
         return climb(ways, lambda way: (~kept.factor.trusted, way), lambda way: finish(way()))
 
     def _finite(self, lam: Array) -> Array:
-        return jnp.where(jnp.isposinf(lam), frozen(self.huge), lam)
+        return where(jnp.isposinf(lam), frozen(self.huge), lam)
 
     def _limits(self, problem: Problem, lam: Array) -> tuple[Float[Array, " l"], Float[Array, " l"]]:
         """A finite λ, and the spare rows. At λ = 0 the objective over λ is finite only for an interpolant."""
         lam = problem.factor.finite(self._finite(lam))
-        return lam, jnp.where(
-            (lam == 0) & (cast(Direct, problem.factor).count(NULL) > 0), jnp.nan, self.spare
-        )
+        return lam, where((lam == 0) & (cast(Direct, problem.factor).count(NULL) > 0), jnp.nan, self.spare)
 
     def noise(self, lam: Array) -> Array:
         at, spare = lax.cond(
@@ -176,7 +174,7 @@ class FromData(Posterior):
             error, passed = _uncertainty(problem, lam, pairs, predictor, X, prior)
             if estimated:
                 return (error + pairs.spread(lam) * passed) / pairs.spread(spare)
-            return (error / jnp.where(error != 0, pairs.spread(lam), 1) + passed) / self.total
+            return (error / where(error != 0, pairs.spread(lam), 1) + passed) / self.total
 
         def at(problem: Problem, X: Array, prior: Array | None) -> Array:
             args = dataclasses.replace(self, kept=None), problem, predictor, lam, X, prior
@@ -273,5 +271,5 @@ def _beyond_rounding(pairs: Pairs, error: Array, size: Float[Array, "*b a"]) -> 
     """
     own, noise = pairs.diagonal(error), 4 * eps(size) * size
     lost = pairs.either(own <= noise) & (jnp.abs(error) <= pairs.either(jnp.maximum(noise, -own)))
-    error = jnp.where(lost, 0, error)
+    error = where(lost, 0, error)
     return poison(error, pairs.either((own < -0.01 * size) | jnp.isinf(size)))

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Inexact
 from .._backend import linalg
 from .._backend.linalg import adjoint, inner, matmul, safe_sqrt, times
 from .._backend.loops import choose
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._dense.dual import for_each
 from .._dense.factor import ACTIVE, FREE, INVERTED, NULL, Cholesky, Direct, Ritz, Spectral
 from .._dense.primal import Primal
@@ -63,7 +63,7 @@ class FromFactor(Posterior):
     spare: Float[Array, ""]  # The rows, less the unpenalized dimensions that the factor has counted.
     intercept: bool = eqx.field(static=True)
     triangular: Bool[Array, ""] | None = None  # For one λ: whether the array is a `Cholesky` factor's basis.
-    unfactored: Bool[Array, ""] | None = None  # For a large path: whether it is G itself.
+    unfactored: Bool[Array, ""] | None = None  # For many columns: whether it is G itself, as shifts leave it.
 
     @staticmethod
     def of(problem: Problem, spare: Array, *, single: bool) -> "FromFactor":
@@ -80,7 +80,7 @@ class FromFactor(Posterior):
             modes = problem.spectrum.mu, problem.spectrum.kind, problem.spectrum.floor, problem.spectrum.angle
         stored = Spectral(jnp.array(True), basis, *modes, digits=factor.digits)
         triangular = jnp.array(offers.triangle) if single else None
-        unfactored = jnp.array(offers.subspace) if not single and d > CAPACITY else None
+        unfactored = jnp.array(offers.subspace) if d > CAPACITY else None
         parts = system.mean, system.penalty, problem.data.total_weight, spare, system.intercept
         return FromFactor(stored, *parts, triangular, unfactored)
 
@@ -115,7 +115,7 @@ class FromFactor(Posterior):
 
     def _gains(self, lam: Float[Array, "*b 1"]) -> Float[Array, "*b d"]:
         gains = frozen(self.factor).resolvent(frozen(lam))
-        return gains if self.triangular is None else jnp.where(self.triangular, 1, gains)
+        return gains if self.triangular is None else where(self.triangular, 1, gains)
 
     @property
     def _spare(self) -> Float[Array, ""]:
@@ -149,7 +149,7 @@ class FromFactor(Posterior):
             # With no prior at all, nothing is known along a direction that the data do not see.
             unseen = pairs.inner(z, (factor.kind == NULL) * z).real
             endless = pairs.spread(lam == 0) & (unseen != 0)
-            return (jnp.where(endless, jnp.copysign(jnp.inf, unseen), spread) + self.intercept) / divisor
+            return (where(endless, jnp.copysign(jnp.inf, unseen), spread) + self.intercept) / divisor
 
         return new.each(at)
 
@@ -160,13 +160,13 @@ class FromFactor(Posterior):
         lam, triangular = factor.finite(lam), False if self.triangular is None else self.triangular
         W = self._by_kind(lambda factor: factor.W)
         Omega = matmul(adjoint(W), self._metric(W.T).T)
-        mu = jnp.where(factor.kind == FREE, 1, (factor.kind == ACTIVE) * factor.mu)
+        mu = where(factor.kind == FREE, 1, (factor.kind == ACTIVE) * factor.mu)
 
         def one(lam: Array) -> Array:
             gains, shrunk = self._gains(lam), frozen(lam * Omega)
-            G = jnp.where(triangular, jnp.eye(d, dtype=W.dtype) - shrunk, jnp.diag(mu)) + self._change
+            G = where(triangular, jnp.eye(d, dtype=W.dtype) - shrunk, jnp.diag(mu)) + self._change
             live = jnp.sum(linalg.inverse(G + lam * Omega, jnp.diag(gains).astype(G.dtype)) * G.T).real
-            shares = jnp.where(triangular, 1 - frozen(lam * inner(W.T, self._metric(W.T))), gains * mu)
+            shares = where(triangular, 1 - frozen(lam * inner(W.T, self._metric(W.T))), gains * mu)
             return with_value(live, jnp.sum(shares))
 
         return self.intercept + for_each(one, lam, d * d)

@@ -17,7 +17,7 @@ from jaxtyping import Array, Bool, Float
 
 from .._backend import factorizations, linalg
 from .._backend.linalg import inner, matmul, times
-from .._base.arrays import eps, ordinary
+from .._base.arrays import eps, ordinary, where
 from .._base.record import Record
 from .._base.status import poison
 from .._convex.newton_step import Blocks, bordered_gram, column_matrix, row_matrix
@@ -82,7 +82,7 @@ def without_overflow(
     loss: Loss, p: Float[Array, " n"], f: Float[Array, "*b n"], Y: Array
 ) -> Float[Array, "*b n"]:
     """f, with 0 in the rows of weight zero where the loss would overflow."""
-    return jnp.where((p > 0) | ordinary(frozen(loss)._value(*frozen((f, Y)))), f, 0)
+    return where((p > 0) | ordinary(frozen(loss)._value(*frozen((f, Y)))), f, 0)
 
 
 class Inverse(NamedTuple):
@@ -119,9 +119,9 @@ class Space(Record):
     def inverse(self, summed: Array, outputs: Outputs, lam: Float[Array, ""]) -> Inverse:
         """At λ = 0 and ∞ it is the limit."""
         huge = float(jnp.finfo(lam.dtype).max) ** 0.4
-        at = jnp.where(lam < huge, lam + frozen(jnp.where(lam < huge**-2, huge**-2, 0)), huge)
+        at = where(lam < huge, lam + frozen(where(lam < huge**-2, huge**-2, 0)), huge)
         found = self._inverse(summed, outputs.ignored, at)
-        return found._replace(volume=jnp.where(lam == 0, jnp.inf, found.volume))
+        return found._replace(volume=where(lam == 0, jnp.inf, found.volume))
 
 
 def _scaled_inverse(M: Float[Array, "m m"], left: Array, right: Array) -> tuple[Array, Array, Array]:
@@ -165,7 +165,7 @@ class Columns(Space):
         """Some of the model's own coefficients, as when the rest are at their bounds. It has no `volume`."""
         design, zero = Dense.of(*problem.model.masked(problem.data)).centred(), jnp.zeros((), problem.dtype)
         W, Z, penalty = jnp.diag(kept).astype(zero.dtype), design.A * kept, problem.model.penalty
-        factor = Spectral(jnp.array(True), W, kept * zero, jnp.where(kept, ACTIVE, ABSENT), zero, zero)
+        factor = Spectral(jnp.array(True), W, kept * zero, where(kept, ACTIVE, ABSENT), zero, zero)
         Omega = W if penalty is None else penalty._times(W) * kept
         mean = jnp.stack([design.centre, 0 * design.centre])
         return Columns(factor, mean, Omega, problem.model.intercept, Dense(design.free, Z, None, Z))
@@ -181,11 +181,10 @@ class Columns(Space):
         Omega = jnp.kron(jnp.eye(r, dtype=lam.dtype), jnp.pad(self.Omega, (0, int(self.intercept))))
         H = linalg.add_diagonal(summed + lam * Omega, held.astype(lam.dtype))
         size = jnp.sqrt(linalg.diagonal(frozen(H)))
-        size = jnp.where(size > 0, size, 1)
+        size = where(size > 0, size, 1)
         S, volume, condition = _scaled_inverse(H, size, size)
         volume += (
-            2 * jnp.sum(jnp.log(size / jnp.where(penalized, jnp.sqrt(lam), 1)))
-            - jnp.sum(~ignored) * self.prior
+            2 * jnp.sum(jnp.log(size / where(penalized, jnp.sqrt(lam), 1))) - jnp.sum(~ignored) * self.prior
         )
 
         def forms(Z: Float[Array, "k m"], pairs: Pairs) -> Array:
@@ -217,14 +216,12 @@ class Rows(Space):
         system, W = self.system, summed
         K, N, r, (n, k) = system.matrix(), system.N, len(W), system.N.shape
         # In these units α is of order 1 for every λ.
-        top = frozen(jnp.where(jnp.max(W) > 0, jnp.max(W), 1))
+        top = frozen(where(jnp.max(W) > 0, jnp.max(W), 1))
         unit, is_alpha = frozen(lam + jnp.max(jnp.abs(K)) * top), np.tile(np.arange(n + k) < n, r)
         held = ignored[:, None] | jnp.all(N == 0, 0)
         M = row_matrix(K, N.T, system.omega, W, lam)
         M = linalg.add_diagonal(M, top / unit * jnp.pad(held, ((0, 0), (n, 0))).ravel())
-        S, volume, condition = _scaled_inverse(
-            M, jnp.where(is_alpha, 1, 1 / unit), jnp.where(is_alpha, unit, top)
-        )
+        S, volume, condition = _scaled_inverse(M, where(is_alpha, 1, 1 / unit), where(is_alpha, unit, top))
         free = jnp.sum(~held, dtype=lam.dtype)
         volume += (r * n - free) * jnp.log(unit / lam) + free * jnp.log(top)
         volume -= jnp.sum(~ignored) * linalg.log_det(*system.block_gram)
@@ -242,6 +239,6 @@ class Rows(Space):
             left = jnp.multiply.outer(same, own) - pairs.inner(rows, u)
             size = jnp.abs(pairs.diagonal(own)) + inner(jnp.abs(rows), jnp.abs(u))
             lost = jnp.diagonal(pairs.diagonal(left) < eps(lam) ** 0.75 * size).T & ~ignored[:, None]
-            return jnp.where(pairs.either(jnp.any(lost, 0)), poison(left, jnp.any(lost)), left) / lam
+            return where(pairs.either(jnp.any(lost, 0)), poison(left, jnp.any(lost)), left) / lam
 
         return Inverse(lambda: response, covariance, jnp.sum(response * W.swapaxes(0, 1)), volume, condition)

@@ -14,7 +14,7 @@ from jaxtyping import Array, Float
 from .._backend import limit
 from .._backend.linalg import inner, safe_sqrt
 from .._backend.precision import Digits
-from .._base.arrays import is_mapped
+from .._base.arrays import is_mapped, where
 from .._base.status import is_bad, poison
 from .._jax.batching import in_batches
 from .._model.data import Data
@@ -52,7 +52,7 @@ def objective(data: Data, loss: Loss, entry: Entry, norm: Float[Array, ""]) -> t
     """The mean `_excess` of the loss, and that plus the penalty."""
     f, Y, lam = entry
     misfit = jnp.sum(inner(data.weights, loss._excess(without_overflow(loss, data.weights, f, Y), Y)))
-    return misfit, misfit + jnp.where(jnp.isinf(lam), 0, lam) * norm**2
+    return misfit, misfit + where(jnp.isinf(lam), 0, lam) * norm**2
 
 
 def with_posterior(problem: Problem, loss: Loss, fit: Fit, *, summed: bool = False) -> Fit:

@@ -6,6 +6,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .._backend.linalg import inner
+from .._base.arrays import where
 from .._base.record import Record
 from .._jax.derivatives import frozen
 from .._model.data import Data
@@ -50,7 +51,7 @@ class Likelihood(Record):
 
     def _at(self, objective: Array, Y: Float[Array, "c n"], log_precision: Array) -> Float[Array, ""]:
         precision, live = jnp.exp(log_precision), self.sample_weight > 0
-        rows = live * self.loss._saturated(Y, jnp.where(live, self.sample_weight, 1) * precision)
+        rows = live * self.loss._saturated(Y, where(live, self.sample_weight, 1) * precision)
         flat = self.free * (log_precision - jnp.log(jnp.pi)) / 2
         return self.total * objective * precision + jnp.sum(rows) + flat
 

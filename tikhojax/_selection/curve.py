@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from .._backend.linalg import reduce_together
 from .._backend.loops import choose
 from .._backend.precision import as_given
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .scoring.scorer import Scorer
 from .search import polish
 
@@ -42,9 +42,9 @@ class _Reading(NamedTuple):
     number: Int[Array, ""]
 
 
-def last(where: Bool[Array, " l"]) -> Int[Array, ""]:
+def last(marked: Bool[Array, " l"]) -> Int[Array, ""]:
     """The last place that is marked, or the last of all if none is."""
-    return len(where) - 1 - jnp.argmax(where[::-1])
+    return len(marked) - 1 - jnp.argmax(marked[::-1])
 
 
 def _above(a: Array, b: Array) -> Bool[Array, "..."]:
@@ -63,9 +63,9 @@ def minima(scores: Float[Array, " l"]) -> Minima:
             old.least.beside(here),
             choose(falls, here, old.basin.beside(here)),
             falling,
-            jnp.where(lower, falling, old.open & ~ends),
+            where(lower, falling, old.open & ~ends),
             ~lower & (old.inside | old.open & ends),
-            jnp.where(ends, old.basin.place, old.smoothest),
+            where(ends, old.basin.place, old.smoothest),
             old.number + ends,
         )
 
@@ -130,9 +130,7 @@ class Curve(NamedTuple):
             self.take(jnp.pad(self.scores, ((0, 1), (0, 0)), constant_values=jnp.nan), near + 1)
         )
         choice = Choice(self.grid[near], self.take(self.statistics, near), open_ended)
-        choice = self._polished(
-            choice, jnp.where(near == place, least.parameter, choice.parameter), near, level
-        )
+        choice = self._polished(choice, where(near == place, least.parameter, choice.parameter), near, level)
         return choice._replace(at_edge=open_ended | least.at_edge)
 
     def _polished(self, choice: Choice, low: Array, place: Array, level: Array | None) -> Choice:
@@ -140,13 +138,13 @@ class Curve(NamedTuple):
             return choice
         # At an edge the stretch shrinks to a point, where the score is known to exist.
         high = self.grid[jnp.minimum(place + 1, len(self.grid) - 1)]
-        low, high = (jnp.where(choice.at_edge, choice.parameter, end) for end in (low, high))
+        low, high = (where(choice.at_edge, choice.parameter, end) for end in (low, high))
         parameter, statistic = polish(
             lambda lam: self.scorer.scores(lam, self.per_target)[0], low, high, level
         )
         found = ~choice.at_edge & jnp.isfinite(statistic)
         return Choice(
-            jnp.where(found, parameter, choice.parameter),
-            jnp.where(found, statistic, choice.statistic),
+            where(found, parameter, choice.parameter),
+            where(found, statistic, choice.statistic),
             choice.at_edge,
         )

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Inexact
 
 from .._backend.precision import as_given
-from .._base.arrays import ordinary
+from .._base.arrays import ordinary, where
 from .._base.status import Status, first, flag, poison, worst
 from .._dense.route import Method
 from .._jax.batching import in_batches
@@ -158,7 +158,7 @@ def _cross_predict(scorer: Scorer, candidates: Array | None, per_target: bool) -
             (f,), status = scorer.scoring.function(scorer, parameter, True)
             if not isinstance(criterion, KFold) and given.sample_weight is not None:
                 fit = scorer.fit(parameter if per_target else parameter[:, 0], per_target)
-                f = jnp.where(data.weights > 0, f, data.shifted(predictions(fit, data.X)))
+                f = where(data.weights > 0, f, data.shifted(predictions(fit, data.X)))
             return f, worst(jnp.max(status, -1), scorer.status(), targets_status(scorer.loss, data))
 
         f, status = scorer.prepared(parameter, predict)
@@ -172,7 +172,7 @@ def _cross_predict(scorer: Scorer, candidates: Array | None, per_target: bool) -
         # Trouble in a single row spoils no other.
         status = first(status, flag(jnp.any(lone & (data.weights > 0)), Status.SEPARABLE))
         status = first(status, flag(jnp.any(known & ~jnp.isfinite(f), (1, 2)), Status.OUT_OF_RANGE))
-        f = jnp.where(known & ~lone & jnp.isfinite(f), f, jnp.nan).mT
+        f = where(known & ~lone & jnp.isfinite(f), f, jnp.nan).mT
         outputs = scorer.loss._predicted(data.targets)
         return f.reshape(*path, len(data), *outputs), status.reshape(path)
 

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float
 
 from .._backend.linalg import matmul, safe_divide
 from .._banded.banded import Chain
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._base.status import RETRY, Status
 from .._dense.factor import ACTIVE, NULL
 from .._jax.batching import anywhere
@@ -37,11 +37,11 @@ def search_grid(scorer: Scorer) -> tuple[Scorer, Float[Array, " l"]]:
         return scorer, _by_decades(frozen(scorer))
     system, factor = scorer.problem.system, scorer.problem.spectrum
     mu = known(Problem.eigenvalues, scorer.problem, factor.mu)
-    highest, least = jnp.max(mu), jnp.min(jnp.where(factor.kind == ACTIVE, mu, jnp.inf))
-    top, lowest = jnp.where(highest > 0, highest, 1), jnp.minimum(factor.lowest, factor.top)
-    bottom = jnp.where(highest > 0, jnp.where(lowest > 0, least, 0), 1)
+    highest, least = jnp.max(mu), jnp.min(where(factor.kind == ACTIVE, mu, jnp.inf))
+    top, lowest = where(highest > 0, highest, 1), jnp.minimum(factor.lowest, factor.top)
+    bottom = where(highest > 0, where(lowest > 0, least, 0), 1)
     unresolved = (lowest < 2 * factor.floor) | system.null_matters & (factor.count(NULL) > 0)
-    floor = jnp.where(unresolved, (2 * factor.floor - jnp.minimum(lowest, 0)) / factor.top, 0) * top
+    floor = where(unresolved, (2 * factor.floor - jnp.minimum(lowest, 0)) / factor.top, 0) * top
 
     if isinstance(scorer.criterion, QuasiOptimality):  # It falls to 0 on both sides of the spectrum.
         low, high = jnp.maximum(bottom, floor), top
@@ -78,7 +78,7 @@ def _by_decades(scorer: Scorer) -> Float[Array, " l"]:
         k, ends, best, side = carry
         lam = unit * 10 ** ((2 * side - 1) * k).astype(unit.dtype)
         statistic, status = (x[0] for x in scorer.scores(lam.reshape(1, 1), True))
-        score = jnp.where(status == Status.OK, criterion._finish(statistic), jnp.nan)
+        score = where(status == Status.OK, criterion._finish(statistic), jnp.nan)
         falls, best = score < best - 32 * eps(unit) * jnp.abs(score), jnp.fmin(score, best)
         if criterion._level is None:
             onward = (k < _SURE) | jnp.any(falls | (criterion._is_doubtful(best) & (side == 0)))
@@ -86,8 +86,8 @@ def _by_decades(scorer: Scorer) -> Float[Array, " l"]:
             onward = (k < 1) | jnp.any((statistic > criterion._level) == (side == 0))
         known = ~jnp.all(jnp.isnan(score)) | jnp.any(status == RETRY)  # The grid must meet that too.
         onward = anywhere(onward & known) & (k < most[side])
-        ends = ends.at[side].set(jnp.where(known, k, ends[side]))
-        return jnp.where(onward, k + 1, 1), ends, best, jnp.where(onward, side, side + 1)
+        ends = ends.at[side].set(where(known, k, ends[side]))
+        return where(onward, k + 1, 1), ends, best, where(onward, side, side + 1)
 
     if squared and not penalized and whole_basis(*problem.data.X.shape):  # No λ costs more than another.
         ends, count = most, 96
@@ -142,7 +142,7 @@ def polish(
         def halve(_: int, ends: tuple[Array, ...]) -> tuple[Array, ...]:
             x = (ends[0] + ends[1]) / 2
             beyond = equation(x) > 0
-            return jnp.where(beyond, ends[0], x), jnp.where(beyond, x, ends[1])
+            return where(beyond, ends[0], x), where(beyond, x, ends[1])
 
         return lax.fori_loop(0, jnp.finfo(dtype).nmant, halve, bracket)[0]
 

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from .._base.arrays import where
 from .._base.status import RETRY, Status, describe, flag, is_bad, poison, worst
 from .._dense.route import Method
 from .._jax.derivatives import frozen, known
@@ -159,10 +160,8 @@ def _select(scorer: Scorer, candidates: Array | None, search: bool, rule: Rule, 
             )
             for x in (new, old)
         ]
-        merged = jax.tree.map(lambda new, old: jnp.where(better, new, old), *parts)
-        code = worst(
-            jnp.where(jnp.any(better), new.fit.status, 0), jnp.where(jnp.all(better), 0, old.fit.status)
-        )
+        merged = jax.tree.map(lambda new, old: where(better, new, old), *parts)
+        code = worst(where(jnp.any(better), new.fit.status, 0), where(jnp.all(better), 0, old.fit.status))
         merged = dataclasses.replace(
             merged, grid=merged.grid if search else new.grid, fit=dataclasses.replace(merged.fit, status=code)
         )
@@ -201,7 +200,7 @@ def _choose(
 
 def _gravest(status: Int[Array, "..."]) -> Int[Array, ""]:
     """One bad entry of a grid must not hide that the others need the next rung."""
-    return jnp.where(jnp.any(status == RETRY), RETRY, jnp.max(status))
+    return where(jnp.any(status == RETRY), RETRY, jnp.max(status))
 
 
 def _on_grid(
@@ -233,7 +232,7 @@ def _on_grid(
     score = poison(score, jnp.isnan(curve.take(curve.scores, place)))
 
     # With no score at all, the most regularized fit stands in, and its status says so.
-    reason = jnp.max(jnp.where(failed, worst(jnp.min(status, 0), flag(True, Status.UNRESOLVED)), 0))
+    reason = jnp.max(where(failed, worst(jnp.min(status, 0), flag(True, Status.UNRESOLVED)), 0))
     chosen = choice.parameter if per_target else choice.parameter[0]
     fit = scorer.fit(chosen, per_target, posterior=True)._with_status(reason)
 

@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from .._base import arrays
+from .._base.arrays import where
 from .._base.status import Status, describe, flag, is_bad, poison, report, worst
 from .._jax.closure import Closure
 from .._jax.derivatives import no_derivative
@@ -143,11 +144,11 @@ def _tune(
     origin = each(jnp.log, start)
     in_logs = lambda x: objective(each(jnp.exp, x))  # noqa: E731
     run = optimize(in_logs, origin, structure.unflatten(logged), optimizer, max_steps, tol, show)
-    trouble = jnp.where(
+    trouble = where(
         run.walled, flag(~run.converged, Status.UNRESOLVED), flag(~run.converged, Status.NOT_CONVERGED)
     )
     status = worst(trouble, flag(~run.started, Status.BAD_DATA))
-    status = jnp.where(arrays.all_finite(origin), status, np.int32(Status.BAD_PARAMETER))
+    status = where(arrays.all_finite(origin), status, np.int32(Status.BAD_PARAMETER))
     return Tuned(
         *poison((each(jnp.exp, run.best), run.least, run.history), is_bad(status)), run.steps, status
     )

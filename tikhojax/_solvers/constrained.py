@@ -9,7 +9,7 @@ from jaxtyping import Array, Float, Int
 
 from .._backend.linalg import inner, safe_sqrt
 from .._base import arrays
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._base.status import Status, first, flag, is_bad, poison, worst
 from .._base.stop import Stop
 from .._convex.frame import Plain
@@ -148,12 +148,12 @@ def _by_spectrum(problem: Problem, bound: Float[Array, "*path t"], kind: Kind) -
         return solution, lam, worst(status, unresolved, flag(unmet, Status.INFEASIBLE))
     root = secular.for_radius(frozen(bound))
     infinite = jnp.isinf(root)
-    lam = matched(gap, (problem, bound), jnp.where(infinite, vanishing(problem.factor.top), root), root > 0)
+    lam = matched(gap, (problem, bound), where(infinite, vanishing(problem.factor.top), root), root > 0)
     solution, status = solve_ridge(problem, lam)
     # Modes at the level of rounding can hold much of a kernel fit's norm.
     missed = (root > 0) & ~infinite & (jnp.abs(solution.norm - bound) > 4 * e**0.5 * bound)
     status = worst(status, flag(jnp.any(missed, -1), Status.UNRESOLVED))
-    return zero_at_radius_zero(problem, solution, infinite), jnp.where(infinite, jnp.inf, lam), status
+    return zero_at_radius_zero(problem, solution, infinite), where(infinite, jnp.inf, lam), status
 
 
 def _ridge_gap(kind: Kind, params: tuple[Problem, Array], lam: Array) -> Array:
@@ -172,7 +172,7 @@ def _by_products(problem: Problem, bound: Float[Array, "*path t"], kind: Kind) -
     root, w, status = secant_root(solve, w, factor.top, factor.tolerance, frozen(bound), kind)
     infinite = jnp.isinf(root)
     if kind == "radius":  # A radius of 0 still has a derivative, which a λ that is merely huge carries.
-        lam, binds = jnp.where(infinite, vanishing(factor.top), root), root > 0
+        lam, binds = where(infinite, vanishing(factor.top), root), root > 0
     else:
         lam, binds = factor.finite(root), (root > 0) & ~infinite
         size = frozen(size_of(problem, _known_solution(problem, w, lam), kind))
@@ -182,7 +182,7 @@ def _by_products(problem: Problem, bound: Float[Array, "*path t"], kind: Kind) -
         status = worst(status, flag(unmet & (status == Status.OK), Status.INFEASIBLE))
     lam = matched(functools.partial(_known_gap, kind), (problem, bound, w), lam, binds)
     solution = zero_at_radius_zero(problem, _known_solution(problem, w, lam), infinite)
-    return solution, jnp.where(infinite, jnp.inf, lam), jnp.max(status, -1)
+    return solution, where(infinite, jnp.inf, lam), jnp.max(status, -1)
 
 
 def _known_solution(problem: Problem, w: Array, lam: Array) -> Solution:
@@ -246,7 +246,7 @@ def _any_loss(problem: Problem, radius: Array, loss: Loss) -> Fit:
         point = point._replace(status=objective.replace(lam=lam).kinks_status(point, radius > 0))
         lam = matched(_task_gap, (task, point, radius), lam, ~slack)
         solution, status = task.solution(point, lam)
-        lam = jnp.where(slack, 0, jnp.where(radius == 0, jnp.inf, lam))
+        lam = where(slack, 0, where(radius == 0, jnp.inf, lam))
         if not loss._smooth and problem.model.intercept:
             # At radius 0 the active set is lost in rounding, so the derivative is NaN.
             solution = with_nan_derivative(solution, radius[..., 0] == 0)

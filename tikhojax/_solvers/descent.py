@@ -14,6 +14,7 @@ from .._backend import limit
 from .._backend.linalg import abs2, adjoint_times, safe_divide, safe_sqrt, times
 from .._backend.loops import choose
 from .._base import arrays
+from .._base.arrays import where
 from .._base.status import Status, flag, worst
 from .._convex.quadratic import EigenRisk, GramRisk
 from .._convex.risk import Point, Pointwise, Risk, zeros_like
@@ -51,14 +52,14 @@ class _Ellipsoid(eqx.Module):
             return _Ellipsoid(penalty, still._times(ones), None)
         sigma, V, _ = Scaled.of(still._root(m, like.dtype)[0], ones)
         rank = m - still._free_count(m, like.dtype)
-        return _Ellipsoid(penalty, jnp.where(jnp.arange(m) < rank, sigma**2, 0), V)
+        return _Ellipsoid(penalty, where(jnp.arange(m) < rank, sigma**2, 0), V)
 
     def _modes(self, z: Inexact[Array, "c m"]) -> Inexact[Array, "c m"]:
         return z if self.V is None else adjoint_times(self.V, z)
 
     def _shrunk(self, nu: Float[Array, ""], z: Inexact[Array, "c m"]) -> Inexact[Array, "c m"]:
         def solve(z: Array) -> Array:
-            modes = self._modes(z) / (1 + jnp.where(self.omega > 0, frozen(nu) * self.omega, 0))
+            modes = self._modes(z) / (1 + where(self.omega > 0, frozen(nu) * self.omega, 0))
             return modes if self.V is None else times(self.V, modes)
 
         return linear_solve(lambda w: w + nu * self.penalty._times(w), z, solve)
@@ -74,7 +75,7 @@ class _Ellipsoid(eqx.Module):
         # At radius 0, ν is ∞. One that is merely large carries the derivative.
         nu = jnp.minimum(root, jnp.max(mu) / arrays.eps(mu) ** 0.5)
         nu = matched(self._gap, (self, z, radius), nu, root > 0)
-        return jnp.where(root > 0, with_value(self._shrunk(nu, z), frozen(self)._shrunk(root, frozen(z))), z)
+        return where(root > 0, with_value(self._shrunk(nu, z), frozen(self)._shrunk(root, frozen(z))), z)
 
 
 class _State(NamedTuple):
@@ -113,7 +114,7 @@ class _Descent(Stepper):
         if self.momentum.dtype != bool:
             return self.momentum
         k = k.astype(self.lam.dtype)
-        return jnp.where(self.momentum, jnp.maximum(k - 1, 0) / (k + 2), 0)
+        return where(self.momentum, jnp.maximum(k - 1, 0) / (k + 2), 0)
 
     def project(self, w: Inexact[Array, "c m"]) -> Inexact[Array, "c m"]:
         if self.radius is None:
@@ -128,7 +129,7 @@ class _Descent(Stepper):
             return self.ellipsoid.project(w, self.radius)
         norm = safe_sqrt(self.risk.inner(w, w))
         outside = norm > self.radius
-        return w * jnp.where(outside, jnp.where(outside, self.radius, 1) / jnp.where(outside, norm, 1), 1)
+        return w * where(outside, where(outside, self.radius, 1) / where(outside, norm, 1), 1)
 
 
 class Guarded(Stepper):

@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._backend.linalg import abs2, safe_sqrt
 from .._base import arrays
+from .._base.arrays import where
 from .._base.status import Status, flag, worst
 from .._convex.risk import Point, Pointwise, Risk
 from .._jax.batching import in_batches
@@ -144,7 +145,7 @@ def run_iteration(
         # λ = ∞ runs as a number that dwarfs all else, and what is then left of w is dropped.
         infinite = lam == jnp.inf
         huge = float(jnp.finfo(lam.dtype).max) ** 0.4
-        iterates = method.run(risk, start, flat, jnp.where(infinite, huge, lam), radius)
+        iterates = method.run(risk, start, flat, where(infinite, huge, lam), radius)
         if risk.penalty is not None:
             lost = _loses_null_space(*frozen((risk, lam))) & (flat.counts > 0)
             iterates = iterates._replace(status=worst(iterates.status, flag(lost, Status.UNRESOLVED)))
@@ -153,10 +154,10 @@ def run_iteration(
             moved = jnp.any(off & (jnp.abs(iterates.x.w) > 0), (1, 2))
             iterates = iterates._replace(status=worst(iterates.status, flag(moved, Status.BAD_PARAMETER)))
         gone = infinite & (flat.counts > 0) & (iterates.status == Status.OK)
-        w = jnp.where((flat.counts == 0)[:, None, None], start.w, iterates.x.w)
-        x = Point(jnp.where(gone[:, None, None], 0, w), iterates.x.b)
-        square = jnp.where(gone, 0, iterates.square)
-        penalty = jnp.where(infinite & (square > 0), jnp.inf, jnp.where(infinite, 0, lam) * square)
+        w = where((flat.counts == 0)[:, None, None], start.w, iterates.x.w)
+        x = Point(where(gone[:, None, None], 0, w), iterates.x.b)
+        square = where(gone, 0, iterates.square)
+        penalty = where(infinite & (square > 0), jnp.inf, where(infinite, 0, lam) * square)
         return x.w, risk.free_part(x), safe_sqrt(square), iterates.risk + penalty, iterates.status
 
     def each_target(levels: tuple[Array, Array | None]) -> tuple:

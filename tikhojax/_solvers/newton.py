@@ -8,7 +8,7 @@ from jaxtyping import Array, Float, Inexact, Int
 
 from .._backend.linalg import inner, safe_divide
 from .._backend.loops import choose
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._base.status import Status, flag
 from .._convex.newton_step import model_minimum, row_gram_if_smaller
 from .._convex.risk import Point, Pointwise, zeros_like
@@ -60,7 +60,7 @@ class _Newton(Stepper):
         goal, status = model_minimum(risk, self.K, x, self._curvatures(f), risk.slopes(f), self.lam)
         direction = goal.plus(-1, x)
         length, stalled = frozen(self)._backtrack(*frozen((x, f, direction)))
-        return _State(x.plus(length, direction), jnp.where(stalled, state.stalled + 1, 0), status)
+        return _State(x.plus(length, direction), where(stalled, state.stalled + 1, 0), status)
 
     def _curvatures(self, f: Inexact[Array, "c n"]) -> Float[Array, "c c n"]:
         """Each row's weighted Hessian. Where the loss is straight, a little curvature bounds the step."""
@@ -104,7 +104,7 @@ class _Newton(Stepper):
 
 
 def _greatest(risk: Pointwise, x: Float[Array, "c n"]) -> Float[Array, ""]:
-    return jnp.max(jnp.where(risk.weights > 0, x, 0))
+    return jnp.max(where(risk.weights > 0, x, 0))
 
 
 class _NewtonsMethod(Iteration):

@@ -11,7 +11,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._backend.linalg import abs2, inner, safe_divide, safe_sqrt
-from .._base.arrays import eps, pad_axes
+from .._base.arrays import eps, pad_axes, where
 from .._base.status import RETRY, Status, flag, poison, worst
 from .._dense.factor import ACTIVE
 from .._dense.primal import Primal
@@ -62,14 +62,14 @@ class Secular(NamedTuple):
         # The fit at λ = 0 tells it best, unless that fit is so large that its residual is all rounding.
         rounding = (32 * eps(mu)) ** 2 * inner(Y, system.weights * Y)
         agree = jnp.abs(sharp - safe) <= eps(mu) ** 0.5 * objective[1] + rounding
-        square = jnp.where(agree, jnp.maximum(sharp, 0), safe)
-        trusted = jnp.where(agree, 0, eps(mu) ** 0.5 * lam[1, 0, 0])
+        square = where(agree, jnp.maximum(sharp, 0), safe)
+        trusted = where(agree, 0, eps(mu) ** 0.5 * lam[1, 0, 0])
         return Secular(mu, sizes, jnp.sign(square) * jnp.sqrt(jnp.abs(square)), trusted)
 
     def for_radius(self, radius: Float[Array, "*path t"]) -> Float[Array, "*path t"]:
         """The least λ at which the norm is within `radius`."""
         moments = self.sizes * jnp.sqrt(self.mu)
-        moments = jnp.where(moments > 0, moments / radius[..., None], 0)
+        moments = where(moments > 0, moments / radius[..., None], 0)
         return least_where(
             lambda lam: ~(jnp.sum(safe_divide(moments, self.mu + lam[..., None]) ** 2, -1) > 1), radius
         )
@@ -83,9 +83,7 @@ class Secular(NamedTuple):
             return jnp.sum((sizes / (1 + self.mu / lam[..., None])) ** 2, -1) > room
 
         slack = self.rest * jnp.abs(self.rest) + inner(self.sizes, self.sizes) <= noise**2
-        return jnp.where(
-            slack, jnp.inf, jnp.where(jnp.maximum(self.rest, 0) < noise, least_where(beyond, noise), 0)
-        )
+        return where(slack, jnp.inf, where(jnp.maximum(self.rest, 0) < noise, least_where(beyond, noise), 0))
 
 
 def matched(
@@ -101,23 +99,21 @@ def matched(
 def _tangent(
     gap: Callable[[Any, Array], Array], params: tuple[Any, Array], dparams: Any, lam: Array
 ) -> Array:
-    unit = jnp.where(params[1], lam, 0)  # The slope is taken in log λ, where it stays in range.
+    unit = where(params[1], lam, 0)  # The slope is taken in log λ, where it stays in range.
     slope = jax.jvp(functools.partial(gap, params[0]), (lam,), (unit,))[1]
     change = directional(lambda params: gap(params[0], lam), params, dparams)
-    return -unit * safe_divide(change, jnp.where(params[1], slope, 0))
+    return -unit * safe_divide(change, where(params[1], slope, 0))
 
 
-def zero_at_radius_zero(problem: Problem, solution: Solution, where: Bool[Array, "*path #t"]) -> Solution:
+def zero_at_radius_zero(problem: Problem, solution: Solution, marked: Bool[Array, "*path #t"]) -> Solution:
     """`solution`, with exact zeros for the values that `vanishing` has left tiny."""
-    coef = (
-        solution.coef if problem.model.penalty is not None else jnp.where(where[..., None], 0, solution.coef)
-    )
-    return with_value(solution, solution.replace(coef=coef, norm=jnp.where(where, 0, solution.norm)))
+    coef = solution.coef if problem.model.penalty is not None else where(marked[..., None], 0, solution.coef)
+    return with_value(solution, solution.replace(coef=coef, norm=where(marked, 0, solution.norm)))
 
 
-def with_nan_derivative(solution: Solution, where: Bool[Array, "*path #t"]) -> Solution:
+def with_nan_derivative(solution: Solution, marked: Bool[Array, "*path #t"]) -> Solution:
     """`solution`, with derivatives of NaN in the marked entries."""
-    return with_value(poison(solution, where), solution)
+    return with_value(poison(solution, marked), solution)
 
 
 _RUNS = 80
@@ -152,10 +148,10 @@ def secant_root(
 
     def step(carry: tuple[Array, _Search]) -> tuple[Array, _Search]:
         k, old = carry
-        place = jnp.where(old.active, old.next, 0)
+        place = where(old.active, old.next, 0)
         w, size, status = solve(top * jnp.exp(place), old.w)
         ratio = jnp.log(size / bound)
-        gap = jnp.where(jnp.isnan(ratio), -jnp.inf, ratio) * (1 if kind == "radius" else -1)
+        gap = where(jnp.isnan(ratio), -jnp.inf, ratio) * (1 if kind == "radius" else -1)
         secant = old.secant.seen(place, gap)
         # Below the spectrum the curve flattens tenfold a decade, and runs get no dearer.
         hurry = (k > 0) & ((5 * secant.slope > old.secant.slope) | (secant.slope >= -e) | (place > 0))
@@ -165,7 +161,7 @@ def secant_root(
         near = jnp.minimum(jnp.abs(ahead - place), jnp.abs(secant.distance)) <= close
         stuck = (status != Status.OK) & jnp.isinf(secant.low) | (status == RETRY)
         new = _Search(ahead, secant, w, status, ~((jnp.abs(gap) <= 4 * e) | (k > 0) & near | stuck))
-        return k + 1, jax.tree.map(lambda a, b: jnp.where(pad_axes(old.active, a.ndim), a, b), new, old)
+        return k + 1, jax.tree.map(lambda a, b: where(pad_axes(old.active, a.ndim), a, b), new, old)
 
     zero = jnp.zeros_like(bound)
     first = _Search(zero, Secant.start(zero), start, flag(zero > 0, Status.OK), bound >= 0)
@@ -173,5 +169,5 @@ def secant_root(
     _, end = lax.while_loop(unfinished, step, (jnp.int32(0), first))
 
     place = end.secant.place
-    lam = jnp.where(place <= lowest, 0, jnp.where(place >= highest, jnp.inf, top * jnp.exp(place)))
+    lam = where(place <= lowest, 0, where(place >= highest, jnp.inf, top * jnp.exp(place)))
     return lam, end.w, worst(end.status, flag(end.active, Status.NOT_CONVERGED))

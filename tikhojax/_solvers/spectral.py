@@ -8,6 +8,7 @@ import numpy as np
 from jaxtyping import Array
 
 from .._base import arrays
+from .._base.arrays import where
 from .._base.status import worst
 from .._dense.factor import ACTIVE
 from .._dense.route import Method
@@ -85,7 +86,7 @@ def spectral_fit(problem: Problem, filter: Filter, limit: int | None) -> Fit:
     rest = filter._with(jnp.zeros((), grid.dtype))
     gains = jax.vmap(lambda value: factor.gains(frozen(rest)._with(value)))(grid.ravel())
     solution = frozen(system).filtered(factor, frozen(Y), gains[:, None])
-    penalized = jnp.sum(gains * jnp.where(factor.kind == ACTIVE, jnp.maximum(factor.mu, 0), 0), -1)
+    penalized = jnp.sum(gains * where(factor.kind == ACTIVE, jnp.maximum(factor.mu, 0), 0), -1)
     solution = solution.replace(dof=system.free_count(factor) + penalized)
     solution = attach(solution, _by_views, (problem, rest), grid.ravel())
     solution = jax.tree.map(lambda x: x.reshape(grid.shape + x.shape[1:]), solution)

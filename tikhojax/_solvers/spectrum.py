@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Inexact, Int
 
 from .._backend.precision import remainder
 from .._base import arrays
+from .._base.arrays import where
 from .._base.status import Status, flag, is_bad, poison, report, worst
 from .._dense.factor import ACTIVE, FREE, Spectral
 from .._dense.route import Method, Need
@@ -155,7 +156,7 @@ def _read(problem: Problem, status: Array, filter: Filter, name: str) -> Reporte
 def _picard(problem: Problem, status: Array, y: Array) -> Reported:
     still = frozen(problem)
     own = still.replace(data=still.data.replace(y=y)).cleaned()
-    c = jnp.where(own.spectrum.kind < FREE, own.modes(own.data.Y).picard, 0)
+    c = where(own.spectrum.kind < FREE, own.modes(own.data.Y).picard, 0)
     c = c[:, : _size(problem)] * own.data.count.astype(problem.dtype) ** 0.5
     return _finished(
         _fixed_in_X("derivatives of `picard` in X", c.T if y.ndim == 2 else c[0], problem), status

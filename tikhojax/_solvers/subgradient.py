@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._backend.linalg import abs2, safe_divide
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._convex.risk import Point, Pointwise, zeros_like
 from .._convex.top import top
 from .._jax.derivatives import frozen
@@ -70,7 +70,7 @@ def _polyak_step(risk: Pointwise, zero: Point) -> Float[Array, ""]:
     """R/G² at w = 0, where G² = μmax · mean ℓ′² bounds the squared subgradient, in the units of X."""
     f = risk.predict(zero)
     value, slope = jnp.abs(risk.at(f)), jnp.sum(risk.design.weights * abs2(risk.loss._slope(f, risk.Y)))
-    ratio = jnp.where((value > 0) & (slope > 0), safe_divide(value, slope), 1)
+    ratio = where((value > 0) & (slope > 0), safe_divide(value, slope), 1)
     return safe_divide(ratio, top(risk.design, risk.free))
 
 

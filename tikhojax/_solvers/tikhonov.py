@@ -9,6 +9,7 @@ from jaxtyping import Array, Float
 from .._backend.devices import by_device
 from .._backend.linalg import least_valid
 from .._base import arrays
+from .._base.arrays import where
 from .._base.status import Status, flag, is_bad, worst
 from .._base.stop import Stop
 from .._convex.minimize import in_turn, minimize
@@ -116,7 +117,7 @@ def tikhonov_fit(
         return ridge_fit(problem, lam, per_target)
     stop, prior_mean = problem.stop, problem.model.prior_mean
     if bounds is not None and (off := problem.model.off) is not None:  # Those features are not in the model.
-        bounds = jnp.where(off, -jnp.inf, bounds[0]), jnp.where(off, jnp.inf, bounds[1])
+        bounds = where(off, -jnp.inf, bounds[0]), where(off, jnp.inf, bounds[1])
     task = Task.of(problem, loss, least_valid(lam), bounds)
     lams = lam if per_target else lam[..., None]
     path, (targets, classes, _) = lams.shape[:-1], task.Y.shape

@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Inexact
 from .._backend import factorizations, linalg
 from .._backend.linalg import adjoint, matmul, safe_divide
 from .._backend.precision import Rest, from_parts, in_parts, is_single, narrowed, summed_in_float64
+from .._base.arrays import where
 from .._base.record import Record
 from .._jax.derivatives import frozen, with_value
 from .._numerics.gram_svd import echelon_root
@@ -144,7 +145,7 @@ class Rooted(Record):
 
     def _means(self, p: Array, q: Array, origin: Array, offset: Array) -> tuple[Array, Array, Array]:
         """The origin and offset of p times this mean plus q times another, and the gap between the two."""
-        heavier = jnp.where(p >= q, self.origin, origin)
+        heavier = where(p >= q, self.origin, origin)
         left, right = (self.origin - heavier) + self.offset, (origin - heavier) + offset
         return heavier, p * left + q * right, right - left
 

@@ -10,6 +10,7 @@ from .._backend import blocks, linalg
 from .._backend.linalg import adjoint, matmul
 from .._backend.precision import narrowed, summed_in_float64
 from .._base import arrays
+from .._base.arrays import where
 from .._jax.derivatives import frozen, known
 from .._model.data import Data
 from .._model.model import Model
@@ -67,7 +68,7 @@ def rooted(data: Data, model: Model, s: Float[Array, " n"]) -> tuple[Rooted, Boo
     finite, empty = arrays.all_finite(offset), jnp.all(s == 0)
     origin, offset = _mixed(features, d, origin)[0], _mixed(features, d, offset)[0]
     moments = frozen(origin), offset + (origin - frozen(origin)), root
-    origin, offset, root = (jnp.where(empty, 0, x) for x in moments)
+    origin, offset, root = (where(empty, 0, x) for x in moments)
     return Rooted(jnp.sum(s), origin, offset, root), finite
 
 
@@ -93,7 +94,7 @@ def in_parts(data: Data, model: Model, s: Float[Array, " n"]) -> tuple[InParts, 
         G = blocks.gram_of(_centred(features, origin, offset, 1.0), *frozen((p, Y.T[:0], X, Y)), size=size).G
         covariance = known(functools.partial(_covariance, d, size), (features, p, X, Y, origin, offset), G)
         mean = (origin + offset)[0]
-        moments = Moments(jnp.sum(s), *(jnp.where(jnp.all(s == 0), 0, x) for x in (mean, covariance)))
+        moments = Moments(jnp.sum(s), *(where(jnp.all(s == 0), 0, x) for x in (mean, covariance)))
         return InParts.of(moments), arrays.all_finite(offset)
 
     return summed_in_float64(summed, (data, model.features, s))

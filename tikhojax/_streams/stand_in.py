@@ -11,6 +11,7 @@ from .._backend import factorizations
 from .._backend.linalg import abs2, adjoint, matmul, safe_divide
 from .._backend.precision import in_float64, is_single
 from .._base import arrays
+from .._base.arrays import where
 from .._base.status import Status, is_bad
 from .._jax.derivatives import first_order, frozen, with_value
 from .._jax.jit import compiled
@@ -58,14 +59,14 @@ def _standing_in(
     d, total, status = k - math.prod(summary._targets), summary._moments.total, summary.status
     blank = None
     if summary._began_empty:
-        blank, count = empty | (count <= intercept), jnp.where(empty, 0, count).clip(1 + intercept)
-        total = jnp.where(empty, 1, total)
+        blank, count = empty | (count <= intercept), where(empty, 0, count).clip(1 + intercept)
+        total = where(empty, 1, total)
     else:
-        status = jnp.where(~is_bad(status) & empty, np.int32(Status.BAD_WEIGHTS), status)
+        status = where(~is_bad(status) & empty, np.int32(Status.BAD_WEIGHTS), status)
     standing = Standing(summary._moments, blank, d)
     if lean:
         unit = frozen(summary._moments.unit)
-        Z, weights = jnp.where(np.eye(k + 1, k, -1, bool), unit, 0).astype(summary._moments.like.dtype), None
+        Z, weights = where(np.eye(k + 1, k, -1, bool), unit, 0).astype(summary._moments.like.dtype), None
     else:
         Z, weights = in_float64(_rows, standing) if is_single(total) else _rows(standing)
     features = None if summary._features is None else arrays.cast(summary._features, total.dtype)._ready()
@@ -91,10 +92,10 @@ def _live_root(
     covariance: Inexact[Array, "k k"], R: Inexact[Array, "m k"], sizes: Array, eps: float
 ) -> Inexact[Array, "m k"]:
     """R, with a first derivative that makes RᴴR change as the covariance does, even where R is singular."""
-    sizes = jnp.where(sizes > 0, sizes, 1)
+    sizes = where(sizes > 0, sizes, 1)
     U, sigma, Vh = factorizations.svd(R / sizes)
     change = first_order("second derivatives in the data of a Summary", covariance) / sizes[:, None] / sizes
-    sigma = jnp.where(sigma > eps * sigma[0], sigma, 0)
+    sigma = where(sigma > eps * sigma[0], sigma, 0)
     shares = safe_divide(sigma[:, None], sigma[:, None] ** 2 + sigma**2)
     turned = shares * matmul(Vh, matmul(change, adjoint(Vh)))
     return with_value(matmul(U, matmul(turned, Vh)) * sizes, R)

@@ -18,7 +18,7 @@ from jaxtyping import Array, Bool, Float, Inexact
 
 from .._backend import blocks, factorizations
 from .._backend.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, times
-from .._base.arrays import all_finite, eps
+from .._base.arrays import all_finite, eps, where
 from .._dense import gram, svd
 from .._dense.diagnostics import View
 from .._dense.factor import ACTIVE, FREE, NOISE, Direct, Spectral, StreamedPass
@@ -100,7 +100,7 @@ class StreamedPrimal(Primal):
 
     def refined(self, factor: Direct, lam: Array, x: Array, residual: Callable[[], Array]) -> Array:
         refine, step = _pass(factor).refine, lambda: factor.solve(lam, residual())
-        return lax.cond(anywhere(refine), lambda: jnp.where(refine, x + step(), x), lambda: x)
+        return lax.cond(anywhere(refine), lambda: where(refine, x + step(), x), lambda: x)
 
     def inverse(self, factor: Direct, lam: Array, v: Array, *, adjoint: bool = False) -> Array:
         x = factor.solve(lam, v)
@@ -117,7 +117,7 @@ class StreamedPrimal(Primal):
             return factor.lengths**2 * z - factor.analyse(self.design.gradient(Y, factor.synthesize(z)))
 
         stable = _pass(factor).stable
-        return lax.cond(anywhere(stable), lambda: jnp.where(stable, corrected(), moments), lambda: moments)
+        return lax.cond(anywhere(stable), lambda: where(stable, corrected(), moments), lambda: moments)
 
 
 def _pass(factor: Direct) -> StreamedPass:
@@ -175,7 +175,7 @@ def streamed_svd(system: StreamedPrimal, request: Request) -> Spectral:
     factor, U = svd.from_root(
         design.features._mix(R), mixed.mean, svd.whitening(system, mixed), system.digits
     )
-    moments = factor.lengths * adjoint_times(U, c) * jnp.where(all_finite(sums.G), 1, jnp.nan)
+    moments = factor.lengths * adjoint_times(U, c) * where(all_finite(sums.G), 1, jnp.nan)
     factor = factor.replace(moments=moments.astype(mixed.moments.dtype))
     return _finished(factor, sums.drift, _least(factor, filter), rows, stable=True)
 
@@ -241,7 +241,7 @@ class StreamedModes(eqx.Module):
         if isinstance(filter, Tikhonov):
             filter = filter._with(factor.finite(filter.lam))
         active, gains = factor.kind == ACTIVE, _seen(factor, factor.gains(filter))
-        z, mu = gains * self.moments, jnp.where(factor.kind == FREE, 1, factor.mu)
+        z, mu = gains * self.moments, where(factor.kind == FREE, 1, factor.mu)
         residual = self.Y - A.apply(z)
         leverage = A.weights * (len(A.free) + A.each(lambda A: times(abs2(A), gains)))
         dof = self.free + jnp.sum(active * factor.mu * gains)
@@ -251,7 +251,7 @@ class StreamedModes(eqx.Module):
         if not isinstance(filter, Tikhonov):
             return view
         objective = misfit + filter.lam * inner(view.vector, view.vector)
-        log_det = -jnp.sum(jnp.log(jnp.where(active, filter.lam * gains, 1)))
+        log_det = -jnp.sum(jnp.log(where(active, filter.lam * gains, 1)))
         return view._replace(left_out=_left_out(residual, leverage), objective=objective, log_det=log_det)
 
     def left_out(self, lam: Float[Array, "l #t"], p: Float[Array, " b"], A: Array, Y: Array) -> Array:
@@ -262,9 +262,9 @@ class StreamedModes(eqx.Module):
 
 
 def _seen(factor: Spectral, gains: Float[Array, "*b d"]) -> Float[Array, "*b d"]:
-    return jnp.where((factor.kind == ACTIVE) | (factor.kind == FREE), gains, 0)
+    return where((factor.kind == ACTIVE) | (factor.kind == FREE), gains, 0)
 
 
 def _left_out(residual: Array, leverage: Array) -> Array:
     # Where a row is all but interpolated, 1 − leverage is rounding error: better no score than that.
-    return residual / jnp.where(1 - leverage > eps(leverage) ** 0.5, 1 - leverage, jnp.nan)
+    return residual / where(1 - leverage > eps(leverage) ** 0.5, 1 - leverage, jnp.nan)

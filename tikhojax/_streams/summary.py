@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 from .._backend import limit, linalg
 from .._backend.precision import is_single
 from .._base import arrays
+from .._base.arrays import where
 from .._base.status import Status, first, flag, report, worst
 from .._jax.closure import row_shape
 from .._jax.derivatives import with_value
@@ -203,15 +204,15 @@ def _update(a: Summary, X: Array, y: Array, s: Array, decay: Float[Array, ""]) -
     # Weights that are about to underflow count as gone.
     gone = (decay < 1) & (decay * a._moments.total < float(jnp.finfo(s.dtype).tiny) ** 0.5)
     status = worst(a.status, flag(~((decay >= 0) & (decay <= 1)), Status.BAD_PARAMETER))
-    decay = with_value(decay, jnp.where(gone, 0, decay))
-    a = dataclasses.replace(a, count=jnp.where(gone, 0, a.count), status=status)
+    decay = with_value(decay, where(gone, 0, decay))
+    a = dataclasses.replace(a, count=where(gone, 0, a.count), status=status)
     X, s = X.reshape(s.size, a._columns).astype(like.dtype), s.ravel()
     if len(X) > ROWS or (len(X) and a._features is not None):
         model = Model(None, a._features, a._penalty, None, a._intercept, len(like) - math.prod(a._targets))
         return _merge(a, of_rows(Data(X, y.reshape(len(X), *a._targets), s), model), decay)[0]
 
     Z = jnp.hstack([X, y.reshape(len(X), math.prod(a._targets))]) if len(X) else like[None][:0]
-    Z = jnp.where((s == 0)[:, None] & ~arrays.ordinary(Z), 0, Z)
+    Z = where((s == 0)[:, None] & ~arrays.ordinary(Z), 0, Z)
     weighed = jnp.all((s >= 0) & (s < jnp.inf))
     status = worst(status, flag(~arrays.all_finite(Z), Status.BAD_DATA), flag(~weighed, Status.BAD_WEIGHTS))
     moments = a._moments.with_rows(decay, Z, s)
@@ -225,8 +226,8 @@ def of_rows(data: Data, given: Model) -> Summary:
     s = jnp.ones(len(data), data.dtype) if data.sample_weight is None else data.sample_weight
     empty = jnp.all(s == 0)  # A batch that is all padding is no fault, so it is summarized as zeros.
     if data.sample_weight is not None:
-        X, y = (jnp.where(empty, 0, x) for x in (data.X, data.y))
-        data = data.replace(X=X, y=y, sample_weight=jnp.where(empty, 1, s))
+        X, y = (where(empty, 0, x) for x in (data.X, data.y))
+        data = data.replace(X=X, y=y, sample_weight=where(empty, 1, s))
     model = given.ready()
     data = model.clean(data)
     moments, finite = (passes.in_parts if is_single(data.X) else passes.rooted)(data, model, s)
@@ -235,6 +236,4 @@ def of_rows(data: Data, given: Model) -> Summary:
     status = first(status, flag(~finite, Status.BAD_DATA))
     status = worst(status, flag(~arrays.all_finite(moments), Status.OUT_OF_RANGE))
     options = given.features, given.penalty, data.X.shape[1], data.targets, model.intercept, data.names
-    return Summary(
-        jnp.sum(s > 0).astype(float), jnp.where(empty, np.int32(Status.OK), status), moments, *options
-    )
+    return Summary(jnp.sum(s > 0).astype(float), where(empty, np.int32(Status.OK), status), moments, *options)

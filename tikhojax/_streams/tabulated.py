@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Inexact
 
 from .._backend import linalg
 from .._backend.linalg import adjoint, adjoint_times, inner, matmul, times
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._dense import root, svd
 from .._dense.factor import Spectral
 from .._dense.primal import Primal
@@ -51,17 +51,15 @@ class Standing(eqx.Module):
         total, mean, covariance = whole = self.moments.whole()
         if self.blank is None:
             return whole
-        total, mean = jnp.where(total == 0, 1, total), jnp.where(total == 0, 0, mean)
-        return Moments(
-            total, mean, jnp.where(self.blank, self._noise(covariance) / frozen(total), covariance)
-        )
+        total, mean = where(total == 0, 1, total), where(total == 0, 0, mean)
+        return Moments(total, mean, where(self.blank, self._noise(covariance) / frozen(total), covariance))
 
     def square_root(self) -> Inexact[Array, "m k"]:
         R = self.moments.square_root()
         return (
             R
             if self.blank is None
-            else jnp.where(self.blank, self._noise(R) / jnp.sqrt(frozen(self.whole().total)), R)
+            else where(self.blank, self._noise(R) / jnp.sqrt(frozen(self.whole().total)), R)
         )
 
 

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._backend.linalg import abs2, safe_divide, safe_sqrt
+from .._base.arrays import where
 from .._dense.factor import ABSENT, NULL
 from .._jax.derivatives import frozen
 from .._model.harmonics import Harmonics
@@ -48,7 +49,7 @@ class FromTransform(Posterior):
             z = null * factor.denoised(frozen(x))
             unseen, spread = pairs.inner(z, z).real, pairs.weighted(factor.harmonics.analyse(x), gains)
             endless = pairs.spread(lam[:, 0] == 0) & (unseen != 0)
-            spread = jnp.where(endless, jnp.copysign(jnp.inf, unseen), spread)
+            spread = where(endless, jnp.copysign(jnp.inf, unseen), spread)
             return (spread + self.intercept) / (self.spare if estimated else n)
 
         return new.each(at)

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float, Inexact
 
 from .._backend.linalg import abs2, inner, matmul, safe_divide, safe_sqrt
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._dense.diagnostics import View
 from .._dense.factor import ACTIVE, FREE, Spectral
 from ..filters import Filter, Tikhonov
@@ -42,8 +42,8 @@ def views(
     (Y, level), symbols, harmonics = system.centre(Y), system.sums(), system.harmonics
     c, mu, n, free = system.coefficients(Y), symbols.mu, Y.shape[-1], system.free_count(factor)
     fitted = (factor.kind == FREE) | (jnp.arange(n) < system.intercept)
-    poles, counts, squares = jnp.where(fitted, jnp.inf, mu), 1, abs2(c)
-    nodes, margin = poles, jnp.where(free + factor.count(ACTIVE) == n, factor.bottom, 0)
+    poles, counts, squares = where(fitted, jnp.inf, mu), 1, abs2(c)
+    nodes, margin = poles, where(free + factor.count(ACTIVE) == n, factor.bottom, 0)
     if condensed:  # |h|² spans 104 octaves at most, and Ω its own.
         span = 2 * getattr(system.penalty, "order", 0) * max(harmonics.sides).bit_length()
         nodes, counts, squares = _condensed(poles, c, factor.top, 108 + span)
@@ -60,16 +60,16 @@ def views(
             squared_norm=lambda z: inner(z, z),
             left_out=reduced / slack,
             misfit=common**2 * square,
-            gcv=jnp.where(room > least, safe_divide(square, room**2), jnp.inf),
+            gcv=where(room > least, safe_divide(square, room**2), jnp.inf),
         )
 
     def of_ridge(lam: Array) -> View:
         def left(mu: Array) -> Array:
-            return jnp.where(mu + lam == 0, 1, lam + margin) / jnp.where(mu + lam == 0, 1, mu + lam)
+            return where(mu + lam == 0, 1, lam + margin) / where(mu + lam == 0, 1, mu + lam)
 
-        some, common = left(nodes), jnp.where(margin > 0, safe_divide(lam, lam + margin), 1)
+        some, common = left(nodes), where(margin > 0, safe_divide(lam, lam + margin), 1)
         sums = jnp.sum(counts * some) / n, jnp.sum(squares * some**2, -1)
-        log_det = -jnp.sum(counts * jnp.log(jnp.where(jnp.isinf(nodes), 1, some)))
+        log_det = -jnp.sum(counts * jnp.log(where(jnp.isinf(nodes), 1, some)))
         found = read(safe_divide(1, mu + lam), left(poles), common, *sums, 0)
         return found._replace(objective=jnp.sum(squares * some, -1), log_det=log_det)
 
@@ -77,8 +77,8 @@ def views(
         if isinstance(filter, Tikhonov):
             return of_ridge(factor.finite(filter.lam))
         filter = filter._at_top(jnp.max(mu))
-        gains, left = filter._gain(mu), jnp.where(fitted, 0, filter._remainder(mu))
-        gains = jnp.where(jnp.isinf(gains), 0, gains)
+        gains, left = filter._gain(mu), where(fitted, 0, filter._remainder(mu))
+        gains = where(jnp.isinf(gains), 0, gains)
         found = read(gains, left, 1, jnp.mean(left), inner(left * c, left * c), 4 * eps(mu))
         h, omega, _ = symbols
         gains = safe_divide(gains, omega) + safe_divide(1, (factor.kind == FREE) * abs2(h))

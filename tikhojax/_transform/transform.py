@@ -15,7 +15,7 @@ from jax import lax
 from jaxtyping import Array, Float, Inexact
 
 from .._backend.linalg import abs2, reduce_together, safe_divide
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._base.status import Status, flag, worst
 from .._dense.factor import ABSENT, ACTIVE, FREE, NOISE, NULL, Factor, Spectral
 from .._dense.primal import Primal
@@ -51,7 +51,7 @@ class Symbols(NamedTuple):
     @property
     def mu(self) -> Float[Array, " n"]:
         """It is 0 where it is all rounding, but keeps its derivatives."""
-        h = self.h - frozen(jnp.where(abs2(self.h) > self.noise**2, 0, self.h))
+        h = self.h - frozen(where(abs2(self.h) > self.noise**2, 0, self.h))
         return safe_divide(abs2(h), self.omega)
 
 
@@ -66,19 +66,19 @@ class Diagonalized(Spectral):
     def from_symbols(harmonics: Harmonics, symbols: Symbols) -> "Diagonalized":
         (h, omega, noise), mu = symbols, symbols.mu
         seen, size = abs2(h) > noise**2, jnp.abs(h)
-        kind = jnp.where(omega > 0, jnp.where(seen, ACTIVE, NULL), jnp.where(seen, FREE, ABSENT))
-        phase = jnp.where(seen, jnp.sign(jnp.conj(h)), omega > 0)
-        basis = phase / jnp.where(omega > 0, jnp.sqrt(omega), size + ~seen)
+        kind = where(omega > 0, where(seen, ACTIVE, NULL), where(seen, FREE, ABSENT))
+        phase = where(seen, jnp.sign(jnp.conj(h)), omega > 0)
+        basis = phase / where(omega > 0, jnp.sqrt(omega), size + ~seen)
         *census, least, highest, stiffness = reduce_together(
             *[(lax.add, 0, (kind == k).astype(jnp.int32)) for k in (ACTIVE, NULL, FREE)],
-            (lax.min, jnp.inf, jnp.where(kind == ACTIVE, mu, jnp.inf)),
-            (lax.min, jnp.inf, jnp.where(seen, size, jnp.inf)),
+            (lax.min, jnp.inf, where(kind == ACTIVE, mu, jnp.inf)),
+            (lax.min, jnp.inf, where(seen, size, jnp.inf)),
             (lax.max, 0, mu),
             (lax.max, 0, omega),
         )
         # With no gap below the least singular value that was kept, rounding has decided the rank.
         floor = jnp.maximum(2 * census[-1], safe_divide((32 * noise) ** 2, stiffness))
-        floor = jnp.where((least < 100 * noise) & (census[NULL] > 0), floor, 0)
+        floor = where((least < 100 * noise) & (census[NULL] > 0), floor, 0)
         more = {"harmonics": harmonics, "highest": highest, "census": tuple(census)}
         return Diagonalized(jnp.array(True), basis, mu, kind.astype(jnp.int8), floor, noise / least, **more)
 
@@ -88,7 +88,7 @@ class Diagonalized(Spectral):
 
     @property
     def top(self) -> Array:
-        return jnp.where(self.highest > 0, self.highest, 1)
+        return where(self.highest > 0, self.highest, 1)
 
     def analyse(self, v: Array) -> Array:
         return self.harmonics.convolved(jnp.conj(self.basis), self.harmonics.analyse(v))
@@ -103,7 +103,7 @@ class Diagonalized(Spectral):
         z = self.harmonics.analyse(v)
         noise = 2 * NOISE * eps(z) * jnp.max(jnp.abs(z), -1, keepdims=True)
         lost = (self.kind == NULL) & (jnp.abs(z) <= noise)
-        return self.harmonics.convolved(jnp.conj(self.basis), jnp.where(lost, 0, z))
+        return self.harmonics.convolved(jnp.conj(self.basis), where(lost, 0, z))
 
     def gains(self, filter: Filter) -> Array:
         return self.by_kind(filter._at_top(self.highest)._gain(self.mu))
@@ -149,5 +149,5 @@ class Transformed(Primal):
         return x
 
     def _minimum(self, factor: Diagonalized, Y: Array, lam: Array, moments: Array) -> Array:
-        left = jnp.where(factor.kind == ACTIVE, lam * factor.resolvent(lam), factor.kind != FREE)
+        left = where(factor.kind == ACTIVE, lam * factor.resolvent(lam), factor.kind != FREE)
         return jnp.sum(left * abs2(self.coefficients(Y)), -1)

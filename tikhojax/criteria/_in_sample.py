@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float
 
 from .._backend.linalg import safe_divide, safe_sqrt
 from .._base import arrays
+from .._base.arrays import where
 from ..filters import Cutoff, Filter, Tikhonov
 from ..losses import Loss
 from ._criterion import Criterion, _as_key, _BuiltIn, _Probe
@@ -109,7 +110,7 @@ class Discrepancy(_BuiltIn):
 
     def _finish(self, statistic: Array) -> Array:
         q = safe_sqrt(statistic)
-        return jnp.where(q <= 1 + arrays.eps(q) ** 0.75, jnp.abs(1 - q), q)
+        return where(q <= 1 + arrays.eps(q) ** 0.75, jnp.abs(1 - q), q)
 
 
 def _check_moving(self: Criterion, filter: Filter, loss: Loss) -> None:
@@ -121,7 +122,7 @@ def _check_moving(self: Criterion, filter: Filter, loss: Loss) -> None:
 
 def _pace(function: Callable[[Array], Any]) -> Callable[[Array], Any]:
     """The derivative of `function` in the logarithm of its argument."""
-    return lambda x: jax.jvp(function, (x,), (jnp.where(jnp.isinf(x), 0, x),))[1]
+    return lambda x: jax.jvp(function, (x,), (where(jnp.isinf(x), 0, x),))[1]
 
 
 class LCurve(_BuiltIn):
@@ -175,6 +176,6 @@ class QuasiOptimality(_BuiltIn):
             change = _pace(lambda parameter: probe.at(parameter).vector)(filter._parameter)
         size = safe_sqrt(view.squared_norm(change))
         if filter._depends_on_y:
-            return jnp.where(size > 0, size, jnp.inf)
+            return where(size > 0, size, jnp.inf)
         kept = probe.top * filter._at_top(probe.top)._gain(probe.top[None])[0]
-        return jnp.where((size == 0) | (kept < 0.5 - 100 * arrays.eps(kept)), jnp.inf, size)
+        return where((size == 0) | (kept < 0.5 - 100 * arrays.eps(kept)), jnp.inf, size)

@@ -15,6 +15,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 from .._backend import blocks
 from .._backend.linalg import matmul
 from .._base import arrays
+from .._base.arrays import where
 from .._jax.jit import compiled
 from ..penalties import Diagonal, Sum
 from ._map import FeatureMap, _expand, _points
@@ -258,8 +259,8 @@ def _measured(
     x = X[:, columns] - (low := jnp.min(X[:, columns], 0))  # An offset goes before anything is rounded.
     span = extent = jnp.max(x, 0)
     for j, period in periods.items():
-        span = jnp.where(np.equal(columns, j), period, span)
-    span = jnp.where(extent > 0, span, jnp.nan)
+        span = where(np.equal(columns, j), period, span)
+    span = where(extent > 0, span, jnp.nan)
     size = blocks.rows_for(sum(basis.factors.shape[1] for basis in bases))
     total = blocks.total(
         lambda s, x: matmul(s, _splines(x, span, bases)), jnp.ones_like(x[:, 0]), x, size=size

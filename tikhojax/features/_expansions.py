@@ -14,7 +14,7 @@ from .. import kernels
 from .._backend.linalg import matmul, times
 from .._backend.precision import Rest, from_parts, in_float64, in_parts, is_single
 from .._base import arrays
-from .._base.arrays import within
+from .._base.arrays import where, within
 from .._base.record import set_fields
 from .._jax.closure import flat, row_shape
 from .._jax.derivatives import frozen
@@ -233,7 +233,7 @@ def _frequencies(kernel: Any, draws: Any) -> tuple[Float[Array, "m d"], Float[Ar
     if isinstance(kernel, kernels._Product):
         return omega + others[0][0], power * others[0][1]
     first = draws[1] < 0.5
-    return jnp.where(first[:, None], omega, others[0][0]), 2 * jnp.where(first, power, others[0][1])
+    return where(first[:, None], omega, others[0][0]), 2 * where(first, power, others[0][1])
 
 
 def choose_centers(

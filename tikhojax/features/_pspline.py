@@ -12,6 +12,7 @@ import numpy as np
 from jaxtyping import Array, Float
 
 from .._backend.linalg import matmul
+from .._base.arrays import where
 
 
 class Margin(NamedTuple):
@@ -33,16 +34,16 @@ class Margin(NamedTuple):
             return matmul(_bell(gap - self.size * jnp.round(gap / self.size)), jnp.asarray(U, x.dtype))
         # Beyond the ends, two more functions carry on the tangents.
         u, end = (x / span * (self.size - 3))[..., None], self.size - 3
-        inside, place = jnp.where(u < 0, 0, jnp.where(u > end, end, u)), np.arange(self.size + 2)
-        beyond = jnp.where((u > end) == (place > self.size), u - inside, 0)
-        B = jnp.where(place < self.size, _bell(inside - np.pad(j, (0, 2))), beyond)
+        inside, place = where(u < 0, 0, where(u > end, end, u)), np.arange(self.size + 2)
+        beyond = where((u > end) == (place > self.size), u - inside, 0)
+        B = where(place < self.size, _bell(inside - np.pad(j, (0, 2))), beyond)
         return matmul(B, jnp.asarray(np.vstack([U, (U[2] - U[0]) / 2, (U[-1] - U[-3]) / 2]), x.dtype))
 
 
 def _bell(gap: Float[Array, "*s"]) -> Float[Array, "*s"]:
     """The cubic B-spline, at so many intervals from its centre."""
-    t = jnp.where(gap < 0, -gap, gap)
-    return jnp.where(t > 2, 0, jnp.where(t > 1, (2 - t) ** 3 / 6, 2 / 3 - t * t * (1 - t / 2)))
+    t = where(gap < 0, -gap, gap)
+    return where(t > 2, 0, where(t > 1, (2 - t) ** 3 / 6, 2 / 3 - t * t * (1 - t / 2)))
 
 
 @functools.cache

@@ -10,6 +10,7 @@ from jax.scipy.special import gammaln
 from jaxtyping import Array, Bool, Float
 
 from .._base import arrays
+from .._base.arrays import where
 from .._base.status import Status, flag
 from .._jax.derivatives import frozen
 from ._loss import Curvature, Gauge, Ramp, _BuiltIn, _weighed
@@ -25,11 +26,11 @@ def _is_probability(y: Float[Array, "*s"]) -> Bool[Array, "*s"]:
 
 
 def _x_log_x(y: Float[Array, "*s"]) -> Float[Array, "*s"]:
-    return y * jnp.log(jnp.where(y > 0, y, 1))
+    return y * jnp.log(where(y > 0, y, 1))
 
 
 def _entropy(y: Float[Array, "*s"]) -> Float[Array, "*s"]:
-    return -(_x_log_x(y) + (1 - y) * jnp.log1p(-jnp.where(y < 1, y, 0)))
+    return -(_x_log_x(y) + (1 - y) * jnp.log1p(-where(y < 1, y, 0)))
 
 
 class _TwoClass:
@@ -37,10 +38,10 @@ class _TwoClass:
 
     def _public(self: Any, f: Array, y: Array) -> Array:
         known = (y == 0) | (jnp.abs(y) == 1)
-        return self._value(f, self._encode(y)) * jnp.where(known, 1, jnp.nan).astype(f.dtype)
+        return self._value(f, self._encode(y)) * where(known, 1, jnp.nan).astype(f.dtype)
 
     def _encode(self, Y: Array) -> Array:
-        return jnp.where(Y > 0, 1, -1).astype(Y.dtype)
+        return where(Y > 0, 1, -1).astype(Y.dtype)
 
     def _status(self, Y: Array, counted: Array) -> Array:
         zero_one, signs = (jnp.all((Y == 1) | (other == Y) | ~counted, -1) for other in (0, -1))
@@ -62,11 +63,11 @@ class Logistic(_BuiltIn):
 
     def _public(self, f: Array, y: Array) -> Array:
         known = _is_probability(y) | (y == -1)
-        return self._value(f, self._encode(y)) * jnp.where(known, 1, jnp.nan).astype(f.dtype)
+        return self._value(f, self._encode(y)) * where(known, 1, jnp.nan).astype(f.dtype)
 
     def _encode(self, Y: Array) -> Array:
         """The probability of the positive class."""
-        return jnp.where(_is_probability(Y), Y, 0)
+        return where(_is_probability(Y), Y, 0)
 
     def _status(self, Y: Array, counted: Array) -> Array:
         soft, signs = (jnp.all(known | ~counted, -1) for known in (_is_probability(Y), jnp.abs(Y) == 1))
@@ -87,11 +88,11 @@ class Logistic(_BuiltIn):
         return gap - sign * jax.nn.sigmoid(-sign * f)
 
     def _curvature(self, f: Array, Y: Array) -> Array:
-        small = jax.nn.sigmoid(jnp.where(f > 0, -f, f))  # The larger probability would round to 1.
+        small = jax.nn.sigmoid(where(f > 0, -f, f))  # The larger probability would round to 1.
         return small * (1 - small)
 
     def _wrong_side(self, f: Array, Y: Array) -> Array:
-        return jnp.abs(f) * jnp.where(f > 0, Y < 1, Y > 0)
+        return jnp.abs(f) * where(f > 0, Y < 1, Y > 0)
 
     def _excess(self, f: Array, Y: Array) -> Array:
         return self._value(f, Y) - _entropy(Y)
@@ -127,7 +128,7 @@ class SquaredHinge(_TwoClass, _BuiltIn):
 
     def _ramp(self, Y: Array) -> Ramp:
         zero = jnp.zeros_like(Y)
-        return Ramp(2.0, jnp.where(Y > 0, -jnp.inf, zero), jnp.where(Y > 0, zero, jnp.inf))
+        return Ramp(2.0, where(Y > 0, -jnp.inf, zero), where(Y > 0, zero, jnp.inf))
 
 
 class Softmax(_BuiltIn):
@@ -167,7 +168,7 @@ class Softmax(_BuiltIn):
 
     def _public(self, f: Array, y: Array) -> Array:
         mass = jnp.sum(y, -2, keepdims=True) if y.shape[-2] > 1 else jnp.ones_like(y)
-        known = jnp.where(self._known(y), 1, jnp.nan).astype(f.dtype)
+        known = where(self._known(y), 1, jnp.nan).astype(f.dtype)
         return (self._value(f[..., None], self._encode(y)) * mass * known)[..., 0, 0]
 
     def _check(self, y: Array, *data: Any) -> None:
@@ -184,12 +185,12 @@ class Softmax(_BuiltIn):
             return (jnp.round(Y) == Y) & (Y >= 0) & (self.num_classes > Y)
         Y = frozen(Y)
         coarse = jnp.all(lax.reduce_precision(Y, 8, 7) == lax.reduce_precision(Y, 8, 52), -2, keepdims=True)
-        sums = jnp.abs(jnp.sum(Y, -2, keepdims=True) - 1) <= jnp.where(coarse, _SUM_IN_BFLOAT16, _SUM)
+        sums = jnp.abs(jnp.sum(Y, -2, keepdims=True) - 1) <= where(coarse, _SUM_IN_BFLOAT16, _SUM)
         return sums & jnp.all(Y >= -_STRAY, -2, keepdims=True)
 
     def _encode(self, Y: Float[Array, "*b #c n"]) -> Float[Array, "*b c n"]:
         if Y.shape[-2] > 1:
-            Y = jnp.where(self._known(Y), Y, 1)
+            Y = where(self._known(Y), Y, 1)
             return Y / jnp.sum(Y, -2, keepdims=True)
         labels = jnp.clip(jnp.round(Y), 0, self.num_classes - 1)
         return (labels == jnp.arange(self.num_classes, dtype=Y.dtype)[:, None]).astype(Y.dtype)
@@ -202,10 +203,10 @@ class Softmax(_BuiltIn):
     def _value(self, f: Array, Y: Array) -> Array:
         label, top = Y > 0.75, frozen(jnp.max(f, -2, keepdims=True))
         labelled = jnp.any(label, -2, keepdims=True)
-        excess = f - jnp.where(labelled, jnp.sum(jnp.where(label, f, 0), -2, keepdims=True), top)
+        excess = f - where(labelled, jnp.sum(where(label, f, 0), -2, keepdims=True), top)
         top = frozen(jnp.max(excess, -2, keepdims=True))
         # log1p keeps the digits of a loss near 0, where the label's own term is the largest.
-        terms = jnp.sum(jnp.where(label, jnp.expm1(-top), jnp.exp(excess - top)), -2, keepdims=True)
+        terms = jnp.sum(where(label, jnp.expm1(-top), jnp.exp(excess - top)), -2, keepdims=True)
         return top + jnp.log1p(terms - ~labelled) - jnp.sum(_weighed(Y, excess), -2, keepdims=True)
 
     def _slope(self, f: Array, Y: Array) -> Array:
@@ -231,7 +232,7 @@ class Softmax(_BuiltIn):
         return Gauge()
 
     def _wrong_side(self, f: Array, Y: Array) -> Array:
-        return jnp.max(f, -2, keepdims=True) - jnp.min(jnp.where(Y > 0, f, jnp.inf), -2, keepdims=True)
+        return jnp.max(f, -2, keepdims=True) - jnp.min(where(Y > 0, f, jnp.inf), -2, keepdims=True)
 
 
 def _broadcasts(a: tuple[int, ...], b: tuple[int, ...]) -> bool:

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._backend.linalg import matmul
 from .._base import arrays
+from .._base.arrays import where
 from .._base.status import Status, flag
 from .._jax.derivatives import frozen
 from .._jax.jit import compiled
@@ -39,9 +40,9 @@ class Curvature(eqx.Module):
         if not self.coupled:
             return self.d * v
         # A common shift changes nothing. This one spares the digits of 1 − d, for d near 1.
-        v = v - jnp.sum(jnp.where(self.d > 0.75, v, 0), -2, keepdims=True)
+        v = v - jnp.sum(where(self.d > 0.75, v, 0), -2, keepdims=True)
         # Without `where`, XLA's CPU back end fuses the two sums, at twenty times their cost.
-        return self.d * (v - jnp.sum(jnp.where(self.d > 0, self.d * v, 0), -2, keepdims=True))
+        return self.d * (v - jnp.sum(where(self.d > 0, self.d * v, 0), -2, keepdims=True))
 
     def blocks(self) -> Float[Array, "c c n"]:
         """The entries, for a single problem."""
@@ -169,7 +170,7 @@ class Loss(eqx.Module):
     ) -> Float[Array, ""]:
         """A positive second derivative of the right size, which converts an eigenvalue into a λ."""
         curvature = jnp.mean(jnp.sum(weights * self._curvature(0 * Y, Y), -1))
-        return jnp.where(curvature > 0, curvature, 1)
+        return where(curvature > 0, curvature, 1)
 
     def _ramp(self, Y: Float[Array, "t n"]) -> Ramp | None:
         """The slope as a `Ramp`, if it is one."""
@@ -193,8 +194,8 @@ class Loss(eqx.Module):
         def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
             middle = (ends[0] + ends[1]) / 2
             slope = still._slope(jnp.sinh(middle), y)
-            beyond = jnp.where(jnp.abs(slope) > 0, slope, middle) > 0  # Where it tells nothing, go toward 0.
-            return jnp.where(beyond, ends[0], middle), jnp.where(beyond, middle, ends[1])
+            beyond = where(jnp.abs(slope) > 0, slope, middle) > 0  # Where it tells nothing, go toward 0.
+            return where(beyond, ends[0], middle), where(beyond, middle, ends[1])
 
         best = jnp.sinh(lax.fori_loop(0, jnp.finfo(y.dtype).bits, halve, (-reach, reach))[0])
         return self._value(best, Y)
@@ -227,7 +228,7 @@ def _acts_by_entry(loss: Loss, shape: tuple[int, ...]) -> Bool[Array, ""]:
 
 def _weighed(y: Float[Array, "*s"], f: Float[Array, "*s"]) -> Float[Array, "*s"]:
     """y·f, with 0·∞ = 0."""
-    return y * jnp.where((y == 0) & jnp.isinf(f), 0, f)
+    return y * where((y == 0) & jnp.isinf(f), 0, f)
 
 
 class _BuiltIn(Loss):

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jax.scipy.special import gammaln, xlogy
 from jaxtyping import Array
 
+from .._base.arrays import where
 from .._base.status import Status, flag
 from ._loss import _BuiltIn, _weighed
 
@@ -19,7 +20,7 @@ class Poisson(_BuiltIn):
     _recedes = True
 
     def _encode(self, Y: Array) -> Array:
-        return jnp.where(Y < 0, 0, Y)
+        return where(Y < 0, 0, Y)
 
     def _status(self, Y: Array, counted: Array) -> Array:
         return flag(jnp.any((Y < 0) & counted), Status.BAD_LABELS)
@@ -35,18 +36,18 @@ class Poisson(_BuiltIn):
 
     def _typical_curvature(self, Y: Array, weights: Array, intercept: bool) -> Array:
         mean = jnp.mean(jnp.sum(weights * Y, -1))
-        return jnp.where(mean > 0, mean, 1)
+        return where(mean > 0, mean, 1)
 
     def _wrong_side(self, f: Array, Y: Array) -> Array:
         return jnp.abs(f) * ((f > 0) | (Y > 0))
 
     def _excess(self, f: Array, Y: Array) -> Array:
-        r = f - jnp.log(jnp.where(Y > 0, Y, 1))
-        return jnp.where(Y > 0, Y * (jnp.expm1(r) - r), self._value(f, Y) - Y)
+        r = f - jnp.log(where(Y > 0, Y, 1))
+        return where(Y > 0, Y * (jnp.expm1(r) - r), self._value(f, Y) - Y)
 
     def _saturated(self, Y: Array, precision: Array) -> Array:
         count = Y * precision
-        return count - xlogy(count, jnp.where(count > 0, count, 1)) + gammaln(count + 1)
+        return count - xlogy(count, where(count > 0, count, 1)) + gammaln(count + 1)
 
 
 class Gamma(_BuiltIn):
@@ -57,7 +58,7 @@ class Gamma(_BuiltIn):
     _dispersed = True
 
     def _encode(self, Y: Array) -> Array:
-        return jnp.where(Y <= 0, 1, Y)
+        return where(Y <= 0, 1, Y)
 
     def _status(self, Y: Array, counted: Array) -> Array:
         return flag(jnp.any((Y <= 0) & counted), Status.BAD_LABELS)
@@ -83,9 +84,9 @@ class Gamma(_BuiltIn):
 
     def _saturated(self, Y: Array, precision: Array) -> Array:
         # Beyond a shape of 30 the terms would cancel, and Stirling's series has every digit.
-        small, large = jnp.where(precision < 30, precision, 30), jnp.where(precision < 30, 30, precision)
+        small, large = where(precision < 30, precision, 30), where(precision < 30, 30, precision)
         series = (
             jnp.polyval(jnp.array([-1 / 1680, 1 / 1260, -1 / 360, 1 / 12], large.dtype), large**-2) / large
         )
         stirling = jnp.log(2 * jnp.pi / large) / 2 + series
-        return jnp.log(Y) + jnp.where(precision < 30, gammaln(small) + small * (1 - jnp.log(small)), stirling)
+        return jnp.log(Y) + where(precision < 30, gammaln(small) + small * (1 - jnp.log(small)), stirling)

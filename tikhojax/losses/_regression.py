@@ -7,6 +7,7 @@ from jaxtyping import Array, Float
 
 from .._backend.linalg import abs2, inner, safe_divide
 from .._base import arrays
+from .._base.arrays import where
 from .._base.status import Status, flag
 from ._loss import Loss, Ramp, _BuiltIn
 
@@ -52,7 +53,7 @@ def _by_secant(self: Loss, Y: Array, weights: Array, intercept: bool) -> Array:
     start = jnp.sum(weights * Y, -1, keepdims=True) * intercept + jnp.zeros_like(Y)
     slope, spread = (jnp.sum(inner(x, weights * x)) for x in (self._slope(start, Y), Y - start))
     curvature = jnp.sqrt(safe_divide(slope, spread))
-    return jnp.where(curvature > 0, curvature, 1)
+    return where(curvature > 0, curvature, 1)
 
 
 class Huber(_BuiltIn):
@@ -73,7 +74,7 @@ class Huber(_BuiltIn):
         return flag(~(self.delta > 0), Status.BAD_PARAMETER)
 
     def _clipped(self, r: Array) -> Array:
-        return jnp.where(jnp.abs(r) <= self.delta, r, jnp.where(r > 0, self.delta, -self.delta))
+        return where(jnp.abs(r) <= self.delta, r, where(r > 0, self.delta, -self.delta))
 
     def _value(self, f: Array, Y: Array) -> Array:
         clipped = self._clipped(f - Y)

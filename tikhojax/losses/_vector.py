@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 
 from .._backend import blocks, factorizations, linalg
 from .._backend.linalg import matmul, safe_divide
-from .._base.arrays import eps
+from .._base.arrays import eps, where
 from .._jax.derivatives import frozen
 from .._numerics.operator import probe
 from ._loss import Curvature, Gauge, Loss
@@ -95,16 +95,16 @@ class VectorLoss(Loss):
     def _gauge(self, Y: Array, weights: Array) -> Gauge:
         """The directions in which no row has a slope, at random points near and far."""
         self, Y, weights = frozen((self, Y, weights))
-        (c, n), Y = Y.shape, jnp.where(weights > 0, Y, blocks.heaviest(Y.T, weights).T)
+        (c, n), Y = Y.shape, where(weights > 0, Y, blocks.heaviest(Y.T, weights).T)
         far = 1 + jnp.max(jnp.abs(Y))
         reach = jnp.tile(jnp.array([0, 1, 16, 16 * far, 4096 * far], Y.dtype), -(-2 * c // n))
         slopes = self._slope(reach[:, None, None] * _noise((len(reach), c, n), Y), Y)
         # Each is measured from the first, in units that suit its own distance and each output.
-        slopes = jnp.where(jnp.all(jnp.isfinite(slopes), 1, keepdims=True), slopes, jnp.nan_to_num(slopes[0]))
+        slopes = where(jnp.all(jnp.isfinite(slopes), 1, keepdims=True), slopes, jnp.nan_to_num(slopes[0]))
         sizes = jnp.max(jnp.abs(slopes) + jnp.abs(slopes[0]), -1, keepdims=True)
         by_distance = jnp.max(sizes, 1, keepdims=True)
         by_output = jnp.max(safe_divide(sizes, by_distance), 0)
-        by_output = jnp.where(by_output > 0, by_output, 1)
+        by_output = where(by_output > 0, by_output, 1)
         changes = safe_divide(slopes - slopes[0], by_distance) / by_output
 
         V = factorizations.eigh(jnp.sum(matmul(changes, changes.mT), 0))[1][:, ::-1]
@@ -136,7 +136,7 @@ class VectorLoss(Loss):
 
             top = lax.fori_loop(0, 8, power, ((lines + lines[1, ::-1] / 2).mT, jnp.zeros_like(f[:, 0])))[1]
             within = (self._value(f, Y) <= jnp.maximum(ceiling, first))[:, 0] & (weights > 0)
-            return jnp.max(jnp.where(within & (top < jnp.inf), top, 0))
+            return jnp.max(where(within & (top < jnp.inf), top, 0))
 
         return jnp.max(lax.map(steepest, distances))
 

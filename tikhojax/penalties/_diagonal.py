@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._backend.linalg import flushed, inner, matmul
 from .._base import arrays
+from .._base.arrays import where
 from .._jax.derivatives import frozen, known
 from ._penalty import Penalty
 
@@ -49,8 +50,8 @@ class _Weighted(Penalty):
     def _finite(self) -> Self:
         """This penalty with the largest of its other weights for each ∞, which keeps their range."""
         infinite = jnp.isposinf(self.p)
-        most = jnp.max(jnp.where(infinite, 0, frozen(self.p)))
-        return eqx.tree_at(lambda it: it.p, self, jnp.where(infinite, jnp.where(most > 0, most, 1), self.p))
+        most = jnp.max(where(infinite, 0, frozen(self.p)))
+        return eqx.tree_at(lambda it: it.p, self, where(infinite, where(most > 0, most, 1), self.p))
 
     def _is_valid(self) -> Bool[Array, ""]:
         return jnp.all((self._diagonal() >= 0) & (self._diagonal() < jnp.inf))
@@ -66,7 +67,7 @@ class _Weighted(Penalty):
 
     def _whiten(self, d: int, dtype: np.dtype) -> tuple[Inexact[Array, "d d"], Bool[Array, " d"]]:
         p = frozen(self._diagonal())
-        return jnp.diag(jnp.where(p == 0, 1, p) ** -0.5).astype(dtype), p == 0
+        return jnp.diag(where(p == 0, 1, p) ** -0.5).astype(dtype), p == 0
 
 
 class Diagonal(_Weighted):
@@ -105,7 +106,7 @@ class Groups(_Weighted):
 
     def _diagonal(self) -> Float[Array, " d"]:
         listed = (self.ids >= 0) & (self.ids < len(self.p))
-        return jnp.where(arrays.pad_axes(listed, self.p.ndim), flushed(self.p)[self.ids], jnp.nan)
+        return where(arrays.pad_axes(listed, self.p.ndim), flushed(self.p)[self.ids], jnp.nan)
 
     def _loosest(self, axis: int) -> "Groups":
         """Each group's least weight along an axis. A route that suits its free features suits them all."""
@@ -115,7 +116,7 @@ class Groups(_Weighted):
     def _inverse(self) -> Float[Array, "m *t"]:
         """The factor of each kernel in a stack. It is NaN unless the weight is positive."""
         p = self._diagonal()
-        return jnp.where(p > 0, 1 / jnp.where(jnp.isposinf(p), jnp.inf, p), jnp.nan)
+        return where(p > 0, 1 / where(jnp.isposinf(p), jnp.inf, p), jnp.nan)
 
     def _mix(self, stack: Inexact[Array, "m *s"]) -> Inexact[Array, "*s"]:
         """Σ Kⱼ/pⱼ. Junk in the stack stays in the result, for cleaning to find, but not in its derivative."""
@@ -124,4 +125,4 @@ class Groups(_Weighted):
             return matmul(inverse, stack.reshape(len(stack), stack[0].size)).reshape(stack.shape[1:])
 
         args = arrays.cast(self._inverse(), stack.dtype), stack
-        return known(lambda x: mix(x[0], jnp.where(jnp.isfinite(x[1]), x[1], 0)), args, mix(*frozen(args)))
+        return known(lambda x: mix(x[0], where(jnp.isfinite(x[1]), x[1], 0)), args, mix(*frozen(args)))

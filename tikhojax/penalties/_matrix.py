@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 from .._backend.factorizations import eigh
 from .._backend.linalg import adjoint, diagonal, inner, matmul, safe_divide, times
 from .._base import arrays
+from .._base.arrays import where
 from .._base.record import set_fields
 from .._external.convert import as_operator, is_operator
 from .._jax.derivatives import frozen
@@ -42,7 +43,7 @@ def _as_rank(rank: int | None) -> int | None:
 
 def _both(sizes: Float[Array, " d"]) -> Float[Array, "2 d"]:
     """Each column at its own size, which suits mixed units; and all at one, if a column may be mere noise."""
-    return jnp.stack([sizes, jnp.where(sizes > 0, jnp.max(sizes), 0)])
+    return jnp.stack([sizes, where(sizes > 0, jnp.max(sizes), 0)])
 
 
 def _gap(values: Float[Array, "2 d"], rank: int) -> Float[Array, " 2"]:
@@ -142,13 +143,13 @@ class Quadratic(_Ranked):
             return self._kept
         S = frozen(self.S + adjoint(self.S)) / 2
         sizes = _both(jnp.sqrt(jnp.abs(diagonal(S).real)))
-        units = jnp.where(sizes > 0, sizes, jnp.where(jnp.any(sizes > 0), jnp.max(sizes), 1))
+        units = where(sizes > 0, sizes, where(jnp.any(sizes > 0), jnp.max(sizes), 1))
         mu, V = jax.vmap(eigh)(S / units[:, None] / units[..., None])
         # What has come out negative shows the size of the rounding, as when S has been float32.
         noise = 10 * jnp.maximum(arrays.eps(mu) * mu[:, :1], -mu[:, -1:])
         definite, ranks = mu[:, -1] >= -_INDEFINITE * mu[:, 0], jnp.sum(mu > noise, 1)
         if self.rank is None:
-            which = jnp.where(definite[0], 0, 1)
+            which = where(definite[0], 0, 1)
             rank = ranks[which]
             doubt = (rank != ranks[1]) | ((rank > 0) & (mu[which, rank - 1] < 100 * noise[which, 0]))
             # If all its zeros have been through float32, or seven digits, they stand apart at that level.
@@ -159,7 +160,7 @@ class Quadratic(_Ranked):
             which = jnp.argmax(_gap(mu, self.rank) * definite)
             rank, doubt = self.rank, jnp.array(False)
         valid = definite[which] & ((rank == 0) | (mu[which, rank - 1] > noise[which, 0] / 10))
-        sigma = jnp.sqrt(jnp.where(jnp.arange(len(S)) < rank, jnp.maximum(mu[which], 0), 0))
+        sigma = jnp.sqrt(where(jnp.arange(len(S)) < rank, jnp.maximum(mu[which], 0), 0))
         return sigma, V[which], units[which], sizes[which], valid & arrays.all_finite(S), doubt
 
     def _ready(self) -> Self:

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 from .._backend.factorizations import svd
 from .._backend.linalg import adjoint, inner, safe_divide
 from .._base import arrays
+from .._base.arrays import where
 from .._jax.derivatives import frozen
 from .._jax.jit import compiled
 from .._numerics.operator import probe
@@ -26,7 +27,7 @@ class Scaled(NamedTuple):
 
     @staticmethod
     def of(L: Inexact[Array, "k d"], sizes: Float[Array, " d"]) -> "Scaled":
-        sizes = jnp.where(sizes != 0, sizes, 1)
+        sizes = where(sizes != 0, sizes, 1)
         _, sigma, Vh = svd(jnp.pad(L / sizes, ((0, max(len(sizes) - len(L), 0)), (0, 0))))
         return Scaled(sigma, adjoint(Vh), sizes)
 
@@ -111,7 +112,7 @@ class Penalty(eqx.Module):
         """A frozen, invertible T and a mask `free`, such that TᴴΩT = diag(not free)."""
         sigma, V, sizes = self._svd(d, dtype)
         free = jnp.arange(d) >= self._rank(sigma)
-        return V / sizes[:, None] / jnp.where(free, 1, sigma), free
+        return V / sizes[:, None] / where(free, 1, sigma), free
 
     def _null_error(self, d: int, dtype: np.dtype) -> Float[Array, ""] | float:
         """How many times eps the `free` columns of `_whiten` may lie off the null space."""

@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from .._base import arrays
-from .._base.arrays import within
+from .._base.arrays import where, within
 from .._base.status import is_bad, poison, report, worst
 from .._convex.risk import Point, Pointwise
 from .._jax.derivatives import frozen
@@ -165,11 +165,11 @@ def _sample_bound(
         return shift - u + jnp.log(a + d * u) / 2
 
     peak, sloped = jnp.maximum(0.5 - a / d, 0), (A > 0) & (c > 0)
-    shift = jnp.log(2 * jnp.where(sloped, A, 1) / (d * jnp.where(sloped, c, 1)))
+    shift = jnp.log(2 * where(sloped, A, 1) / (d * where(sloped, c, 1)))
     falls = sloped & (h(peak, shift) > 0)
-    shift = jnp.where(falls, shift, 1 - h(peak, 0.0))
+    shift = where(falls, shift, 1 - h(peak, 0.0))
     u = lax.fori_loop(0, 30, lambda _, u: u + h(u, shift) / (1 - d / (2 * (a + d * u))), peak + 1)
-    u = jnp.where(falls & (A * jnp.exp(-u) + c * jnp.sqrt(a + d * u) < A + c * jnp.sqrt(a)), u, 0)
+    u = where(falls & (A * jnp.exp(-u) + c * jnp.sqrt(a + d * u) < A + c * jnp.sqrt(a)), u, 0)
     value = A * jnp.exp(-u) + c * jnp.sqrt(a + d * u)
     return poison(SampleBound(value, 4 * reach * jnp.exp(-u)), jnp.isnan(value))
 
@@ -223,7 +223,7 @@ def optimization_error_bound(lipschitz: Any, distance: Any, steps: Any) -> Float
     """
     lipschitz, distance, steps = _numbers(lipschitz=lipschitz, distance=distance, steps=steps)
     gap = lipschitz * distance**2 / 2
-    return gap / jnp.where((gap == 0) & (steps == 0), 1, steps)
+    return gap / where((gap == 0) & (steps == 0), 1, steps)
 
 
 def sufficient_steps(lipschitz: Any, distance: Any, sample_error: Any) -> Float[Array, "..."]:

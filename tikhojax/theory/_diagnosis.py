@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._backend import factorizations, linalg
 from .._base import arrays
-from .._base.arrays import within
+from .._base.arrays import where, within
 from .._base.status import Status, flag, is_bad, poison, report, worst
 from .._jax.derivatives import no_derivative
 from .._jax.jit import compiled
@@ -69,7 +69,7 @@ def _diagnose(spectrum: Spectrum, X: Array, Y: Array, level: Array) -> tuple[Dia
     U, Y = U * (jnp.arange(U.shape[1]) < rank), linalg.safe_divide(Y, jnp.max(jnp.abs(Y), 1, keepdims=True))
     left = Y - linalg.times(U, linalg.adjoint_times(U, Y))
     residual = jnp.sqrt(jnp.max(linalg.safe_divide(linalg.inner(left, left), linalg.inner(Y, Y))))
-    growth = jnp.where(rank > 0, jnp.sqrt(spectrum.condition_number), 1)
+    growth = where(rank > 0, jnp.sqrt(spectrum.condition_number), 1)
     residual, growth = poison((residual, growth), ~sound)
     verdicts = residual <= level, sound & (rank == X.shape[1]), growth * level < 1
     return Diagnosis(*verdicts, residual, rank, growth), status

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._base import arrays
+from .._base.arrays import where
 from .._base.status import Status
 from .._jax.jit import compiled
 from .._model.checks import as_weights
@@ -95,13 +96,11 @@ def _split(
     def risk(predictions: Array) -> Array:
         lead = predictions.shape[: predictions.ndim - f.ndim]
         values = jnp.mean(loss(predictions, y).reshape(*lead, len(X), -1), -1)
-        return (
-            jnp.mean(values, -1) if p is None else jnp.sum(jnp.where(p > 0, p * values, 0), -1) / jnp.sum(p)
-        )
+        return jnp.mean(values, -1) if p is None else jnp.sum(where(p > 0, p * values, 0), -1) / jnp.sum(p)
 
     iterate, exact, least = (risk(fit.predict(X)) for fit in (stopped, learned, best))
     exact, in_ball = (arrays.pad_axes(x.reshape(learned.shape), iterate.ndim) for x in (exact, least[:-1]))
     # If the model separates the population, the risk has no minimum, and the solver's last one is not it.
-    infimum = jnp.where(best.status[-1] == Status.SEPARABLE, jnp.nan, least[-1])
+    infimum = where(best.status[-1] == Status.SEPARABLE, jnp.nan, least[-1])
     parts = iterate - exact, exact - in_ball, in_ball - infimum, infimum - risk(f)
     return ExcessRisk(*jnp.broadcast_arrays(*parts))

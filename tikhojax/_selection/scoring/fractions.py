@@ -14,7 +14,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact
 
 from ..._backend.linalg import abs2, adjoint, inner, least_valid, matmul, normalized, safe_divide, times
-from ..._base.arrays import eps
+from ..._base.arrays import eps, where
 from ..._dense.factor import ACTIVE, NULL, Spectral
 from ..._jax.batching import in_chunks
 
@@ -39,12 +39,12 @@ def squared_errors(
     """Σ weights·|y − Z(gains∘c)|², and whether it has kept two thirds of its digits."""
     lam, e = factor.finite(lam), eps(lam)
     least = least_valid(lam)
-    lam = jnp.where(lam >= 0, lam, least)
+    lam = where(lam >= 0, lam, least)
     order = jnp.argsort(lam, 0)
     lam = jnp.pad(jnp.take_along_axis(lam, order, 0), ((1, 0), (0, 0)), constant_values=least)
 
     gains, penalized = factor.resolvent(least), (factor.kind == ACTIVE) | (factor.kind == NULL)
-    g, tolerance = jnp.where(penalized, gains, 0), e ** (2 / 3)
+    g, tolerance = where(penalized, gains, 0), e ** (2 / 3)
     gap = g - g[:, None]
     near = jnp.abs(gap) <= tolerance**0.5 / 2 * jnp.minimum(g, g[:, None])
 
@@ -52,8 +52,8 @@ def squared_errors(
     modes, lengths = normalized(Z.T * jnp.sqrt(weights))
     H = matmul(jnp.conj(modes), modes.T)
     H = (H + adjoint(H)) / 2  # The fractions of a pair are large, and cancel only if this is exact.
-    apart = jnp.where(near, 0, H * safe_divide(g, gap))
-    close = jnp.where(near & ~jnp.eye(len(g), dtype=bool), H, 0)
+    apart = where(near, 0, H * safe_divide(g, gap))
+    close = where(near & ~jnp.eye(len(g), dtype=bool), H, 0)
 
     def some(targets: tuple[Array, Array, Array | None]) -> tuple[Array, Array]:
         c, Y, own = targets

@@ -12,7 +12,7 @@ from jaxtyping import Array, Float, Inexact, Int
 from ..._backend.devices import by_device
 from ..._backend.linalg import inner, safe_divide
 from ..._banded.banded import Chain
-from ..._base.arrays import eps
+from ..._base.arrays import eps, where
 from ..._base.status import RETRY, Status, flag, worst
 from ..._dense.diagnostics import View
 from ..._dense.primal import Primal
@@ -205,7 +205,7 @@ def within_bounds(scorer: Scorer, parameter: Array) -> Scored:
         if isinstance(scorer.criterion, LCurve):
             along = functools.partial(read, Y=data.Y)
             (r, size), (_, slope), status = jax.jvp(along, (lam,), (jnp.ones_like(lam),), has_aux=True)
-            return -_curvature(jnp.where(jnp.isinf(lam), 0, lam), inner(r, p * r), size, slope), status
+            return -_curvature(where(jnp.isinf(lam), 0, lam), inner(r, p * r), size, slope), status
         if not scorer.criterion._reads_dof:
             (r, _), status = read(lam, data.Y)
             return _from_totals(scorer, inner(r, p * r), None, status)
@@ -228,7 +228,7 @@ def _curvature(lam: Array, misfit: Array, size: Array, slope: Array) -> Array:
 
 
 def _corner(problem: Problem, Y: Inexact[Array, "t n"], lam: Float[Array, "t l"]) -> tuple:
-    system, finite = cast(Primal, problem.system), jnp.where(jnp.isinf(lam), 0, lam).T
+    system, finite = cast(Primal, problem.system), where(jnp.isinf(lam), 0, lam).T
     solution, status = system.ridge(problem.factor, Y, lam.T)
     w, centred = solution.coef, system.centre(Y)[0]
     misfit, size = system.misfit(Y, w), system.squared_norm(w)
@@ -249,7 +249,7 @@ def _probes(scorer: Scorer) -> Inexact[Array, "k n"]:
     else:  # A row's signs do not depend on the rows of weight zero before it.
         signs = jax.random.rademacher(jax.random.key(0) if key is None else key, (n, count), jnp.int8)
         Z = signs[jnp.cumsum(live) - 1].T.astype(p.dtype) / count**0.5
-    return (Z * live / jnp.sqrt(jnp.where(live, p, 1))).astype(scorer.problem.data.X.dtype)
+    return (Z * live / jnp.sqrt(where(live, p, 1))).astype(scorer.problem.data.X.dtype)
 
 
 def spare_by_spectrum(scorer: Scorer, lam: Float[Array, " l"]) -> tuple[Array, Array]:
@@ -258,9 +258,9 @@ def spare_by_spectrum(scorer: Scorer, lam: Float[Array, " l"]) -> tuple[Array, A
     exact, known = scorer.problem.residual_dof(lam)
     if factor.alone:
         return exact, flag(~known, RETRY)
-    probed = lambda: _spare(scorer, jnp.where(known, factor.top, lam))  # noqa: E731
+    probed = lambda: _spare(scorer, where(known, factor.top, lam))  # noqa: E731
     estimate, status = lax.cond(anywhere(~known), probed, lambda: (exact, flag(known, Status.OK)))
-    return jnp.where(known, exact, estimate), status * ~known
+    return where(known, exact, estimate), status * ~known
 
 
 def _spare(scorer: Scorer, lam: Float[Array, " l"]) -> tuple[Array, Array]:

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 from ..._backend import factorizations
 from ..._backend.ladder import together
 from ..._backend.linalg import adjoint, matmul, safe_divide, times
-from ..._base.arrays import eps
+from ..._base.arrays import eps, where
 from ..._base.status import Status, flag
 from ..._dense.diagnostics import Modes
 from ..._dense.factor import ACTIVE, FREE, NOISE, NULL
@@ -47,7 +47,7 @@ def stratified(k: int, Y: Float[Array, "c n"], live: Bool[Array, " n"]) -> KFold
     """
     (classes, n), labels, present = Y.shape, jnp.argmax(Y, 0), live & (Y != 0)
     alone = jnp.any(present & (jnp.sum(present, 1, keepdims=True) == 1), 0)
-    ids = jnp.where(alone, k, jnp.argsort(jnp.lexsort((labels, ~live, alone))) % k)
+    ids = where(alone, k, jnp.argsort(jnp.lexsort((labels, ~live, alone))) % k)
     folds = KFold(k)
     vars(folds).update(ids=ids, _sizes=(max(n - classes, 0) // k, -(-n // k)), _spare_ids=1)
     return folds
@@ -110,7 +110,7 @@ class _Diluted(Filter):
 def _diluted(filter: Filter, parameter: Array, share: Array) -> Filter:
     if isinstance(filter, Tikhonov):
         finite = jnp.isfinite(parameter)
-        return filter._with(jnp.where(finite, jnp.where(finite, parameter, 0) / share, parameter))
+        return filter._with(where(finite, where(finite, parameter, 0) / share, parameter))
     return filter._with(parameter) if filter._depends_on_y else _Diluted(parameter, filter, share)
 
 
@@ -135,7 +135,7 @@ Divide = Callable[[Data, Folds, Array], tuple[Data, Data, Float[Array, " k"]]]
 
 def by_weight(data: Data, folds: Folds, j: Array) -> tuple[Data, Data, Array]:
     """For rows that cannot be moved: the fold is left out, and then scored, by its weights alone."""
-    return data.mask(folds.ids != j), data, jnp.where(folds.ids == j, data.weights, 0)
+    return data.mask(folds.ids != j), data, where(folds.ids == j, data.weights, 0)
 
 
 def by_mask(data: Data, folds: Folds, j: Array) -> tuple[Data, Data, Array]:
@@ -163,7 +163,7 @@ def by_refits(
 
     def one(j: Array) -> Scored:
         rest, test, weights = divide(data, folds, j)
-        train, share = problem.on(rest), jnp.sum(jnp.where(folds.ids == j, 0, data.weights))
+        train, share = problem.on(rest), jnp.sum(where(folds.ids == j, 0, data.weights))
         filter = _diluted(scorer.filter, parameter, share)
 
         def score(train: Problem) -> Scored:
@@ -180,7 +180,7 @@ def by_refits(
     )
     sums = tuple(jnp.moveaxis(x, 0, -1) if by_fold else jnp.sum(x, 0) for x in each)
     if scorer.predicts and divide is by_weight:  # Each fold has predicted every row.
-        sums = (jnp.sum(jnp.where(folds.ids[:, None] == jnp.arange(len(folds.rows)), sums[0], 0), -1),)
+        sums = (jnp.sum(where(folds.ids[:, None] == jnp.arange(len(folds.rows)), sums[0], 0), -1),)
     elif scorer.predicts:
         sums = (_by_row(folds, sums[0]),)
     return sums, jnp.max(status, 0)
@@ -188,7 +188,7 @@ def by_refits(
 
 def _by_row(folds: Folds, f: Inexact[Array, "*b f k"]) -> Inexact[Array, "*b n"]:
     """Each fold's predictions, put back in the order of the rows."""
-    rows = jnp.where(folds.held, folds.rows, len(folds.ids)).T
+    rows = where(folds.held, folds.rows, len(folds.ids)).T
     return jnp.zeros((*f.shape[:-2], len(folds.ids)), f.dtype).at[..., rows].add(f, mode="drop")
 
 
@@ -271,14 +271,14 @@ def _deleted_residuals(
         lam = factor.finite(lam)
         gains = factor.resolvent(lam)
         if not system.dual:
-            shares = jnp.where(modes.orthonormal & (factor.kind != FREE), factor.mu * gains, gains)
+            shares = where(modes.orthonormal & (factor.kind != FREE), factor.mu * gains, gains)
             constant = system.intercept * root[:, :, None] * root[:, None]
             M = identity - constant - matmul(U * shares, adjoint(U))
             e = (jnp.sqrt(modes.weights) * modes.view(_tikhonov(lam)).residual)[:, rows]
             noise = 1 + factor.floor / (NOISE * eps(lam)) * jnp.max(gains)
         else:  # The modes are complete, so I − H is a sum with no cancellation, and a factor λ may go.
-            scale = jnp.where(factor.count(NULL) > 0, lam, lam + factor.bottom)
-            left = jnp.where(factor.kind == ACTIVE, scale * gains, factor.kind == NULL)
+            scale = where(factor.count(NULL) > 0, lam, lam + factor.bottom)
+            left = where(factor.kind == ACTIVE, scale * gains, factor.kind == NULL)
             shrunk = U * left
             M = matmul(shrunk, adjoint(U)) + identity * ~held[:, None]
             e = times(shrunk, modes.coefficients)

@@ -6,6 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from ..._base.arrays import where
 from ..._base.record import Record
 from ..._dense.diagnostics import View
 from ..._posterior.likelihood import Likelihood
@@ -36,7 +37,7 @@ class Score(Record):
         if isinstance(self.criterion, Evidence) and not likelihood.loss._gaussian:
             return likelihood.restricted(fit.objective, fit.volume, Y) / likelihood.n
         n, misfit = likelihood.n * self.outputs, likelihood.deviance(fit.misfit, Y) / self.outputs
-        gcv = jnp.where(fit.dof < n, jnp.where(misfit < 0, jnp.nan, misfit) / (1 - fit.dof / n) ** 2, jnp.inf)
+        gcv = where(fit.dof < n, where(misfit < 0, jnp.nan, misfit) / (1 - fit.dof / n) ** 2, jnp.inf)
         view = View.of(fit.dof, misfit=misfit, gcv=gcv, objective=fit.objective, log_det=fit.volume)
         return self.criterion._statistic(_Probe.of(view, n, self.unit, likelihood.free))
 

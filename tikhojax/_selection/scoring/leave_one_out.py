@@ -6,7 +6,7 @@ from typing import Any, cast
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from ..._base.arrays import eps
+from ..._base.arrays import eps, where
 from ..._jax.batching import in_chunks
 from ..._jax.derivatives import frozen
 from ..._streams.streamed import StreamedModes
@@ -27,8 +27,8 @@ def _sums(scorer: Scorer, probe: _Probe, targets: Any, by_row: bool = False) -> 
     f = Y - r
     if scorer.reads_small_fits:
         small = view.loo_prediction
-        small = jnp.where(view.dof > 1000 * eps(view.dof), f, jnp.nan) if small is None else small
-        f = jnp.where(view.dof < 0.5, jnp.where(jnp.isinf(probe.filter._parameter), 0, small), f)
+        small = where(view.dof > 1000 * eps(view.dof), f, jnp.nan) if small is None else small
+        f = where(view.dof < 0.5, where(jnp.isinf(probe.filter._parameter), 0, small), f)
     return scorer.summed(f, Y, probe.weights, anchor, by_row, r)
 
 

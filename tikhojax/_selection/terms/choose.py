@@ -10,7 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from ..._backend import linalg
 from ..._backend.linalg import inner, matmul, safe_divide, times
 from ..._base import arrays
-from ..._base.arrays import eps
+from ..._base.arrays import eps, where
 from ..._base.status import Status, flag, poison, worst
 from ..._base.stop import Stop
 from ..._convex.frame import Plain
@@ -74,7 +74,7 @@ def _start(problem: Problem, loss: Loss, gram: Float[Array, " d"]) -> Float[Arra
 
     squares = jnp.stack([diagonal(term) for term in cast(Sum, model.penalty).terms])
     counted = (squares > eps(gram) * jnp.max(squares, 1, keepdims=True)) & (gram > 0)
-    logs = jnp.log(jnp.where(counted, gram, 1)) - jnp.log(jnp.where(counted, squares, 1))
+    logs = jnp.log(where(counted, gram, 1)) - jnp.log(where(counted, squares, 1))
     return jnp.exp(safe_divide(jnp.sum(logs, 1), jnp.sum(counted, 1, dtype=gram.dtype)))
 
 
@@ -87,9 +87,7 @@ def _in_modes(problem: Problem, loss: Loss) -> tuple[Rows, TermModes, Array]:
     penalty: Any = problem.model.penalty
     kind = jnp.pad(factor.kind, (0, k), constant_values=FREE)
     order = jnp.argsort((kind == FREE) | (kind == ABSENT), stable=True)
-    lengths = jnp.sqrt(
-        jnp.where(kind == FREE, 1, (kind == ACTIVE) * jnp.pad(jnp.maximum(factor.mu, 0), (0, k)))
-    )
+    lengths = jnp.sqrt(where(kind == FREE, 1, (kind == ACTIVE) * jnp.pad(jnp.maximum(factor.mu, 0), (0, k))))
     kind, lengths, W = kind[order], lengths[order], jnp.pad(factor.basis, ((0, 0), (0, k)))[:, order]
     free, absent = kind == FREE, kind == ABSENT
 
@@ -169,7 +167,7 @@ def _search(rows: Rows, modes: TermModes, score: Score) -> End:
         found = Expansion.of(
             lambda rho: score.nats(_fits(rows, modes, rho, points, large)[1], Y), rho, points, rough
         )
-        return found._replace(value=jnp.where(jnp.max(points.status) == Status.OK, found.value, jnp.inf))
+        return found._replace(value=where(jnp.max(points.status) == Status.OK, found.value, jnp.inf))
 
     def expand_roughly(rho: Array, about: Point) -> Expansion:
         def one(rows: Rows, about: Point) -> Point:
@@ -262,7 +260,7 @@ def by_scores(scorer: Scorer) -> Choice:
         """The state multiplies the score. For a mean loss, the first expansion fixes it."""
         found = Expansion.of(nats, rho, None)
         least = jnp.maximum(n, problem.data.total_weight)
-        unit = jnp.where(unit > 0, unit, jnp.maximum(safe_divide(n / 2, jnp.abs(found.value)), least))
+        unit = where(unit > 0, unit, jnp.maximum(safe_divide(n / 2, jnp.abs(found.value)), least))
         return Expansion(rho, unit * found.value, unit * found.gradient, unit * found.hessian, unit)
 
     end = minimum(expand, jnp.zeros_like(start), jnp.full_like(n, not likelihood), n)

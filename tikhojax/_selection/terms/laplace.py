@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from ..._backend import blocks, factorizations, linalg
 from ..._backend.linalg import adjoint_times, inner, matmul, safe_divide, times
-from ..._base.arrays import eps
+from ..._base.arrays import eps, where
 from ..._base.record import Record
 from ..._base.status import Status, flag
 from ..._base.stop import Stop
@@ -37,7 +37,7 @@ class Rows(Record):
 
     def predict(self, x: Float[Array, " m"]) -> Float[Array, " n"]:
         f = times(self.Z, x) if self.offset is None else times(self.Z, x) + self.offset
-        return f if self.loss._quadratic else jnp.where(self.weights == 0, 0, f)  # There it may overflow.
+        return f if self.loss._quadratic else where(self.weights == 0, 0, f)  # There it may overflow.
 
     def value(self, x: Float[Array, " m"]) -> Float[Array, ""]:
         return inner(self.weights, self.loss._excess(self.predict(x), self.y)) + self.rest
@@ -159,7 +159,7 @@ def solve(
 
     P, f, one = basis.penalty(rho), rows.predict(x), jnp.ones((1, 1, 1), x.dtype)
     level = inner(rows.weights, rows.loss._curvature(f, rows.y))
-    omega = jnp.where(modes.free[::-1], 0, linalg.diagonal(P))
+    omega = where(modes.free[::-1], 0, linalg.diagonal(P))
     frame = _Turned(rows.weights, 2 * inner(B.T, B.T) / level, omega, None, rows.Z, basis.V, P)
     Y, offset = jax.tree.map(lambda v: v[None, None], (rows.y, rows.offset))
     objective = Objective(rows.loss, Y, offset, None, frame, one, None)

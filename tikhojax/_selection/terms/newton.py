@@ -12,7 +12,7 @@ from ..._backend import factorizations, linalg
 from ..._backend.factorizations import inverted
 from ..._backend.linalg import adjoint_times, inner, times
 from ..._backend.loops import choose
-from ..._base.arrays import eps
+from ..._base.arrays import eps, where
 from ..._base.status import poison
 from ..._jax.batching import anywhere
 from ..._jax.derivatives import directional, implicit
@@ -68,8 +68,8 @@ class Expansion(NamedTuple):
         """Newton's, made to descend and kept short."""
         moving, curvature = self.moving, jnp.abs(linalg.diagonal(self.hessian))
         g, least = moving * self.gradient, jnp.abs(self.gradient) / _LONGEST
-        size = jnp.sqrt(jnp.where(moving, jnp.maximum(curvature, least), 1))
-        H = jnp.where(moving & moving[:, None], self.hessian, 0) / size / size[:, None]
+        size = jnp.sqrt(where(moving, jnp.maximum(curvature, least), 1))
+        H = where(moving & moving[:, None], self.hessian, 0) / size / size[:, None]
         mu, V = factorizations.eigh(H)
         pull = adjoint_times(V, g / size)
         # No direction is followed further than its curvature can be trusted.
@@ -79,9 +79,9 @@ class Expansion(NamedTuple):
         on_tail = (curvature < _TAIL) & (jnp.abs(jnp.abs(step) - 1) < 0.2) & (g * step < 0)
         # Above its minimum a score is like a·exp(ρ) − bρ, where Newton's step is never as long as 1.
         exact = jnp.minimum(step, jnp.log1p(jnp.maximum(step, -0.9)))
-        longer = jnp.where(on_tail, 3 * step, jnp.where((step < 0) & (g > 0), exact, step))
+        longer = where(on_tail, 3 * step, where((step < 0) & (g > 0), exact, step))
         # A λ that moves with others, and not by its own slope, would leave the valley that they follow.
-        return jnp.where(jnp.abs(g) > curvature * jnp.abs(step) / 2, longer, step)
+        return where(jnp.abs(g) > curvature * jnp.abs(step) / 2, longer, step)
 
 
 class _State(NamedTuple):
@@ -101,7 +101,7 @@ class End(NamedTuple):
         """That of the expansion, and where the score is flat as several λ fall or rise together."""
         inside = ~self.expansion.at_edge
         mu, V = factorizations.eigh(
-            jnp.where(inside & inside[:, None], self.expansion.hessian, jnp.diag(~inside))
+            where(inside & inside[:, None], self.expansion.hessian, jnp.diag(~inside))
         )
         together = (mu < 4 * self.expansion.flat) & (jnp.abs(jnp.sum(V, 0)) > 0.9 * jnp.sum(jnp.abs(V), 0))
         return ~inside | jnp.any(together & (jnp.abs(V) > 0.5 * jnp.max(jnp.abs(V), 0)), 1)
@@ -114,10 +114,10 @@ class End(NamedTuple):
 
         def tangent(args: tuple[Any, Array, Array], dargs: tuple, rho: Array) -> Array:
             params, inside, stationary = args
-            H = jnp.where(inside & inside[:, None], jax.jacfwd(gradient, 1)(params, rho), jnp.diag(~inside))
+            H = where(inside & inside[:, None], jax.jacfwd(gradient, 1)(params, rho), jnp.diag(~inside))
             H += 16 * eps(H) * jnp.diag(jnp.diag(H))  # Terms may repeat.
             change = directional(lambda params: gradient(params, rho), params, dargs[0])
-            return -times(poison(inverted(H), ~stationary), jnp.where(inside, change, 0))
+            return -times(poison(inverted(H), ~stationary), where(inside, change, 0))
 
         return implicit(tangent, (params, ~self.expansion.at_edge, self.stationary), self.expansion.rho)
 
@@ -133,14 +133,14 @@ def minimum(expand: Callable[[Array, Any], Expansion], rho: Array, state: Any, t
 
     def advance(state: _State) -> _State:
         best, fresh = state.best, state.steps == 0
-        step = jnp.where(fresh, 0, state.length * best.step())
+        step = where(fresh, 0, state.length * best.step())
         new = expand(jnp.clip(best.rho + step, -best.bound, best.bound), best.state)
         # Where values tell nothing, a step must at least lessen the slope.
         slopes = [jnp.max(jnp.abs(at.gradient) * best.moving) for at in (new, best)]
         level = (new.value <= best.value + rounding(best)) & (slopes[0] < slopes[1])
         better = (new.value < best.value - rounding(best)) | level
         better = fresh | (better & jnp.all(jnp.isfinite(new.hessian)))
-        best, length = choose(better, new, best), jnp.where(better, 1, state.length / 3)
+        best, length = choose(better, new, best), where(better, 1, state.length / 3)
         going = jnp.any(best.moving & (jnp.abs(best.gradient) > best.flat)) & (length > _SHORTEST)
         ahead = _State(best, length, going & (state.steps < _MOST_STEPS), state.steps + 1)
         return choose(state.going, ahead, state)
