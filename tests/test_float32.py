@@ -119,7 +119,7 @@ def test_leave_one_out_with_a_bad_entry_in_the_grid(rng, size):
 def test_a_kernel_fit_and_its_posterior_at_a_small_lambda(rng, size):
     X, new = single(rng.standard_normal((270, 2)), rng.standard_normal((600, 2)))
     (y,) = single(np.sin(X[:, 0]) + 0.1 * rng.standard_normal(270))
-    K, k = rbf(X, X, 1.0), rbf(new, X, 1.0)
+    K, k, many = rbf(X, X, 1.0), rbf(new, X, 1.0), np.vstack([np.nan * new[:1], new, new])
     solve = jax.jit(lambda X, y, lam: tj.ridge(X, y, lam, kernel=tj.kernels.RBF(1.0)))
     for lam in np.float32([1e-2, 1e-5, 1e-10]):
         fit, a = solve(X, y, lam), 270 * float(lam)
@@ -127,6 +127,7 @@ def test_a_kernel_fit_and_its_posterior_at_a_small_lambda(rng, size):
         std = np.sqrt((1 - np.sum(k.T * np.linalg.solve(K + a * np.eye(270), k.T), 0)) / a)
         for thing in fit, pickle.loads(pickle.dumps(fit)):
             assert error(thing.predict(new), f) < PROMISE
+            assert error(thing.predict(many)[1:601], f) < PROMISE
             np.testing.assert_allclose(thing.predict_std(new, 1.0), std, rtol=PROMISE)
 
 

@@ -1,7 +1,10 @@
 """On data as people have it, each answer keeps the accuracy promise or is flagged, and few are flagged."""
 
+import jax
 import numpy as np
 import pytest
+
+from tikhojax._plan import plan
 
 from .sweep.cases import FAMILIES
 
@@ -16,6 +19,17 @@ def test_right_or_flagged(name, dtype):
     # A quarter of the kernel's λ lie below what a float32 matrix resolves.
     most = 0.005 if dtype is np.float64 else 0.25 if "RBF" in name else 0.15
     assert sum(outcome.verdict == "flagged" for outcome in outcomes) <= most * len(outcomes)
+
+
+@pytest.mark.parametrize("name", ["5,000 × 8", "RBF, 20 sites"])
+def test_a_float32_trial_is_trusted_only_where_it_is_right(name, monkeypatch):
+    """These tables are small, so the size from which there is a trial is lowered."""
+    monkeypatch.setattr(plan, "_SMALL", 0)
+    jax.clear_caches()
+    try:
+        test_right_or_flagged(name, np.float32)
+    finally:
+        jax.clear_caches()
 
 
 MISSED = pytest.mark.xfail(

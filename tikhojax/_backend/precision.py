@@ -14,6 +14,7 @@ import numpy as np
 from jax import lax
 from jaxtyping import Array, Bool, Inexact
 
+from .._base.arrays import where
 from .._jax.primitives import linear_map
 from .._jax.sealed import sealed
 from .devices import DEVICES
@@ -113,7 +114,9 @@ def as_result(tree: T) -> T:
 
 def remainder(tree: T) -> T:
     """What float32 lacks of each array in a frozen tree. With it, 48 bits are left."""
-    return jax.tree.map(lambda x: x - rounded(x) if eqx.is_inexact_array(x) else x, tree)
+    return jax.tree.map(
+        lambda x: where(jnp.isfinite(x), x - rounded(x), 0) if eqx.is_inexact_array(x) else x, tree
+    )
 
 
 def restored(tree: T, rest: Any) -> T:

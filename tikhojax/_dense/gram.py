@@ -35,7 +35,7 @@ from .system import System
 F = TypeVar("F", bound=Factor)
 
 _BENIGN = 100  # Below this condition number, Cholesky is about as accurate as any solver.
-_MARGIN = 8  # A measured error stands for so many times itself. Other vectors, and the sums, round otherwise.
+_MARGIN = 4  # A measured error stands for so many times itself, since other vectors round otherwise.
 
 
 def gram_limit(system: System) -> float:
@@ -78,6 +78,11 @@ def _measured_error(apply: Callable[[Array], Array], solve: Callable[[Array], Ar
 def _as_condition(error: Inexact[Array, "b m"]) -> Float[Array, ""]:
     """The condition number that stands for this error of vectors whose entries are of size 1."""
     return _MARGIN * jnp.sqrt(jnp.mean(abs2(error))) / eps(error)
+
+
+def _beyond_products(sums: Sums) -> Float[Array, ""]:
+    """By what factor the sums err more than a measured product does. The checksum gives their worst entry."""
+    return jnp.maximum(sums.excess / 2, 1)
 
 
 def _slope_gain(system: Primal, request: Request, factor: Direct, lam: Array, error: Array) -> Array:
@@ -176,6 +181,13 @@ def primal_cholesky(system: Primal, request: Request) -> Cholesky:
     # Cholesky does not mind the columns' units, so its error follows the condition at unit diagonal.
     diagonal = linalg.diagonal(M).real
     size = jnp.sqrt(diagonal + system.offset_share * abs2(sums.mean))
+    # That is the error of size·w. Some of it may fall on the coefficient of a small column.
+    squares = abs2(factor.synthesize(moments))
+    scaled, plain, least = linalg.reduce_together(
+        (lax.add, 0, squares * size**2), (lax.add, 0, squares), (lax.min, jnp.inf, size)
+    )
+    typical = jnp.sqrt(safe_divide(scaled, plain))
+    spill = jnp.max(typical / least, initial=1)
     if system.digits == "double":
         weak = factor.solve(lam[None], linalg.probes(len(M), M.dtype) * size)
         condition = (
@@ -185,17 +197,10 @@ def primal_cholesky(system: Primal, request: Request) -> Cholesky:
         condition = bounded_condition(factor, M, size) * sums.excess
     else:
         error = _measured_error(functools.partial(times, M), functools.partial(factor.solve, lam[None]), size)
-        condition = (
-            _as_condition(size * error) * sums.excess * _slope_gain(system, request, factor, lam[None], error)
-        )
+        condition = _as_condition(size * error)
+        spill = jnp.max(typical * safe_divide(_as_condition(error), condition), initial=1)
+        condition *= _beyond_products(sums) * _slope_gain(system, request, factor, lam[None], error)
         condition = jnp.maximum(condition, jnp.max(size**2 / diagonal))
-
-    # That bounds the error of size·w. Some of it may fall on the coefficient of a small column.
-    squares = abs2(factor.synthesize(moments))
-    scaled, plain, least = linalg.reduce_together(
-        (lax.add, 0, squares * size**2), (lax.add, 0, squares), (lax.min, jnp.inf, size)
-    )
-    spill = jnp.max(jnp.sqrt(safe_divide(scaled, plain)) / least, initial=1)
     trusted = (condition <= _BENIGN) | (condition * spill < gram_limit(system))
     return factor.replace(trusted=trusted, error=NOISE * eps(lam) * condition)
 
@@ -246,7 +251,9 @@ def primal_eigh(
         lam = factor.finite(filter.lam)[None]
         apply = lambda v: times(sums.G, v) + lam * system.metric(v)  # noqa: E731
         error = _measured_error(apply, functools.partial(factor.solve, lam), jnp.ones_like(factor.mu))
-        measured = _as_condition(error) * sums.excess * _slope_gain(system, request, factor, lam, error)
+        measured = (
+            _as_condition(error) * _beyond_products(sums) * _slope_gain(system, request, factor, lam, error)
+        )
         condition = jnp.maximum(measured, condition / _BENIGN)
     factor = factor if forced else factor.replace(trusted=factor.trusted & (condition <= limit))
     if not request.rows:

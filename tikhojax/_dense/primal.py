@@ -6,6 +6,7 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self, cast
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
@@ -63,10 +64,11 @@ class Primal(System):
     def minimum_norm_tangent(
         self, change: System, factor: Spectral, Y: Array, lam: Array, x: Array, v: Array, singular: Array
     ) -> Array:
-        x = where(singular, x, 0)
-        pulled = factor.solve(frozen(lam), frozen(self).metric(x))
-        turn = directional(lambda system: system.design.off_range(pulled) - system.metric(x), self, change)
-        return self.solve(factor, lam, v) + factor.onto_null(turn)
+        args = self, change, factor, lam, where(singular, x, 0)
+        if x.size <= self.design.size**2:
+            return self.solve(factor, lam, v) + _turning(*args)
+        # A long path would pass through the rows for each λ.
+        return self.solve(factor, lam, v) + jax.checkpoint(_turning_if)(anywhere(singular), *args)
 
     def misfit(self, Y: Inexact[Array, "t n"], w: Inexact[Array, "*b t d"]) -> Float[Array, "*b t"]:
         """The mean squared residual, with the best intercept."""
@@ -170,6 +172,17 @@ class Primal(System):
     def filtered(self, factor: Spectral, Y: Array, gains: Array) -> Solution:
         Y, level = self.centre(Y)
         return self.solution(factor.synthesize(gains * self.moments(factor, Y)), level)
+
+
+def _turning(system: Primal, change: System, factor: Spectral, lam: Array, x: Array) -> Array:
+    """The change of a solution x of least norm as the null space turns."""
+    pulled = factor.solve(frozen(lam), frozen(system).metric(x))
+    turn = directional(lambda system: system.design.off_range(pulled) - system.metric(x), system, change)
+    return factor.onto_null(turn)
+
+
+def _turning_if(wanted: Array, *args: Any) -> Array:
+    return lax.cond(wanted, _turning, lambda *args: jnp.zeros_like(args[-1]), *args)
 
 
 def _objective(args: tuple[Primal, Array, Array, Array]) -> Array:

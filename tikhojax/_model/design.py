@@ -17,6 +17,7 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 from .._backend import blocks, linalg
 from .._backend.linalg import adjoint_times, matmul, safe_divide, safe_sqrt, times
 from .._backend.precision import as_given, narrowed
+from .._base.arrays import where
 from .._base.record import Record
 from .._base.status import Status, flag, worst
 from .._jax.derivatives import frozen, known
@@ -325,6 +326,8 @@ class Dense(Design):
         if self.given is not None:
             A = self.lazily._replace(mean=jnp.zeros_like(self.centre))
             return linalg.magnitude(A.each(jax.vmap(linalg.magnitude)))
+        if self.X.size <= _COPIED:
+            return jnp.max(where(jnp.isnan(X := frozen(self.X)), jnp.inf, jnp.abs(X)))
         # NaN shows in a mean, and may not in a maximum. That spares a pass over X.
         X, mean = frozen((self.X, matmul(self.weights, self.X) if self.mean is None else self.mean))
         return jnp.max(jnp.abs(X)) + jnp.sum(0 * jnp.abs(mean))

@@ -16,6 +16,7 @@ from .._backend.ladder import climb
 from .._backend.linalg import normalized
 from .._backend.precision import Rest, as_given, from_parts, in_float64, in_parts
 from .._base import arrays
+from .._base.arrays import where
 from .._base.status import Status, describe, first, flag, is_bad, poison, report, worst
 from .._external.convert import as_operator, is_operator
 from .._jax.derivatives import frozen
@@ -326,7 +327,7 @@ def _predict(fit: Fit, X: Any, split: bool) -> Inexact[Array, "..."]:
             if precisely:
                 return False, in_float64(lambda args: values(args[0]._whole(), args[1]), (fit, X))
             f = values(fit, X)
-            return fit._rest is not None and _cancels(fit, f), f
+            return fit._rest is not None and _cancels(fit, X, f), f
 
         few = fit._rest is not None and len(X) * fit.coef.size <= _FEW
         f = climb([False] if fit._rest is None else [True] if few else [False, True], attempt)
@@ -347,14 +348,16 @@ def _values(fit: Fit, X: Any, split: bool) -> Inexact[Array, "... k"]:
     return model.values(X if stacked is None else stacked._mix(X), solution)
 
 
-def _cancels(fit: Fit, f: Inexact[Array, "... k"]) -> Bool[Array, ""]:
+def _cancels(fit: Fit, X: Array, f: Inexact[Array, "... k"]) -> Bool[Array, ""]:
     """Whether the rounding of a kernel's terms may leave fewer than half the digits of their sums f."""
-    fit, f = frozen((fit, f))
+    fit, X, f = frozen((fit, X, f))
     kernel, inputs = cast(Kernel, fit._model.kernel), cast(Array, fit._model.inputs)
-    terms = normalized(jnp.moveaxis(fit.coef, len(fit.shape), -1))[1] * jnp.max(
-        jnp.abs(kernel._diagonal(inputs))
-    )
-    sums = jnp.max(jnp.abs(f), -1)
+    top = jnp.max(jnp.abs(kernel._diagonal(inputs)))
+    terms = normalized(jnp.moveaxis(fit.coef, len(fit.shape), -1))[1] * top
+    sums = jnp.abs(f) / jnp.sqrt(
+        jnp.maximum(jnp.abs(kernel._diagonal(X)) / top, 1)
+    )  # A far row has larger terms too.
+    sums = jnp.max(where(jnp.isfinite(sums), sums, 0), -1, initial=0)
     sums = jnp.max(sums, len(fit.shape)) if sums.ndim > terms.ndim else sums
     return jnp.any(_ROUNDING * arrays.eps(f) ** 0.5 * terms > sums)
 

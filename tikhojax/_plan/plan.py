@@ -4,6 +4,8 @@ import itertools
 import math
 from typing import Any, NamedTuple, get_args
 
+import numpy as np
+
 from .._backend import limit
 from .._backend.precision import Digits, is_single
 from .._banded import routes as banded
@@ -225,7 +227,8 @@ def _check(job: Job) -> None:
         return
     n, d, dtype, features = len(job.data), job.model.width, job.data.X.dtype, job.model.features
     if isinstance(features, Nystrom):  # It factors the kernel matrix of its centres.
-        limit.check(d, dtype, job.gigabytes, "Use fewer centres.")
+        wide = np.promote_types(dtype, np.float64)
+        limit.check(d, wide if _cancels(job) else dtype, job.gigabytes, "Use fewer centres.")
     if features is not None and (job.form != "streamed" or job.need == "modes"):
         limit.check_held(n, d, dtype, job.gigabytes)
     if job.need == "products":
@@ -238,23 +241,31 @@ def _check(job: Job) -> None:
         _check_size(job.form, dense.side(job), dtype, job.gigabytes, copies=dense.copies(job))
 
 
+def may_double(data: Data, model: Model, gigabytes: float, *, streamed: bool = False) -> bool:
+    """Whether a job on float32 data means the same in float64, and fits the dense limit there."""
+    if not is_single(data.X) or not model.in_any_precision:
+        return False
+    n, d = len(data), model.size(data)
+    held = 0 if streamed or model.kernel is not None else _COPIES_OF_ROWS * n * d
+    return limit.fits(
+        max(dense.COPIES["kernel"] * min(n, d) ** 2, held) * 2 * data.X.dtype.itemsize, gigabytes
+    )
+
+
 def _digits(job: Job) -> tuple[Digits, ...]:
     """The arithmetic of each rung. Where float32 data keep their own, only the stable route is in float64."""
     data, model = job.data, job.model
     if not is_single(data.X) or job.form not in dense.COPIES or banded.is_long_spline(job):
         return ("own",)
-    if job.form == "summary":
+    if job.form == "summary" or (job.form == "streamed" and _cancels(job)):
         return ("double",)
-    if not model.in_any_precision or job.purpose == "reuse":
+    if job.purpose == "reuse" or not may_double(data, model, job.gigabytes, streamed=job.form == "streamed"):
         return ("own",)
     if _cancels(job) or job.purpose == "precise":
         return ("double",)
-    m, kernel = dense.side(job), model.kernel is not None
-    held = 0 if kernel or job.form == "streamed" else _COPIES_OF_ROWS * len(data) * model.width
-    fits = limit.fits(max(dense.COPIES["kernel"] * m * m, held) * 2 * data.X.dtype.itemsize, job.gigabytes)
-    if job.method != "auto" or job.purpose in ("terms", "stable") or not fits:
+    if job.method != "auto" or job.purpose in ("terms", "stable"):
         return ("own",)
-    targets = math.prod(data.targets)
+    m, kernel, targets = dense.side(job), model.kernel is not None, math.prod(data.targets)
     work = m * (m + targets) * (len(data) if kernel else max(len(data), model.width))
     if work <= (_SMALL_FOR_NEWTON if job.need == "modes" else _SMALL):
         return ("double",)

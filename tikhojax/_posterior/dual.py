@@ -11,9 +11,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact
 
+from .._backend import limit
 from .._backend.ladder import climb
 from .._backend.linalg import adjoint_times, inner, safe_sqrt, times
-from .._backend.precision import Digits, as_given, in_float64, is_single, remainder, restored
+from .._backend.precision import Digits, as_given, in_float64, remainder, restored
 from .._base.arrays import eps, is_mapped, where
 from .._base.status import poison
 from .._dense import dual_readings, gram
@@ -27,6 +28,7 @@ from .._model.data import Data
 from .._model.model import Model
 from .._model.predictor import Predictor
 from .._model.uncertainty import NewRows, Pairs, Posterior, Read
+from .._plan.plan import may_double
 from .._plan.problem import Problem
 from ..filters import _tikhonov
 
@@ -36,10 +38,14 @@ T = TypeVar("T")
 _KEPT = 0.1  # A kernel fit keeps a factor of up to this share of the dense limit.
 
 
+def _doubles(data: Data, model: Model) -> bool:
+    return data.digits == "own" and may_double(data, model, limit.current())
+
+
 def precisely(function: Callable[[Digits, A], T], args: A, data: Data, model: Model) -> T:
     """`function(digits, args)`, for float32 data in float64 if the model allows, since variances cancel."""
     own = functools.partial(function, "own")
-    if not (is_single(data.X) and model.in_any_precision) or data.digits != "own":
+    if not _doubles(data, model):
         return function(data.digits, args)
     return in_float64(functools.partial(function, "double"), args, own)
 
@@ -127,6 +133,8 @@ class FromData(Posterior):
             return read(self, predictor, *args[2:])
 
         args = self, predictor, lam, new
+        if self.kept is not None and self.kept.rest is None and _doubles(self.data, self.model):
+            args = dataclasses.replace(self, kept=None), *args[1:]  # A forced route has made it in float32.
         if self.kept is None or (suffices := self.kept.suffices) is None:
             return precisely(ask, args, self.data, self.model)
         ways = [lambda: ask("own", args), lambda: precisely(ask, args, self.data, self.model)]
@@ -141,7 +149,8 @@ class FromData(Posterior):
         if kept is None:
             return problem.solved(filter, finish)
         ways = [lambda: kept.on(problem), lambda: problem.factored(filter)]
-        return climb(ways, lambda way: (~kept.factor.trusted, way), lambda way: finish(way()))
+        rough = kept.suffices is not None and self.data.digits == "double" and kept.suffices
+        return climb(ways, lambda way: (~kept.factor.trusted | rough, way), lambda way: finish(way()))
 
     def _finite(self, lam: Array) -> Array:
         return where(jnp.isposinf(lam), frozen(self.huge), lam)
@@ -204,7 +213,7 @@ def refactored(found: FromData, lam: Float[Array, "*mapped"]) -> Kept:
         kept = Kept.of(args[0]._with_digits(digits)._problem("ridge"), args[0]._finite(args[1]))
         return dataclasses.replace(kept._as_result() if doubles else kept, lam=args[1], suffices=None)
 
-    doubles = is_single(found.data.X) and found.model.in_any_precision
+    doubles = _doubles(found.data, found.model)
     return precisely(kept, (found, lam), found.data, found.model)
 
 
