@@ -130,6 +130,9 @@ class Cholesky(Factor):
     moments: Inexact[Array, "t m"] | None = None
     streamed: StreamedPass | None = None
 
+    # Whether `basis` holds Lᵀ, as LAPACK reads L. To transpose a stored factor would cost several solves.
+    transposed: bool = eqx.field(static=True, default=False)
+
     in_range: ClassVar[bool] = True  # No mode is null.
 
     @staticmethod
@@ -140,6 +143,10 @@ class Cholesky(Factor):
     @property
     def top(self) -> Array:
         return self.scale
+
+    @property
+    def _lower(self) -> Inexact[Array, "m m"]:
+        return self.basis.T if self.transposed else self.basis
 
     @property
     def W(self) -> Inexact[Array, "m m"]:
@@ -153,7 +160,7 @@ class Cholesky(Factor):
     def analyse(self, v: Inexact[Array, "*b m"]) -> Inexact[Array, "*b m"]:
         """Wᴴv."""
         if len(self.basis) > INVERTED:
-            return factorizations.solve_lower(self.basis, v, adjoint=False)
+            return factorizations.solve_lower(self._lower, v, adjoint=False)
         return adjoint_times(self.basis, v)
 
     def denoised(self, v: Inexact[Array, "*b m"], size: Array | None = None) -> Inexact[Array, "*b m"]:
@@ -162,7 +169,7 @@ class Cholesky(Factor):
     def synthesize(self, z: Inexact[Array, "*b m"]) -> Inexact[Array, "*b m"]:
         """Wz."""
         if len(self.basis) > INVERTED:
-            return factorizations.solve_lower(self.basis, z, adjoint=True)
+            return factorizations.solve_lower(self._lower, z, adjoint=True)
         return times(self.basis, z)
 
     def solve(self, lam: Array, v: Array) -> Array:

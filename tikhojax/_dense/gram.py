@@ -19,6 +19,7 @@ from jaxtyping import Array, Bool, Float, Inexact
 
 from .._backend import factorizations, linalg
 from .._backend.linalg import abs2, adjoint, inner, matmul, safe_divide, times
+from .._backend.precision import is_single
 from .._base.arrays import eps, where
 from .._jax.batching import anywhere, lone
 from .._numerics import gram_svd
@@ -167,7 +168,8 @@ def flagging(factorize: Factorize) -> Factorize:
 # Tall problems.
 
 
-def primal_cholesky(system: Primal, request: Request) -> Cholesky:
+def primal_cholesky(system: Primal, request: Request, *, quickly: bool = False) -> Cholesky:
+    """`quickly` bounds the condition number in two kernels, and some times too high."""
     sums, G = request.sums, request.sums.G
     (scale,) = linalg.reduce_together((lax.max, 0, linalg.diagonal(G).real))
     lam = finite(request.least, scale, system.digits)
@@ -192,6 +194,10 @@ def primal_cholesky(system: Primal, request: Request) -> Cholesky:
         weak = factor.solve(lam[None], linalg.probes(len(M), M.dtype) * size)
         condition = (
             NOISE * _inverse_trace(factor, size) * _slope_gain(system, request, factor, lam[None], weak)
+        )
+    elif quickly:
+        condition = jnp.sqrt(jnp.sum(abs2(M * (1 / size) * (1 / size)[:, None]))) * _inverse_trace(
+            factor, size
         )
     elif system.digits == "own":
         condition = bounded_condition(factor, M, size) * sums.excess
@@ -247,7 +253,9 @@ def primal_eigh(
         power = where(factor.lowest < factor.floor, 2, 1)
         factor = _with_null_modes(system, sums, factor, _condition(factor, filter) ** power > limit)
     condition = _condition(factor, filter)
-    if system.digits == "trial" and isinstance(filter, Tikhonov):
+    # With many targets, the stable route would cost far more than the factor does.
+    many = system.digits == "own" and is_single(sums.G) and len(sums.Y) > len(sums.G)
+    if (system.digits == "trial" or many) and isinstance(filter, Tikhonov):
         lam = factor.finite(filter.lam)[None]
         apply = lambda v: times(sums.G, v) + lam * system.metric(v)  # noqa: E731
         error = _measured_error(apply, functools.partial(factor.solve, lam), jnp.ones_like(factor.mu))

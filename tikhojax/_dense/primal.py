@@ -182,7 +182,7 @@ def _turning(system: Primal, change: System, factor: Spectral, lam: Array, x: Ar
 
 
 def _turning_if(wanted: Array, *args: Any) -> Array:
-    return lax.cond(wanted, _turning, lambda *args: jnp.zeros_like(args[-1]), *args)
+    return lax.cond(wanted, jax.checkpoint(_turning), lambda *args: jnp.zeros_like(args[-1]), *args)
 
 
 def _objective(args: tuple[Primal, Array, Array, Array]) -> Array:

@@ -257,7 +257,9 @@ def _tangent(params: tuple[System, Factor, Array, Array], dparams: tuple, x: Arr
 
 def _refined_where(marked: Array, primals: tuple, tangents: tuple, factor: Factor, dx: Array) -> Array:
     return lax.cond(
-        anywhere(marked), lambda: where(marked, _refined(primals, tangents, factor, dx), dx), lambda: dx
+        anywhere(marked),
+        lambda: where(marked, jax.checkpoint(_refined)(primals, tangents, factor, dx), dx),
+        lambda: dx,
     )
 
 

@@ -12,6 +12,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._backend import blocks, linalg
@@ -327,7 +328,9 @@ class Dense(Design):
             A = self.lazily._replace(mean=jnp.zeros_like(self.centre))
             return linalg.magnitude(A.each(jax.vmap(linalg.magnitude)))
         if self.X.size <= _COPIED:
-            return jnp.max(where(jnp.isnan(X := frozen(self.X)), jnp.inf, jnp.abs(X)))
+            return linalg.reduce_together(
+                (lax.max, 0, where(jnp.isnan(self.X), jnp.inf, jnp.abs(self.X))), axes=2
+            )[0]
         # NaN shows in a mean, and may not in a maximum. That spares a pass over X.
         X, mean = frozen((self.X, matmul(self.weights, self.X) if self.mean is None else self.mean))
         return jnp.max(jnp.abs(X)) + jnp.sum(0 * jnp.abs(mean))

@@ -12,7 +12,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact
 
 from .._backend import limit
-from .._backend.ladder import climb
+from .._backend.ladder import together
 from .._backend.linalg import adjoint_times, inner, safe_sqrt, times
 from .._backend.precision import Digits, as_given, in_float64, remainder, restored
 from .._base.arrays import eps, is_mapped, where
@@ -51,10 +51,7 @@ def precisely(function: Callable[[Digits, A], T], args: A, data: Data, model: Mo
 
 
 class Kept(eqx.Module):
-    """A kernel's Cholesky factor for one λ. Frozen.
-
-    Its basis is transposed, as LAPACK reads it: to transpose it for each question would cost several solves.
-    """
+    """A kernel's Cholesky factor for one λ. Frozen."""
 
     lam: Float[Array, ""]
     factor: Cholesky
@@ -74,7 +71,12 @@ class Kept(eqx.Module):
             )
             factor = cast(Cholesky, gram.unless_mapped(gram.kernel_cholesky)(system, request))
         suffices = factor.trusted & (system.digits != "double") if "trial" in problem.plan.digits else None
-        return Kept(lam.reshape(()), factor.replace(basis=factor.basis.T, digits="own"), system.KN, suffices)
+        return Kept(
+            lam.reshape(()),
+            factor.replace(basis=factor.basis.T, transposed=True, digits="own"),
+            system.KN,
+            suffices,
+        )
 
     def _as_result(self) -> "Kept":
         return dataclasses.replace(self, rest=remainder((self.factor, self.KN)))
@@ -82,7 +84,7 @@ class Kept(eqx.Module):
     def on(self, problem: Problem) -> Problem:
         factor, KN = restored((self.factor, self.KN), self.rest if problem.data.digits == "double" else None)
         problem = problem.replace(equations=problem.system.replace(known_KN=KN))
-        return problem.with_factor(factor.replace(basis=factor.basis.T), dual_readings.TRIANGLE)
+        return problem.with_factor(factor, dual_readings.TRIANGLE)
 
 
 class FromData(Posterior):
@@ -137,20 +139,13 @@ class FromData(Posterior):
             args = dataclasses.replace(self, kept=None), *args[1:]  # A forced route has made it in float32.
         if self.kept is None or (suffices := self.kept.suffices) is None:
             return precisely(ask, args, self.data, self.model)
-        ways = [lambda: ask("own", args), lambda: precisely(ask, args, self.data, self.model)]
-        return climb(ways, lambda way: (~suffices, way), lambda way: way())
+        return together(
+            ~suffices, lambda: precisely(ask, args, self.data, self.model), lambda: ask("own", args)
+        )
 
     def _problem(self, need: Need) -> Problem:
         need = "spectrum" if self.model.is_spline else need  # Not the banded route, which has no `Dual`.
         return Problem.again(self.data, self.model, need, "precise")
-
-    def _solved(self, lam: Array, finish: Callable[[Problem], T]) -> T:
-        problem, filter, kept = self._problem("ridge"), _tikhonov(self._finite(lam)), frozen(self.kept)
-        if kept is None:
-            return problem.solved(filter, finish)
-        ways = [lambda: kept.on(problem), lambda: problem.factored(filter)]
-        rough = kept.suffices is not None and self.data.digits == "double" and kept.suffices
-        return climb(ways, lambda way: (~kept.factor.trusted | rough, way), lambda way: finish(way()))
 
     def _finite(self, lam: Array) -> Array:
         return where(jnp.isposinf(lam), frozen(self.huge), lam)
@@ -177,26 +172,40 @@ class FromData(Posterior):
     def covariance(
         self, predictor: Predictor, lam: Array, pairs: Pairs, estimated: bool, new: NewRows
     ) -> Array:
-        def exactly(args: tuple[FromData, Problem, Predictor, Array, Array, Array | None]) -> Array:
-            self, problem, predictor, lam, X, prior = args
+        def exactly(
+            self: FromData, problem: Problem, predictor: Predictor, lam: Array, X: Array, prior: Any
+        ) -> Array:
             lam, spare = self._limits(problem, lam)
             error, passed = _uncertainty(problem, lam, pairs, predictor, X, prior)
             if estimated:
                 return (error + pairs.spread(lam) * passed) / pairs.spread(spare)
             return (error / where(error != 0, pairs.spread(lam), 1) + passed) / self.total
 
-        def at(problem: Problem, X: Array, prior: Array | None) -> Array:
-            args = dataclasses.replace(self, kept=None), problem, predictor, lam, X, prior
-            if self.kept is None or not problem.offers.triangle:
-                return exactly(args)
-            # One triangular solve will do, where that does not cancel.
-            still = frozen(args)
-            finite, spare = still[0]._limits(still[1], still[3])
-            value, sure = _by_difference(still[1], finite, pairs, still[2], *still[4:])
-            value /= pairs.spread(spare if estimated else finite * still[0].total)
-            return known(exactly, args, lax.cond(anywhere(~sure), lambda: exactly(still), lambda: value))
+        def by_factor(problem: Problem) -> Array:
+            return new.each(functools.partial(exactly, self, problem, predictor, lam))
 
-        return self._solved(lam, lambda problem: new.each(functools.partial(at, problem)))
+        def by_solves(args: tuple[FromData, Predictor, Array, Array, Array | None]) -> Array:
+            return exactly(args[0], args[0]._with_kept(), *args[1:])
+
+        def by_difference(X: Array, prior: Array | None) -> Array:
+            """One triangular solve, where that does not cancel."""
+            still = frozen(args := (self, predictor, lam, X, prior))
+            problem = still[0]._with_kept()
+            finite, spare = still[0]._limits(problem, still[2])
+            value, sure = _by_difference(problem, finite, pairs, still[1], *still[3:])
+            value /= pairs.spread(spare if estimated else finite * still[0].total)
+            return known(by_solves, args, lax.cond(anywhere(~sure), lambda: by_solves(still), lambda: value))
+
+        filter, kept = _tikhonov(self._finite(lam)), frozen(self.kept)
+        if kept is None:
+            return self._problem("ridge").solved(filter, by_factor)
+        rough = kept.suffices is not None and self.data.digits == "double" and kept.suffices
+        anew = lambda: by_factor(self._problem("ridge").factored(filter))  # noqa: E731
+        return together(~kept.factor.trusted | rough, anew, lambda: new.each(by_difference))
+
+    def _with_kept(self) -> Problem:
+        """Each branch makes its own, so that K is computed only where it is read."""
+        return frozen(cast(Kept, self.kept)).on(self._problem("ridge"))
 
     def unshared(self) -> Posterior:
         shared = self.kept is not None and not is_mapped(self.kept.factor.basis)

@@ -66,7 +66,8 @@ class InParts(Record):
     def of(moments: Moments) -> "InParts":
         """Call it in float64."""
         unit = linalg.power_of_two(narrowed(moments._sizes)).astype(moments.total.dtype)
-        scaled = Moments(moments.total, moments.mean / unit, moments.covariance / unit[:, None] / unit)
+        scale = 1 / unit
+        scaled = Moments(moments.total, moments.mean * scale, moments.covariance * scale[:, None] * scale)
         return InParts(in_parts(scaled), in_parts(scaled), unit)
 
     @property
@@ -132,7 +133,7 @@ class Rooted(Record):
 
     def whole(self) -> Moments:
         R, total = frozen((self.root, self.total))
-        value = matmul(adjoint(R), R) if self.recent is None else safe_divide(self.recent.scatter, total)
+        value = matmul(adjoint(R), R) if self.recent is None else self.recent.scatter * safe_divide(1, total)
         return Moments(self.total, self.origin + self.offset, with_value(self.root, value))
 
     def square_root(self) -> Inexact[Array, "m k"]:

@@ -1,6 +1,9 @@
 """The routes of features that are computed a block of rows at a time, and of a summary's own sums."""
 
+import functools
+
 from .._dense import primal_readings
+from .._dense.gram import primal_cholesky
 from .._dense.route import Offers
 from .._dense.routes import TALL, Family
 from . import streamed
@@ -27,5 +30,6 @@ _TABULATED = TALL._replace(
     spectrum=Offers(),
     triangle=Offers(triangle=True),
     stable=tabulated_stable,
+    cholesky=functools.partial(primal_cholesky, quickly=True),
 )
 ROUTES = [*_STREAMED.routes(), *_TABULATED.routes()]

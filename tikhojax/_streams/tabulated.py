@@ -74,19 +74,19 @@ class Tabulated(Design):
     @classmethod
     def of(cls, data: Data, model: Model) -> Self:
         standing: Standing = cast(Summarized, data.summarized).moments
-        (_, mean, covariance), unit = standing.whole(), frozen(standing.moments.unit)
+        (_, mean, covariance), scale = standing.whole(), 1 / frozen(standing.moments.unit)
         at_origin = jnp.asarray(np.arange(len(data)) == 0, data.dtype)
         free = Free(
             jnp.ones((int(model.intercept), len(data)), data.dtype),
             jnp.eye(model.intercept, 2, dtype=data.dtype),
             at_origin,
         )
-        root = None if data.digits == "double" else standing.square_root() / unit
+        root = None if data.digits == "double" else standing.square_root() * scale
         return cls(
             free,
             linalg.diagonal(data.X[1 : standing.d + 1]),
-            mean / unit,
-            covariance / unit[:, None] / unit,
+            mean * scale,
+            covariance * scale[:, None] * scale,
             root,
         )
 
