@@ -10,7 +10,7 @@ from jax.ad_checkpoint import checkpoint_name
 from jaxtyping import Array, Bool
 
 from .._base.arrays import is_traced
-from .._jax.batching import anywhere
+from .._jax.branch import if_anywhere
 
 R = TypeVar("R")
 F = TypeVar("F")
@@ -40,7 +40,7 @@ def together(failed: Bool[Array, ""], onward: Callable[[], T], finish: Callable[
     if not is_traced(failed):
         return onward() if failed else finish()
     policy = jax.checkpoint_policies.save_only_these_names(_FACTOR)
-    return lax.cond(anywhere(failed), jax.checkpoint(onward, prevent_cse=False, policy=policy), finish)
+    return if_anywhere(failed, jax.checkpoint(onward, prevent_cse=False, policy=policy), finish)
 
 
 def climb(

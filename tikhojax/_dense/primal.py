@@ -6,7 +6,6 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self, cast
 
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
@@ -17,6 +16,7 @@ from .._backend.precision import rounded
 from .._base.arrays import eps, where
 from .._base.status import Status, flag
 from .._jax.batching import anywhere
+from .._jax.branch import if_anywhere
 from .._jax.derivatives import directional, frozen, known, with_value
 from .._model.data import Data
 from .._model.design import Design
@@ -68,7 +68,8 @@ class Primal(System):
         if x.size <= self.design.size**2:
             return self.solve(factor, lam, v) + _turning(*args)
         # A long path would pass through the rows for each λ.
-        return self.solve(factor, lam, v) + jax.checkpoint(_turning_if)(anywhere(singular), *args)
+        dx = self.solve(factor, lam, v)
+        return if_anywhere(singular, lambda: dx + _turning(*args), lambda: dx)
 
     def misfit(self, Y: Inexact[Array, "t n"], w: Inexact[Array, "*b t d"]) -> Float[Array, "*b t"]:
         """The mean squared residual, with the best intercept."""
@@ -179,10 +180,6 @@ def _turning(system: Primal, change: System, factor: Spectral, lam: Array, x: Ar
     pulled = factor.solve(frozen(lam), frozen(system).metric(x))
     turn = directional(lambda system: system.design.off_range(pulled) - system.metric(x), system, change)
     return factor.onto_null(turn)
-
-
-def _turning_if(wanted: Array, *args: Any) -> Array:
-    return lax.cond(wanted, jax.checkpoint(_turning), lambda *args: jnp.zeros_like(args[-1]), *args)
 
 
 def _objective(args: tuple[Primal, Array, Array, Array]) -> Array:

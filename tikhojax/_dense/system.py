@@ -16,7 +16,7 @@ from .._backend.precision import Digits, given_dtype
 from .._base.arrays import where
 from .._base.record import Record
 from .._base.status import worst
-from .._jax.batching import anywhere
+from .._jax.branch import if_anywhere
 from .._jax.derivatives import directional, frozen, implicit, known, linear_solve, moves
 from .._model.data import Data
 from .._model.design import Design
@@ -246,21 +246,13 @@ def _tangent(params: tuple[System, Factor, Array, Array], dparams: tuple, x: Arr
     if (in_data or dlam is not None) and refinable is not False and factor.rough(at, False, 1) is not None:
         gain = 1 if dlam is None else still.slope_gain(factor, *frozen((Y, x)), at)
         rough: Any = factor.rough(at, in_data, gain)
-        # Recomputed in reverse mode, or the branch would store its arrays even when it is not taken.
-        arguments = rough & refinable, (system, Y, effective, x), (change, dY, dlam), factor, dx
-        dx = jax.checkpoint(_refined_where)(*arguments)
+        marked, first = rough & refinable, dx
+        refined = lambda: _refined((system, Y, effective, x), (change, dY, dlam), factor, first)  # noqa: E731
+        dx = if_anywhere(marked, lambda: where(marked, refined(), first), lambda: first)
     turning = system.penalty is not None and moves(change.penalty) and not system.penalty._separable
     undefined = factor.undefined(frozen(lam), moves(change.design), turning)
     one = jnp.ones_like(lam) if undefined is None else where(undefined, jnp.nan, jnp.ones_like(lam))
     return dx * implicit(_first_order_only, (system, factor, frozen(lam)), one)
-
-
-def _refined_where(marked: Array, primals: tuple, tangents: tuple, factor: Factor, dx: Array) -> Array:
-    return lax.cond(
-        anywhere(marked),
-        lambda: where(marked, jax.checkpoint(_refined)(primals, tangents, factor, dx), dx),
-        lambda: dx,
-    )
 
 
 def _refined(

@@ -86,11 +86,9 @@ class Wide(Dual):
         return 1.0
 
     def beyond_matrix(self, factor: Direct, lam: Array) -> Array | bool:
-        return _by_svd(
-            factor,
-            lambda _: 32 * eps(lam) * factor.top > cast(Spectral, factor).lowest + lam,
-            lambda: jnp.array(False),
-        )
+        spectrum = cast(Spectral, factor)
+        lost = lambda _: 32 * eps(lam) * spectrum.top > spectrum.lowest + lam  # noqa: E731
+        return _by_svd(factor, lost, lambda: jnp.array(False))
 
     def matrix(self) -> Array:
         return self.form.matrix(self.design.row_gram(None if self.penalty is None else self.prior))

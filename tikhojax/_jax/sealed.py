@@ -24,16 +24,17 @@ from jaxtyping import Array, Bool
 
 from .._base.settings import own_settings
 from .batching import anywhere, mapped_results
-from .derivatives import implicit
 from .primitives import define_batching, define_lowering, host_platform
+from .programs import Flat, Halves, Pullback, moving, no_change, picked, placed, places
 
 A = TypeVar("A")
 T = TypeVar("T")
-Flat = Callable[..., list[Any]]  # Of arrays. Its first result says whether it has failed.
 
 
 @dataclasses.dataclass(eq=False)
 class _Program:
+    """Its first result says whether it has failed."""
+
     closed: ClosedJaxpr
     x64: bool
     substitute: Flat | None  # For the platforms that have `substitutes`. It has the same type.
@@ -90,15 +91,6 @@ def sealed(
     return jax.tree.structure(shapes).unflatten(_sealed_p.bind(*leaves, program=program))
 
 
-def _placed(args: Sequence[Any], places: Sequence[int], values: Sequence[Any]) -> list[Any]:
-    given = dict(zip(places, values, strict=True))
-    return [given.get(i, x) for i, x in enumerate(args)]
-
-
-def _picked(values: Sequence[Any], places: Sequence[int]) -> list[Any]:
-    return [values[i] for i in places]
-
-
 def _run(*args: Any, program: _Program) -> list[Any]:
     with jax.enable_x64(program.x64):
         return program.on(host_platform())(*args)
@@ -114,35 +106,14 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, program: _Program) 
 
     The substitute keeps nothing, since what is kept has the types of the program's own. It starts again.
     """
-    moving = [i for i, t in enumerate(tangents) if type(t) is not ad.Zero and t.dtype != jax.float0]
-    found: dict[str, Any] = {"changing": []}
-
-    def note_changing(_: Any, changes: list[Any], zero: Array) -> Array:
-        found["changing"] = [i for i, change in enumerate(changes) if change is not None]
-        return zero
-
-    def forward(*args: Array) -> list[Array]:
-        def of_moving(*some: Array) -> tuple[list[Array], list[Array]]:
-            out = program(*_placed(args, moving, some))
-            implicit(note_changing, out, jnp.zeros((), jnp.float32))
-            return _picked(out, found["changing"]), out
-
-        _, linear, out = jax.linearize(of_moving, *_picked(args, moving), has_aux=True)
-        kept, found["linear"] = jax.tree.flatten(linear)
-        # An argument is not returned, or a loop around this call would store it on every trip.
-        fresh = [x for x in kept if not any(x is arg for arg in args)]
-        places = {id(x): i for i, x in enumerate([*args, *fresh])}
-        found["sources"] = [places[id(x)] for x in kept]
-        return out + fresh
+    halves = Halves(program, moving(tangents))
 
     def forward_substitute(*args: Array) -> list[Array]:
         kinds = first.closed.out_avals[count:]
         return program.other(*args) + [jnp.zeros(kind.shape, kind.dtype) for kind in kinds]
 
-    count, first = (
-        len(program.closed.out_avals),
-        program.derived(forward, forward_substitute, primals, program.inner),
-    )
+    count = len(program.closed.out_avals)
+    first = program.derived(halves.forward, forward_substitute, primals, program.inner)
     results = _sealed_p.bind(*primals, program=first)
     out, known = results[:count], [*primals, *results[count:]]
 
@@ -150,43 +121,31 @@ def _jvp(primals: Sequence[Any], tangents: Sequence[Any], *, program: _Program) 
         return [lax.select(failed, jnp.zeros_like(x), x) for x in changes]
 
     def linear(failed: Array, *args: Array) -> list[Array]:
-        function = found["linear"].unflatten(_picked(args, found["sources"]))
-        return [failed, *function(*guarded(failed, args[len(known) :]))]
+        return [failed, *halves.linear(args, guarded(failed, args[len(known) :]))]
 
     def linear_substitute(failed: Array, *args: Array) -> list[Array]:
         def of_moving(*some: Array) -> list[Array]:
-            return _picked(program.other(*_placed(args[: len(primals)], moving, some)), found["changing"])
+            return picked(program.other(*placed(args[: len(primals)], halves.moving, some)), halves.changing)
 
-        function = jax.linearize(of_moving, *_picked(args, moving))[1]
+        function = jax.linearize(of_moving, *picked(args, halves.moving))[1]
         return [failed, *function(*guarded(failed, args[len(known) :]))]
 
-    args = [out[0], *known, *_picked(tangents, moving)]
+    args = [out[0], *known, *picked(tangents, halves.moving)]
     inner = [1 + i for i in [*program.inner, *range(len(primals), len(known))]]
     changes = _sealed_p.bind(*args, program=program.derived(linear, linear_substitute, args, inner))[1:]
-    zeros = [ad.Zero(jax.typeof(x).to_tangent_aval()) for x in out]
-    return out, _placed(zeros, found["changing"], changes)
+    return out, placed(list(map(no_change, out)), halves.changing, changes)
 
 
 def _transposed(cotangents: Sequence[Any], *args: Any, program: _Program) -> list[Any]:
     """Of a linear call, whose first argument says whether the forward one has failed."""
-    linear = [i for i, x in enumerate(args) if ad.is_undefined_primal(x)]
-    known = [i for i in range(len(args)) if i not in linear]
-    pulling = [i for i, ct in enumerate(cotangents) if type(ct) is not ad.Zero]
-    kinds = [args[i].aval for i in linear]
-
-    def pulled(function: Flat, *values: Array) -> list[Array]:
-        given = _placed([None] * len(blank), known, values[: len(known)])
-        of_linear = lambda *some: _picked(function(*_placed(given, linear, some)), pulling)  # noqa: E731
-        return [values[0], *jax.linear_transpose(of_linear, *kinds)(list(values[len(known) :]))]
-
-    blank, values = [None] * len(args), _picked(args, known) + _picked(cotangents, pulling)
-    if not pulling:
-        return blank
-    own, other = functools.partial(pulled, program), lambda *values: pulled(program.other, *values)
-    inner = [place for place, i in enumerate(known) if i in program.inner]
-    return _placed(
-        blank, linear, _sealed_p.bind(*values, program=program.derived(own, other, values, inner))[1:]
-    )
+    back = Pullback(cotangents, args)
+    if not back.pulling:
+        return back.blank
+    own = lambda *values: [values[0], *back.of(program, *values)]  # noqa: E731
+    other = lambda *values: [values[0], *back.of(program.other, *values)]  # noqa: E731
+    inner = places(i in program.inner for i in back.known)
+    pulled = _sealed_p.bind(*back.values, program=program.derived(own, other, back.values, inner))
+    return placed(back.blank, back.linear, pulled[1:])
 
 
 def _batched(args: Sequence[Any], dims: Sequence[int | None], *, program: _Program) -> tuple[list, list]:
@@ -211,18 +170,18 @@ def _pruned(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
     needed = [program.substitute is not None and i not in program.inner for i in range(len(equation.invars))]
     with jax.enable_x64(program.x64):
         jaxpr, read = partial_eval.dce_jaxpr(program.closed.jaxpr, used, needed)
-    kept = [i for i, is_read in enumerate(read) if is_read]
+    kept = places(read)
 
     def substitute(*args: Array) -> list[Array]:
-        return list(itertools.compress(program.other(*_placed(blanks(), kept, args)), used))
+        return list(itertools.compress(program.other(*placed(blanks(), kept, args)), used))
 
     def blanks() -> list[Array]:
         return [jnp.zeros(kind.shape, kind.dtype) for kind in program.closed.in_avals]
 
-    inner = frozenset(place for place, i in enumerate(kept) if i in program.inner)
+    inner = frozenset(places(i in program.inner for i in kept))
     closed = ClosedJaxpr(jaxpr, program.closed.consts)
     pruned = _Program(closed, program.x64, program.substitute and substitute, program.substitutes, inner)
-    inputs, outputs = _picked(equation.invars, kept), list(itertools.compress(equation.outvars, used))
+    inputs, outputs = picked(equation.invars, kept), list(itertools.compress(equation.outvars, used))
     return read, equation.replace(invars=inputs, outvars=outputs, params={"program": pruned})
 
 
