@@ -120,7 +120,7 @@ class StreamedPass(NamedTuple):
 class Cholesky(Factor):
     """G + λΩ = LLᴴ for one λ, so that its inverse is WWᴴ with W = L⁻ᴴ. Its gains are all 1.
 
-    `basis` is W up to a side of `INVERTED`, and L beyond.
+    `basis` is W if it is `inverted`, and else L.
     """
 
     basis: Inexact[Array, "m m"]
@@ -132,13 +132,16 @@ class Cholesky(Factor):
 
     # Whether `basis` holds Lᵀ, as LAPACK reads L. To transpose a stored factor would cost several solves.
     transposed: bool = eqx.field(static=True, default=False)
+    inverted: bool = eqx.field(static=True, default=False)
 
     in_range: ClassVar[bool] = True  # No mode is null.
 
     @staticmethod
-    def of(M: Inexact[Array, "m m"], scale: Float[Array, ""]) -> "Cholesky":
-        basis = factorizations.inverse_cholesky(M) if len(M) <= INVERTED else factorizations.cholesky(M)
-        return Cholesky(jnp.array(True), basis, where(scale > 0, scale, 1), jnp.zeros_like(scale))
+    def of(M: Inexact[Array, "m m"], scale: Float[Array, ""], inverted_to: int = INVERTED) -> "Cholesky":
+        inverted = len(M) <= inverted_to
+        basis = factorizations.inverse_cholesky(M) if inverted else factorizations.cholesky(M)
+        scale, error = where(scale > 0, scale, 1), jnp.zeros_like(scale)
+        return Cholesky(jnp.array(True), basis, scale, error, inverted=inverted)
 
     @property
     def top(self) -> Array:
@@ -151,15 +154,15 @@ class Cholesky(Factor):
     @property
     def W(self) -> Inexact[Array, "m m"]:
         m = len(self.basis)
-        return self.basis if m <= INVERTED else self.synthesize(jnp.eye(m, dtype=self.basis.dtype)).T
+        return self.basis if self.inverted else self.synthesize(jnp.eye(m, dtype=self.basis.dtype)).T
 
     @property
     def log_det(self) -> Float[Array, ""]:
-        return (2 if len(self.basis) > INVERTED else -2) * jnp.sum(jnp.log(linalg.diagonal(self.basis).real))
+        return (-2 if self.inverted else 2) * jnp.sum(jnp.log(linalg.diagonal(self.basis).real))
 
     def analyse(self, v: Inexact[Array, "*b m"]) -> Inexact[Array, "*b m"]:
         """Wᴴv."""
-        if len(self.basis) > INVERTED:
+        if not self.inverted:
             return factorizations.solve_lower(self._lower, v, adjoint=False)
         return adjoint_times(self.basis, v)
 
@@ -168,7 +171,7 @@ class Cholesky(Factor):
 
     def synthesize(self, z: Inexact[Array, "*b m"]) -> Inexact[Array, "*b m"]:
         """Wz."""
-        if len(self.basis) > INVERTED:
+        if not self.inverted:
             return factorizations.solve_lower(self._lower, z, adjoint=True)
         return times(self.basis, z)
 

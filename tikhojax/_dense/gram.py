@@ -36,6 +36,7 @@ from .system import System
 F = TypeVar("F", bound=Factor)
 
 _BENIGN = 100  # Below this condition number, Cholesky is about as accurate as any solver.
+_INVERTED_QUICKLY = 32  # Beyond this side, inverting takes longer than the few solves of one fit.
 _MARGIN = 4  # A measured error stands for so many times itself, since other vectors round otherwise.
 
 
@@ -64,7 +65,7 @@ def bounded_condition(factor: Cholesky, M: Array, size: Array, cancelled: Array 
 
 def _inverse_trace(factor: Cholesky, size: Array) -> Float[Array, ""]:
     """That of M with its rows and columns over `size`. For a large M it is Hutchinson's estimate."""
-    if len(factor.basis) <= INVERTED:
+    if factor.inverted:
         return jnp.sum(abs2(factor.basis * jnp.reshape(size, (-1, 1))))
     probes = linalg.probes(len(factor.basis), factor.basis.dtype)
     return jnp.sum(abs2(factor.analyse(size * probes))) / len(probes)
@@ -169,7 +170,7 @@ def flagging(factorize: Factorize) -> Factorize:
 
 
 def primal_cholesky(system: Primal, request: Request, *, quickly: bool = False) -> Cholesky:
-    """`quickly` bounds the condition number in two kernels, and some times too high."""
+    """`quickly` is for a loop of small fits. Its bound of the condition number is cheap, and loose."""
     sums, G = request.sums, request.sums.G
     (scale,) = linalg.reduce_together((lax.max, 0, linalg.diagonal(G).real))
     lam = finite(request.least, scale, system.digits)
@@ -177,7 +178,7 @@ def primal_cholesky(system: Primal, request: Request, *, quickly: bool = False) 
         M = linalg.add_diagonal(G, lam * system.metric(jnp.ones(len(G), lam.dtype)))
     else:
         M = G + lam * system.metric(jnp.eye(len(G), dtype=G.dtype)).T
-    factor = Cholesky.of(M, scale)
+    factor = Cholesky.of(M, scale, _INVERTED_QUICKLY if quickly else INVERTED)
     factor = factor.replace(moments=(moments := factor.analyse(sums.moments)))
 
     # Cholesky does not mind the columns' units, so its error follows the condition at unit diagonal.
@@ -196,9 +197,7 @@ def primal_cholesky(system: Primal, request: Request, *, quickly: bool = False) 
             NOISE * _inverse_trace(factor, size) * _slope_gain(system, request, factor, lam[None], weak)
         )
     elif quickly:
-        condition = jnp.sqrt(jnp.sum(abs2(M * (1 / size) * (1 / size)[:, None]))) * _inverse_trace(
-            factor, size
-        )
+        condition = len(M) * _inverse_trace(factor, size)
     elif system.digits == "own":
         condition = bounded_condition(factor, M, size) * sums.excess
     else:

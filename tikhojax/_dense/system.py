@@ -126,15 +126,14 @@ class System(Record):
 
     @abc.abstractmethod
     def inverse(self, factor: Factor, lam: Array, v: Array, *, adjoint: bool = False) -> Array:
-        """(B + λC)⁺v, or the same for the adjoint. Call it on a frozen system."""
+        """(B + λC)⁺v, or the same for the adjoint. It is never differentiated."""
 
     def solve(self, factor: Factor, lam: Array, v: Array, steps: Array | int | None = None) -> Array:
         """(B + λC)⁺v, differentiable in everything to any order. A Hermitian system may take more `steps`."""
-        still, at = frozen((self, lam))
-        inverse = functools.partial(still.inverse, factor, at)
+        inverse = functools.partial(self.inverse, factor, lam)
         backward = functools.partial(inverse, adjoint=True)
         if steps is not None:
-            inverse = backward = functools.partial(still.iterated, inverse, at, steps)
+            inverse = backward = functools.partial(self.iterated, inverse, lam, steps)
         return linear_solve(functools.partial(self.matvec, lam), v, inverse, backward)
 
     def slope_gain(self, factor: Factor, Y: Array, x: Array, lam: Array) -> Float[Array, "*b 1"]:
@@ -148,7 +147,7 @@ class System(Record):
         return False
 
     def iterated(self, inverse: Callable[[Array], Array], lam: Array, steps: Array | int, v: Array) -> Array:
-        """So many steps of iterative refinement from 0, by a rough inverse. Call it on a frozen system."""
+        """So many steps of iterative refinement from 0, by a rough inverse. Never differentiated."""
 
         def step(k: Array, x: Array) -> Array:
             return x + inverse(lax.cond(k == 0, lambda: v, lambda: v - self.matvec(lam, x)))

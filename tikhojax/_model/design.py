@@ -6,7 +6,7 @@ along the last axis, and everything here may be differentiated.
 
 import abc
 import dataclasses
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import equinox as eqx
 import jax
@@ -21,7 +21,7 @@ from .._backend.precision import as_given, narrowed
 from .._base.arrays import where
 from .._base.record import Record
 from .._base.status import Status, flag, worst
-from .._jax.derivatives import frozen, known
+from .._jax.derivatives import frozen, implicit, known
 from .._numerics.operator import ArrayOperator, Operator, refusal
 from ..losses import Loss
 from .data import Data
@@ -302,12 +302,13 @@ class Dense(Design):
         if w is None or w.size <= self.size**2:
             return super().gradient(Y, w)
         # With more vectors than columns, AᴴPA is the cheaper.
-        return times(_gram((self.A, self.weights)), w) + (0 if Y is None else self.gradient(Y, None))
+        return times(self.gram(), w) + (0 if Y is None else self.gradient(Y, None))
 
     def gram(self, D: Array | None = None) -> Array:
         D = self.weights if D is None else D
         X, centre, p = frozen((self.X, self.centre, D))
-        return known(_gram, (self.A, D), blocks.Centred(X, centre).gram(p, jnp.zeros((0, len(X)), X.dtype)).G)
+        value = blocks.Centred(X, centre).gram(p, jnp.zeros((0, len(X)), X.dtype)).G
+        return implicit(_gram_tangent, (self.A, D), value)
 
     def row_gram(self, prior: Float[Array, " m"] | None = None) -> Array:
         """With a `prior`, A diag(prior) A*."""
@@ -328,9 +329,9 @@ class Dense(Design):
             A = self.lazily._replace(mean=jnp.zeros_like(self.centre))
             return linalg.magnitude(A.each(jax.vmap(linalg.magnitude)))
         if self.X.size <= _COPIED:
-            return linalg.reduce_together(
-                (lax.max, 0, where(jnp.isnan(self.X), jnp.inf, jnp.abs(self.X))), axes=2
-            )[0]
+            parts = (lax.max, 0, jnp.abs(self.X)), (lax.bitwise_or, False, jnp.isnan(self.X))
+            size, undefined = linalg.reduce_together(*parts, axes=2)
+            return where(undefined, jnp.nan, size)
         # NaN shows in a mean, and may not in a maximum. That spares a pass over X.
         X, mean = frozen((self.X, matmul(self.weights, self.X) if self.mean is None else self.mean))
         return jnp.max(jnp.abs(X)) + jnp.sum(0 * jnp.abs(mean))
@@ -374,9 +375,12 @@ class _Lean(Dense):
         return self.lazily.summed(term, self.weights, *([] if Y is None else [jnp.moveaxis(Y, -1, 0)]))
 
 
-def _gram(args: tuple[Inexact[Array, "n m"], Float[Array, " n"]]) -> Inexact[Array, "m m"]:
-    A, D = args
-    return matmul(linalg.adjoint(A) * D, A)
+def _gram_tangent(args: tuple[Array, Array], changes: tuple[Array | None, Array | None], _: Array) -> Array:
+    """The change of AᴴDA. By symmetry it takes one product."""
+    (A, D), (dA, dD) = args, changes
+    moved = (0 if dA is None else D[:, None] * dA) + (0 if dD is None else dD[:, None] / 2 * A)
+    half = matmul(linalg.adjoint(A), cast(Array, moved))
+    return half + linalg.adjoint(half)
 
 
 def _row_gram(args: tuple[Inexact[Array, "n m"], Float[Array, " m"] | None]) -> Inexact[Array, "n n"]:

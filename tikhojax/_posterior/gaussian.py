@@ -72,7 +72,8 @@ class FromFactor(Posterior):
         if offers.subspace:  # It is never taken under differentiation.
             basis = cast(Ritz, factor).gram
         else:
-            basis = known(lambda args: args[0].gram_in(args[1].W), (system.design, factor), factor.basis)
+            value = factor.W if d <= INVERTED else factor.basis
+            basis = known(lambda args: args[0].gram_in(args[1].W), (system.design, factor), value)
         if offers.triangle or offers.subspace:
             zero = jnp.zeros_like(factor.top)
             modes = jnp.full(d, factor.top), jnp.full(d, ACTIVE, jnp.int8), zero, zero

@@ -21,7 +21,7 @@ from .._dense.route import Request
 from .._jax.derivatives import frozen
 from .._model.data import Data, Summarized
 from .._model.design import Dense, Design, Free
-from .._model.model import Model
+from .._model.model import Model, zeroed
 from .moments import InParts, Moments, Rooted
 
 
@@ -52,7 +52,9 @@ class Standing(eqx.Module):
         if self.blank is None:
             return whole
         total, mean = where(total == 0, 1, total), where(total == 0, 0, mean)
-        return Moments(total, mean, where(self.blank, self._noise(covariance) / frozen(total), covariance))
+        return Moments(
+            total, mean, where(self.blank, self._noise(covariance) * frozen(1 / total), covariance)
+        )
 
     def square_root(self) -> Inexact[Array, "m k"]:
         R = self.moments.square_root()
@@ -69,26 +71,29 @@ class Tabulated(Design):
     steps: Inexact[Array, " d"]  # Along each feature. 0 for one that is off.
     mean: Inexact[Array, " k"]
     covariance: Inexact[Array, "k k"]
-    root: Inexact[Array, "m k"] | None  # Of the covariance, unless that has digits to spare. Frozen.
+    rooted: Standing | None  # The source of a root, unless the covariance has digits to spare. Frozen.
 
     @classmethod
     def of(cls, data: Data, model: Model) -> Self:
         standing: Standing = cast(Summarized, data.summarized).moments
-        (_, mean, covariance), scale = standing.whole(), 1 / frozen(standing.moments.unit)
+        _, mean, covariance = standing.whole()
+        # XLA stores a quotient. It would work out anything cheaper again for each entry of the covariance.
+        scale = linalg.materialized(frozen(1 / standing.moments.unit))
+        steps = zeroed(1 / scale[: standing.d], model.off).astype(data.X.dtype)
         at_origin = jnp.asarray(np.arange(len(data)) == 0, data.dtype)
         free = Free(
             jnp.ones((int(model.intercept), len(data)), data.dtype),
             jnp.eye(model.intercept, 2, dtype=data.dtype),
             at_origin,
         )
-        root = None if data.digits == "double" else standing.square_root() * scale
-        return cls(
-            free,
-            linalg.diagonal(data.X[1 : standing.d + 1]),
-            mean * scale,
-            covariance * scale[:, None] * scale,
-            root,
-        )
+        rooted = None if data.digits == "double" else frozen(standing)
+        return cls(free, steps, mean * scale, covariance * scale[:, None] * scale, rooted)
+
+    @property
+    def root(self) -> Inexact[Array, "m k"]:
+        """Of the covariance. Only a branch that reads it computes it."""
+        assert self.rooted is not None
+        return frozen(self.rooted.square_root() * (1 / self.rooted.moments.unit))
 
     @property
     def size(self) -> int:
@@ -128,10 +133,10 @@ class Tabulated(Design):
 
     def _covariances(self, rises: Inexact[Array, "*b k"]) -> Inexact[Array, "*b k"]:
         """Those of a function with each column. By the root they cancel no more than over the rows."""
-        if self.root is None:
+        if self.rooted is None:
             return times(self.covariance, rises)
-        change = self.covariance - frozen(self.covariance)
-        return adjoint_times(self.root, times(self.root, rises)) + times(change, rises)
+        change, R = self.covariance - frozen(self.covariance), self.root
+        return adjoint_times(R, times(R, rises)) + times(change, rises)
 
     def mean_in_parts(self, Y: Array) -> tuple[Array, Array]:
         level = self._level(*_split(Y))
@@ -164,11 +169,11 @@ class Tabulated(Design):
         return matmul(adjoint(W), matmul(self.gram(), W))
 
     def sums(self, Y: Array) -> tuple[Array, Array, float]:
-        return self.gram(), -self.replace(root=None).gradient(Y, None), 0.0
+        return self.gram(), -self.replace(rooted=None).gradient(Y, None), 0.0
 
     def rows(self, Y: Inexact[Array, "t n"]) -> tuple[Dense, Inexact[Array, "t m"]]:
         """A design and targets with the same sums, whose rows are those of the root. Frozen."""
-        (origin, rises), R = _split(Y), cast(Array, self.root)
+        (origin, rises), R = _split(Y), self.root
         A, Y = R[:, : self.size], times(R, rises)
         if not len(self.free):
             A, Y = (
