@@ -129,15 +129,9 @@ def unless_mapped(factorize: Factorize) -> Factorize:
     return alone
 
 
-@functools.cache
-def if_mapped(factorize: Factorize) -> Factorize:
-    """The route for that `vmap`. Otherwise it fails at no cost, since the compiler drops it."""
-
-    def mapped(system: System, request: Request) -> Factor:
-        single = lone(mapped_like_the_matrix(system, request), request.filter._parameter)[1]
-        return only_if(~single, lambda: factorize(system, request))
-
-    return mapped
+def is_swept(system: System, request: Request) -> Bool[Array, ""]:
+    """Whether there is such a `vmap`. The compiler sees a constant."""
+    return ~lone(mapped_like_the_matrix(system, request), request.filter._parameter)[1]
 
 
 def only_if(wanted: Bool[Array, ""], factorize: Callable[[], F]) -> F:

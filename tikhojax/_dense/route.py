@@ -110,8 +110,8 @@ class Route(NamedTuple):
     factorize: Factorize
     offers: Offers
     serves: tuple[Ask, ...] = ("one", "path", "all")
-    late: bool = (
-        False  # Whether a plain call compiles it, and those after it, only once the others have failed.
-    )
+    # Whether a plain call compiles it, and those after it, only once the others have failed.
+    late: bool = False
+    swept: bool = False  # Whether it is only for a `vmap` over λ alone. Otherwise the compiler drops it.
     calls: Literal["any", "plain", "traced"] = "any"  # The calls that hold it at all.
     digits: Digits = "own"  # Set by the plan.

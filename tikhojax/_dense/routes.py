@@ -121,8 +121,9 @@ class Family(NamedTuple):
             # Where a Cholesky factor has failed, only float64 has the digits to find a null space.
             spectral(
                 lambda job: has_eigh(job) and has_cholesky(job) and job.digits != "double",
-                gram.if_mapped(self.eigh),
+                self.eigh,
                 serves=("one",),
+                swept=True,
                 calls="traced",
             ),
             spectral(

@@ -1,6 +1,7 @@
 """What a solver is handed: the data, the model, and the plan for them."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any, Literal, Self, TypeVar, cast
@@ -24,7 +25,7 @@ from .._base.status import RETRY, Status, first, flag, worst
 from .._base.stop import Stop
 from .._dense.diagnostics import Modes, View
 from .._dense.factor import Factor, Spectral
-from .._dense.gram import mapped_like_the_matrix
+from .._dense.gram import is_swept, mapped_like_the_matrix, only_if
 from .._dense.route import Ask, Method, Need, Offers, Purpose, Request, Route
 from .._dense.system import System
 from .._dense.wide import Wide
@@ -223,11 +224,12 @@ class Problem(Record):
 
         def attempt(routes: list[Route]) -> tuple[Array, Self]:
             factor = kept(_factor_by(routes, system, request))
-            return ~factor.trusted, self.with_factor(factor, routes[0].offers)
+            failed = ~factor.trusted & is_swept(system, request) if kinds[-1][-1].swept else ~factor.trusted
+            return failed, self.with_factor(factor, routes[0].offers)
 
         # Routes whose factors offer the same share all that follows.
-        kinds = itertools.groupby(self.plan.serving(ask), lambda route: route.offers)
-        return climb([list(routes) for _, routes in kinds], attempt, finish)
+        kinds = [list(same) for _, same in itertools.groupby(self.plan.serving(ask), lambda x: x.offers)]
+        return climb(kinds, attempt, finish)
 
     def factored(self, filter: Filter, *, rows: bool = False, sums: Any = None) -> Self:
         """This problem, with a factor of one kind whichever route makes it: a spectrum, if it can be."""
@@ -331,7 +333,8 @@ def _factor_by(routes: list[Route], system: System, request: Request) -> Factor:
     """The factor of the first route that is trusted. Under `vmap`, only the problems that must go on do."""
 
     def attempt(route: Route) -> tuple[Array, Factor]:
-        factor = route.factorize(system, request)
+        factorize = functools.partial(route.factorize, system, request)
+        factor = only_if(is_swept(system, request), factorize) if route.swept else factorize()
         return ~factor.trusted, factor if len(routes) == 1 else system.conformed(cast(Spectral, factor))
 
     def apart(failed: Array, onward: Callable[[], Factor], finish: Callable[[], Factor]) -> Factor:
