@@ -95,6 +95,10 @@ class Linear(NamedTuple):
                 changes = jax.jacfwd(lambda t: solve((0, *t))[0])(jnp.zeros(2, X.dtype))
                 values["d coef / dy"], values["d coef / dX"] = changes.T
             found |= {f"{name}, {route}": (value, fit.status) for name, value in values.items()}
+        if self.d > self.n:  # With no derivative, repeated rows take a shorter route.
+            fit = tj.ridge(X, y, lam, **options)
+            found["coef, at rest"] = fit.coef, fit.status
+            found["coef in the columns' units, at rest"] = fit.coef * units, fit.status
         criteria = {"LOO": tj.criteria.LOO(), "GCV": tj.criteria.GCV(), "Evidence": tj.criteria.Evidence()}
         if self.n > 20 and not self.rows:
             criteria["KFold"] = tj.criteria.KFold(3, np.arange(self.n) % 3)

@@ -9,6 +9,7 @@ condition number, which is found in one of three ways:
 """
 
 import functools
+import math
 from collections.abc import Callable
 from typing import TypeVar, cast
 
@@ -18,12 +19,12 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact
 
 from .._backend import factorizations, linalg
-from .._backend.linalg import abs2, adjoint, inner, matmul, safe_divide, times
+from .._backend.linalg import abs2, adjoint, adjoint_times, inner, matmul, safe_divide, times
 from .._backend.precision import is_single
 from .._base.arrays import eps, where
 from .._jax.batching import anywhere, lone
 from .._numerics import gram_svd
-from .._numerics.roots import column_sizes
+from .._numerics.roots import column_sizes, column_squares
 from ..filters import Filter, Tikhonov
 from . import dual
 from .dual import Dual
@@ -32,12 +33,13 @@ from .primal import Primal, Sums
 from .route import Factorize, Request
 from .svd import Whitening, from_root, whitening
 from .system import System
+from .wide import Wide
 
 F = TypeVar("F", bound=Factor)
 
 _BENIGN = 100  # Below this condition number, Cholesky is about as accurate as any solver.
 _INVERTED_QUICKLY = 32  # Beyond this side, inverting takes longer than the few solves of one fit.
-_MARGIN = 4  # A measured error stands for so many times itself, since other vectors round otherwise.
+_MARGIN = 2.5  # A measured error stands for so many times itself, since other vectors round otherwise.
 
 
 def gram_limit(system: System) -> float:
@@ -83,8 +85,12 @@ def _as_condition(error: Inexact[Array, "b m"]) -> Float[Array, ""]:
 
 
 def _beyond_products(sums: Sums) -> Float[Array, ""]:
-    """By what factor the sums err more than a measured product does. The checksum gives their worst entry."""
-    return jnp.maximum(sums.excess / 2, 1)
+    """By what factor the sums err more than the margin allows for.
+
+    The checksum gives the worst of d entries, which is about √(2 log d) times a typical one.
+    """
+    typical = sums.error / (eps(sums.G) * math.sqrt(2 * math.log(len(sums.G) + 1)))
+    return jnp.maximum(typical / _MARGIN, 1)
 
 
 def _slope_gain(system: Primal, request: Request, factor: Direct, lam: Array, error: Array) -> Array:
@@ -101,7 +107,7 @@ def _slope_gain(system: Primal, request: Request, factor: Direct, lam: Array, er
             *(linalg.normalized(x)[1] for x in (factor.solve(lam, system.metric(both)), both))
         )
         ratios = safe_divide(jnp.max(growth[: len(error)]), growth[len(error) :])
-        return jnp.max(ratios / NOISE, initial=1)
+        return jnp.max(ratios, initial=1)
 
     return lax.cond(request.fixed_penalty, lambda: jnp.ones((), lam.dtype), gain)
 
@@ -187,9 +193,8 @@ def primal_cholesky(system: Primal, request: Request, *, quickly: bool = False) 
     spill = jnp.max(typical / least, initial=1)
     if system.digits == "double":
         weak = factor.solve(lam[None], linalg.probes(len(M), M.dtype) * size)
-        condition = (
-            NOISE * _inverse_trace(factor, size) * _slope_gain(system, request, factor, lam[None], weak)
-        )
+        gain = _slope_gain(system, request, factor, lam[None], weak)
+        condition = _inverse_trace(factor, size) * jnp.maximum(gain, NOISE)
     elif quickly:
         condition = len(M) * _inverse_trace(factor, size)
     elif system.digits == "own":
@@ -356,3 +361,26 @@ def dual_eigh(system: Dual, request: Request) -> Spectral:
         )
         condition = jnp.maximum(_as_condition(error) * _uncentred(request.sums), condition / _BENIGN)
     return factor.replace(trusted=condition <= gram_limit(system))
+
+
+def wide_eigh(system: Wide, request: Request) -> Spectral:
+    """In float64 it finds the null modes too, so that repeated rows take no stable route at λ = 0."""
+    factor, filter = dual_eigh(system, request), request.filter
+    if system.digits != "double" or request.rows or not isinstance(filter, Tikhonov):
+        return factor
+    top, limit = factor.floor / (NOISE * eps(factor.mu)), gram_limit(system)
+    weak = (factor.kind == ACTIVE) & (factor.mu < top * limit ** (-2 / 3))
+    # Any other λ would magnify what the weak modes have of the rows, and so would a derivative.
+    wanted = ~factor.trusted & request.at_rest & jnp.all((filter.lam == 0) | (top < limit * filter.lam))
+
+    def are_rounding() -> Array:
+        """Whether random sums of the weak modes are, at the columns' unit sizes."""
+        A, root = system.design.A, system.root
+        sizes = column_sizes(column_squares(root[:, None] * A), system.design.centre, system.digits)
+        mixed = system.project(factor.synthesize(weak * linalg.probes(len(A), A.dtype)))
+        left = safe_divide(adjoint_times(A, root * mixed), sizes)
+        return jnp.mean(abs2(left)) < gram_svd.CUT**2 / (4 * len(A))
+
+    null = weak & wanted & lax.cond(anywhere(wanted), are_rounding, lambda: jnp.array(False))
+    factor = factor.replace(mu=where(null, 0, factor.mu), kind=where(null, NULL, factor.kind))
+    return factor.replace(trusted=factor.trusted | jnp.any(null))

@@ -203,7 +203,7 @@ ROUTES = [
         _shifts(TALL, shifts.primal_shifts, primal_readings.SUBSPACE),
         TALL.route(_for_terms, gram.primal_triangle, TALL.spectrum, serves=("all",)),
     ),
-    *WIDE.routes(_shifts(WIDE, shifts.dual_shifts, dual_readings.SUBSPACE)),
+    *WIDE._replace(eigh=gram.wide_eigh).routes(_shifts(WIDE, shifts.dual_shifts, dual_readings.SUBSPACE)),
     *WIDE._replace(form="differences", system=differenced_system).routes(),
     *WIDE._replace(form="spline", design=SplineDesign, system=spline_system).routes(),
     *_where(lambda job: job.purpose != "leverages", KERNEL.routes(_KERNEL_SHIFTS)),
