@@ -241,3 +241,18 @@ def test_a_tpu_fits_a_summary_by_its_root(rng):
         coef = tj.ridge(tj.summarize(X, y), None, LAMS, intercept=True).coef
     exact = [direct_ridge(*double(X, y), 40 * float(lam), intercept=True)[0] for lam in LAMS]
     assert worst(coef, exact) < PROMISE
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_columns_of_infinite_penalty_in_a_large_x(rng, weighted):
+    """X is large enough to be read a block at a time, and the columns that are off lie far from 0."""
+    X, p = rng.standard_normal((30_000, 40)).astype(np.float32), np.ones(40, np.float32)
+    y, s = X.sum(1), rng.integers(0, 3, len(X)) if weighted else np.ones(len(X))
+    X[:, :3], p[:3] = 1e6 + 1e3 * X[:, :3], np.inf
+    options = dict(intercept=True, sample_weight=s if weighted else None)
+    fit = jax.jit(lambda X, p: tj.ridge(X, y, 0.1, penalty=tj.penalties.Diagonal(p), **options))(X, p)
+    A = X[:, 3:] - np.average(X[:, 3:], 0, s)
+    exact = np.linalg.solve(A.T * s @ A + 0.1 * s.sum() * np.eye(37), A.T * s @ y)
+    assert fit.status == 0 and not np.any(fit.coef[:3])
+    np.testing.assert_allclose(fit.coef[3:], exact, 1e-4)
+    np.testing.assert_allclose(fit.intercept, np.average(y - X[:, 3:] @ exact, 0, s), atol=1e-5)

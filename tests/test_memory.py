@@ -44,6 +44,14 @@ def test_a_path_holds_no_copy_of_x():
     assert working < data / 4
 
 
+def test_a_weight_for_each_column_takes_no_copy_of_x():
+    def path(X, y):
+        return tj.ridge(X, y, LONG[::5], intercept=True, penalty=tj.penalties.Diagonal(abs(X[0])))
+
+    working, data = reserved(path, 1_000_003, 300, dtype=np.float32)
+    assert working < data / 4
+
+
 def test_no_svd_is_taken_beyond_the_libraries_integers():
     shapes = jax.ShapeDtypeStruct((1000, 2_200_000), np.float32), np.ones(1000, np.float32)
     assert "svd" not in str(jax.make_jaxpr(lambda X, y: tj.ridge(X, y, GRID).coef)(*shapes))

@@ -225,6 +225,7 @@ class Centred(NamedTuple):
     X: Inexact[Array, "n d"]
     mean: Inexact[Array, " d"]
     live: Bool[Array, " n"] | None = None
+    off: Bool[Array, " d"] | None = None  # Columns of X to read as zeros.
 
     @property
     def rows(self) -> tuple[Array, ...]:
@@ -232,7 +233,11 @@ class Centred(NamedTuple):
         return (self.X,) if self.live is None else (self.X, self.live)
 
     def block(self, X: Inexact[Array, "b d"], live: Bool[Array, " b"] | None = None) -> Inexact[Array, "b d"]:
-        return X - self.mean if live is None else where(live[:, None], X - self.mean, 0)
+        A = self.masked(X) - self.mean
+        return A if live is None else where(live[:, None], A, 0)
+
+    def masked(self, X: Inexact[Array, "*b d"]) -> Inexact[Array, "*b d"]:
+        return X if self.off is None else X * ~self.off
 
     def each(self, function: Callable[..., T], *more: Array) -> T:
         """`function(A, *more)`, for a function that treats each row alone."""
@@ -360,7 +365,7 @@ def mean_in_parts(
     `lazy` is another way to the rows of X.
     """
     lazy = lazy or Centred(frozen(X), frozen(X[0]))
-    origin = (lazy.X[0] if uniform else heaviest(lazy.X, weights)[0]).astype(X.dtype)
+    origin = lazy.masked(lazy.X[0] if uniform else heaviest(lazy.X, weights)[0]).astype(X.dtype)
     if X.size <= _HELD:
         offset = _offset((weights, X, origin))
     else:  # A CPU would write out the terms.

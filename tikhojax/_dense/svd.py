@@ -111,7 +111,7 @@ def _survey(
         return times(abs2(A), safe_divide(1, squares)), lost
 
     distances, lost = A.each(read)
-    return blocks.heaviest(A.X, where(live, -distances, -jnp.inf))[0], jnp.any(lost & live)
+    return A.masked(blocks.heaviest(A.X, where(live, -distances, -jnp.inf))[0]), jnp.any(lost & live)
 
 
 def from_svd(svd: Graded, basis: Inexact[Array, "m m"], kind: Array) -> Spectral:

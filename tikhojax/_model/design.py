@@ -210,7 +210,7 @@ class Design(Record):
         """This design, for a few products that are not differentiated, and so not worth a copy of X."""
         return self
 
-    def uncleaned(self, clean: Data, given: Data) -> Self:
+    def uncleaned(self, clean: Data, given: Data, model: Model) -> Self:
         """This design, told of the data from before they were cleaned, which may spare it a copy too."""
         return self
 
@@ -245,7 +245,9 @@ class Dense(Design):
     mean: Inexact[Array, " m"] | None
     A: Inexact[Array, "n m"]
     drift: Inexact[Array, " m"] | float = 0.0  # What rounding took from the mean.
-    given: Inexact[Array, "n m"] | None = None  # X, with anything in the rows of weight zero. Frozen.
+    # X, with anything in the rows of weight zero, and with the columns that are `off` still in it. Frozen.
+    given: Inexact[Array, "n m"] | None = None
+    off: Bool[Array, " m"] | None = None
 
     held: ClassVar[bool] = True
 
@@ -273,7 +275,7 @@ class Dense(Design):
         """A, but for its `drift` and the rows of weight zero. Frozen."""
         if self.given is None:
             return blocks.Centred(*frozen((self.X, self.centre)))
-        return blocks.Centred(self.given, frozen(self.centre), self.weights != 0)
+        return blocks.Centred(self.given, frozen(self.centre), self.weights != 0, self.off)
 
     def from_float32(self) -> Self:
         """This design, whose X holds float32 values. Its passes read those, and widen a block at a time."""
@@ -288,9 +290,11 @@ class Dense(Design):
     def lean(self) -> Design:
         return self if self.X.size <= _COPIED or self.mean is self.given is None else _Lean(**vars(self))
 
-    def uncleaned(self, clean: Data, given: Data) -> Self:
-        copied = self.X is clean.X and clean.X is not given.X and self.X.size > _COPIED
-        return self.replace(given=as_given(frozen(given.X), clean.digits)) if copied else self
+    def uncleaned(self, clean: Data, given: Data, model: Model) -> Self:
+        own_rows = model.features is None and (self.X is clean.X or model.off is not None)
+        if not own_rows or self.X is given.X or self.X.size <= _COPIED:
+            return self
+        return self.replace(given=as_given(frozen(given.X), clean.digits), off=model.off)
 
     def apply(self, w: Array) -> Array:
         return times(self.A, w)
@@ -339,7 +343,7 @@ class Dense(Design):
     def recentred(self) -> "Dense":
         """This design, once its arrays have more digits than its weights and its mean were found to."""
         free = dataclasses.replace(self.free, weights=self.weights / jnp.sum(self.weights))
-        return Dense(free, self.X, None, self.X, given=self.given).from_float32().centred()
+        return Dense(free, self.X, None, self.X, given=self.given, off=self.off).from_float32().centred()
 
     def centred(self) -> Self:
         if self.mean is not None or not len(self.free):

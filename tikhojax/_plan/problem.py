@@ -164,7 +164,7 @@ class Problem(Record):
         )
         if not self.plan.routes:
             return problem
-        design = problem.design() if given is None else problem.design().uncleaned(data, given)
+        design = problem.design() if given is None else problem.design().uncleaned(data, given, self.model)
         return problem.replace(equations=self.plan.routes[0].system(design, data, self.model))
 
     def fitting(self, Y: Inexact[Array, "*t n"]) -> Self:
