@@ -28,6 +28,10 @@ def in_scan(f):
     return lambda x, w: lax.scan(lambda x, _: (x + f(x, w) / 100, None), x, length=2)[0].sum()
 
 
+def inside_cond(f):
+    return lambda x, w: lax.cond(x[1] > 0.3, lambda: f(x, w), lambda: 0.0)
+
+
 def over(f, axes):
     def mapped(*args):
         args = [x if axis is None else jnp.stack([x, 2 * x]) for x, axis in zip(args, axes, strict=True)]
@@ -43,6 +47,7 @@ TRANSFORMATIONS = {
     "reverse over reverse": lambda f: jax.jacrev(jax.grad(in_scan(f), (0, 1))),
     "checkpoint": lambda f: jax.grad(jax.checkpoint(f), 1),
     "vmap of grad": lambda f: over(jax.grad(f, (0, 1)), (0, None)),
+    "vmap over pullbacks": lambda f: over(jax.grad(inside_cond(f), (0, 1)), (0, None)),
     "grad of vmap": lambda f: jax.jacrev(over(f, (None, 0)), (0, 1)),
 }
 
@@ -66,3 +71,10 @@ def test_reverse_mode_holds_no_copy_of_an_operand():
     assert (
         jax.jit(jax.grad(loss)).lower(X[0], X).compile().memory_analysis().temp_size_in_bytes < X.nbytes / 10
     )
+
+
+def test_a_batch_of_unknown_size_is_exported():
+    shape = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 3"), float)
+    program = jax.export.export(jax.jit(jax.vmap(lambda x: sides(if_anywhere, x, x))))(shape)
+    x = np.array([[0.5, 0.2, -1.0], [1.0, 2.0, 3.0]])
+    np.testing.assert_allclose(program.call(x), np.sum(np.sin(x) * x, 1))

@@ -256,3 +256,14 @@ def test_columns_of_infinite_penalty_in_a_large_x(rng, weighted):
     assert fit.status == 0 and not np.any(fit.coef[:3])
     np.testing.assert_allclose(fit.coef[3:], exact, 1e-4)
     np.testing.assert_allclose(fit.intercept, np.average(y - X[:, 3:] @ exact, 0, s), atol=1e-5)
+
+
+def test_wide_rows_that_are_dependent_but_for_rounding(rng):
+    """At λ = 0 the dependence counts as exact. A radius just inside that fit needs a λ near its rounding."""
+    X = rng.standard_normal((12, 40)) * np.geomspace(1, 1e-3, 12)[:, None]
+    X[-1] = X[0] + X[1]
+    y = rng.standard_normal(12)
+    exact = np.linalg.pinv(X, 1e-10) @ y
+    radius = 0.9999 * np.linalg.norm(exact)
+    assert error(jax.jit(tj.ridge)(*single(X, y), 0.0).coef, exact) < PROMISE
+    np.testing.assert_allclose(jax.jit(tj.ivanov)(*single(X, y), radius).norm, radius, 1e-5)

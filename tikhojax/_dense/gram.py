@@ -365,13 +365,13 @@ def dual_eigh(system: Dual, request: Request) -> Spectral:
 
 def wide_eigh(system: Wide, request: Request) -> Spectral:
     """In float64 it finds the null modes too, so that repeated rows take no stable route at λ = 0."""
-    factor, filter = dual_eigh(system, request), request.filter
-    if system.digits != "double" or request.rows or not isinstance(filter, Tikhonov):
+    factor, lam = dual_eigh(system, request), request.filter._parameter
+    if system.digits != "double" or not request.only:
         return factor
     top, limit = factor.floor / (NOISE * eps(factor.mu)), gram_limit(system)
     weak = (factor.kind == ACTIVE) & (factor.mu < top * limit ** (-2 / 3))
     # Any other λ would magnify what the weak modes have of the rows, and so would a derivative.
-    wanted = ~factor.trusted & request.at_rest & jnp.all((filter.lam == 0) | (top < limit * filter.lam))
+    wanted = ~factor.trusted & request.at_rest & jnp.all((lam == 0) | (top < limit * lam))
 
     def are_rounding() -> Array:
         """Whether random sums of the weak modes are, at the columns' unit sizes."""

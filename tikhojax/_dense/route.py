@@ -68,6 +68,7 @@ class Request(NamedTuple):
     at_rest: Bool[Array, ""]  # Whether no derivative will be asked of the factor.
     fixed_penalty: Bool[Array, ""]  # Whether none will be in λ or in the penalty.
     stop: Stop
+    only: bool = False  # Whether the factor serves ridge at these λ and no others.
 
     @property
     def hardest(self) -> Filter:

@@ -123,7 +123,7 @@ def mapped_results(run: Run, axes: Sequence[int | None], inputs: Sequence[Any], 
     found, probe = [], custom_vmap(lambda results, index: index)
     probe.def_vmap(lambda _, batched, results, index: (found.extend(batched[0]) or index, True))
     mapped = jax.vmap(lambda inputs, index: probe(run(inputs), index), (list(axes), 0))
-    jax.eval_shape(mapped, list(inputs), np.arange(size))
+    jax.eval_shape(mapped, list(inputs), jax.ShapeDtypeStruct((size,), np.int32))
     return found
 
 

@@ -92,6 +92,9 @@ def _transposed(cotangents: Sequence[Any], *args: Any, sides: Sides) -> list[Any
 
 
 def _batched(args: Sequence[Any], dims: Sequence[int | None], *, sides: Sides) -> tuple[list, list]:
+    if dims[0] is not None:  # A `vmap` over what reverse mode has kept, where each problem took its own side.
+        out = jax.vmap(functools.partial(_run, sides=sides), tuple(dims))(*args)
+        return out, [0] * len(out)
     programs = list(map(jaxpr_as_fun, sides))
     mapped = [mapped_results(lambda args, run=run: run(*args), dims, args) for run in programs]
     axes = [0 if a or b else None for a, b in zip(*mapped, strict=True)]

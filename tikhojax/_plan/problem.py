@@ -218,9 +218,8 @@ class Problem(Record):
         ask = ask or ("all" if not ridge else "one" if filter._parameter.size == 1 else "path")
         system, resting = frozen(self.system), at_rest((self.system, self.data.response, filter))
         sums = sums if sums is not None or self.plan.iterates else self._sums()
-        request = Request(
-            sums, frozen(filter), rows, resting, at_rest((self.system.penalty, filter)), frozen(self.stop)
-        )
+        fixed_penalty = at_rest((self.system.penalty, filter))
+        request = Request(sums, frozen(filter), rows, resting, fixed_penalty, frozen(self.stop), ask != "all")
 
         def attempt(routes: list[Route]) -> tuple[Array, Self]:
             factor = kept(_factor_by(routes, system, request))

@@ -9,7 +9,7 @@ from typing import Any, Self, cast
 import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Inexact
+from jaxtyping import Array, Bool, Float, Inexact
 
 from .._backend import linalg
 from .._backend.linalg import adjoint, adjoint_times, inner, matmul, times
@@ -71,6 +71,7 @@ class Tabulated(Design):
     steps: Inexact[Array, " d"]  # Along each feature. 0 for one that is off.
     mean: Inexact[Array, " k"]
     covariance: Inexact[Array, "k k"]
+    scale: Float[Array, " k"]  # One over each step. Frozen.
     rooted: Standing | None  # The source of a root, unless the covariance has digits to spare. Frozen.
 
     @classmethod
@@ -87,13 +88,13 @@ class Tabulated(Design):
             at_origin,
         )
         rooted = None if data.digits == "double" else frozen(standing)
-        return cls(free, steps, mean * scale, covariance * scale[:, None] * scale, rooted)
+        return cls(free, steps, mean * scale, covariance * scale[:, None] * scale, scale, rooted)
 
     @property
     def root(self) -> Inexact[Array, "m k"]:
         """Of the covariance. Only a branch that reads it computes it."""
         assert self.rooted is not None
-        return frozen(self.rooted.square_root() * (1 / self.rooted.moments.unit))
+        return frozen(self.rooted.square_root() * self.scale)
 
     @property
     def size(self) -> int:
