@@ -66,7 +66,7 @@ def outline(text):
     def inside(name):
         for line in bodies[name].splitlines():
             if solver := re.search(r'custom_call_target="cusolver_(\w+?)_', line):
-                shapes = re.findall(r"f32\[([\d,]+)\]", line)
+                shapes = re.findall(r"f(?:32|64)\[([\d,]+)\]", line)
                 yield {"kind": solver[1], "shape": max((sides(s) for s in shapes), key=np.prod)}
             elif " while(" in line:
                 trips, body = re.search(r'"n":"(\d+)"', line), re.search(r"body=%([^\s,]+)", line)[1]

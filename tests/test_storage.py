@@ -301,7 +301,7 @@ def test_an_old_cholesky_factor_solves_on_both_sides_of_inversion(side, rng):
     L, zero = jnp.asarray(np.linalg.cholesky(A.T @ A)), jnp.zeros(())
     modes = dict(mu=jnp.ones(side), kind=jnp.zeros(side, jnp.int8), floor=zero, blur=zero)
     factor = _migration._factor(_migration._Record(basis=L, triangular=jnp.array(True), extra=None, **modes))
-    triangle = Cholesky(factor.trusted, factor.basis, factor.top, zero)
+    triangle = Cholesky(factor.trusted, factor.basis, factor.top, zero, inverted=side <= 256)
     np.testing.assert_allclose(A.T @ A @ triangle.solve(jnp.ones(1), v), v, atol=1e-10)
 
 

@@ -29,6 +29,8 @@ Labels = tuple[tuple[int, ...], tuple[int, ...], tuple[int, ...]]
 
 _LONG = min(device.long_sum for device in DEVICES.values())
 _RUN = 256
+_FEW = 8
+_SINGLE = jnp.float32, jnp.complex64
 _IN_TURN = 64  # Up to this many partial sums are simply added in turn.
 
 
@@ -39,7 +41,10 @@ def product(a: Array, b: Array, axis: int) -> Array:
     right = tuple(left[-1] if i == axis % b.ndim else a.ndim + i for i in range(b.ndim))
     labels = left, right, tuple(name for name in left + right if name != left[-1])
     sides = a.shape + b.shape
-    if dtype not in (jnp.float32, jnp.complex64) or any(map(is_symbolic_dim, sides)) or max(sides) <= _LONG:
+    if any(map(is_symbolic_dim, sides)):
+        return _dot(a, b, labels)
+    few = b.ndim == 2 and 1 < math.prod(a.shape[:-1]) <= _FEW  # Reverse mode sums over these vectors.
+    if not few and (dtype not in _SINGLE or max(sides) <= _LONG):
         return _dot(a, b, labels)
     return _product_p.bind(*vary((a, b), varying((a, b))), labels=labels)
 
@@ -66,12 +71,28 @@ def _dot(a: Array, b: Array, labels: Labels) -> Array:
     return lax.transpose(found, [order.index(x) for x in out])
 
 
+def _term_by_term(a: Array, b: Array, labels: Labels, summed: int) -> Array:
+    """A CPU takes a batch of short sums faster so, since it fuses them with whatever reads them."""
+    out = labels[2]
+
+    def terms(x: Array, own: tuple[int, ...]) -> Array:
+        x = lax.transpose(x, [own.index(name) for name in (summed, *out) if name in own])
+        return lax.expand_dims(x, [1 + i for i, name in enumerate(out) if name not in own])
+
+    return functools.reduce(jnp.add, map(jnp.multiply, terms(a, labels[0]), terms(b, labels[1])))
+
+
 def _in_runs(device: Device, a: Array, b: Array, *, labels: Labels) -> Array:
     left, right, out = labels
     sizes = dict(zip(left + right, a.shape + b.shape, strict=True))
     dot = functools.partial(_dot, labels=labels)
     longest = max((x for x in left if x not in out), key=sizes.__getitem__, default=None)
     free = [sizes[x] for x in out if (x in left) != (x in right)]
+    summed, batched = [x for x in left if x not in out], any(x in right for x in left if x in out)
+    if device.scalar and batched and len(summed) == 1 and 0 < sizes[summed[0]] <= _FEW:
+        return _term_by_term(a, b, labels, summed[0])
+    if a.dtype not in _SINGLE:
+        return dot(a, b)
     # Beside a result with as long a side, the partial sums would cost more than the product.
     if longest is None or not (a.size and b.size) or sizes[longest] <= max(_LONG, 2 * max(free, default=0)):
         return dot(a, b)

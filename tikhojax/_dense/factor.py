@@ -334,8 +334,16 @@ class Spectral(Factor):
         return (lam == 0) & (self.count(NULL) > 0)
 
     def undefined(self, lam: Array, moving: bool, turning: bool) -> Array | None:
-        """A change of the matrix is magnified by the square of its condition, which leaves no digit."""
-        return self.doubtful & (lam < self.lowest) if moving and self.digits == "own" else None
+        """A change of the matrix is magnified by the square of its condition, which leaves no digit.
+
+        Nor is one left at a λ > 0 below the square of what rounding may have given a null mode.
+        """
+        if not moving or self.digits != "own":
+            return None
+        shares = abs2(self.basis)
+        diagonal = safe_divide(times(shares, self.mu), jnp.sum(shares, 1) ** 2)  # That of the matrix.
+        rounding = eps(lam) ** 2 * jnp.max((self.kind == NULL) * matmul(diagonal, shares))
+        return self.doubtful & (lam < self.lowest) | (lam > 0) & (lam < rounding)
 
     @property
     def doubtful(self) -> Bool[Array, ""]:

@@ -39,7 +39,6 @@ F = TypeVar("F", bound=Factor)
 
 _BENIGN = 100  # Below this condition number, Cholesky is about as accurate as any solver.
 _INVERTED_QUICKLY = 32  # Beyond this side, inverting takes longer than the few solves of one fit.
-_MARGIN = 2.5  # A measured error stands for so many times itself, since other vectors round otherwise.
 
 
 def gram_limit(system: System) -> float:
@@ -79,9 +78,14 @@ def _measured_error(apply: Callable[[Array], Array], solve: Callable[[Array], Ar
     return solve(apply(probes)) - probes
 
 
+def _margin(side: int) -> float:
+    """A measured error stands for so many times itself, since other vectors round otherwise."""
+    return max(3, 36 / math.sqrt(side))
+
+
 def _as_condition(error: Inexact[Array, "b m"]) -> Float[Array, ""]:
     """The condition number that stands for this error of vectors whose entries are of size 1."""
-    return _MARGIN * jnp.sqrt(jnp.mean(abs2(error))) / eps(error)
+    return _margin(error.shape[-1]) * jnp.sqrt(jnp.mean(abs2(error))) / eps(error)
 
 
 def _beyond_products(sums: Sums) -> Float[Array, ""]:
@@ -90,7 +94,7 @@ def _beyond_products(sums: Sums) -> Float[Array, ""]:
     The checksum gives the worst of d entries, which is about √(2 log d) times a typical one.
     """
     typical = sums.error / (eps(sums.G) * math.sqrt(2 * math.log(len(sums.G) + 1)))
-    return jnp.maximum(typical / _MARGIN, 1)
+    return jnp.maximum(typical / _margin(len(sums.G)), 1)
 
 
 def _slope_gain(system: Primal, request: Request, factor: Direct, lam: Array, error: Array) -> Array:

@@ -18,7 +18,7 @@ from jax.interpreters import ad, mlir, partial_eval
 from jaxtyping import Array, Bool
 
 from .batching import anywhere, mapped_results
-from .primitives import define_batching
+from .primitives import define_batching, define_pruning
 from .programs import Flat, Halves, Pullback, moving, no_change, picked, placed
 
 T = TypeVar("T")
@@ -103,8 +103,6 @@ def _batched(args: Sequence[Any], dims: Sequence[int | None], *, sides: Sides) -
 
 def _pruned(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
     """The branch without the results that nothing reads, and the operands that only those need."""
-    if not any(used) and not equation.effects:
-        return [False] * len(equation.invars), None
     sides = equation.params["sides"]
     reads = [partial_eval.dce_jaxpr(side.jaxpr, used)[1] for side in sides]
     read = [True, *map(any, list(zip(*reads, strict=True))[1:])]
@@ -123,4 +121,4 @@ mlir.register_lowering(_branch_p, mlir.lower_fun(_run), cacheable=False)
 define_batching(_branch_p, _batched)
 ad.primitive_jvps[_branch_p] = _jvp
 ad.primitive_transposes[_branch_p] = _transposed
-partial_eval.dce_rules[_branch_p] = _pruned
+define_pruning(_branch_p, _pruned)

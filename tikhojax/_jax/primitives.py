@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax.extend.core import Primitive
-from jax.interpreters import ad, batching, mlir
+from jax.interpreters import ad, batching, mlir, partial_eval
 from jaxtyping import Array
 
 from .._base.settings import own_settings
@@ -38,6 +38,18 @@ def define_lowering(primitive: Primitive, rule: Callable[..., Any]) -> None:
     for platform in PLATFORMS:
         mlir.register_lowering(primitive, functools.partial(rule, platform), platform)
     mlir.register_lowering(primitive, functools.partial(rule, "cuda"))
+
+
+def define_pruning(primitive: Primitive, rule: Callable[[list[bool], Any], tuple[list[bool], Any]]) -> None:
+    """`rule(used, equation)` gives the operands that the used results need, and the equation for those."""
+
+    def pruned(used: list[bool], *more: Any) -> tuple[list[bool], Any]:
+        equation = more[-1]  # JAX 0.12 has another argument before it.
+        if not any(used) and not equation.effects:
+            return [False] * len(equation.invars), None
+        return rule(used, equation)
+
+    partial_eval.dce_rules[primitive] = pruned
 
 
 def host_platform() -> str:

@@ -24,7 +24,7 @@ from jaxtyping import Array, Bool
 
 from .._base.settings import own_settings
 from .batching import anywhere, mapped_results
-from .primitives import define_batching, define_lowering, host_platform
+from .primitives import define_batching, define_lowering, define_pruning, host_platform
 from .programs import Flat, Halves, Pullback, moving, no_change, picked, placed, places
 
 A = TypeVar("A")
@@ -164,8 +164,6 @@ def _batched(args: Sequence[Any], dims: Sequence[int | None], *, program: _Progr
 def _pruned(used: list[bool], equation: Any) -> tuple[list[bool], Any]:
     """The call without the results that nothing reads, so that those are never lowered."""
     program = equation.params["program"]
-    if not any(used) and not equation.effects:
-        return [False] * len(equation.invars), None
     used = [True, *used[1:]]
     needed = [program.substitute is not None and i not in program.inner for i in range(len(equation.invars))]
     with jax.enable_x64(program.x64):
@@ -193,4 +191,4 @@ define_lowering(_sealed_p, _lowered)
 define_batching(_sealed_p, _batched)
 ad.primitive_jvps[_sealed_p] = _jvp
 ad.primitive_transposes[_sealed_p] = _transposed
-partial_eval.dce_rules[_sealed_p] = _pruned
+define_pruning(_sealed_p, _pruned)
