@@ -1,6 +1,7 @@
 """Tests run in float64 unless they ask for float32 data."""
 
 import gc
+import os
 
 import jax
 import numpy as np
@@ -9,6 +10,9 @@ import pytest
 from .emulation import emulating, use_older_emitters
 
 jax.config.update("jax_enable_x64", True)
+
+# For the workers, and other new processes. OpenBLAS's idle threads spin, on cores that other tests are using.
+os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
 
 # Collecting garbage and recording source locations are a good part of the time that tracing takes.
 gc.set_threshold(50_000, 20, 100)

@@ -5,6 +5,7 @@ This is the only file that may use JAX's private interfaces.
 
 import contextlib
 import ctypes
+import os
 import sys
 
 import jax
@@ -77,6 +78,13 @@ def emulating(platform):
             yield
         finally:
             jax.clear_caches()
+
+
+def quick_environment():
+    """What makes a new process compile as the tests do."""
+    older = " --xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    flags = os.environ.get("XLA_FLAGS", "") + older * (jax.__version_info__ < (0, 11))
+    return {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1", "XLA_FLAGS": flags.strip()}
 
 
 def use_older_emitters(patch):

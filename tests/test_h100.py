@@ -72,7 +72,8 @@ def test_leave_one_out_beside_four_gigabytes():
 def test_many_problems_share_one_call_and_only_the_hard_ones_are_factored_again():
     found = compiled("many")
     assert found["gigabytes"] < 1 and always_called(found["outline"]) == ["syevd"]
-    assert [call["kind"] for call in solvers(found["outline"]) if 10_000 in call["shape"]] == ["syevd"]
+    batched = [call["kind"] for call in solvers(found["outline"]) if 10_000 in call["shape"]]
+    assert batched == ["syevd", "potrf"]  # The second looks for null modes, if some problem has a weak one.
 
 
 @pytest.mark.parametrize("name", ["descent", "conjugate gradients", "LSQR"])

@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+from .emulation import quick_environment
+
 nbclient, nbformat = pytest.importorskip("nbclient"), pytest.importorskip("nbformat")
 
 ROOT = Path(__file__).resolve().parents[1]
@@ -21,8 +23,8 @@ def pictures(notebook):
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
 def test_notebook(path, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=os.pathsep)
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
-    monkeypatch.setenv("OPENBLAS_NUM_THREADS", "1")  # Other tests are using the other cores.
+    for name, value in quick_environment().items():
+        monkeypatch.setenv(name, value)
     monkeypatch.delenv("MPLBACKEND", raising=False)
     notebook = nbformat.read(path, as_version=4)
     stored = pictures(notebook)

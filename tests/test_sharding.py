@@ -13,6 +13,7 @@ import pytest
 
 import tikhojax as tj
 
+from .emulation import quick_environment
 from .helpers import direct_ridge, error
 from .sharded import LAMS, RUNS, N, X, y
 
@@ -24,9 +25,7 @@ def findings(*arguments):
     # With no proxy, the hosts' traffic stays on the loopback interface.
     env = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
     options = dict(
-        cwd=Path(__file__).parents[1],
-        env=env | {"JAX_PLATFORMS": "cpu", "JAX_DISABLE_MOST_OPTIMIZATIONS": "1"},
-        text=True,
+        cwd=Path(__file__).parents[1], env=env | {"JAX_PLATFORMS": "cpu"} | quick_environment(), text=True
     )
     with contextlib.ExitStack() as stack:
         processes = []

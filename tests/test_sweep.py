@@ -21,17 +21,6 @@ def test_right_or_flagged(name, dtype):
     assert sum(outcome.verdict == "flagged" for outcome in outcomes) <= most * len(outcomes)
 
 
-@pytest.mark.parametrize("name", ["5,000 × 8", "RBF, 20 sites"])
-def test_a_float32_trial_is_trusted_only_where_it_is_right(name, monkeypatch):
-    """These tables are small, so the size from which there is a trial is lowered."""
-    monkeypatch.setattr(plan, "_SMALL", 0)
-    jax.clear_caches()
-    try:
-        test_right_or_flagged(name, np.float32)
-    finally:
-        jax.clear_caches()
-
-
 MISSED = pytest.mark.xfail(
     reason="1.5 times the allowed error on some CPUs: see 'The sweep' in docs/precision.md",
     raises=AssertionError,
@@ -66,3 +55,17 @@ def test_outlying_rows_and_repeats_of_unequal_weight(quantity, name, seeds):
 def test_leaving_out_a_row_that_has_a_column_of_its_own(name, seeds, dtype):
     verdicts = {o.verdict for o in FAMILIES[name].outcomes(dtype, seeds) if o.quantity == "LOO"}
     assert "right" in verdicts and "wrong" not in verdicts
+
+
+@pytest.mark.parametrize("name", ["5,000 × 8", "RBF, 20 sites"])
+def test_a_float32_trial_is_trusted_only_where_it_is_right(name, monkeypatch):
+    """These tables are small, so the size from which there is a trial is lowered.
+
+    It comes last, since the others share their compiled programs.
+    """
+    monkeypatch.setattr(plan, "_SMALL", 0)
+    jax.clear_caches()
+    try:
+        test_right_or_flagged(name, np.float32)
+    finally:
+        jax.clear_caches()

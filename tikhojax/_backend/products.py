@@ -1,7 +1,8 @@
 """The matrix product, at full precision, with a long single-precision sum taken in runs.
 
 A GPU adds the terms of a product one after another, and a sum of a million like terms then drifts by
-thousands of eps. It is a primitive so that the sums of reverse mode are taken in runs too.
+thousands of eps. It is a primitive so that the sums of reverse mode are taken in runs too, and so that its
+lowering sees the whole batch of a `vmap`.
 """
 
 import functools

@@ -84,10 +84,9 @@ def _redone(run: Run, needed: Array, matrix: Array, inputs: list, value: list) -
             return lax.cond(needed, lambda: run(inputs), lambda: value)
 
         # A loop of at most one trip overwrites `value`, where a GPU's branch has a buffer of its own. The
-        # barrier keeps XLA from lifting the work out of it.
+        # barriers keep XLA from lifting the work out of it. An input that is not read goes with its own.
         def once(state: tuple[Array, list]) -> tuple[Array, list]:
-            again, held = lax.optimization_barrier((state[0], inputs))
-            return ~again, run(held)
+            return ~state[0], run([lax.optimization_barrier((state[0], x))[1] for x in inputs])
 
         return lax.while_loop(lambda state: state[0], once, (needed, value))[1]
 
