@@ -340,10 +340,14 @@ class Spectral(Factor):
         """
         if not moving or self.digits != "own":
             return None
-        shares = abs2(self.basis)
-        diagonal = safe_divide(times(shares, self.mu), jnp.sum(shares, 1) ** 2)  # That of the matrix.
-        rounding = eps(lam) ** 2 * jnp.max((self.kind == NULL) * matmul(diagonal, shares))
+        rounding = eps(lam) ** 2 * jnp.max((self.kind == NULL) * self.uncancelled)
         return self.doubtful & (lam < self.lowest) | (lam > 0) & (lam < rounding)
+
+    @property
+    def uncancelled(self) -> Float[Array, " m"]:
+        """Wᴴ diag(G) W's diagonal: what each μ would be if the terms of its mode did not cancel."""
+        shares = abs2(self.basis)
+        return matmul(safe_divide(times(shares, self.mu), jnp.sum(shares, 1) ** 2), shares)
 
     @property
     def doubtful(self) -> Bool[Array, ""]:

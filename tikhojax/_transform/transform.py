@@ -90,6 +90,11 @@ class Diagonalized(Spectral):
     def top(self) -> Array:
         return where(self.highest > 0, self.highest, 1)
 
+    @property
+    def uncancelled(self) -> Array:
+        shares = abs2(self.basis)
+        return jnp.mean(safe_divide(self.mu, shares)) * shares
+
     def analyse(self, v: Array) -> Array:
         return self.harmonics.convolved(jnp.conj(self.basis), self.harmonics.analyse(v))
 
