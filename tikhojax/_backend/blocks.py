@@ -250,13 +250,14 @@ class Centred(NamedTuple):
         term = lambda p, *rows: function(p, self.block(*rows[:k]), *rows[k:])  # noqa: E731
         return summed(term, weights, *self.rows, *more)
 
-    def gram(self, weights: Float[Array, " n"], Y: Inexact[Array, "t n"]) -> Gram:
-        """AᴴPA and AᴴPy for each y, with P = diag(weights)."""
+    def gram(self, weights: Float[Array, " n"], Y: Inexact[Array, "t n"], *, uniform: bool = False) -> Gram:
+        """AᴴPA and AᴴPy for each y, with P = diag(weights). If those are `uniform`, A is not copied."""
         if len(weights) > (size := _rows_of(self.X))(CPU):
             return gram_of(self.block, weights, Y, *self.rows, size=size)
         A = self.block(*self.rows)
         checksum = jnp.sum(_CHECK * weights[:, None] * abs2(A), 0)
-        return Gram(matmul(adjoint(A) * weights, A), adjoint_times(A, weights * Y), checksum)
+        G = weights[0] * matmul(adjoint(A), A) if uniform else matmul(adjoint(A) * weights, A)
+        return Gram(G, adjoint_times(A, weights * Y), checksum)
 
     def rotated(
         self, scale: Float[Array, " n"], V: Inexact[Array, "d m"], shares: Float[Array, "k m"]

@@ -72,8 +72,9 @@ def flushed(x: Float[Array, "*s"]) -> Float[Array, "*s"]:
 
 def magnitude(x: Inexact[Array, "..."]) -> Float[Array, ""]:
     """The size of the largest entry, frozen. It is NaN if any entry is, which a maximum alone may miss."""
-    size = jnp.abs(lax.stop_gradient(x))
-    return jnp.max(size) + jnp.sum(0 * size)
+    parts = (lax.max, 0, jnp.abs(x)), (lax.bitwise_or, False, jnp.isnan(x))
+    size, undefined = reduce_together(*parts, axes=x.ndim)
+    return where(undefined, jnp.nan, size)
 
 
 def least_valid(lam: Float[Array, "..."]) -> Float[Array, ""]:

@@ -203,15 +203,22 @@ class Dual(System):
         return self._packed(safe_divide(alpha, self.weights), -adjoint_times(self.KN, alpha))
 
     def minimum_norm_tangent(
-        self, change: System, factor: Spectral, Y: Array, lam: Array, x: Array, v: Array, singular: Array
+        self,
+        change: System,
+        factor: Spectral,
+        Y: Array,
+        lam: Array,
+        x: Array,
+        v: Callable[[], Array],
+        singular: Array,
     ) -> Array:
         still, lam0 = frozen(self), frozen(lam)
         pulled = still._eliminate(factor, lam0, still.metric(where(singular, x, 0)))
         unfitted = where(singular, still._onto_null(factor, still._packed(Y)), 0)
         both = jnp.stack(jnp.broadcast_arrays(pulled, unfitted))
         turn, leak = directional(lambda system: system.matvec(lam0, both), self, change)
-        v += still.metric(still._eliminate(factor, lam0, leak))
-        return self.solve(factor, lam, v) + still._onto_null(factor, turn)
+        leaked = still.metric(still._eliminate(factor, lam0, leak))
+        return self.solve(factor, lam, v() + leaked) + still._onto_null(factor, turn)
 
     def _ridge(self, factor: Factor, Y: Array, level: Array, lam: Array) -> tuple[Solution, Array]:
         still, fixed, at = frozen((self, Y, lam))

@@ -62,14 +62,23 @@ class Primal(System):
         return factor.synthesize(factor.resolvent(lam) * factor.denoised(v))
 
     def minimum_norm_tangent(
-        self, change: System, factor: Spectral, Y: Array, lam: Array, x: Array, v: Array, singular: Array
+        self,
+        change: System,
+        factor: Spectral,
+        Y: Array,
+        lam: Array,
+        x: Array,
+        v: Callable[[], Array],
+        singular: Array,
     ) -> Array:
-        args = self, change, factor, lam, where(singular, x, 0)
-        if x.size <= self.design.size**2:
-            return self.solve(factor, lam, v) + _turning(*args)
-        # A long path would pass through the rows for each λ.
-        dx = self.solve(factor, lam, v)
-        return if_anywhere(singular, lambda: dx + _turning(*args), lambda: dx)
+        def regular() -> Array:
+            return self.solve(factor, lam, v())
+
+        def turning() -> Array:
+            return regular() + _turning(self, change, factor, lam, where(singular, x, 0))
+
+        # Each side solves, or the regular one would write a cotangent of zeros as large as the data.
+        return turning() if x.size <= self.design.size**2 else if_anywhere(singular, turning, regular)
 
     def misfit(self, Y: Inexact[Array, "t n"], w: Inexact[Array, "*b t d"]) -> Float[Array, "*b t"]:
         """The mean squared residual, with the best intercept."""

@@ -170,9 +170,16 @@ class System(Record):
 
     @abc.abstractmethod
     def minimum_norm_tangent(
-        self, change: "System", factor: Factor, Y: Array, lam: Array, x: Array, v: Array, singular: Array
+        self,
+        change: "System",
+        factor: Factor,
+        Y: Array,
+        lam: Array,
+        x: Array,
+        v: Callable[[], Array],
+        singular: Array,
     ) -> Array:
-        """`solve(v)`, and where `singular` the terms that come of the null space turning as B changes.
+        """`solve(v())`, and where `singular` the terms that come of the null space turning as B changes.
 
         With D the pseudo-inverse and Z the residue at λ = 0, they are Z (dB D C − dC) x and D C D dB Z v(y).
         """
@@ -234,9 +241,10 @@ def _tangent(params: tuple[System, Factor, Array, Array], dparams: tuple, x: Arr
     if not moves((change, dY)):
         dx = system.slope(factor, Y, lam, x) * dlam
     else:
-        v = directional(lambda p: p[0].residual(p[2], factor.capped(p[3]), x), params, dparams)
+        residual = lambda p: p[0].residual(p[2], factor.capped(p[3]), x)  # noqa: E731
+        v = functools.partial(directional, residual, params, dparams)
         if singular is None or not moves(change):
-            dx = system.solve(factor, effective, v)
+            dx = system.solve(factor, effective, v())
         else:
             dx = system.minimum_norm_tangent(change, factor, Y, effective, x, v, singular)
     still, at = frozen((system, effective))

@@ -12,13 +12,11 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._backend import blocks, linalg
 from .._backend.linalg import adjoint_times, matmul, safe_divide, safe_sqrt, times
 from .._backend.precision import as_given, narrowed
-from .._base.arrays import where
 from .._base.record import Record
 from .._base.status import Status, flag, worst
 from .._jax.derivatives import frozen, implicit, known
@@ -275,7 +273,8 @@ class Dense(Design):
         """A, but for its `drift` and the rows of weight zero. Frozen."""
         if self.given is None:
             return blocks.Centred(*frozen((self.X, self.centre)))
-        return blocks.Centred(self.given, frozen(self.centre), self.weights != 0, self.off)
+        live = None if self.free.uniform else self.weights != 0
+        return blocks.Centred(self.given, frozen(self.centre), live, self.off)
 
     def from_float32(self) -> Self:
         """This design, whose X holds float32 values. Its passes read those, and widen a block at a time."""
@@ -284,7 +283,7 @@ class Dense(Design):
 
     def sums(self, Y: Inexact[Array, "t n"]) -> tuple[Array, Array, Float[Array, ""]]:
         """AᴴPA, AᴴPy for each y, and their relative error. Frozen."""
-        gram = self.lazily.gram(self.weights, Y)
+        gram = self.lazily.gram(self.weights, Y, uniform=self.free.uniform)
         return gram.G, gram.moments, gram.error
 
     def lean(self) -> Design:
@@ -308,10 +307,15 @@ class Dense(Design):
         # With more vectors than columns, AᴴPA is the cheaper.
         return times(self.gram(), w) + (0 if Y is None else self.gradient(Y, None))
 
+    def off_range(self, w: Array) -> Array:
+        if w.size <= self.size**2:
+            return super().off_range(w)
+        return times(matmul(linalg.adjoint(self.A), frozen(self.weights[:, None] * self.A)), frozen(w))
+
     def gram(self, D: Array | None = None) -> Array:
-        D = self.weights if D is None else D
+        D, uniform = (self.weights, self.free.uniform) if D is None else (D, False)
         X, centre, p = frozen((self.X, self.centre, D))
-        value = blocks.Centred(X, centre).gram(p, jnp.zeros((0, len(X)), X.dtype)).G
+        value = blocks.Centred(X, centre).gram(p, jnp.zeros((0, len(X)), X.dtype), uniform=uniform).G
         return implicit(_gram_tangent, (self.A, D), value)
 
     def row_gram(self, prior: Float[Array, " m"] | None = None) -> Array:
@@ -329,16 +333,10 @@ class Dense(Design):
         return linalg.inner(self.A, matmul(self.A, H))
 
     def magnitude(self) -> Array:
-        if self.given is not None:
-            A = self.lazily._replace(mean=jnp.zeros_like(self.centre))
-            return linalg.magnitude(A.each(jax.vmap(linalg.magnitude)))
-        if self.X.size <= _COPIED:
-            parts = (lax.max, 0, jnp.abs(self.X)), (lax.bitwise_or, False, jnp.isnan(self.X))
-            size, undefined = linalg.reduce_together(*parts, axes=2)
-            return where(undefined, jnp.nan, size)
-        # NaN shows in a mean, and may not in a maximum. That spares a pass over X.
-        X, mean = frozen((self.X, matmul(self.weights, self.X) if self.mean is None else self.mean))
-        return jnp.max(jnp.abs(X)) + jnp.sum(0 * jnp.abs(mean))
+        if self.given is None:
+            return linalg.magnitude(self.X)
+        A = self.lazily._replace(mean=jnp.zeros_like(self.centre))
+        return linalg.magnitude(A.block(*A.rows))
 
     def recentred(self) -> "Dense":
         """This design, once its arrays have more digits than its weights and its mean were found to."""

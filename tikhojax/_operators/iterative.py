@@ -57,14 +57,21 @@ class MatrixFree(Primal):
         return factor.slope(Y, lam)
 
     def minimum_norm_tangent(
-        self, change: System, factor: Factor, Y: Array, lam: Array, x: Array, v: Array, singular: Array
+        self,
+        change: System,
+        factor: Factor,
+        Y: Array,
+        lam: Array,
+        x: Array,
+        v: Callable[[], Array],
+        singular: Array,
     ) -> Array:
         """With no penalty, the projector onto the null space is I − G⁺G. With one, see `undefined`."""
         if self.penalty is not None:
-            return self.solve(factor, lam, v)
+            return self.solve(factor, lam, v())
         pulled = self.solve(factor, lam, where(singular, x, 0))
         turn = directional(lambda system: system.matvec(lam, pulled), self, change)
-        return turn + self.solve(factor, lam, v - self.matvec(lam, turn))
+        return turn + self.solve(factor, lam, v() - self.matvec(lam, turn))
 
     def rms(self, factor: Factor, Y: Array, lam: Array, w: Inexact[Array, "*b t d"]) -> Float[Array, "*b t"]:
         """The root of the objective. λ has the leading axes of w."""
