@@ -11,6 +11,7 @@ from scipy.spatial.distance import cdist
 from sklearn.datasets import load_digits
 
 import tikhojax as tj
+from tikhojax._dense import mixed
 from tikhojax._plan import plan
 
 from .emulation import emulating
@@ -267,3 +268,40 @@ def test_wide_rows_that_are_dependent_but_for_rounding(rng):
     radius = 0.9999 * np.linalg.norm(exact)
     assert error(jax.jit(tj.ridge)(*single(X, y), 0.0).coef, exact) < PROMISE
     np.testing.assert_allclose(jax.jit(tj.ivanov)(*single(X, y), radius).norm, radius, 1e-5)
+
+
+def test_folds_of_many_targets(rng, monkeypatch):
+    """The graded route serves a condition number of 1e4, and must give way at 1e8."""
+    monkeypatch.setattr(plan, "_SMALL", 0)
+    n, d = 300, 40
+    axes, weights = np.linalg.qr(rng.standard_normal((d, d)))[0], np.float32(rng.integers(0, 3, n))
+    folds, verdicts, only_if = np.arange(n) % 3, [], mixed.only_if
+
+    @jax.jit
+    def scores(X, Y, lams):
+        options = dict(intercept=True, sample_weight=weights, per_target=True)
+        return tj.evaluate(X, Y, lams, tj.criteria.KFold(3, folds), **options)
+
+    def refit(X, Y, lam):
+        A, B, s = double(X, Y, weights)
+        total = 0
+        for held in folds == np.arange(3)[:, None]:
+            x, y = (Z - np.average(Z, 0, s * ~held) for Z in (A, B))
+            weighted = x.T * s * ~held
+            coef = np.linalg.solve(weighted @ x + lam * s.sum() * np.eye(d), weighted @ y)
+            total += s * held @ (x @ coef - y) ** 2
+        return total / s.sum()
+
+    def noted(wanted, factorize):
+        factor = only_if(wanted, factorize)
+        jax.debug.callback(verdicts.append, factor.trusted)
+        return factor
+
+    monkeypatch.setattr(mixed, "only_if", noted)
+    for smallest, graded in (1e-2, True), (1e-4, False):
+        X = rng.standard_normal((n, d)) * np.geomspace(1, smallest, d) @ axes + 3
+        Y = X @ rng.standard_normal((d, 50)) + rng.standard_normal((n, 50))
+        X, Y, lams = single(X, Y, np.geomspace(1e-3 * smallest**2, 1, 4))
+        assert np.max(np.abs(scores(X, Y, lams) / np.stack([refit(X, Y, lam) for lam in lams]) - 1)) < PROMISE
+        jax.effects_barrier()
+        assert verdicts[-3:] == [graded] * 3

@@ -264,7 +264,9 @@ def primal_eigh(
         measured = (
             _as_condition(error) * _beyond_products(sums) * _slope_gain(system, request, factor, lam, error)
         )
-        condition = jnp.maximum(measured, condition / _BENIGN)
+        measured = jnp.maximum(measured, condition / _BENIGN)
+        # A trial's derivatives are not refined, so the bound of a solve's error does not suffice there.
+        condition = jnp.minimum(condition, measured) if many else measured
     factor = factor if forced else factor.replace(trusted=factor.trusted & (condition <= limit))
     if not request.rows:
         return factor

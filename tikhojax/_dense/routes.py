@@ -9,7 +9,7 @@ from .._jax.sharding import parts
 from .._model.design import Dense, Design
 from .._model.kernel_design import KernelDesign
 from .._model.spline import SplineDesign
-from . import dual_readings, gram, primal_readings, root, shifts, svd
+from . import dual_readings, gram, mixed, primal_readings, shifts, svd
 from .dual import Dual
 from .primal import Primal
 from .route import Factorize, Form, Job, Offers, Route
@@ -156,7 +156,7 @@ TALL = Family(
     cholesky=gram.primal_cholesky,
     eigh=gram.primal_eigh,
     forced_eigh=functools.partial(gram.primal_eigh, forced=True),
-    stable=root.primal_stable,
+    stable=mixed.primal_stable,
     svd=svd.primal_svd,
 )
 WIDE = Family(
@@ -201,6 +201,7 @@ _KERNEL_SHIFTS = _shifts(KERNEL, shifts.dual_shifts, dual_readings.SUBSPACE)
 ROUTES = [
     *TALL.routes(
         _shifts(TALL, shifts.primal_shifts, primal_readings.SUBSPACE),
+        TALL.route(mixed.may_grade, mixed.primal_graded, TALL.spectrum, serves=("path",), grades=True),
         TALL.route(_for_terms, gram.primal_triangle, TALL.spectrum, serves=("all",)),
     ),
     *WIDE._replace(eigh=gram.wide_eigh).routes(_shifts(WIDE, shifts.dual_shifts, dual_readings.SUBSPACE)),

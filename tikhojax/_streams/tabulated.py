@@ -14,7 +14,7 @@ from jaxtyping import Array, Bool, Float, Inexact
 from .._backend import linalg
 from .._backend.linalg import adjoint, adjoint_times, inner, matmul, times
 from .._base.arrays import eps, where
-from .._dense import root, svd
+from .._dense import mixed, svd
 from .._dense.factor import Spectral
 from .._dense.primal import Primal
 from .._dense.route import Request
@@ -192,7 +192,7 @@ def _split(values: Inexact[Array, "*b n"]) -> tuple[Inexact[Array, "*b"], Inexac
 
 def tabulated_stable(system: Primal, request: Request) -> Spectral:
     if system.digits == "double":
-        return root.primal_stable(system, request)
+        return mixed.primal_stable(system, request)
     design, Y = system.design.rows(request.sums.Y)
     sums: Any = request.sums._replace(Y=Y)
     return svd.primal_svd(system.replace(design=design), request._replace(sums=sums))

@@ -11,15 +11,17 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from ..._backend import factorizations
 from ..._backend.ladder import together
-from ..._backend.linalg import adjoint, matmul, safe_divide, times
+from ..._backend.linalg import adjoint, least_valid, matmul, safe_divide, times
 from ..._base.arrays import eps, where
 from ..._base.status import Status, flag
 from ..._dense.diagnostics import Modes
 from ..._dense.factor import ACTIVE, FREE, NOISE, NULL
+from ..._dense.mixed import principal_axes
 from ..._dense.primal import Primal
 from ..._dense.system import System
 from ..._jax.batching import anywhere
-from ..._jax.derivatives import frozen, known
+from ..._jax.branch import if_anywhere
+from ..._jax.derivatives import at_rest, frozen, known
 from ..._jax.sharding import parts
 from ..._model.data import Data
 from ..._plan.problem import Problem
@@ -157,6 +159,8 @@ def by_refits(
     problem, folds, anchor = scorer.problem, _folds(scorer), scorer.anchor()
     spectral = has_spectrum(scorer)
     whole = _sums(problem) if spectral and downdate else None
+    if whole is not None and _may_turn(scorer, parameter):
+        problem, whole = _on_principal_axes(problem, whole, parameter)
     data = problem.data
     if divide is by_weight:
         folds = folds._replace(ids=_local_ids(scorer.criterion, folds, data.weights > 0))
@@ -184,6 +188,23 @@ def by_refits(
     elif scorer.predicts:
         sums = (_by_row(folds, sums[0]),)
     return sums, jnp.max(status, 0)
+
+
+def _may_turn(scorer: Scorer, parameter: Array) -> bool:
+    model, routes = scorer.problem.model, scorer.problem.plan.routes
+    is_path = isinstance(scorer.filter, Tikhonov) and parameter.size > 1
+    is_plain = model.features is None and model.prior_mean is None
+    return is_path and is_plain and any(route.grades for route in routes)
+
+
+def _on_principal_axes(problem: Problem, sums: Any, lam: Array) -> tuple[Problem, Any]:
+    """The problem and its sums, turned if that spares each fold the stable route. No score changes."""
+    system, data = cast(Primal, problem.system), problem.data
+    resting = at_rest((system, data.response, lam))
+    turn, V = principal_axes(frozen(system), sums, least_valid(lam), resting)
+    turned = lambda: where(turn, frozen(matmul(system.design.A, V)), data.X)  # noqa: E731
+    problem = problem.on(data.replace(X=if_anywhere(turn, turned, lambda: data.X)))
+    return problem, lax.cond(anywhere(turn), lambda: _sums(problem), lambda: sums)
 
 
 def _by_row(folds: Folds, f: Inexact[Array, "*b f k"]) -> Inexact[Array, "*b n"]:

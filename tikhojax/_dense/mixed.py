@@ -1,26 +1,33 @@
-"""The stable route of tall float32 data: a root of their Gram matrix in float64, and no SVD of the rows."""
+"""The routes of tall float32 data that factor in float64, and take no SVD of the rows.
+
+The stable route takes a root of their Gram matrix in float64. The graded route keeps the float32 sums.
+"""
 
 import functools
+import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact
 
-from .._backend import linalg
+from .._backend import factorizations, linalg
 from .._backend.ladder import climb
-from .._backend.linalg import abs2, adjoint_times, matmul, safe_divide
+from .._backend.linalg import abs2, adjoint_times, inner, matmul, safe_divide, times
 from .._backend.precision import in_float64, is_single, narrowed
-from .._base.arrays import where
+from .._base.arrays import eps, where
+from .._jax.batching import anywhere
 from .._numerics import gram_svd
 from .._numerics.roots import Graded, column_sizes
 from ..filters import _tikhonov
 from . import svd
-from .factor import ABSENT, ACTIVE, FREE, NULL, Spectral
-from .gram import primal_eigh
+from .factor import ABSENT, ACTIVE, FREE, NOISE, NULL, Spectral
+from .gram import gram_limit, only_if, primal_eigh
 from .primal import Primal, Sums
-from .route import Request
+from .route import Job, Request
 from .svd import Whitening, whitening
 
+_FOLD = 12  # About the condition number at unit diagonal of a fold, times the excess of its sums.
 _HEAVY = 1e16  # A free column is made so many times as long as any other. Its weakest part then still leads.
 
 
@@ -120,3 +127,68 @@ def _with_diagonal_penalty(sums: Sums, sizes: Float[Array, " d"], whiten: Whiten
     order = jnp.argsort(kind != ACTIVE, stable=True)  # So that μ descends.
     W, sigma = W[:, order], (sigma * ~unpenalized)[order]
     return svd.from_svd(Graded(W, sigma, W, angle), W, kind[order])
+
+
+# The graded route.
+
+
+def may_grade(job: Job) -> bool:
+    plain = job.method == "auto" and job.purpose == "" and job.model.penalty is None
+    many = math.prod(job.data.targets) > job.model.width
+    return plain and many and job.digits == "own" and is_single(job.data.X)
+
+
+def _pays(system: Primal, condition: Float[Array, ""]) -> Bool[Array, ""]:
+    """Whether `eigh` in float32 may fail at this condition number, where this route would not."""
+    limit = gram_limit(system)
+    return (condition > limit / 2) & (condition < (limit / _FOLD) ** 2)
+
+
+def primal_graded(system: Primal, request: Request) -> Spectral:
+    """For many targets, and a Gram matrix that owes its condition number to its diagonal.
+
+    Such sums hold each entry to its own precision, and only `eigh` would lose that. So no product with the
+    targets runs in float64. Rows on their principal axes give every fold such a matrix.
+    """
+    sums: Sums = request.sums
+    lam, cancelled = request.least, system.offset_share * inner(sums.mean, sums.mean)
+    diagonal = linalg.diagonal(sums.G).real + lam
+
+    def factorize() -> Spectral:
+        factor = in_float64(_spectrum, (sums.G, cancelled), _untrusted)
+        top, size = factor.mu[0] + cancelled, jnp.sqrt(diagonal)
+        largest, inverse = linalg.norm_estimates(
+            lambda v: (times(sums.G, v / size) + lam * v / size) / size,
+            lambda v: size * factor.solve(lam[None], size * v),
+            start=linalg.probes(len(size), sums.G.dtype),
+        )
+        # The first is the error of size·w. All of it may fall on the coefficient of the shortest column.
+        condition = sums.excess * largest * inverse * jnp.sqrt(top / jnp.min(diagonal))
+        floor = NOISE * eps(lam) * sums.excess * top
+        trusted = factor.trusted & (condition < gram_limit(system)) & (floor < factor.lowest + lam)
+        return factor.replace(trusted=trusted, floor=floor, moments=factor.analyse(sums.moments))
+
+    return only_if(anywhere(_pays(system, jnp.max(diagonal) / jnp.min(diagonal))), factorize)
+
+
+def _spectrum(args: tuple[Array, Array]) -> Spectral:
+    return Spectral.of(*args, 0, cut=False)
+
+
+def _untrusted(args: tuple[Array, Array]) -> Spectral:
+    return _spectrum(args).replace(trusted=jnp.array(False))
+
+
+def principal_axes(
+    system: Primal, sums: Sums, lam: Float[Array, ""], wanted: Bool[Array, ""]
+) -> tuple[Bool[Array, ""], Inexact[Array, "d d"]]:
+    """Whether it pays to turn the rows onto them for a path from this λ, and the axes if so. Frozen."""
+    G = sums.G
+    top = linalg.top_eigenvalue(lambda v: times(G, v), linalg.probes(len(G), G.dtype))
+
+    def axes() -> tuple[Array, Array]:
+        mu, V = factorizations.eigh(G)
+        return _pays(system, (mu[0] + lam) / (mu[-1] + lam)), V
+
+    may_pay = wanted & (top > gram_limit(system) / 2 * lam)
+    return lax.cond(anywhere(may_pay), axes, lambda: (jnp.array(False), jnp.zeros_like(G)))
