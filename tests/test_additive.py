@@ -83,6 +83,12 @@ def test_the_fit_is_that_of_p_splines_within_and_beyond_the_range(fit):
         assert error(fit.predict(Z), design(Z)[0] @ by_hand()[0]) < 1e-9
 
 
+def test_the_share_of_each_smooth_and_linear_column(fit):
+    terms = design(NEW)[0] * by_hand()[0]
+    expected = np.add.reduceat(terms, [1, 6, 11, 46], 1).T
+    assert error(fit.predict(NEW, split=True), expected) < 1e-9
+
+
 def test_the_layout_and_the_penalty(f):
     B, p = np.asarray(f(X)), np.array([term.p for term in f.penalty.terms])
     assert f.slices == (slice(0, 5), slice(5, 10), slice(10, 45)) and f.penalty.weights is None

@@ -6,6 +6,7 @@ import numpy as np
 import optax
 import pytest
 import scipy.sparse
+from jax.experimental.sparse import BCOO
 
 import tikhojax as tj
 
@@ -42,6 +43,9 @@ def test_labels_that_contradict_positions(rng):
     for call in (
         lambda: fit.predict(swapped),
         lambda: fit.predict_std(swapped),
+        lambda: fit.predict(type("Table", (pandas.DataFrame,), {})(swapped)),
+        lambda: fit.predict(swapped.set_axis(pandas.Index(map(np.str_, swapped), object), axis=1)),
+        lambda: summary.update(swapped.iloc[0], y[0]),
         lambda: tj.ridge(summary, None, 0.1).predict(swapped),
         lambda: summary.merge(tj.summarize(swapped, series)),
         lambda: tj.evaluate(table, series, 0.1, tj.criteria.Holdout(swapped, series)),
@@ -53,6 +57,27 @@ def test_labels_that_contradict_positions(rng):
             tj.ridge(table, lam=0.1, **{"y": series, name: series[::-1] ** 2})
     for same in table, X, table.set_axis(["a", "b"], axis=1):
         assert error(fit.predict(same), X @ direct_ridge(X, y, 1.2)[0]) < 1e-12
+
+
+def test_a_sparse_matrix_is_read_as_its_own_library_reads_it(rng):
+    rows, columns, y = rng.integers(0, 20, 90), rng.integers(0, 4, 90), rng.standard_normal(20)
+    from_the_end = np.stack([rows, columns], 1) - rng.integers(0, 3, (90, 2)) * [20, 4]
+    for X in (
+        scipy.sparse.coo_array((np.ones(90, bool), (rows, columns)), (20, 4)),
+        BCOO((rng.standard_normal(90), from_the_end), shape=(20, 4)),
+    ):
+        dense, fit = np.float64(X.todense()), tj.ridge(X, y, 0.1)
+        coef = direct_ridge(dense, y, 2.0)[0]
+        assert error(fit.coef, coef) < 1e-10 and error(fit.predict(X), dense @ coef) < 1e-10
+
+
+def test_a_method_can_be_jitted_or_passed_to_jit(rng):
+    X, y = regression(rng, 12, 2)
+    fit, expected = tj.ridge(X, y, 0.1), X @ direct_ridge(X, y, 1.2)[0]
+    assert error(jax.jit(fit.predict)(X), expected) < 1e-12
+    assert error(jax.jit(lambda predict: predict(X))(fit.predict), expected) < 1e-12
+    assert error(jax.jit(fit.predict_std)(X), fit.predict_std(X)) < 1e-12
+    assert jax.jit(tj.Summary.empty(2).update)(X[0], y[0]).count == 1
 
 
 def test_padding_may_hold_a_code_for_missing(rng):

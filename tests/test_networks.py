@@ -152,6 +152,21 @@ def test_a_function_that_mixes_rows_or_rounds_its_kernel_is_refused(rng):
         tj.ridge(X, y, 0.1, features=lambda X: X - X.mean(0))
     with pytest.raises(ValueError, match="`kernel` must treat every row alone"):
         tj.ridge(X, y, 0.1, kernel=lambda A, B: A @ B.T + (A.shape == B.shape) * jnp.eye(len(A), len(B)))
+    for mixing in (
+        lambda A: A / jnp.maximum(1, jnp.abs(A).max()),
+        lambda A: A / jnp.maximum(255, A.max()),
+        lambda A: A - jnp.minimum(0, A.min()),
+    ):
+        with pytest.raises(ValueError, match="`features` must treat every row alone"):
+            jax.jit(lambda X, mixing=mixing: tj.ridge(X, y, 0.1, features=mixing))(X)
+    frequencies = 1e3 * rng.standard_normal((3, 4)).astype(np.float32)
+
+    def waves(A):
+        return jnp.sin(A.astype(np.float32) @ frequencies)
+
+    assert (
+        error(tj.ridge(X, y, 0.1, features=waves).coef, direct_ridge(np.float64(waves(X)), y, 1.2)[0]) < 1e-2
+    )
     with pytest.raises(TypeError, match="`kernel` gave a matrix of bfloat16"):
         tj.ridge(X, y, 0.1, kernel=lambda A, B: (A @ B.T).astype(jnp.bfloat16))
 

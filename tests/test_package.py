@@ -47,6 +47,20 @@ print(sorted({"lineax", "sklearn", "matplotlib", "tqdm", "pandas"} & set(sys.mod
     assert run(sys.executable, "-c", code).strip() == "[]"
 
 
+def test_the_first_import_may_be_inside_jit():
+    code = """
+import jax
+
+@jax.jit
+def fit(X):
+    import tikhojax
+    return tikhojax.ridge(X, [2.0], 1.0).coef
+
+print(fit(jax.numpy.eye(1)).round(3), fit.__wrapped__([[1.0]]).round(3))
+"""
+    assert run(sys.executable, "-c", code).strip() == "[1.] [1.]"
+
+
 def test_the_support_table_is_true():
     rows = [
         re.split(r"\s*\|\s*", line)[1:-1]

@@ -1,5 +1,8 @@
 """What the estimators hand to scorers and splitters, what they keep from them, and what they warn of."""
 
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
 import numpy as np
 import pytest
 
@@ -13,7 +16,8 @@ from sklearn.metrics import get_scorer, make_scorer, mean_squared_error
 from sklearn.model_selection import GridSearchCV, GroupKFold, KFold, LeaveOneOut, cross_val_predict
 
 import tikhojax.sklearn as ours
-from tikhojax import TroubleWarning
+from tikhojax import TroubleWarning, gradient_descent
+from tikhojax.sklearn._status import unreported
 
 from .test_sklearn import ALPHAS, TARGETS, WEIGHTS, X, assert_drop_in, assert_same
 
@@ -220,3 +224,11 @@ def test_a_classifiers_scorer_reads_the_strength_and_calls_score(name, params, s
         return model.score(X, y) - 0.01 * getattr(model, strength)
 
     assert_drop_in(name, dict(params, cv=3, scoring=scorer), X, TARGETS["three classes"], None, 1e-6)
+
+
+def test_an_estimator_silences_no_other_thread():
+    filters = list(warnings.filters)
+    with unreported(), ThreadPoolExecutor() as pool:
+        assert warnings.filters == filters
+        with pytest.warns(TroubleWarning, match="DIVERGED"):
+            pool.submit(gradient_descent, X, TARGETS["one"], 0.1, 50, step_size=1e3).result()

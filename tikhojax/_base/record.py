@@ -1,9 +1,13 @@
-"""Equinox modules that can be copied with some fields changed, or unpickled with some missing."""
+"""What an Equinox module lacks: copies with changes, defaults for old pickles, and methods for `jit`."""
 
 import dataclasses
-from typing import Any, Self
+from collections.abc import Callable
+from typing import Any, Self, TypeVar, cast
 
 import equinox as eqx
+import jax
+
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 class Record(eqx.Module):
@@ -16,3 +20,20 @@ def set_fields(thing: Any, stored: dict[str, Any]) -> None:
     fields = dataclasses.fields(thing) if dataclasses.is_dataclass(thing) else ()
     defaults = {field.name: field.default for field in fields if field.default is not dataclasses.MISSING}
     vars(thing).update(defaults | stored)
+
+
+class _Method:
+    def __init__(self, function: Callable[..., Any]) -> None:
+        self.function = function
+
+    def __get__(self, instance: Any, _: type | None = None) -> Callable[..., Any]:
+        if instance is None:
+            return self.function
+        bound: Any = jax.tree_util.Partial(self.function, instance)
+        bound.__name__, bound.__doc__ = self.function.__name__, self.function.__doc__
+        return bound
+
+
+def jittable(method: F) -> F:
+    """Decorator for a method that `jax.jit` takes. Equinox's own hash their arrays, which raises."""
+    return cast(F, _Method(method))

@@ -1,9 +1,11 @@
 """Status codes, and how they reach the caller."""
 
+import contextlib
+import contextvars
 import enum
 import functools
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, TypeVar
 
 import jax
@@ -135,6 +137,19 @@ def poison(tree: T, marked: Bool[Array, "*path"]) -> T:
     return jax.tree.map(one, tree)
 
 
+_warning: contextvars.ContextVar[bool] = contextvars.ContextVar("warning", default=True)
+
+
+@contextlib.contextmanager
+def without_warnings() -> Iterator[None]:
+    """`report` warns of nothing in this thread. A filter of `warnings` would hold in all threads."""
+    token = _warning.set(False)
+    try:
+        yield
+    finally:
+        _warning.reset(token)
+
+
 def report(status: Any, caller: str, advice: Mapping[Status, str] | None = None) -> None:
     """Raise for a bad value and warn for trouble, if `status` is concrete. `advice` rewords codes."""
     if is_traced(status):
@@ -149,7 +164,8 @@ def report(status: Any, caller: str, advice: Mapping[Status, str] | None = None)
         text = f"{caller}: {Status(code).name}{place}. {message}"
         if code >= _FIRST_BAD:
             raise ValueError(text)
-        warnings.warn(text, TroubleWarning, stacklevel=3)
+        if _warning.get():
+            warnings.warn(text, TroubleWarning, stacklevel=3)
 
 
 def describe(result: Any, **fields: Any) -> str:

@@ -13,6 +13,7 @@ from jaxtyping import Array, Inexact, Int
 from .._base import arrays
 from .._base.arrays import where
 from .._jax.batching import in_chunks
+from .._jax.jit import compiled
 from .._numerics.operator import WIDEST, Band, Operator
 
 _RUN = 1024
@@ -85,6 +86,9 @@ class Sparse(Operator):
 
 def from_scipy(X: Any, name: str, dtype: np.dtype | None, data: dict[str, Any]) -> Sparse:
     dtype = dtype or arrays.precision(**{name: np.zeros(0, X.dtype)}, **data)
+    if not np.issubdtype(X.dtype, np.inexact):  # Repeats add up in their own type, where True + True is True.
+        X = X.tocsr(copy=True)
+        X.sum_duplicates()
     coo = functools.cache(X.tocoo)
     band = _band(coo()) if X.nnz <= 4 * WIDEST * X.shape[0] else ()  # That leaves room for repeats.
     if not band and data and X.nnz >= max(_SLICED, 8 * min(X.shape)):  # A fit takes many products.
@@ -105,7 +109,15 @@ def from_scipy(X: Any, name: str, dtype: np.dtype | None, data: dict[str, Any]) 
 def from_jax(X: Any, name: str, dtype: np.dtype | None, data: dict[str, Any]) -> Sparse:
     values, rows, columns = _coordinates(X)
     values = arrays.as_inexact(values, name, dtype or arrays.precision(**{name: values}, **data))
-    return Sparse((int(X.shape[0]), int(X.shape[1])), values, jnp.asarray(rows), jnp.asarray(columns))
+    n, d = map(int, X.shape)
+    return Sparse((n, d), values, _from_start(rows, n), _from_start(columns, d))
+
+
+@compiled("size")
+def _from_start(indices: Int[Array, " k"], size: int) -> Int[Array, " k"]:
+    """JAX counts a negative index from the end, and reads one that is still negative as padding."""
+    indices = indices.astype(jnp.int32)
+    return where(indices < -size, size, where(indices < 0, indices + size, indices))
 
 
 def _band(X: Any) -> tuple:

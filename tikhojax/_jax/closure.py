@@ -21,6 +21,9 @@ from .jit import compiled
 from .sharding import retyped, vary, varying
 
 _NAMES = "features", "kernel"  # By the number of batches that they take.
+# A function may read its batch only beyond some threshold, as max(1, max|A|) does. The data may be traced.
+_PROBE_SCALES = 1.0, 2.0**-12, 2.0**4, -(2.0**4), 2.0**12
+_BFLOAT16_EPS = 2.0**-7
 
 
 class _Program:
@@ -165,11 +168,20 @@ def _acts_by_row(
 ) -> Array:
     """Whether the trace on whole batches agrees with that on single rows, to the precision of bfloat16."""
     rng = np.random.default_rng(0)
-    batches = [jnp.asarray(rng.random(x.shape), row.dtype) for x in _batches(row, *(3, 2)[:count])]
-    whole, by_row = traces[0](batches), _by_row(traces[1], batches, copies)
-    if whole.shape != by_row.shape:
-        return jnp.array(False)
-    return ~jnp.any(jnp.abs(1.0 * whole - by_row) > 0.02 * jnp.max(jnp.abs(1.0 * whole)))
+    probes = [jnp.asarray(rng.random(x.shape), row.dtype) for x in _batches(row, *(3, 2)[:count])]
+
+    def agrees(scale: Array) -> Array:
+        whole = 1.0 * traces[0]([scale * x for x in probes])
+        by_row, nudged = jax.vmap(lambda s: 1.0 * _by_row(traces[1], [s * x for x in probes], copies))(
+            jnp.stack([scale, scale * (1 + _BFLOAT16_EPS)])
+        )
+        if whole.shape != by_row.shape:
+            return jnp.array(False)
+        # Far from the unit cube a function may oscillate so fast that rounding decides its value.
+        sensitivity = jnp.max(jnp.abs(nudged - by_row)) * (scale != 1)
+        return ~jnp.any(jnp.abs(whole - by_row) > 0.02 * jnp.max(jnp.abs(whole)) + 2 * sensitivity)
+
+    return jnp.all(jax.lax.map(agrees, jnp.asarray(_PROBE_SCALES, row.dtype)))
 
 
 class Adapter(eqx.Module):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import jax
+import jax.core
 from jax.extend.core import find_top_trace
 
 from .._base.settings import own_settings
@@ -13,7 +14,7 @@ from .sharding import on_any_mesh, on_each_device
 
 F = TypeVar("F", bound=Callable[..., Any])
 
-with jax.ensure_compile_time_eval():
+with jax.core.eval_context():  # The first import may be inside a caller's `jit`.
     _EAGER = find_top_trace(())
 
 # XLA's older CPU emitters compile a kernel in half the time. The option is gone from JAX 0.11 on.

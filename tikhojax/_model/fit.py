@@ -17,6 +17,7 @@ from .._backend.linalg import normalized
 from .._backend.precision import Rest, as_given, from_parts, in_float64, in_parts
 from .._base import arrays
 from .._base.arrays import where
+from .._base.record import jittable
 from .._base.status import Status, describe, first, flag, is_bad, poison, report, worst
 from .._external.convert import as_operator, is_operator
 from .._jax.derivatives import frozen
@@ -116,11 +117,13 @@ class Fit(eqx.Module):
             _take(dataclasses.replace(self, _model=None), entries, len(self.shape)), _model=model
         )
 
+    @jittable
     def predict(self, X: Any, split: bool = False) -> Inexact[Array, "..."]:
         """f at the rows of X. For X of shape `rows + (d,)` it has shape `path + rows`, and `+ (t,)`.
 
         For a linear model, X may be an operator or a sparse matrix. With `split`, an axis after the
-        path's holds the share of each of `Groups`, or of each kernel in a sum. Those leave out the intercept.
+        path's holds the share of each of `Groups`, of each kernel in a sum, or of each smooth and then each
+        linear column of an `Additive`. Those leave out the intercept.
         A fit to a stack of `Precomputed()` kernels takes a stack, of shape (m, n_new, n).
         """
         return _predict(self, self._as_inputs(X), arrays.as_flag(split, "split"))
@@ -149,6 +152,7 @@ class Fit(eqx.Module):
         self._require_posterior("dof", "`spectral` with a filter that does not depend on y, or from ")
         return uncertainty.dof_of(self)
 
+    @jittable
     def predict_std(
         self, X: Any, noise: Any = None, *, observation: bool = False, prior: Any = None
     ) -> Float[Array, "..."]:
@@ -173,6 +177,7 @@ class Fit(eqx.Module):
             )
         return uncertainty.std(*arguments, arrays.as_flag(observation, "observation"))
 
+    @jittable
     def predict_cov(self, X: Any, noise: Any = None, *, prior: Any = None) -> Inexact[Array, "..."]:
         """The posterior covariance of f between the rows of X, of shape `path + rows + rows`, and `+ (t,)`.
 
@@ -180,6 +185,7 @@ class Fit(eqx.Module):
         """
         return uncertainty.covariance(*self._as_question("predict_cov", X, noise, prior))
 
+    @jittable
     def sample(
         self, key: Any, X: Any, shape: Any = (), *, noise: Any = None, prior: Any = None
     ) -> Inexact[Array, "..."]:

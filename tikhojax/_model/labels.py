@@ -1,6 +1,7 @@
 """The labels of a table's rows and columns. Everything goes by position, so they must not say otherwise."""
 
 import zlib
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -16,11 +17,15 @@ def names_of(X: Any, *, row: bool = False) -> Names:
 
     With `row`, X may be one row of a table.
     """
-    kind = type(X).__name__
-    if kind != "DataFrame" and not (row and kind == "Series"):
-        return None
-    names = getattr(X, "columns" if kind == "DataFrame" else "index", None)
-    return None if names is None else np.array([zlib.crc32(repr(x).encode()) for x in names], np.uint32)
+    kinds = {base.__name__ for base in type(X).__mro__}
+    if "DataFrame" in kinds:
+        return _checksums(X.columns)
+    return _checksums(X.index) if row and "Series" in kinds and hasattr(X, "loc") else None
+
+
+def _checksums(names: Iterable[Any]) -> UInt32[np.ndarray, " d"]:
+    plain = [name.item() if isinstance(name, np.generic) else name for name in names]
+    return np.array([zlib.crc32(repr(name).encode()) for name in plain], np.uint32)
 
 
 def require_same_order(known: Names, given: Names, name: str) -> None:

@@ -16,7 +16,7 @@ from .._base.record import Record
 from .._jax.closure import row_shape
 from .._jax.derivatives import known
 from .._numerics.operator import Operator
-from ..features import FeatureMap
+from ..features import Additive, FeatureMap
 from ..kernels import Kernel, Precomputed
 from ..penalties import Groups
 from . import spline
@@ -121,6 +121,13 @@ class Predictor(Record):
         f = f + solution.intercept[..., None]
         return f if solution.slope is None else f + solution.slope[..., None] * X[:, 0]
 
+    @property
+    def _members(self) -> Bool[Array, "parts m"] | None:
+        """Which features belong to each part of a linear model."""
+        if self.groups is not None:
+            return self.groups.ids == jnp.arange(len(self.groups.p))[:, None]
+        return jnp.asarray(self.features._members) if isinstance(self.features, Additive) else None
+
     def shares(self, X: Any, solution: Solution) -> Inexact[Array, "parts *path t k"]:
         """`values` of each part of the model, without the intercept."""
         if (stacked := self.stacked) is not None:
@@ -129,13 +136,13 @@ class Predictor(Record):
                 X, stacked._inverse()
             )
             return jax.ops.segment_sum(parts, stacked.ids, len(stacked.p))
-        if self.groups is not None:
-            member = self.groups.ids == jnp.arange(len(self.groups.p))[:, None]
-            return linear_values(self.features, X, jax.vmap(lambda mask: mask * solution.coef)(member))
+        if (members := self._members) is not None:
+            return linear_values(self.features, X, jax.vmap(lambda mask: mask * solution.coef)(members))
         terms = [] if self.kernel is None else self.kernel._terms()
         if len(terms) < 2:
             raise ValueError(
-                "`split` needs a model of several parts: penalty=Groups(...), or a sum or a stack of kernels."
+                "`split` needs a model of several parts: penalty=Groups(...), features=Additive(...), or a "
+                "sum or a stack of kernels."
             )
         bare = solution.replace(intercept=jnp.zeros_like(solution.intercept), slope=None)
         parts = [self.replace(kernel=term).values(X, bare) for term in terms]

@@ -14,6 +14,7 @@ from .._backend import limit, linalg
 from .._backend.precision import is_single
 from .._base import arrays
 from .._base.arrays import where
+from .._base.record import jittable
 from .._base.status import Status, first, flag, report, worst
 from .._jax.closure import row_shape
 from .._jax.derivatives import with_value
@@ -80,6 +81,7 @@ class Summary(eqx.Module):
         limit.check(k, dtype, limit.current(), "Use fewer features.")
         return _empty(d, targets, dtype)
 
+    @jittable
     def update(self, X: Any, y: Any, sample_weight: Any = None, decay: Any = 1.0) -> "Summary":
         """This summary with more rows, once the weights of the old ones have been multiplied by `decay`.
 
@@ -95,7 +97,7 @@ class Summary(eqx.Module):
             decay: from 0 to 1. It acts once for each call.
         """
         require_aligned(X, y=y, sample_weight=sample_weight)
-        require_same_order(self._single()._names, names_of(X), "`X`")
+        require_same_order(self._single()._names, names_of(X, row=self._columns > 1), "`X`")
         dtype = self._moments.like.dtype
         X, y = arrays.as_inexact(X, "X", dtype), arrays.as_inexact(y, "y", dtype)
         s = arrays.as_real(
@@ -122,6 +124,7 @@ class Summary(eqx.Module):
         report(updated.status, "Summary.update", _ADVICE)
         return dataclasses.replace(updated, _names=self._names)
 
+    @jittable
     def merge(self, other: "Summary") -> "Summary":
         """The summary of both sets of rows. The order of merging changes nothing but rounding."""
         arrays.require(other, Summary, "other", "tj.summarize(X, y)")

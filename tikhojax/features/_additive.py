@@ -187,6 +187,12 @@ class Additive(FeatureMap):
         return tuple(itertools.starmap(slice, itertools.pairwise(ends)))
 
     @property
+    def _members(self) -> Bool[np.ndarray, "parts m"]:
+        """Which features belong to each smooth, and then to each linear column."""
+        widths = [place.stop - place.start for place in self.slices] + [1] * len(self.linear)
+        return np.repeat(np.eye(len(widths), dtype=bool), widths, 1)
+
+    @property
     def penalty(self) -> Sum:
         """The `Sum` of a `Diagonal` for each smooth, or for each column of a tensor product, in order."""
         slices, diagonals = self.slices, []

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
-from .._base.status import Status, TroubleWarning, is_bad
+from .._base.status import Status, TroubleWarning, is_bad, without_warnings
 
 _UNCONVERGED = {
     Status.NOT_CONVERGED: "The solver did not converge. Raise `max_iter`, regularize more, or scale X.",
@@ -23,7 +23,7 @@ class ConvergenceTroubleWarning(TroubleWarning, ConvergenceWarning):
 @contextlib.contextmanager
 def unreported() -> Iterator[None]:
     """Hold back the core's warnings, and take the count of padded entries out of its errors."""
-    with warnings.catch_warnings(action="ignore", category=TroubleWarning):
+    with without_warnings():
         try:
             yield
         except ValueError as error:
