@@ -305,3 +305,21 @@ def test_folds_of_many_targets(rng, monkeypatch):
         assert np.max(np.abs(scores(X, Y, lams) / np.stack([refit(X, Y, lam) for lam in lams]) - 1)) < PROMISE
         jax.effects_barrier()
         assert verdicts[-3:] == [graded] * 3
+
+
+@pytest.mark.parametrize("penalty", [None, tj.penalties.Matrix(np.eye(6) + 0.5 * np.eye(6, k=1))])
+def test_more_fits_than_columns_in_float32_arithmetic(rng, penalty):
+    """The Gram matrix has no digit left here, so the refinement of fits and gradients must read the rows."""
+    axes = np.linalg.qr(rng.standard_normal((6, 6)))[0]
+    X = rng.standard_normal((150, 6)) * np.geomspace(1, 1e-4, 6) @ axes
+    y = X @ rng.standard_normal(6) + 0.1 * rng.standard_normal(150)
+    args = single(X, y, np.geomspace(1e-9, 1, 12))
+
+    def held_out(X, y, lams):
+        fit = tj.ridge(X[:100], y[:100], lams, features=lambda A: A, penalty=penalty)
+        return jnp.mean((fit.predict(X[100:]) - y[100:]) ** 2), fit.coef
+
+    gradient = jax.grad(held_out, has_aux=True)
+    # Rounding X once more would move both by about the condition number times eps.
+    for found, exact in zip(jax.jit(gradient)(*args), in_float64(gradient, *args), strict=True):
+        assert error(found, exact) < 4e4 * PROMISE**2

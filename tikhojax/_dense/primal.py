@@ -3,9 +3,11 @@
 # A system is handed only the factors of its own routes, so its methods name those.
 # pyright: reportIncompatibleMethodOverride=false
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self, cast
 
+import equinox as eqx
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Inexact, Int
@@ -15,7 +17,7 @@ from .._backend.linalg import abs2, adjoint_times, inner, safe_sqrt, times
 from .._backend.precision import rounded
 from .._base.arrays import eps, where
 from .._base.status import Status, flag
-from .._jax.batching import anywhere
+from .._jax.batching import anywhere, in_chunks
 from .._jax.branch import if_anywhere
 from .._jax.derivatives import directional, frozen, known, with_value
 from .._model.data import Data
@@ -44,6 +46,7 @@ class Sums(NamedTuple):
 
 class Primal(System):
     design: Any  # Centred. The routes that factor take a `Dense` or a `Streamed` one.
+    by_rows: bool = eqx.field(static=True, default=False, kw_only=True)  # See `precise`.
 
     @classmethod
     def of(cls, design: Design, data: Data, model: Model) -> Self:
@@ -53,10 +56,21 @@ class Primal(System):
         return x if self.penalty is None else self.penalty._times(x)
 
     def matvec(self, lam: Array, x: Array) -> Array:
-        return self.design.gradient(None, x) + lam * self.metric(x)
+        return self._gradient(None, x) + lam * self.metric(x)
 
     def residual(self, Y: Array, lam: Array, x: Array) -> Array:
-        return -self.design.gradient(Y, x) - lam * self.metric(x)
+        return -self._gradient(Y, x) - lam * self.metric(x)
+
+    def precise(self) -> Self:
+        return self.replace(by_rows=self.design.held and self.digits == "own")
+
+    def _gradient(self, Y: Array | None, w: Array) -> Array:
+        d = self.design.size
+        if not self.by_rows or w.size <= d * d:
+            return self.design.gradient(Y, w)
+        # The design would go through its Gram matrix, whose rounding has the square of the condition number.
+        fits, by_rows = w.reshape(-1, *w.shape[-2:]), functools.partial(Design.gradient, self.design, Y)
+        return in_chunks(by_rows, fits, max(d // w.shape[-2], 1)).reshape(w.shape)
 
     def inverse(self, factor: Direct, lam: Array, v: Array, *, adjoint: bool = False) -> Array:
         return factor.synthesize(factor.resolvent(lam) * factor.denoised(v))
@@ -125,7 +139,7 @@ class Primal(System):
         moments = still.moments(factor, fixed)
         w = factor.synthesize(factor.resolvent(at) * moments)  # W diag(1/(μ + λ)) WᴴAᴴPy.
         w = self.differentiable(
-            factor, Y, lam, still.refined(factor, at, w, lambda: still.residual(fixed, at, w))
+            factor, Y, lam, still.refined(factor, at, w, lambda: still.precise().residual(fixed, at, w))
         )
         minimum = known(_objective, (self, Y, lam, w), still._minimum(factor, fixed, at, moments))
         return self.solution(w, level, safe_sqrt(minimum)), flag(False, Status.OK)

@@ -146,6 +146,10 @@ class System(Record):
         """Where `residual` is more accurate than the factor, which `inverse` takes as it is. Frozen."""
         return False
 
+    def precise(self) -> Self:
+        """This system, with a `residual` and a `matvec` that keep the data's digits for many vectors too."""
+        return self
+
     def iterated(self, inverse: Callable[[Array], Array], lam: Array, steps: Array | int, v: Array) -> Array:
         """So many steps of iterative refinement from 0, by a rough inverse. Never differentiated."""
 
@@ -270,11 +274,12 @@ def _refined(
     The rounding error of x is refined away too, since the derivative of the residual would magnify it.
     """
     system, Y, lam, x = primals
-    v = directional(lambda p: p[0].residual(*p[1:]), primals, (*tangents, dx))
+    precise = system.precise()
+    v = directional(lambda p: p[0].precise().residual(*p[1:]), primals, (*tangents, dx))
     if moves(matrix := (tangents[0], tangents[2])):
-        error = system.solve(factor, lam, system.residual(Y, lam, x), _STEPS)
-        v -= directional(lambda p: p[0].matvec(p[1], error), (system, lam), matrix)
-    return dx + system.solve(factor, lam, v, _STEPS)
+        error = precise.solve(factor, lam, precise.residual(Y, lam, x), _STEPS)
+        v -= directional(lambda p: p[0].precise().matvec(p[1], error), (system, lam), matrix)
+    return dx + precise.solve(factor, lam, v, _STEPS)
 
 
 def _first_order_only(params: tuple[System, Factor, Array], dparams: tuple, one: Array) -> Array:
