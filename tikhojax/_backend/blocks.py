@@ -31,6 +31,7 @@ _HELD = 2**22  # The most entries of a block.
 _CACHED = 2**17  # A matrix of so few entries gains nothing from blocks, if its sums are short too.
 _PANELS = 4  # Only the upper panels of the Gram matrix are computed: 10 blocks of 16.
 _QR_ROWS = 4096
+_SHORT = 128
 _CHECK = 0.7390851  # Any number with many digits. Terms times this round differently.
 _NARROW = 128  # Below this many columns, panels cost more than they save.
 
@@ -251,12 +252,14 @@ class Centred(NamedTuple):
         return summed(term, weights, *self.rows, *more)
 
     def gram(self, weights: Float[Array, " n"], Y: Inexact[Array, "t n"], *, uniform: bool = False) -> Gram:
-        """AᴴPA and AᴴPy for each y, with P = diag(weights). If those are `uniform`, A is not copied."""
+        """AᴴPA and AᴴPy for each y, with P = diag(weights). The weights may be known to be `uniform`."""
         if len(weights) > (size := _rows_of(self.X))(CPU):
             return gram_of(self.block, weights, Y, *self.rows, size=size)
         A = self.block(*self.rows)
         checksum = jnp.sum(_CHECK * weights[:, None] * abs2(A), 0)
-        G = weights[0] * matmul(adjoint(A), A) if uniform else matmul(adjoint(A) * weights, A)
+        # Without the copy XLA adds the terms in turn, which only a short sum can afford.
+        unscaled = uniform and len(A) <= _SHORT
+        G = weights[0] * matmul(adjoint(A), A) if unscaled else matmul(adjoint(A) * weights, A)
         return Gram(G, adjoint_times(A, weights * Y), checksum)
 
     def rotated(
