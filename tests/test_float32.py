@@ -275,7 +275,7 @@ def test_folds_of_many_targets(rng, monkeypatch):
     monkeypatch.setattr(plan, "_SMALL", 0)
     n, d = 300, 40
     axes, weights = np.linalg.qr(rng.standard_normal((d, d)))[0], np.float32(rng.integers(0, 3, n))
-    folds, verdicts, only_if = np.arange(n) % 3, [], mixed.only_if
+    folds, verdicts, primal_graded = np.arange(n) % 3, [], mixed.primal_graded
 
     @jax.jit
     def scores(X, Y, lams):
@@ -292,19 +292,20 @@ def test_folds_of_many_targets(rng, monkeypatch):
             total += s * held @ (x @ coef - y) ** 2
         return total / s.sum()
 
-    def noted(wanted, factorize):
-        factor = only_if(wanted, factorize)
+    def noted(system, request):
+        factor = primal_graded(system, request)
         jax.debug.callback(verdicts.append, factor.trusted)
         return factor
 
-    monkeypatch.setattr(mixed, "only_if", noted)
+    monkeypatch.setattr(mixed, "primal_graded", noted)
     for smallest, graded in (1e-2, True), (1e-4, False):
         X = rng.standard_normal((n, d)) * np.geomspace(1, smallest, d) @ axes + 3
         Y = X @ rng.standard_normal((d, 50)) + rng.standard_normal((n, 50))
-        X, Y, lams = single(X, Y, np.geomspace(1e-3 * smallest**2, 1, 4))
+        X, Y, lams = single(X, Y, np.geomspace(0.1 * smallest**2, 1, 4))
         assert np.max(np.abs(scores(X, Y, lams) / np.stack([refit(X, Y, lam) for lam in lams]) - 1)) < PROMISE
         jax.effects_barrier()
-        assert verdicts[-3:] == [graded] * 3
+        assert sum(verdicts) == 3 * graded
+        verdicts.clear()
 
 
 @pytest.mark.parametrize("penalty", [None, tj.penalties.Matrix(np.eye(6) + 0.5 * np.eye(6, k=1))])

@@ -158,7 +158,7 @@ def test_a_function_that_mixes_rows_or_rounds_its_kernel_is_refused(rng):
         lambda A: A - jnp.minimum(0, A.min()),
     ):
         with pytest.raises(ValueError, match="`features` must treat every row alone"):
-            jax.jit(lambda X, mixing=mixing: tj.ridge(X, y, 0.1, features=mixing))(X)
+            jax.jit(lambda X, mixing=mixing: tj.ridge(X, y, 0.1, features=mixing))(np.tile(X, 300))
     frequencies = 1e3 * rng.standard_normal((3, 4)).astype(np.float32)
 
     def waves(A):

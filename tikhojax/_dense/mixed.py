@@ -4,7 +4,6 @@ The stable route takes a root of their Gram matrix in float64. The graded route 
 """
 
 import functools
-import math
 from collections.abc import Callable
 
 import jax.numpy as jnp
@@ -22,9 +21,9 @@ from .._numerics.roots import Graded, column_sizes
 from ..filters import _tikhonov
 from . import svd
 from .factor import ABSENT, ACTIVE, FREE, NOISE, NULL, Spectral
-from .gram import gram_limit, only_if, primal_eigh
+from .gram import gram_limit, primal_eigh
 from .primal import Primal, Sums
-from .route import Job, Request
+from .route import Request
 from .svd import Whitening, whitening
 
 _FOLD = 12  # About the condition number at unit diagonal of a fold, times the excess of its sums.
@@ -132,10 +131,19 @@ def _with_diagonal_penalty(sums: Sums, sizes: Float[Array, " d"], whiten: Whiten
 # The graded route.
 
 
-def may_grade(job: Job) -> bool:
-    plain = job.method == "auto" and job.purpose == "" and job.model.penalty is None
-    many = math.prod(job.data.targets) > job.model.width
-    return plain and many and job.digits == "own" and is_single(job.data.X)
+def may_grade(system: Primal, sums: Sums) -> bool:
+    many = len(sums.Y) > len(sums.G)
+    return many and system.penalty is None and system.digits == "own" and is_single(sums.G)
+
+
+def eigh_or_graded(system: Primal, request: Request) -> Spectral:
+    """They are one route, since XLA copies the targets for each branch that holds the stable one."""
+    sums, is_path = request.sums, request.only and request.filter._parameter.size > 1
+    if not (is_path and may_grade(system, sums)):
+        return primal_eigh(system, request)
+    diagonal = linalg.diagonal(sums.G).real + request.least
+    graded = anywhere(_pays(system, jnp.max(diagonal) / jnp.min(diagonal)))
+    return lax.cond(graded, lambda: primal_graded(system, request), lambda: primal_eigh(system, request))
 
 
 def _pays(system: Primal, condition: Float[Array, ""]) -> Bool[Array, ""]:
@@ -154,21 +162,18 @@ def primal_graded(system: Primal, request: Request) -> Spectral:
     lam, cancelled = request.least, system.offset_share * inner(sums.mean, sums.mean)
     diagonal = linalg.diagonal(sums.G).real + lam
 
-    def factorize() -> Spectral:
-        factor = in_float64(_spectrum, (sums.G, cancelled), _untrusted)
-        top, size = factor.mu[0] + cancelled, jnp.sqrt(diagonal)
-        largest, inverse = linalg.norm_estimates(
-            lambda v: (times(sums.G, v / size) + lam * v / size) / size,
-            lambda v: size * factor.solve(lam[None], size * v),
-            start=linalg.probes(len(size), sums.G.dtype),
-        )
-        # The first is the error of size·w. All of it may fall on the coefficient of the shortest column.
-        condition = sums.excess * largest * inverse * jnp.sqrt(top / jnp.min(diagonal))
-        floor = NOISE * eps(lam) * sums.excess * top
-        trusted = factor.trusted & (condition < gram_limit(system)) & (floor < factor.lowest + lam)
-        return factor.replace(trusted=trusted, floor=floor, moments=factor.analyse(sums.moments))
-
-    return only_if(anywhere(_pays(system, jnp.max(diagonal) / jnp.min(diagonal))), factorize)
+    factor = in_float64(_spectrum, (sums.G, cancelled), _untrusted)
+    top, size = factor.mu[0] + cancelled, jnp.sqrt(diagonal)
+    largest, inverse = linalg.norm_estimates(
+        lambda v: (times(sums.G, v / size) + lam * v / size) / size,
+        lambda v: size * factor.solve(lam[None], size * v),
+        start=linalg.probes(len(size), sums.G.dtype),
+    )
+    # The first is the error of size·w. All of it may fall on the coefficient of the shortest column.
+    condition = sums.excess * largest * inverse * jnp.sqrt(top / jnp.min(diagonal))
+    floor = NOISE * eps(lam) * sums.excess * top
+    trusted = factor.trusted & (condition < gram_limit(system)) & (floor < factor.lowest + lam)
+    return factor.replace(trusted=trusted, floor=floor, moments=factor.analyse(sums.moments))
 
 
 def _spectrum(args: tuple[Array, Array]) -> Spectral:
@@ -190,5 +195,6 @@ def principal_axes(
         mu, V = factorizations.eigh(G)
         return _pays(system, (mu[0] + lam) / (mu[-1] + lam)), V
 
-    may_pay = wanted & (top > gram_limit(system) / 2 * lam)
+    # Turning blurs the exact null space of a fold, which only a λ above rounding hides.
+    may_pay = wanted & (top > gram_limit(system) / 2 * lam) & (lam > eps(lam) * top)
     return lax.cond(anywhere(may_pay), axes, lambda: (jnp.array(False), jnp.zeros_like(G)))

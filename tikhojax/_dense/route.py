@@ -114,6 +114,5 @@ class Route(NamedTuple):
     # Whether a plain call compiles it, and those after it, only once the others have failed.
     late: bool = False
     swept: bool = False  # Whether it is only for a `vmap` over λ alone. Otherwise the compiler drops it.
-    grades: bool = False  # Whether it gains from rows that are on their principal axes.
     calls: Literal["any", "plain", "traced"] = "any"  # The calls that hold it at all.
     digits: Digits = "own"  # Set by the plan.

@@ -199,9 +199,8 @@ def _for_terms(job: Job) -> bool:
 _KERNEL_SHIFTS = _shifts(KERNEL, shifts.dual_shifts, dual_readings.SUBSPACE)
 
 ROUTES = [
-    *TALL.routes(
+    *TALL._replace(eigh=mixed.eigh_or_graded).routes(
         _shifts(TALL, shifts.primal_shifts, primal_readings.SUBSPACE),
-        TALL.route(mixed.may_grade, mixed.primal_graded, TALL.spectrum, serves=("path",), grades=True),
         TALL.route(_for_terms, gram.primal_triangle, TALL.spectrum, serves=("all",)),
     ),
     *WIDE._replace(eigh=gram.wide_eigh).routes(_shifts(WIDE, shifts.dual_shifts, dual_readings.SUBSPACE)),

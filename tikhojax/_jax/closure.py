@@ -168,7 +168,9 @@ def _acts_by_row(
 ) -> Array:
     """Whether the trace on whole batches agrees with that on single rows, to the precision of bfloat16."""
     rng = np.random.default_rng(0)
-    probes = [jnp.asarray(rng.random(x.shape), row.dtype) for x in _batches(row, *(3, 2)[:count])]
+    # Each row is half the size of the one before. Long random rows would all have the same largest entry.
+    draws = [rng.random(x.shape) for x in _batches(row, *(3, 2)[:count])]
+    probes = [jnp.asarray((x.T / 2 ** np.arange(len(x))).T, row.dtype) for x in draws]
 
     def agrees(scale: Array) -> Array:
         whole = 1.0 * traces[0]([scale * x for x in probes])

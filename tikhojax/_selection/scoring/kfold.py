@@ -16,7 +16,7 @@ from ..._base.arrays import eps, where
 from ..._base.status import Status, flag
 from ..._dense.diagnostics import Modes
 from ..._dense.factor import ACTIVE, FREE, NOISE, NULL
-from ..._dense.mixed import principal_axes
+from ..._dense.mixed import may_grade, principal_axes
 from ..._dense.primal import Primal
 from ..._dense.system import System
 from ..._jax.batching import anywhere
@@ -159,7 +159,7 @@ def by_refits(
     problem, folds, anchor = scorer.problem, _folds(scorer), scorer.anchor()
     spectral = has_spectrum(scorer)
     whole = _sums(problem) if spectral and downdate else None
-    if whole is not None and _may_turn(scorer, parameter):
+    if whole is not None and _may_turn(scorer, whole, parameter):
         problem, whole = _on_principal_axes(problem, whole, parameter)
     data = problem.data
     if divide is by_weight:
@@ -190,11 +190,12 @@ def by_refits(
     return sums, jnp.max(status, 0)
 
 
-def _may_turn(scorer: Scorer, parameter: Array) -> bool:
-    model, routes = scorer.problem.model, scorer.problem.plan.routes
+def _may_turn(scorer: Scorer, sums: Any, parameter: Array) -> bool:
+    model, plan = scorer.problem.model, scorer.problem.plan
     is_path = isinstance(scorer.filter, Tikhonov) and parameter.size > 1
     is_plain = model.features is None and model.prior_mean is None
-    return is_path and is_plain and any(route.grades for route in routes)
+    is_auto = plan.form == "tall" and plan.method == "auto"
+    return is_path and is_plain and is_auto and may_grade(cast(Primal, scorer.problem.system), sums)
 
 
 def _on_principal_axes(problem: Problem, sums: Any, lam: Array) -> tuple[Problem, Any]:
@@ -204,7 +205,12 @@ def _on_principal_axes(problem: Problem, sums: Any, lam: Array) -> tuple[Problem
     turn, V = principal_axes(frozen(system), sums, least_valid(lam), resting)
     turned = lambda: where(turn, frozen(matmul(system.design.A, V)), data.X)  # noqa: E731
     problem = problem.on(data.replace(X=if_anywhere(turn, turned, lambda: data.X)))
-    return problem, lax.cond(anywhere(turn), lambda: _sums(problem), lambda: sums)
+    # The centred targets are as they were. To centre them again would take another copy.
+    design = frozen(cast(Primal, problem.system)).design
+    G, moments, error = lax.cond(
+        anywhere(turn), lambda: design.sums(sums.Y), lambda: (sums.G, sums.moments, sums.error)
+    )
+    return problem, sums._replace(G=G, moments=moments, mean=design.centre, error=error)
 
 
 def _by_row(folds: Folds, f: Inexact[Array, "*b f k"]) -> Inexact[Array, "*b n"]:
