@@ -31,7 +31,7 @@ _HELD = 2**22  # The most entries of a block.
 _CACHED = 2**17  # A matrix of so few entries gains nothing from blocks, if its sums are short too.
 _PANELS = 4  # Only the upper panels of the Gram matrix are computed: 10 blocks of 16.
 _QR_ROWS = 4096
-_SHORT = 128
+_SHORT = 128  # So few rows of equal weight are summed with no scaled copy.
 _CHECK = 0.7390851  # Any number with many digits. Terms times this round differently.
 _NARROW = 128  # Below this many columns, panels cost more than they save.
 

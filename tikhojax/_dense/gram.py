@@ -53,12 +53,19 @@ def kernel_limit(system: Dual) -> float:
     return 1 / (8 * NOISE * eps(system.weights) * system.excess)
 
 
-def bounded_condition(factor: Cholesky, M: Array, size: Array, cancelled: Array | float = 0.0) -> Array:
-    """That of M with its rows and columns over `size`, by the power method."""
+def has_many_targets(system: Primal, sums: Sums) -> bool:
+    """Whether float32 work on the targets outweighs the factor, so that the stable route costs far more."""
+    return system.digits == "own" and is_single(sums.G) and len(sums.Y) > len(sums.G)
+
+
+def bounded_condition(
+    factor: Direct, M: Array, size: Array, cancelled: Array | float = 0.0, *, lam: Array | float = 0.0
+) -> Array:
+    """That of M with its rows and columns over `size`, by the power method. A spectrum inverts M at `lam`."""
     shrink = eps(size) ** 0.5  # That keeps the inverse's powers in range.
     largest, inverse = linalg.norm_estimates(
         lambda v: times(M, v / size) / size,
-        lambda v: shrink * size * factor.synthesize(factor.analyse(size * v)),
+        lambda v: shrink * size * factor.solve(jnp.full(1, lam, size.dtype), size * v),
         start=linalg.probes(len(M), M.dtype),
     )
     return (largest + cancelled) * inverse / shrink
@@ -255,8 +262,7 @@ def primal_eigh(
         power = where(factor.lowest < factor.floor, 2, 1)
         factor = _with_null_modes(system, sums, factor, _condition(factor, filter) ** power > limit)
     condition = _condition(factor, filter)
-    # With many targets, the stable route would cost far more than the factor does.
-    many = system.digits == "own" and is_single(sums.G) and len(sums.Y) > len(sums.G)
+    many = has_many_targets(system, sums)
     if (system.digits == "trial" or many) and isinstance(filter, Tikhonov):
         lam = factor.finite(filter.lam)[None]
         apply = lambda v: times(sums.G, v) + lam * system.metric(v)  # noqa: E731

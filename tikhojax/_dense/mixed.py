@@ -21,7 +21,7 @@ from .._numerics.roots import Graded, column_sizes
 from ..filters import _tikhonov
 from . import svd
 from .factor import ABSENT, ACTIVE, FREE, NOISE, NULL, Spectral
-from .gram import gram_limit, primal_eigh
+from .gram import bounded_condition, gram_limit, has_many_targets, primal_eigh
 from .primal import Primal, Sums
 from .route import Request
 from .svd import Whitening, whitening
@@ -132,8 +132,7 @@ def _with_diagonal_penalty(sums: Sums, sizes: Float[Array, " d"], whiten: Whiten
 
 
 def may_grade(system: Primal, sums: Sums) -> bool:
-    many = len(sums.Y) > len(sums.G)
-    return many and system.penalty is None and system.digits == "own" and is_single(sums.G)
+    return has_many_targets(system, sums) and system.penalty is None
 
 
 def eigh_or_graded(system: Primal, request: Request) -> Spectral:
@@ -160,17 +159,11 @@ def primal_graded(system: Primal, request: Request) -> Spectral:
     """
     sums: Sums = request.sums
     lam, cancelled = request.least, system.offset_share * inner(sums.mean, sums.mean)
-    diagonal = linalg.diagonal(sums.G).real + lam
-
     factor = in_float64(_spectrum, (sums.G, cancelled), _untrusted)
-    top, size = factor.mu[0] + cancelled, jnp.sqrt(diagonal)
-    largest, inverse = linalg.norm_estimates(
-        lambda v: (times(sums.G, v / size) + lam * v / size) / size,
-        lambda v: size * factor.solve(lam[None], size * v),
-        start=linalg.probes(len(size), sums.G.dtype),
-    )
-    # The first is the error of size·w. All of it may fall on the coefficient of the shortest column.
-    condition = sums.excess * largest * inverse * jnp.sqrt(top / jnp.min(diagonal))
+    M, top = linalg.add_diagonal(sums.G, lam), factor.mu[0] + cancelled
+    size = jnp.sqrt(linalg.diagonal(M).real)
+    # That bounds the error of size·w. All of it may fall on the coefficient of the shortest column.
+    condition = sums.excess * bounded_condition(factor, M, size, lam=lam) * jnp.sqrt(top) / jnp.min(size)
     floor = NOISE * eps(lam) * sums.excess * top
     trusted = factor.trusted & (condition < gram_limit(system)) & (floor < factor.lowest + lam)
     return factor.replace(trusted=trusted, floor=floor, moments=factor.analyse(sums.moments))

@@ -65,12 +65,11 @@ class Primal(System):
         return self.replace(by_rows=self.design.held and self.digits == "own")
 
     def _gradient(self, Y: Array | None, w: Array) -> Array:
-        d = self.design.size
-        if not self.by_rows or w.size <= d * d:
+        if not (self.by_rows and self.design.is_outnumbered(w)):
             return self.design.gradient(Y, w)
         # The design would go through its Gram matrix, whose rounding has the square of the condition number.
         fits, by_rows = w.reshape(-1, *w.shape[-2:]), functools.partial(Design.gradient, self.design, Y)
-        return in_chunks(by_rows, fits, max(d // w.shape[-2], 1)).reshape(w.shape)
+        return in_chunks(by_rows, fits, max(self.design.size // w.shape[-2], 1)).reshape(w.shape)
 
     def inverse(self, factor: Direct, lam: Array, v: Array, *, adjoint: bool = False) -> Array:
         return factor.synthesize(factor.resolvent(lam) * factor.denoised(v))
@@ -92,7 +91,7 @@ class Primal(System):
             return regular() + _turning(self, change, factor, lam, where(singular, x, 0))
 
         # Each side solves, or the regular one would write a cotangent of zeros as large as the data.
-        return turning() if x.size <= self.design.size**2 else if_anywhere(singular, turning, regular)
+        return if_anywhere(singular, turning, regular) if self.design.is_outnumbered(x) else turning()
 
     def misfit(self, Y: Inexact[Array, "t n"], w: Inexact[Array, "*b t d"]) -> Float[Array, "*b t"]:
         """The mean squared residual, with the best intercept."""

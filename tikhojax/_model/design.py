@@ -138,6 +138,10 @@ class Design(Record):
     def adjoint(self, r: Inexact[Array, "*b n"]) -> Inexact[Array, "*b m"]:
         """A*r, with ⟨A*r, w⟩ = rᴴAw. So the mean loss has the gradient `adjoint(weights * ℓ′)`."""
 
+    def is_outnumbered(self, w: Inexact[Array, "*b m"]) -> bool:
+        """Whether these are more vectors than columns, so that AᴴPA is cheaper than their values."""
+        return w.size > self.size**2
+
     def gradient(self, Y: Inexact[Array, "t n"] | None, w: Inexact[Array, "*b m"] | None) -> Array:
         """A*P(Aw − y), where None stands for zero: half the gradient of the mean squared residual."""
         return self.adjoint(self.weights * ((0 if w is None else self.apply(w)) - (0 if Y is None else Y)))
@@ -302,13 +306,12 @@ class Dense(Design):
         return adjoint_times(self.A, r)
 
     def gradient(self, Y: Array | None, w: Array | None) -> Array:
-        if w is None or w.size <= self.size**2:
+        if w is None or not self.is_outnumbered(w):
             return super().gradient(Y, w)
-        # With more vectors than columns, AᴴPA is the cheaper.
         return times(self.gram(), w) + (0 if Y is None else self.gradient(Y, None))
 
     def off_range(self, w: Array) -> Array:
-        if w.size <= self.size**2:
+        if not self.is_outnumbered(w):
             return super().off_range(w)
         return times(matmul(linalg.adjoint(self.A), frozen(self.weights[:, None] * self.A)), frozen(w))
 
@@ -359,14 +362,14 @@ class _Lean(Dense):
     """Its products centre a block of rows at a time, unless the vectors outweigh X."""
 
     def apply(self, w: Array) -> Array:
-        if w.size > self.size**2:
+        if self.is_outnumbered(w):
             return super().apply(w)
         return jnp.moveaxis(self.lazily.each(lambda A: jnp.moveaxis(times(A - self.drift, w), -1, 0)), 0, -1)
 
     def gradient(self, Y: Array | None, w: Array | None) -> Array:
         if Y is not None and Y.size > self.X.size:
             return super().gradient(Y, w)
-        if w is not None and w.size > self.size**2:
+        if w is not None and self.is_outnumbered(w):
             G = self.lazily.gram(self.weights, jnp.zeros((0, len(self.X)), self.X.dtype)).G
             return times(G, w) + (0 if Y is None else self.gradient(Y, None))
 
