@@ -28,6 +28,7 @@ from ._model.predictor import Predictor
 from ._posterior.dual import FromData
 from ._posterior.gaussian import FromFactor
 from ._solvers.spectrum import Spectrum
+from ._stored import digits
 from ._streams.summary import Summary
 from ._upgrade import summary_fields
 from .kernels import Precomputed
@@ -66,7 +67,9 @@ class _Fit(_Converted):
             )
         penalty = getattr(getattr(posterior, "model", posterior), "penalty", None)
         predictor = replace(predictor, groups=penalty if isinstance(penalty, Groups) else None)
-        return Fit(**vars(old) | {"_model": predictor, "_misfit": root})
+        if digits.was_float64(fit := Fit(**vars(old) | {"_model": predictor, "_misfit": root})):
+            raise digits.refusal(fit)
+        return fit
 
 
 class _Spectrum(_Converted):

@@ -20,10 +20,11 @@ from jax import lax
 from jaxtyping import Array, ArrayLike, Bool, Float, Inexact
 
 from ._backend.linalg import adjoint, inner, matmul, safe_sqrt, times
-from ._base import arrays
+from ._base import arrays, narrowing
 from ._base.arrays import where
 from ._jax.batching import anywhere
-from ._jax.closure import Adapter, flat, is_function, row_shape
+from ._jax.by_row import Adapter, flat, row_shape
+from ._jax.closure import is_function
 from ._jax.derivatives import frozen
 from ._jax.jit import compiled
 
@@ -95,10 +96,10 @@ def _require_kernel(value: Any) -> None:
 
 class _Adapted(Adapter, Kernel):
     def _is_valid(self) -> Bool[Array, ""]:
-        return self.option._is_valid() if isinstance(self.option, Kernel) else jnp.array(True)
+        return self.given._is_valid() if isinstance(self.given, Kernel) else jnp.array(True)
 
     def _leaves_lines_free(self) -> bool:
-        return _frees_lines(self.option)
+        return _frees_lines(self.given)
 
 
 def _frees_lines(kernel: Any) -> bool:
@@ -108,6 +109,13 @@ def _frees_lines(kernel: Any) -> bool:
 def _is_built_in(kernel: Any) -> bool:
     """Whether no part of a kernel is the user's, unless it is adapted already."""
     return type(kernel).__module__ == __name__ and all(map(_is_built_in, getattr(kernel, "parts", ())))
+
+
+def _is_stationary(kernel: Any) -> bool:
+    """Whether it is known to depend on a − b alone."""
+    if isinstance(kernel, _Combination):
+        return all(map(_is_stationary, kernel.parts))
+    return isinstance(kernel, _Radial) and _is_built_in(kernel)
 
 
 def _adapted(kernel: Any, X: Inexact[Array, "n *row"]) -> Kernel:
@@ -122,6 +130,7 @@ def _adapted(kernel: Any, X: Inexact[Array, "n *row"]) -> Kernel:
 def _on_points(self: Kernel, A: Any, B: Any, /) -> Inexact[Array, "a b"]:
     """A built-in kernel's `_matrix`, of points as users hold them, at their precision."""
     same, dtype = A is B, arrays.precision(A=A, B=B)
+    narrowing.require_digits(B, "B", dtype)
     A, B = arrays.as_inexact(A, "A", dtype), arrays.as_inexact(B, "B", dtype)
     kernel: Any = _adapted(self, A) if isinstance(self, _Combination) and A.ndim else self
     if row_shape(kernel) == A.shape[1:] == B.shape[1:]:

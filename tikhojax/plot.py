@@ -339,13 +339,15 @@ def terms(fit: Fit, X: Any, *, target: int | None = None, ax: Any = None, **styl
     X = X[np.isfinite(X[:, features._used]).all(1)]
     if not len(X):
         raise ValueError("`X` must have a row that is finite in all the columns of the model.")
+    offset = np.zeros(X.shape[1]) if fit._model.origin is None else np.asarray(fit._model.origin, float)
+    fit = fit._local()
     names = [name if isinstance(name, str) else f"x{name}" for name in features._names]
     typical = np.zeros(X.shape[1], X.dtype)
     typical[features._used] = np.median(X[:, features._used], 0)
     limits = np.stack([X.min(0), X.max(0)], 1)
     for j, (start, period) in features._cycles.items():
         X[:, j], limits[j] = start + (X[:, j] - start) % period, (start, start + period)
-    marks, panels = X[:: math.ceil(len(X) / _MOST_MARKS)], _panels(ax, len(features.smooth))
+    marks, panels = X[:: math.ceil(len(X) / _MOST_MARKS)] + offset, _panels(ax, len(features.smooth))
     origin = np.asarray(features(typical[None]))
 
     for ax, columns, place in zip(panels, features.smooth, features.slices, strict=True):
@@ -357,6 +359,7 @@ def terms(fit: Fit, X: Any, *, target: int | None = None, ax: Any = None, **styl
         B = np.zeros((len(points), len(coef)), X.dtype)
         B[:, place] = np.asarray(features(points))[:, place]
         f = B @ coef
+        sides, grid = sides + offset[shown, None], [x + offset[j] for x, j in zip(grid, shown, strict=True)]
         if len(shown) == 1:
             (line,) = _axes(ax, names[shown[0]], label).plot(sides[0], f, **style)
             if fit._model.posterior is not None:
@@ -369,7 +372,10 @@ def terms(fit: Fit, X: Any, *, target: int | None = None, ax: Any = None, **styl
             filled = ax.contourf(*grid, f.reshape(grid[0].shape), 12, cmap="RdBu_r", norm=CenteredNorm())
             ax.figure.colorbar(filled, ax=ax, label=label)
             ax.plot(*marks[:, shown].T, ".", color="black", alpha=0.3, markersize=2, markeredgewidth=0)
-            ax.set_title(", ".join(f"{names[j]} = {typical[j]:.4g}" for j in columns[2:]), fontsize="medium")
+            ax.set_title(
+                ", ".join(f"{names[j]} = {typical[j] + offset[j]:.4g}" for j in columns[2:]),
+                fontsize="medium",
+            )
     return panels
 
 

@@ -12,18 +12,20 @@ import enum
 import functools
 import importlib
 import pickle
-import pkgutil
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
+import numpy as np
 
 from . import _upgrade, datasets, features, kernels
 from ._banded.posterior import FromBands
+from ._base.arrays import is_traced
 from ._base.record import set_fields
 from ._dense import factor
 from ._external import foreign, lineax, sparse
-from ._jax.closure import Adapter, Traced, import_path
+from ._jax.by_row import Adapter
 from ._model.data import Data
+from ._model.fit import Fit
 from ._model.model import Model
 from ._model.predictor import Predictor
 from ._numerics import operator
@@ -31,6 +33,8 @@ from ._posterior import gaussian as posterior
 from ._posterior import hessian
 from ._posterior import laplace as laplace
 from ._posterior.dual import FromData, refactored
+from ._solvers.spectrum import Spectrum
+from ._stored import digits, functions, rows
 from ._streams.moments import InParts, Moments, Rooted
 from ._streams.recent import Recent
 from ._transform.posterior import FromTransform
@@ -105,49 +109,17 @@ def restore(format: int, name: str, fields: dict[str, Any]) -> Any:
         fields = fields | {"rest": (jax.tree.structure(tree), fields["rest"][1])}
     if issubclass(cls, Adapter):
         option = fields["option"]
-        return cls.holding(_traced(**option) if isinstance(option, dict) else option, fields["row"])
-    thing = object.__new__(cls)
+        return cls.holding(functions.opened(**option) if isinstance(option, dict) else option, fields["row"])
+    thing, fields = object.__new__(cls), dict(fields)
+    needs_float64 = fields.pop("needs_float64", False)
     set_fields(thing, fields)
+    if (needs_float64 and not digits.is_double(thing)) or (
+        format == 1 and cls is Fit and digits.was_float64(thing)
+    ):
+        raise digits.refusal(thing)
     if cls is FromData and (lam := fields["kept"]) is not None:
         vars(thing)["kept"] = refactored(dataclasses.replace(thing, kept=None), lam)
     return _upgrade.in_present_precision(thing) if cls is Rooted else thing
-
-
-class _Named(NamedTuple):
-    """A function by its name. Pickle would take one such as `jax.nn.relu` apart, and fail."""
-
-    path: str
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return pkgutil.resolve_name, (self.path,)
-
-
-def _stored_option(option: Any) -> Any:
-    """What an `Adapter` holds. A trace cannot be pickled, so its function is, with the arrays it found."""
-    if not isinstance(option, Traced):
-        named = lambda x: _Named(path) if callable(x) and (path := import_path(x)) else x  # noqa: E731
-        return jax.tree.map(named, option)
-    if option.path is None:
-        raise pickle.PicklingError(
-            "A `kernel` or `features` that is, or holds, a lambda or a local function cannot be pickled. "
-            "Define it at the top of a module, or keep its arrays in a subclass of Kernel or FeatureMap."
-        )
-    now = Traced(pkgutil.resolve_name(option.path), option.row, option.count)
-    if str(now.closure.program.jaxpr) != str(option.closure.program.jaxpr):
-        raise pickle.PicklingError(f"{option.path} has changed since it was given as `kernel` or `features`.")
-    row = {"shape": option.row.shape, "dtype": option.row.dtype}
-    return row | {"path": option.path, "count": option.count, "arrays": option.closure.captured}
-
-
-def _traced(path: str, shape: tuple[int, ...], dtype: Any, count: int, arrays: list[Any]) -> Traced:
-    row = jax.ShapeDtypeStruct(shape, jax.dtypes.canonicalize_dtype(dtype))
-    traced = Traced(pkgutil.resolve_name(path), row, count)
-    found = traced.closure.captured
-    if len(found) != len(arrays) or any(
-        new.shape != old.shape[old.ndim - new.ndim :] for new, old in zip(found, arrays, strict=True)
-    ):
-        raise pickle.UnpicklingError(f"{path} reads other arrays than when it was pickled.")
-    return traced.holding(arrays)
 
 
 def _find(name: str) -> Any:
@@ -157,18 +129,29 @@ def _find(name: str) -> Any:
     return getattr(importlib.import_module(module), attribute)
 
 
+def _holds_values(thing: Any) -> bool:
+    """False for a tree of tracers, or of shapes or other placeholders, which `copy` takes apart here too."""
+    if not isinstance(thing, Fit | Rooted | Spectrum | features.Additive):
+        return False
+    leaves = jax.tree.leaves(thing)
+    return bool(leaves) and isinstance(leaves[0], jax.Array | np.ndarray) and not any(map(is_traced, leaves))
+
+
 def _reduce(name: str, thing: Any) -> tuple[Any, ...]:
     if name.startswith("sklearn."):  # Mutable, so its state may refer back to it, and has to be set later.
         return restore, (FORMAT, name, {}), thing.__getstate__()
     if isinstance(thing, enum.Enum):
         return restore, (FORMAT, name, {"value": thing.value})
-    fields: dict[str, Any] = thing._asdict() if issubclass(type(thing), tuple) else vars(thing)
+    precise = {}
+    if _holds_values(thing):
+        thing = rows.of_moments(thing) if isinstance(thing, Rooted) else thing
+        precise = {"needs_float64": True} if digits.needs_float64(thing) else {}
+        thing = rows.of_fit(thing) if isinstance(thing, Fit) else thing
+    fields: dict[str, Any] = thing._asdict() if issubclass(type(thing), tuple) else vars(thing) | precise
     if isinstance(thing, Adapter):
-        fields = {"option": _stored_option(thing.option), "row": thing.row}
+        fields = {"option": functions.stored(thing.option), "row": thing.row}
     if isinstance(thing, FromData) and thing.kept is not None:
         fields = fields | {"kept": thing.kept.lam}  # The factor is n × n, and can be made again.
-    if isinstance(rows := fields.get("posterior"), laplace.FromRows):
-        fields = fields | {"posterior": rows.stored()}
     if name == "operator.Lineax":
         # A tree stands in for its definition, which names classes by path and which Equinox cannot reopen.
         structure, others = fields["rest"]

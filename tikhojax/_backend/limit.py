@@ -95,10 +95,10 @@ def check_working(size: float, limit: float, need: str, route: str) -> None:
         )
 
 
-def check_path(shape: tuple[int, ...], dtype: np.dtype, limit: float) -> None:
-    """Raise if the coefficients of a path, and a copy to work in, are too many to hold."""
+def check_path(shape: tuple[int, ...], dtype: np.dtype, limit: float, what: str = "coefficients") -> None:
+    """Raise if the results of a path, and a copy to work in, are too many to hold."""
     size = math.prod(shape) * dtype.itemsize
-    need = f"This needs {' × '.join(map('{:,}'.format, shape))} coefficients, {_gigabytes(size)} of memory"
+    need = f"This needs {' × '.join(map('{:,}'.format, shape))} {what}, {_gigabytes(size)} of memory"
     check_working(2 * size, limit, need, "Fit fewer λ or targets at once, or let `select` choose.")
 
 

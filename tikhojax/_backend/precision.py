@@ -112,6 +112,11 @@ def as_result(tree: T) -> T:
     return jax.tree.map(one, tree, is_leaf=has_rule)
 
 
+def measured_from(origin: Array, high: Array, low: Any) -> Array:
+    """high + low − origin, where the first and the last nearly cancel. XLA would add the constants first."""
+    return high - origin if low is None else lax.optimization_barrier(high - origin) + low
+
+
 def remainder(tree: T) -> T:
     """What float32 lacks of each array in a frozen tree. With it, 48 bits are left."""
     return jax.tree.map(

@@ -20,7 +20,7 @@ from .._backend.devices import Device, by_device
 from .._backend.linalg import inner, safe_sqrt
 from .._backend.loops import side_by_side
 from .._base.arrays import eps, where
-from .._base.status import Status, flag, poison, worst
+from .._base.status import INEXACT, Status, flag, poison, worst
 from .._dense.diagnostics import View
 from .._dense.factor import Factor
 from .._dense.primal import Primal, capped_objective
@@ -245,7 +245,7 @@ class Chain(Factor):
         """The solution, and its status."""
         w = qr.solution()[:, : len(self.truth)]
         error, size = (inner(x, x) for x in (frozen(w[-1]) - self.truth, self.truth))
-        return w[:-1] / self.scale, jnp.full(len(w) - 1, flag(~(error < eps(w) * size), Status.UNRESOLVED))
+        return w[:-1] / self.scale, jnp.full(len(w) - 1, _judged(error, size))
 
     def along(self, function: Callable, lam: Float[Array, "*#b #t 1"], V: Float[Array, "*#b t k"]) -> Any:
         """`function(one λ, its vectors)`, whose results lead with those vectors' axis."""
@@ -289,6 +289,12 @@ class Chain(Factor):
         """Σ log(1 + μ/λ), up to a constant."""
         capped = jnp.sum(jnp.log(self.stiffness(lam) / self.reduced(lam)))
         return log_det - capped - (len(self.truth) - free) * jnp.log(self.reduced(lam))
+
+
+def _judged(error: Float[Array, "*s"], size: Float[Array, "*s"]) -> Int[Array, "*s"]:
+    """The status of a solution, from the squares of its measured error and of its size."""
+    inexact, lost = (~(error <= share * size) for share in (eps(error), 0.01))
+    return worst(flag(inexact, INEXACT), flag(lost, Status.UNRESOLVED))
 
 
 def _largest(x: Array) -> Float[Array, ""]:
@@ -345,8 +351,7 @@ class Banded(Primal):
                 still, e = frozen(self), eps(lam)
                 step = qr.whitened(still.residual(Y, lam, w) / factor.scale)[1] / factor.scale
                 exposed = factor.negligible(lam, 0.5) & (still.misfit(Y, w) > e * inner(Y, still.weights * Y))
-                rough = exposed & (inner(step, step) > e * inner(w, w))
-                status = worst(status, flag(rough, Status.UNRESOLVED))
+                status = worst(status, exposed * _judged(inner(step, step), inner(w, w)))
             return w, status, qr.minimum[:-1]
 
         w, status, minimum = factor.along(one, *frozen((lam, Y)))

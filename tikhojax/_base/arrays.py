@@ -96,6 +96,21 @@ def as_inexact(value: Any, name: str, dtype: Any) -> Array:
     return array if array.dtype == target and not array.weak_type else jnp.asarray(array, target)
 
 
+def rounding_error(X: np.ndarray) -> np.ndarray:
+    """What float32 lacks of each entry. 0 where that is not finite."""
+    with np.errstate(all="ignore"):
+        return np.nan_to_num(X.astype(float) - X.astype(np.float32), posinf=0, neginf=0)
+
+
+def in_two_parts(value: Any, name: str, dtype: Any) -> tuple[Array, Array | None]:
+    """`as_inexact`, and what it has rounded away of real host data."""
+    array = numbers(value, name)
+    high = as_inexact(array, name, dtype)
+    if not isinstance(array, np.ndarray) or high.dtype != np.float32 or array.dtype == np.float32:
+        return high, None
+    return high, jnp.asarray(rounding_error(array), np.float32)
+
+
 def as_real(value: Any, name: str, dtype: Any = float) -> Float[Array, "..."]:
     """A real parameter as a floating array."""
     array = numbers(value, name)

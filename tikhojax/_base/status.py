@@ -5,7 +5,7 @@ import contextvars
 import enum
 import functools
 import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import jax
@@ -21,8 +21,8 @@ T = TypeVar("T")
 class Status(enum.IntEnum):
     """What became of one entry of a path. `Status(code).message` says what to try.
 
-    Codes below 100 are trouble: the entry is computed but is not to be trusted. Codes from 100 are bad
-    values: the entry is NaN. Where several apply, the highest is kept.
+    Codes below 100 are trouble: the entry is not to be trusted, and is NaN if it has no correct digit. Codes
+    from 100 are bad values: the entry is NaN. Where several apply, the highest is kept.
     """
 
     OK = 0
@@ -47,11 +47,14 @@ class Status(enum.IntEnum):
 _FIRST_BAD = 100
 # Not a `Status`, since no caller sees it: a fast route that has no fallback compiled in is not trusted.
 RETRY = 100
+# Nor is this. Inside, `UNRESOLVED` says that no digit is right, and this that the entry is still of use: it
+# has some digits, or is one of many minima. The caller sees both as `UNRESOLVED`.
+INEXACT = 9
 
 _MESSAGES = {
     Status.OK: "All is well.",
     Status.UNRESOLVED: (
-        "The regularization is weaker than this dtype resolves, so rounding errors decide the answer. "
+        "The regularization is weaker than this dtype resolves, and what has no correct digit is NaN. "
         "Regularize more, use float64 (jax.config.update('jax_enable_x64', True)), or leave `method` at "
         "'auto'. A kernel matrix that is not positive semidefinite has the same effect, and for Evidence so "
         "has a penalty whose rank is in doubt: pass an L of independent rows. In an iteration with a "
@@ -73,8 +76,8 @@ _MESSAGES = {
         "returned. Raise `noise`, or use a richer model."
     ),
     Status.DIVERGED: (
-        "The iteration diverged: the step size is too large. Leave `step_size` (or `rho`) at its default, "
-        "or keep it below 2/L."
+        "The iteration diverged, and is NaN: the step size is too large. Leave `step_size` (or `rho`) at its "
+        "default, or keep it below 2/L."
     ),
     Status.OUT_OF_RANGE: (
         "The result is not a finite number, or the data's squares do not fit this dtype. Rescale X and y "
@@ -128,6 +131,16 @@ def is_bad(status: Int[Array, "*path"]) -> Bool[Array, "*path"]:
     return status >= _FIRST_BAD
 
 
+def is_lost(status: Int[Array, "*path"]) -> Bool[Array, "*path"]:
+    """Where trouble has left no correct digit. The status must not yet be `published`."""
+    return (status == Status.UNRESOLVED) | (status == Status.DIVERGED)
+
+
+def published(status: Int[Array, "*path"]) -> Int[Array, "*path"]:
+    """A status in the codes that a caller knows."""
+    return where(status == INEXACT, np.int32(Status.UNRESOLVED), status)
+
+
 def poison(tree: T, marked: Bool[Array, "*path"]) -> T:
     """Make the marked path entries NaN. A product, since `jnp.where` would leave their gradient at 0."""
 
@@ -150,7 +163,7 @@ def without_warnings() -> Iterator[None]:
         _warning.reset(token)
 
 
-def report(status: Any, caller: str, advice: Mapping[Status, str] | None = None) -> None:
+def report(status: Any, caller: str, advice: Callable[[Status], str | None] | None = None) -> None:
     """Raise for a bad value and warn for trouble, if `status` is concrete. `advice` rewords codes."""
     if is_traced(status):
         return
@@ -160,7 +173,7 @@ def report(status: Any, caller: str, advice: Mapping[Status, str] | None = None)
     for code in np.unique(codes[codes != Status.OK])[::-1]:
         found = np.argwhere(codes == code)
         place = f" at {len(found)} of {codes.size} entries, first {found[0].tolist()}" if codes.ndim else ""
-        message = (advice or {}).get(Status(code), Status(code).message)
+        message = (advice and advice(Status(code))) or Status(code).message
         text = f"{caller}: {Status(code).name}{place}. {message}"
         if code >= _FIRST_BAD:
             raise ValueError(text)

@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool, Int
 from .._backend.linalg import matmul, safe_divide
 from .._backend.loops import choose
 from .._base.arrays import eps, where
-from .._base.status import Status, flag, worst
+from .._base.status import INEXACT, Status, flag, worst
 from .._base.stop import Stop
 from .._jax.batching import anywhere
 from .._numerics.root_finding import line_search
@@ -75,7 +75,7 @@ def minimize(objective: Objective, start: PrimalDual, stop: Stop, wanted: Mask) 
 
         status = worst(
             state.status,
-            flag(state.probing & step.sizeable, Status.UNRESOLVED),
+            flag(state.probing & step.sizeable, INEXACT),
             flag(going & (~jnp.isfinite(step.decrement) | spent & ~settled), Status.NOT_CONVERGED),
             flag(going & _separable(objective, x, f, step, tol), Status.SEPARABLE),
         )

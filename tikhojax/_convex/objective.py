@@ -7,7 +7,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from .._backend.linalg import materialized, safe_divide
 from .._base.arrays import eps, where
-from .._base.status import Status, flag, worst
+from .._base.status import INEXACT, flag, worst
 from ..losses._loss import Curvature, Ramp
 from .frame import Frame
 from .hessian import Hessian, Mask, Number, Values, Vector, largest, reduce_together, total
@@ -129,7 +129,7 @@ class Objective(MeanLoss):
         return jnp.minimum(ramp.rate, jnp.max(ramp.most - ramp.least) / distance)
 
     def kinks_status(self, point: PrimalDual, wanted: Mask) -> Int[Array, "e 1 1"]:
-        """The point's status, with UNRESOLVED where λ is so large that rounding picks the rows on a kink.
+        """The point's status, with INEXACT where λ is so large that rounding picks the rows on a kink.
 
         That takes more rows within rounding of a kink than the unpenalized part can put there.
         """
@@ -138,7 +138,7 @@ class Objective(MeanLoss):
         grain = 128 * eps(self.lam) * self.rms(self.prediction(point.f))
         lost = self.frame.top * self.rms(point.slope) < 2 * self.lam * grain
         ties = total((self.weights > 0) & (jnp.abs(point.f) <= grain)) > jnp.sum(self.frame.omega == 0)
-        return worst(point.status, flag(wanted & lost & ties, Status.UNRESOLVED))
+        return worst(point.status, flag(wanted & lost & ties, INEXACT))
 
     def hessian(
         self, curvature: Curvature, level: Number, typical: Number, damping: Number, extra: Vector | None

@@ -15,7 +15,7 @@ from .._backend.linalg import abs2, adjoint_times, matmul, safe_divide, times
 from .._backend.precision import Digits, given_dtype
 from .._base.arrays import eps, where
 from .._base.record import Record
-from .._base.status import RETRY, Status, flag, worst
+from .._base.status import INEXACT, RETRY, Status, flag, worst
 from .._jax.derivatives import frozen
 from .._numerics.gram_svd import CUT
 from ..filters import Filter, Tikhonov
@@ -410,6 +410,9 @@ class Spectral(Factor):
 
     def status(self, filter: Filter, *, null_matters: bool = False) -> Array:
         status = super().status(filter, null_matters=null_matters)
+        if null_matters and isinstance(filter, Tikhonov):  # A kernel's predictions outlast its α.
+            least = frozen(filter.lam) + where(self.count(NULL) > 0, jnp.minimum(self.lowest, 0), self.lowest)
+            status = where((status == Status.UNRESOLVED) & (8 * least > self.floor), INEXACT, status)
         return worst(status, flag(filter._diverges(self.mu[0]), Status.DIVERGED))
 
 

@@ -5,7 +5,9 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jaxtyping import Array, Inexact
 
 from .._base import arrays
@@ -33,16 +35,21 @@ class Foreign(Operator):
 
 
 def _on_host(v: Inexact[Array, "*b _"], *, X: Foreign, transpose: bool) -> list[Inexact[Array, "*b _"]]:
-    result = jax.ShapeDtypeStruct((*v.shape[:-1], X.shape[transpose]), v.dtype)
+    """Vectors travel as bits, since the thread of a callback may have x64 off and would round them."""
+    shape, dtype, real = (*v.shape[:-1], X.shape[transpose]), v.dtype, jnp.finfo(v.dtype).dtype
 
-    def products(v: Any) -> np.ndarray:
-        v = np.array(v)  # A copy, which the operator may overwrite.
-        out = np.empty(result.shape, result.dtype)
+    def products(bits: Any) -> np.ndarray:
+        v = np.array(bits).reshape(*shape[:-1], -1).view(dtype)  # A copy, which the operator may overwrite.
+        out = np.empty(shape, dtype)
         for i in np.ndindex(v.shape[:-1]):
             out[i] = np.ravel(np.conj(X.rmatvec(v[i].conj())) if transpose else X.matvec(v[i]))
-        return out
+        return out.view(np.uint32).reshape(result.shape)
 
-    return [jax.pure_callback(products, result, v)]
+    parts = jnp.stack([v.real, v.imag], -1) if dtype != real else v[..., None]
+    bits = lax.bitcast_convert_type(parts, np.uint32)
+    result = jax.ShapeDtypeStruct((*shape, *bits.shape[v.ndim :]), np.uint32)
+    parts = lax.bitcast_convert_type(jax.pure_callback(products, result, bits), real)
+    return [lax.complex(parts[..., 0], parts[..., 1]) if dtype != real else parts[..., 0]]
 
 
 # A callback has no derivative. This one is known to be linear, so it has them all.
@@ -60,7 +67,8 @@ def from_foreign(X: Any, name: str) -> Operator:
         v = rng.standard_normal(size) + (1j * rng.standard_normal(size) if kind.kind == "c" else 0)
         v, what = v.astype(kind), f"The `{method}` of the operator `{name}`"
         try:
-            out = np.array(getattr(X, method, None)(v.copy()))  # pyright: ignore[reportOptionalCall]
+            with jax.ensure_compile_time_eval():  # The operator may compute with JAX.
+                out = np.array(getattr(X, method, None)(v.copy()))  # pyright: ignore[reportOptionalCall]
         except Exception as error:
             raise TypeError(
                 f"{what} is missing, or fails on a vector of {size} entries: {error!r}"

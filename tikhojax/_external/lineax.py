@@ -30,6 +30,11 @@ class Lineax(Operator):
         diagonal = kind in ("IdentityLinearOperator", "DiagonalLinearOperator") and len(self) == self.shape[1]
         return Band.regular(len(self), 1, kind == "IdentityLinearOperator") if diagonal else None
 
+    @property
+    def holds_code(self) -> bool:
+        """Whether a product runs the user's Python, and not only what lineax has traced of it."""
+        return any(map(callable, self.rest[1])) or _has_foreign_class(self.rest[0])
+
     def _product(self, v: Array, transpose: bool) -> Array:
         # Options are cast to the data's precision, but a traced function takes only what it was traced at.
         own = (x if x.dtype == t else x.astype(t) for x, t in zip(self.leaves, self.dtypes[1:], strict=True))
@@ -37,6 +42,12 @@ class Lineax(Operator):
         with jax.default_matmul_precision("highest"):
             product = (operator.transpose() if transpose else operator).mv
             return product(v[0])[None] if len(v) == 1 else jax.vmap(product)(v)
+
+
+def _has_foreign_class(structure: Any) -> bool:
+    kind = (structure.node_data() or [tuple])[0]
+    known = kind.__module__.partition(".")[0] in ("builtins", "lineax", "equinox")
+    return not known or any(map(_has_foreign_class, structure.children()))
 
 
 def from_lineax(X: Any, name: str) -> Operator:

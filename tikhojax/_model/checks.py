@@ -9,13 +9,13 @@ from jaxtyping import Array, Float, Inexact
 from .. import features as feature_maps
 from .. import kernels
 from .._base import arrays
+from .._base.labels import names_of, require_aligned
 from .._external.convert import as_operator, is_operator
-from .._jax.closure import flat, row_shape
+from .._jax.by_row import flat, row_shape
 from .._jax.jit import compiled
 from .._numerics.operator import Operator, refusal
 from ..penalties import Diagonal, Groups, Penalty
 from .data import Data
-from .labels import names_of, require_aligned
 from .model import MOST_FREE, Model
 
 

@@ -14,12 +14,12 @@ from .._backend import blocks
 from .._backend.linalg import adjoint, flushed, reduce_together
 from .._backend.precision import Digits, given_dtype
 from .._base.arrays import all_finite, ordinary, where
+from .._base.labels import Names
 from .._base.record import Record
 from .._base.status import Status, flag, worst
 from .._jax.derivatives import frozen
 from .._numerics.operator import Operator
 from ..features import FeatureMap
-from .labels import Names
 
 
 class Summarized(eqx.Module):

@@ -1,7 +1,6 @@
 """What every solver returns."""
 
 import dataclasses
-import functools
 import math
 from collections.abc import Callable, Iterator
 from typing import Any, cast
@@ -12,33 +11,27 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
-from .._backend.ladder import climb
-from .._backend.linalg import normalized
-from .._backend.precision import Rest, as_given, from_parts, in_float64, in_parts
+from .._backend.linalg import matmul
+from .._backend.precision import Rest, as_given, from_parts, in_parts, measured_from
 from .._base import arrays
-from .._base.arrays import where
+from .._base.labels import names_of, require_same_order
 from .._base.record import jittable
-from .._base.status import Status, describe, first, flag, is_bad, poison, report, worst
+from .._base.status import Status, describe, first, flag, is_bad, is_lost, poison, published, report, worst
 from .._external.convert import as_operator, is_operator
-from .._jax.derivatives import frozen
+from .._jax.derivatives import blanked, frozen
 from .._jax.jit import compiled
 from .._numerics.operator import Operator, refusal
-from ..features import _as_key
-from ..kernels import Kernel, Precomputed
-from . import uncertainty
+from ..features import Additive, _as_key
+from ..kernels import Precomputed
+from . import prediction, uncertainty
 from .checks import mixed, require_stack
 from .data import Data
-from .labels import names_of, require_same_order
 from .model import Model, zeroed
+from .origin import lever
 from .predictor import Predictor, Solution
 from .uncertainty import Posterior
 
-_FEW = (
-    2**18
-)  # So many terms of a kernel's predictions are summed in float64 without asking whether they cancel.
-_ROUNDING = (
-    64  # A kernel's value errs by a few eps, and most predictions are some times less than the largest.
-)
+_PROPORTIONAL = "coef", "intercept", "norm", "slope", "_misfit", "_spline"  # To y.
 
 
 class Fit(eqx.Module):
@@ -74,6 +67,8 @@ class Fit(eqx.Module):
     _dof: Float[Array, "..."] | None = None  # A filter's, which no posterior can tell.
     # A kernel's terms cancel at a small λ. So in float32 it has the other `Parts` of its `_terms`.
     _rest: Rest | None = None
+    _level: Inexact[Array, "..."] | None = None  # The intercept for inputs measured from the model's origin.
+    _hessian: Float[Array, "..."] | None = None  # See `FromHessian`.
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -126,7 +121,13 @@ class Fit(eqx.Module):
         linear column of an `Additive`. Those leave out the intercept.
         A fit to a stack of `Precomputed()` kernels takes a stack, of shape (m, n_new, n).
         """
-        return _predict(self, self._as_inputs(X), arrays.as_flag(split, "split"))
+        split, model = arrays.as_flag(split, "split"), self._model
+        if model.origin is not None and (is_operator(X) or (split and model.kernel is None)):
+            # A linear part's share is measured from 0, as `intercept` is.
+            smooth = 0 if model.features is None else cast(Additive, model.features)._smoothed
+            origin = None if model.features is None else model.origin * smooth
+            self = dataclasses.replace(self, _model=model.replace(origin=origin), _level=self.intercept)
+        return prediction.predict(self._local(), self._as_inputs(X), split)
 
     @property
     def noise(self) -> Float[Array, "..."]:
@@ -136,9 +137,9 @@ class Fit(eqx.Module):
         your own, which have no free scale.
         """
         if self._model.unit_noise:
-            return poison(jnp.ones_like(self.norm), is_bad(self.status))
+            return poison(jnp.ones_like(self.norm), self._blank)
         self._require_posterior("noise")
-        return uncertainty.noise_of(self)
+        return uncertainty.noise_of(self._local())
 
     @property
     def dof(self) -> Float[Array, "..."]:
@@ -150,7 +151,7 @@ class Fit(eqx.Module):
         if self._dof is not None:
             return self._dof
         self._require_posterior("dof", "`spectral` with a filter that does not depend on y, or from ")
-        return uncertainty.dof_of(self)
+        return uncertainty.dof_of(self._local())
 
     @jittable
     def predict_std(
@@ -204,9 +205,7 @@ class Fit(eqx.Module):
                 f"`{name}` needs a Fit from {also}`ridge`, `tikhonov`, `ivanov`, `morozov` or `select` that "
                 "factored a dense or banded problem, or a Convolution, for a smooth loss: not with another "
                 "operator or sparse matrix, method='cg', `bounds` or Groups weights for each target, and "
-                "only one λ if method='cholesky'. With a loss other than the squared one, a path or a large "
-                "model needs its rows too. If X is large it loses them under a vmap over λ or y, and in a "
-                "pickle. So does a pickle if the loss is your own, or the penalty."
+                "only one λ if method='cholesky'."
             )
 
     def _as_question(self, name: str, X: Any, noise: Any, prior: Any) -> tuple["Fit", Array, Any, Any]:
@@ -247,7 +246,7 @@ class Fit(eqx.Module):
                 raise ValueError(
                     f"`prior` must have shape {' or '.join(map(str, shapes))}, got {prior.shape}."
                 )
-        return self._mixed(), X, noise, prior
+        return self._local()._mixed(), X, noise, prior
 
     def _mixed(self) -> "Fit":
         """This fit, for inputs in which any stack of kernels is mixed already."""
@@ -263,15 +262,25 @@ class Fit(eqx.Module):
 
     def _mapped(self, function: Callable[[Array], Array]) -> "Fit":
         """This fit, with `function` of each attribute that is proportional to y."""
-        names = "coef", "intercept", "norm", "slope", "_misfit", "_spline"
         return dataclasses.replace(
-            self, **{name: jax.tree.map(function, getattr(self, name)) for name in names}
+            self, **{name: jax.tree.map(function, getattr(self, name)) for name in _PROPORTIONAL}
         )
 
     def _with_status(self, status: Int[Array, "*path"]) -> "Fit":
         """This fit, with a status that was found elsewhere too."""
         fit = self._mapped(lambda x: poison(x, is_bad(status)))
         return dataclasses.replace(fit, status=worst(fit.status, status))
+
+    def _published(self) -> "Fit":
+        """This fit as a caller gets it. Under `jit` nobody is warned, so what has no digit is NaN."""
+        names = *_PROPORTIONAL, "objective", "_dof"
+        parts = blanked({name: getattr(self, name) for name in names}, is_lost(self.status))
+        return dataclasses.replace(self, status=published(self.status), **parts)
+
+    @property
+    def _blank(self) -> Bool[Array, "*path"]:
+        """The entries that are NaN."""
+        return jnp.all(jnp.isnan(self.norm), range(len(self.shape), self.norm.ndim))
 
     @property
     def _terms(self) -> tuple[Array, Array, Array | None]:
@@ -295,16 +304,17 @@ class Fit(eqx.Module):
         )
 
     def _unshared(self) -> "Fit":
-        """This fit, less any kept factor that leaving a `vmap` would copy for each entry."""
+        """This fit, less whatever it can spare that leaving a `vmap` would copy for each entry."""
         model = self._model
-        if model.posterior is None or not arrays.is_mapped(self.coef):
-            return self
-        return dataclasses.replace(self, _model=model.replace(posterior=model.posterior.unshared()))
+        return self if model.posterior is None else model.posterior.unshared(self)
+
+    def _with_posterior(self, posterior: Any) -> "Fit":
+        return dataclasses.replace(self, _model=self._model.replace(posterior=posterior))
 
     def _as_inputs(self, X: Any) -> Any:
         model, row = self._model, self._model.row
         require_same_order(model.names, names_of(X, row=model.columns > 1), "`X`")
-        X = (as_operator if is_operator(X) else arrays.as_inexact)(X, "X", self.coef.dtype)
+        given, X = X, (as_operator if is_operator(X) else arrays.as_inexact)(X, "X", self.coef.dtype)
         if isinstance(X, Operator) and not (model.features is None and model.kernel is None):
             raise refusal("a model with `kernel` or `features`")
         if model.stacked is not None:
@@ -313,59 +323,38 @@ class Fit(eqx.Module):
             wanted = f"{row[0]} columns" if len(row) == 1 else f"rows of shape {row}"
             hint = " For a single feature, pass X[:, None]." if row == (1,) and len(X.shape) == 1 else ""
             raise ValueError(f"`X` must have {wanted}, as in training; got shape {X.shape}.{hint}")
-        return X
+        if model.origin is None:
+            return X
+        origin = model.origin.reshape(-1, model.columns)[0]  # A `vmap` has only copied it.
+        return measured_from(origin, *arrays.in_two_parts(given, "X", X.dtype))
+
+    def _from(self, origin: Float[np.ndarray, " d"]) -> "Fit":
+        """A fit to inputs that were measured from `origin`, as the fit to the caller's."""
+        model, intercept, axis = self._model, self.intercept, len(self.shape)
+        if model.kernel is None:
+            arms = lever(origin, cast(Additive | None, model.features), self.coef.shape[axis])
+            intercept = _less(intercept, arms, self.coef, axis)
+        elif self.slope is not None:
+            intercept = _less(intercept, origin, jnp.expand_dims(self.slope, axis), axis)
+        model = model.replace(origin=jnp.asarray(origin))
+        return dataclasses.replace(self, intercept=intercept, _level=self.intercept, _model=model)
+
+    def _local(self) -> "Fit":
+        """Its inverse. `_as_inputs` gives the rows that go with it."""
+        if self._level is None:
+            return self
+        model = self._model.replace(origin=None)
+        return dataclasses.replace(self, intercept=self._level, _level=None, _model=model)
+
+
+@compiled("axis")
+def _less(intercept: Array, arms: Any, coef: Array, axis: int) -> Array:
+    return intercept - matmul(jnp.moveaxis(coef, axis, -1), arms.astype(coef.dtype))
 
 
 @compiled("axes")
 def _take(tree: Any, index: Any, axes: int) -> Any:
     return jax.tree.map(lambda x: x.reshape(math.prod(x.shape[:axes]), *x.shape[axes:])[index], tree)
-
-
-@compiled("split")
-def _predict(fit: Fit, X: Any, split: bool) -> Inexact[Array, "..."]:
-    X, rows = fit._model.flattened(X)
-    if fit._model.stacked is not None:
-        X, rows = X.reshape(rows[0], math.prod(rows[1:]), X.shape[1]), rows[1:]
-    values = functools.partial(_values, split=split)
-
-    def one(fit: Fit) -> Array:
-        def attempt(precisely: bool) -> tuple[Any, Array]:
-            if precisely:
-                return False, in_float64(lambda args: values(args[0]._whole(), args[1]), (fit, X))
-            f = values(fit, X)
-            return fit._rest is not None and _cancels(fit, X, f), f
-
-        few = fit._rest is not None and len(X) * fit.coef.size <= _FEW
-        f = climb([False] if fit._rest is None else [True] if few else [False, True], attempt)
-        lead = len(fit.shape) + split
-        return jnp.moveaxis(f, -1, lead).reshape(f.shape[:lead] + rows + f.shape[lead:-1])
-
-    return uncertainty.on_each_model(one, dataclasses.replace(fit, _model=fit._model.replace(posterior=None)))
-
-
-def _values(fit: Fit, X: Any, split: bool) -> Inexact[Array, "... k"]:
-    axis, model, stacked = len(fit.shape), fit._model, fit._model.stacked
-    coef, pieces = jax.tree.map(lambda x: jnp.moveaxis(x, axis, -1), (fit.coef, fit._spline))
-    solution = Solution(coef, fit.intercept, fit.norm, fit.slope, spline=pieces)
-    if split:
-        return jnp.moveaxis(model.shares(X, solution), 0, axis)
-    if stacked is not None and stacked.p.ndim > 1:
-        return jnp.sum(model.shares(X, solution), 0) + solution.intercept[..., None]
-    return model.values(X if stacked is None else stacked._mix(X), solution)
-
-
-def _cancels(fit: Fit, X: Array, f: Inexact[Array, "... k"]) -> Bool[Array, ""]:
-    """Whether the rounding of a kernel's terms may leave fewer than half the digits of their sums f."""
-    fit, X, f = frozen((fit, X, f))
-    kernel, inputs = cast(Kernel, fit._model.kernel), cast(Array, fit._model.inputs)
-    top = jnp.max(jnp.abs(kernel._diagonal(inputs)))
-    terms = normalized(jnp.moveaxis(fit.coef, len(fit.shape), -1))[1] * top
-    sums = jnp.abs(f) / jnp.sqrt(
-        jnp.maximum(jnp.abs(kernel._diagonal(X)) / top, 1)
-    )  # A far row has larger terms too.
-    sums = jnp.max(where(jnp.isfinite(sums), sums, 0), -1, initial=0)
-    sums = jnp.max(sums, len(fit.shape)) if sums.ndim > terms.ndim else sums
-    return jnp.any(_ROUNDING * arrays.eps(f) ** 0.5 * terms > sums)
 
 
 def assemble(

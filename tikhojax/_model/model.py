@@ -12,6 +12,7 @@ from .._backend.linalg import times
 from .._base.arrays import all_finite, ordinary
 from .._base.record import Record
 from .._base.status import Status, first, flag, worst
+from .._jax.by_row import row_shape
 from .._jax.derivatives import frozen
 from .._numerics.operator import Operator
 from ..features import FeatureMap
@@ -45,7 +46,11 @@ class Model(Record):
     def in_any_precision(self) -> bool:
         """Whether it means the same in float64. A rounded matrix does not: it has lost its null space."""
         if self.kernel is not None:
-            return _is_built_in(self.kernel) and not isinstance(self.kernel, Precomputed)
+            return (
+                _is_built_in(self.kernel)
+                and not isinstance(self.kernel, Precomputed)
+                and row_shape(self.kernel) is None
+            )
         return all(option is None or option._in_any_precision for option in (self.features, self.penalty))
 
     def size(self, data: Data) -> int:

@@ -12,16 +12,16 @@ from .._backend import blocks
 from .._backend.linalg import times
 from .._backend.precision import Rest, from_parts, in_parts
 from .._base.arrays import where
+from .._base.labels import Names
 from .._base.record import Record
-from .._jax.closure import row_shape
+from .._jax.by_row import row_shape
 from .._jax.derivatives import known
 from .._numerics.operator import Operator
-from ..features import Additive, FeatureMap
+from ..features import Additive, FeatureMap, Nystrom
 from ..kernels import Kernel, Precomputed
 from ..penalties import Groups
 from . import spline
 from .data import Data
-from .labels import Names
 from .model import Model, linear_values, zeroed
 from .uncertainty import Posterior
 
@@ -57,6 +57,9 @@ class Predictor(Record):
     unit_noise: bool = eqx.field(static=True, default=False)
     off: Bool[Array, " m"] | None = None  # See `Model.off`.
     rest: Rest | None = None  # Of the kernel and its inputs, if the fit has one.
+    origin: Float[Array, " d"] | None = None  # What the inputs are measured from. See `origin.py`.
+    # Whether the prior is a kernel's, of which the features span only a part.
+    partial: bool = eqx.field(static=True, default=False)
 
     @staticmethod
     def of(data: Data, model: Model, posterior: Posterior | None = None) -> "Predictor":
@@ -67,7 +70,10 @@ class Predictor(Record):
         features = None if features is None else features._ready()
         knots = spline.knots(data) if model.is_spline else None
         more = columns, knots, data.names, model.groups, model.unit_noise, model.off
-        return Predictor(model.kernel, features, inputs, posterior, jnp.zeros((), bool), *more)
+        partial = isinstance(features, Nystrom) and model.penalty is None
+        return Predictor(
+            model.kernel, features, inputs, posterior, jnp.zeros((), bool), *more, partial=partial
+        )
 
     def in_parts(self) -> "Predictor":
         (kernel, inputs), rest = in_parts((self.kernel, self.inputs))

@@ -1,27 +1,31 @@
 """What a `Fit` reads from its posterior: the noise, variances, covariances and draws."""
 
 import abc
+import dataclasses
 import math
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, cast
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Inexact, Shaped
 
-from .._backend import blocks, factorizations, linalg
+from .._backend import blocks, factorizations, limit, linalg
 from .._backend.linalg import abs2, adjoint, matmul, safe_divide, safe_sqrt, times
 from .._base.arrays import all_finite, eps, where
-from .._base.status import is_bad, poison
+from .._base.status import poison
 from .._jax.derivatives import first_order, frozen, with_value
 from .._jax.jit import compiled
+from .._numerics.operator import Operator
 
 if TYPE_CHECKING:
     from .fit import Fit
     from .predictor import Predictor
 
 _BLOCK = 2**22  # `predict_std` holds this many entries of a kernel or feature matrix at once.
+_COPIES = 4  # Of a covariance, to compute it.
+_FEW = 1024  # Up to so many rows, draws come from their covariance even if the model has fewer coefficients.
 
 
 class Pairs(NamedTuple):
@@ -107,9 +111,17 @@ class Posterior(eqx.Module):
         """`read`, in the precision that it needs."""
         return read(self, predictor, lam, new)
 
-    def unshared(self) -> "Posterior | None":
-        """This posterior for a mapped fit, less what is large and would be copied for each entry."""
-        return self
+    def prior_scale(self, lam: Float[Array, " l"], estimated: bool) -> Float[Array, " #l"]:
+        """In the units of `covariance`, f's prior covariance is this times the kernel, over λ."""
+        return (self.noise(lam) ** 2 if estimated else jnp.ones_like(lam)) / cast(Any, self).total
+
+    def across(self, prior: Inexact[Array, "l ..."], pairs: Pairs) -> Array:
+        """A covariance that each output has by itself, in the layout of `covariance`."""
+        return prior
+
+    def unshared(self, fit: "Fit") -> "Fit":
+        """A traced fit with this posterior, less what is large and a `vmap` would copy for each entry."""
+        return fit
 
 
 def predictions(fit: "Fit", X: Array) -> Inexact[Array, "*path t k"]:
@@ -139,11 +151,21 @@ def on_each_model(function: Callable[["Fit"], Any], fit: "Fit") -> Any:
 
 def _by_lam(fit: "Fit", read: Read, new: NewRows | None = None) -> Inexact[Array, "..."]:
     one = lambda fit: fit._model.posterior.read(fit, read, new)  # noqa: E731
-    return poison(on_each_model(one, fit), is_bad(fit.status))
+    return poison(on_each_model(one, fit), fit._blank)
 
 
 def _covariance_of(pairs: Pairs, estimated: bool) -> Read:
-    return lambda posterior, predictor, lam, new: posterior.covariance(predictor, lam, pairs, estimated, new)
+    def read(posterior: Posterior, predictor: "Predictor", lam: Array, new: NewRows) -> Array:
+        spanned = posterior.covariance(predictor, lam, pairs, estimated, new)
+        if not predictor.partial:
+            return spanned
+        # The data say nothing of the functions that the centres do not span, so those keep their prior.
+        features: Any = predictor.features
+        rest = new.each(lambda X, _: features._unspanned(X, pairs.joint)[None])
+        rest = rest * pairs.spread(posterior.prior_scale(lam, estimated))
+        return spanned + posterior.across(rest / where(rest != 0, pairs.spread(lam), 1), pairs)
+
+    return read
 
 
 def _level(fit: "Fit", noise: Array | None) -> Float[Array, "*path t"]:
@@ -193,6 +215,12 @@ def std(fit: "Fit", X: Array, noise: Array | None, prior: Array | None, observat
     return _shaped(fit, safe_sqrt(unit) * _level(fit, noise)[..., None], rows)
 
 
+def _check_joint(fit: "Fit", k: int, route: str) -> None:
+    size = fit.intercept.size * k * k * fit.coef.dtype.itemsize
+    need = f"This needs {fit.intercept.size:,} × {k:,} × {k:,} covariances, {size / 1e9:,.1f} GB of memory"
+    limit.check_working(_COPIES * size, limit.current(), need, route)
+
+
 def _joint(
     fit: "Fit", X: Array, estimated: bool, prior: Array | None, pairs: Pairs = Pairs(True)
 ) -> Inexact[Array, "*path #t k k"]:
@@ -212,6 +240,7 @@ def covariance(fit: "Fit", X: Array, noise: Array | None, prior: Array | None) -
     X, rows = fit._model.flattened(X)
     if not len(X):
         return _nothing(fit, rows + rows, fit.coef.dtype)
+    _check_joint(fit, len(X), "Ask for fewer rows at once, or use `predict_std`.")
     level = _level(fit, noise)[..., None, None]
     return _shaped(fit, _joint(fit, X, noise is None, prior) * level * level, rows + rows)
 
@@ -220,17 +249,47 @@ def covariance(fit: "Fit", X: Array, noise: Array | None, prior: Array | None) -
 def draws(
     fit: "Fit", key: Array, X: Array, noise: Array | None, prior: Array | None, shape: tuple[int, ...]
 ) -> Inexact[Array, "..."]:
-    mean, (X, rows), level = fit.predict(X), fit._model.flattened(X), _level(fit, noise)
+    mean, (X, rows), model = fit.predict(X), fit._model.flattened(X), fit._model
     if not mean.size:
         return jnp.zeros(shape + mean.shape, mean.dtype)
-    C, count = _joint(fit, X, noise is None, prior, Pairs(True, across=True)), math.prod(shape)
-    root, k = jnp.vectorize(_root, signature="(k,k)->(k,k)")(C), C.shape[-1]
-    narrow = jnp.complex64 if jnp.iscomplexobj(mean) else jnp.float32  # The same draws in either precision.
-    z = jax.random.normal(key, (*root.shape[:-2], level.shape[-1] // root.shape[-3] * count, k), narrow)
-    f = matmul(z.astype(mean.dtype), root.mT).reshape(*level.shape, count, k) * level[..., None, None]
-    f = f.reshape(*level.shape, count, k // len(X), len(X)).swapaxes(-2, -3)
-    f = f.reshape(*fit.shape, level.shape[-1] * k // len(X), count, len(X))
+    linear = model.kernel is None and not (model.partial or model.mapped.ndim or isinstance(X, Operator))
+    if linear and len(X) > max(_FEW, 2 * fit.coef.shape[len(fit.shape)]):
+        anchors, shares = _anchored(model.design(X))
+        bare = dataclasses.replace(fit, _model=model.replace(features=None, columns=anchors.shape[1]))
+        f = _deviations(bare, key, anchors, noise, None, math.prod(shape))
+        f = f[..., :1] + times(shares, f[..., 1:] - f[..., :1])
+    else:
+        f = _deviations(fit, key, X, noise, prior, math.prod(shape))
     return mean + jax.vmap(lambda f: _shaped(fit, f, rows), -2)(f).reshape(shape + mean.shape)
+
+
+def _anchored(A: Inexact[Array, "k m"]) -> tuple[Inexact[Array, "m+1 m"], Inexact[Array, "k m"]]:
+    """A frozen centre and a point along each of the rows' axes, and each row's share of each of those steps.
+
+    An affine function's values at the anchors give those at the rows, and cancel no more than they do there.
+    """
+    centre = jnp.mean(frozen(A), 0)
+    sizes = jnp.max(jnp.abs(frozen(A) - centre), 0)
+    sizes = where(sizes > 0, sizes, where(centre != 0, jnp.abs(centre), 1))
+    _, sigma, Vh = factorizations.svd(factorizations.qr((frozen(A) - centre) / sizes / len(A) ** 0.5)[1])
+    sigma = jnp.maximum(sigma, eps(sigma) ** 0.75)
+    anchors = jnp.vstack([centre, centre + sigma[:, None] * Vh * sizes])
+    return anchors, matmul((A - centre) / sizes, adjoint(Vh)) / sigma
+
+
+def _deviations(
+    fit: "Fit", key: Array, X: Array, noise: Array | None, prior: Array | None, count: int
+) -> Inexact[Array, "*path t count k"]:
+    """Draws of f less its mean."""
+    _check_joint(fit, len(X), "Draw at fewer rows, or from a model with RandomFourier features.")
+    C, level = _joint(fit, X, noise is None, prior, Pairs(True, across=True)), _level(fit, noise)
+    root, k = jnp.vectorize(_root, signature="(k,k)->(k,k)")(C), C.shape[-1]
+    dtype = jnp.result_type(fit.coef, X)
+    narrow = jnp.complex64 if dtype.kind == "c" else jnp.float32  # The same draws in either precision.
+    z = jax.random.normal(key, (*root.shape[:-2], level.shape[-1] // root.shape[-3] * count, k), narrow)
+    f = matmul(z.astype(dtype), root.mT).reshape(*level.shape, count, k) * level[..., None, None]
+    f = f.reshape(*level.shape, count, k // len(X), len(X)).swapaxes(-2, -3)
+    return f.reshape(*fit.shape, level.shape[-1] * k // len(X), count, len(X))
 
 
 def _root(C: Inexact[Array, "k k"]) -> Inexact[Array, "k k"]:

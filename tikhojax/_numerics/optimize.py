@@ -23,6 +23,7 @@ _REACH = 3.0  # No logarithm moves further at once, since a score is flat far fr
 _TRIALS = 30
 _FLAT = 1e-4  # A logarithm is on a plateau if it moves the objective by less than this share.
 _SHIFTS = _REACH * np.r_[1:11, -1:-11:-1]  # By which to look for the plateau's end.
+_LINES = 8  # The most leaves that look by themselves.
 _SUFFICIENT, _FLATTER = 1e-4, 0.9  # Wolfe's conditions.
 
 
@@ -88,6 +89,8 @@ def optimize(
     zero = jnp.zeros((), x0.dtype)
 
     logs = ravel_pytree(jax.tree.map(jnp.full_like, start, logged))[0] > 0
+    sizes = [leaf.size for leaf in jax.tree.leaves(start)]
+    leaves = np.repeat(np.arange(len(sizes)), sizes)
 
     def reach(x: Array, direction: Array) -> Array:
         """The longest move to try from x. What is not a logarithm may double."""
@@ -114,12 +117,17 @@ def optimize(
         length = where(long < jnp.inf, (short + long) / 2, further)
         return line._replace(length=length, short=short, long=long, trials=line.trials + 1)
 
+    def lines(flat: Array) -> tuple[Array, Array]:
+        """How many lines cross a plateau: one for all that is flat, and then one for each leaf. Its rank."""
+        ranks = jnp.cumsum(jnp.zeros(len(sizes), bool).at[leaves].max(flat))
+        return 1 + where(ranks[-1] > 1, jnp.minimum(ranks[-1], _LINES), 0), ranks[leaves]
+
     def attempt(state: _State) -> _State:
         x = state.line.x + state.line.length * state.line.direction
         value, gradient = value_and_grad(x)
         flat = where(state.looks == 0, logs & (jnp.abs(gradient) <= _FLAT * jnp.abs(value)), state.flat)
         state = state._replace(flat=flat, looks=state.looks + 1)
-        looking = jnp.any(flat) & (state.looks <= len(_SHIFTS) + 1)
+        looking = jnp.any(flat) & (state.looks <= len(_SHIFTS) * lines(flat)[0] + 1)
         state = choose(looking, look(state, x, value, gradient), advance(state, x, value, gradient))
         if show is not None:
             jax.debug.callback(show, state.run.steps, state.run.least, state.done)
@@ -130,8 +138,9 @@ def optimize(
         run, first = state.run, state.looks == 1
         better = first | all_finite((value, gradient)) & (value < run.least - 10 * _FLAT * jnp.abs(run.least))
         best, least = choose(better, (x, value), (run.best, run.least))
-        beyond = x0 + state.flat * jnp.asarray(_SHIFTS, x.dtype)[state.looks - 1]
-        line = state.line._replace(x=where(state.looks > len(_SHIFTS), best, beyond))
+        (count, ranks), (number, k) = lines(state.flat), divmod(state.looks - 1, len(_SHIFTS))
+        beyond = x0 + (state.flat & ((number == 0) | (ranks == number))) * jnp.asarray(_SHIFTS, x.dtype)[k]
+        line = state.line._replace(x=where(number < count, beyond, best))
         return state._replace(line=line, run=run._replace(best=best, least=least))
 
     def advance(state: _State, x: Array, value: Array, gradient: Array) -> _State:

@@ -16,8 +16,10 @@ from jaxtyping import Array, Bool, Int
 from .._backend.ladder import climb
 from .._backend.precision import as_result, attempt_as_given, attempt_in_float64, narrowed
 from .._base.arrays import where
-from .._base.status import RETRY, Status
-from .._jax.jit import compiled, tracing
+from .._base.status import INEXACT, RETRY, Status, published
+from .._jax.jit import compiled, reading, tracing
+from .._model.fit import Fit
+from .outside import outside_state
 from .plan import Plan
 from .problem import Problem
 
@@ -47,12 +49,14 @@ class Call(NamedTuple):
         return _on_rung(self.args, self.work, self.static, index)
 
     def run(self) -> Reported:
-        return _climbed(self.args, self.work, self.static) if tracing() else by_the_host(self.on_rung)
+        with reading(outside_state(self.args, _problem_in(self.args))):
+            return _climbed(self.args, self.work, self.static) if tracing() else by_the_host(self.on_rung)
 
 
 def by_the_host(on_rung: Callable[[int], Reported]) -> Reported:
     def attempt(index: int) -> tuple[Any, Reported]:
-        out = on_rung(index)
+        with jax.debug_nans(False):  # A rung that gives way is NaN, which is no fault.
+            out = on_rung(index)
         return RETRY in np.asarray(out.status), out
 
     return climb(range(MOST_RUNGS), attempt)
@@ -62,21 +66,31 @@ def _is_problem(node: Any) -> bool:
     return isinstance(node, Problem)
 
 
-def _plan_of(args: tuple) -> Plan:
-    return next(filter(_is_problem, jax.tree.leaves(args, is_leaf=_is_problem))).plan
+def _problem_in(args: tuple) -> Problem:
+    return next(filter(_is_problem, jax.tree.leaves(args, is_leaf=_is_problem)))
 
 
 @compiled("work", "static", "index")
 def _on_rung(args: tuple, work: Callable[..., Any], static: tuple, index: int) -> Reported:
-    rung = _plan_of(args).rungs(traced=False)[index]
+    rung = _problem_in(args).plan.rungs(traced=False)[index]
     failed, out = _attempt(args, work, static, rung, sealed=False)
-    return out if rung.last else out._replace(status=where(failed, RETRY, out.status))
+    return _published(out if rung.last else out._replace(status=where(failed, RETRY, out.status)))
 
 
 @compiled("work", "static")
 def _climbed(args: tuple, work: Callable[..., Any], static: tuple) -> Reported:
-    rungs = _plan_of(args).rungs(traced=True)
-    return climb(rungs, lambda rung: _attempt(args, work, static, rung, sealed=not rung.last))
+    rungs = _problem_in(args).plan.rungs(traced=True)
+    return _published(climb(rungs, lambda rung: _attempt(args, work, static, rung, sealed=not rung.last)))
+
+
+def each_fit(function: Callable[[Fit], Fit], result: Any) -> Any:
+    """A result, with `function` of each Fit in it."""
+    is_fit = lambda node: isinstance(node, Fit)  # noqa: E731
+    return jax.tree.map(lambda node: function(node) if is_fit(node) else node, result, is_leaf=is_fit)
+
+
+def _published(out: Reported) -> Reported:
+    return Reported(each_fit(Fit._published, out.result), published(out.status))
 
 
 def _attempt(
@@ -95,7 +109,6 @@ def _attempt(
 
 def _has_failed(rung: Plan, status: Int[Array, "..."]) -> Bool[Array, ""]:
     """Float64 may mend the trouble of a trial too."""
-    mendable = (
-        [Status.UNRESOLVED, Status.NOT_CONVERGED] if rung.routes and rung.routes[0].digits == "trial" else []
-    )
+    trial = rung.routes and rung.routes[0].digits == "trial"
+    mendable = [INEXACT, Status.UNRESOLVED, Status.NOT_CONVERGED] if trial else []
     return jnp.any(functools.reduce(jnp.logical_or, [status == code for code in [RETRY, *mendable]]))

@@ -210,7 +210,10 @@ def _by_products(job: Job) -> Form:
             )
         return "tiled"
     if model.features is not None:
-        raise refusal("`features`")
+        raise ValueError(
+            "`features` and `method='cg'` cannot be combined: a feature map needs a dense factorization. "
+            "Leave `method` at 'auto'."
+        )
     if method not in ("auto", "cg"):
         raise refusal(f"`method={method!r}`")
     spectral = method == "auto" and need in ("ridge", "search", "spectrum") and data.sample_weight is None

@@ -36,6 +36,8 @@ from .._model.design import Dense, Design
 from .._model.fit import Fit, assemble
 from .._model.model import Model, zeroed
 from .._model.predictor import Solution
+from .._model.trend import trend
+from .._numerics.operator import Operator
 from .._operators.iterative import MatrixFree
 from ..filters import Filter, Tikhonov
 from ..penalties import Groups
@@ -146,9 +148,21 @@ class Problem(Record):
             each = unit[0] if data.one_target else unit[:, None]
             model = model.replace(prior_mean=jax.tree.map(lambda w: w / each, model.prior_mean))
         model = model.ready()
+        if rescale is not None and self._has_trend:
+            more = trend(model.clean(data), model)
+            more = more[0] if data.one_target else more
+            model = model.replace(prior_mean=more if model.prior_mean is None else more + model.prior_mean)
         problem = self.replace(model=model).on(model.clean(data), data)
         problem = problem.replace(group_grams=self.group_grams)
         return problem if factor is None else problem.with_factor(factor, self.plan.routes[-1].offers)
+
+    @property
+    def _has_trend(self) -> bool:
+        """Whether to solve from the `trend`. A dense route has digits to spare, and a transform too."""
+        model, operator = self.model, isinstance(self.data.X, Operator) and self.plan.form != "transform"
+        return (
+            operator and model.bounds is None and model.penalty is not None and not model.penalty._separable
+        )
 
     def truncated(self) -> Self:
         """This problem, not yet cleaned, for a score that reads the rank. See `Penalty._truncated`."""

@@ -14,18 +14,18 @@ import jax
 import numpy as np
 
 from .._backend import limit
+from .._base.labels import require_same_labels
 from .._base.status import report
+from .._jax.closure import is_own
 from .._jax.jit import compiled, scattering, tracing
+from .._model.origin import moved
 from .._numerics.loop import as_steps
-from .call import Call, Reported, by_the_host
+from .call import Call, Reported, by_the_host, each_fit
+from .causes import cause
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 _FLOATS = frozenset(np.dtype(kind) for kind in (jax.dtypes.bfloat16, np.float16, np.float32, np.float64))
-
-
-def _is_fit(value: Any) -> bool:
-    return hasattr(value, "_unshared")
 
 
 def _is_setting(value: Any) -> bool:
@@ -46,7 +46,7 @@ def _is_data(value: Any) -> bool:
             return True
         # A Krylov filter's counts, and the zeros of a penalty, choose a route if they are known.
         chooses = getattr(value, "_depends_on_y", False) or getattr(value, "_separable", False)
-        own = type(value).__module__.startswith("tikhojax.")
+        own = is_own(value) and not getattr(value, "_holds_functions", False)
         return own and not chooses and all(map(_is_data, jax.tree.leaves(value)))
     return type(value) is float or isinstance(value, jax.Array)
 
@@ -79,17 +79,19 @@ def public(function: F) -> F:
             function(*args, **options)  # Which raises Python's own error.
         if "steps" in given and "steps" in names:  # They bound the loop, so they are read before tracing.
             given["steps"] = as_steps(given["steps"], given.pop("max_steps", None))
+        require_same_labels(given)
+        given, origin = moved(given)
         settings = tuple(item for item in given.items() if _is_setting(item[1]))
         data = {name: value for name, value in given.items() if not _is_setting(value)}
         if tracing():
             result, status = run(given, Call.run)
-            result = jax.tree.map(lambda x: x._unshared() if _is_fit(x) else x, result, is_leaf=_is_fit)
+            result = each_fit(lambda fit: fit._unshared(), result)
         elif all(map(_is_data, data.values())):
             result, status = by_the_host(lambda index: cached(index, limit.current(), settings, data))
         else:
             result, status = run(given, Call.run)
-        report(status, function.__name__)
-        return result
+        report(status, function.__name__, functools.partial(cause, given))
+        return result if origin is None else each_fit(lambda fit: fit._from(origin), result)
 
     return cast(F, call)
 

@@ -207,9 +207,11 @@ class FromData(Posterior):
         """Each branch makes its own, so that K is computed only where it is read."""
         return frozen(cast(Kept, self.kept)).on(self._problem("ridge"))
 
-    def unshared(self) -> Posterior:
-        shared = self.kept is not None and not is_mapped(self.kept.factor.basis)
-        return dataclasses.replace(self, kept=None) if shared else self
+    def unshared(self, fit: Any) -> Any:
+        if self.kept is None:
+            return fit
+        shared = is_mapped(fit.coef) and not is_mapped(self.kept.factor.basis)
+        return fit._with_posterior(dataclasses.replace(self, kept=None)) if shared else fit
 
 
 @compiled()

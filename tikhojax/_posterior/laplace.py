@@ -4,7 +4,7 @@ import abc
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -12,16 +12,18 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from .._backend import limit
-from .._backend.linalg import inner, safe_sqrt
-from .._backend.precision import Digits
+from .._backend.linalg import inner, matmul, safe_sqrt
+from .._backend.precision import Digits, as_result
 from .._base.arrays import is_mapped, where
 from .._base.status import is_bad, poison
 from .._jax.batching import in_batches
+from .._jax.closure import is_own
+from .._jax.jit import compiled
 from .._model.data import Data
 from .._model.fit import Fit
 from .._model.model import Model
 from .._model.predictor import Predictor
-from .._model.uncertainty import NewRows, Pairs, Posterior, Read, predictions
+from .._model.uncertainty import NewRows, Pairs, Posterior, Read, on_each_model, predictions
 from .._numerics.operator import Operator
 from .._plan.problem import Problem
 from ..filters import _tikhonov
@@ -31,7 +33,7 @@ from .hessian import COPIES, Columns, Inverse, Outputs, Space, side, without_ove
 from .likelihood import Likelihood
 
 _SUMMED = 256  # Up to this side, the Hessian of a single fit costs less than the fit.
-_COPIED = _SUMMED**2  # The entries of an X that a `vmap` or a pickle may copy, as it would a Hessian.
+_COPIED = _SUMMED**2  # The entries of an X that a `vmap` may copy, as it would a Hessian.
 
 Entry = tuple[Float[Array, "c n"], Float[Array, "c n"], Float[Array, ""]]  # One problem's f, y and λ.
 
@@ -110,18 +112,22 @@ class _Laplace(eqx.Module):
         targets = math.prod(fit.norm.shape[len(fit.shape) :])
         return found.reshape(*fit.shape, targets * found.shape[1], *found.shape[2:])
 
+    def unshared(self, fit: Fit) -> Fit:
+        return fit
+
 
 class FromHessian(_Laplace):
     space: Columns
     outputs: Outputs
-    summed: Float[Array, "t rm rm"]
+    summed: Float[Array, "t rm rm"] | None  # None if it is the fit's `_hessian`, which has the path's axes.
 
     def _parts(self, fit: Fit) -> tuple[Space, Outputs, Callable[[Any], Array], Any]:
-        each = jnp.tile(self.summed, (math.prod(fit.shape), 1, 1))
+        if self.summed is None:
+            assert fit._hessian is not None
+            each = fit._hessian.reshape(-1, *fit._hessian.shape[-2:])
+        else:
+            each = jnp.tile(self.summed, (math.prod(fit.shape), 1, 1))
         return self.space, self.outputs, lambda summed: summed, each
-
-    def unshared(self) -> "FromHessian":
-        return self
 
 
 class FromRows(_Laplace):
@@ -147,20 +153,47 @@ class FromRows(_Laplace):
         args = self, dataclasses.replace(fit, _model=fit._model.replace(posterior=None)), new
         return precisely(ask, args, self.data, self.model)
 
+    def unshared(self, fit: Fit) -> Fit:
+        copied = is_mapped(fit.coef) and not is_mapped(self.data.X) and self.data.X.size > _COPIED
+        return with_hessians(fit) if copied and self._outweighs(fit) else fit
+
+    def _outweighs(self, fit: Fit) -> bool:
+        """Whether the fit's Hessians are smaller than these rows. Each has a basis of its size beside it."""
+        (n, d), m = self.data.X.shape[-2:], self.model.width + self.model.intercept
+        outputs, models = fit.intercept.size // fit.norm.size, fit._model.mapped.size
+        return self._is_tall and (fit.norm.size // models * outputs**2 + 2) * m * m < n * d
+
     @property
-    def _large(self) -> bool:
-        """Whether the rows are a burden that the fit would not have without its posterior."""
-        return self.model.kernel is None and self.data.X.size > _COPIED
+    def _is_tall(self) -> bool:
+        return self.model.kernel is None and self.model.width <= self.data.X.shape[-2]
 
-    def unshared(self) -> "FromRows | None":
-        return None if self._large and not is_mapped(self.data.X) else self
-
-    def stored(self) -> "FromRows | None":
-        """A pickle must stay small, and must open where the classes of the user's options are unknown."""
+    def stored(self, fit: Fit) -> Fit:
+        """The fit for a pickle, which should open where the user's loss or penalty is unknown too."""
         parts = [self.loss, self.model.penalty, *getattr(self.model.penalty, "terms", ())]
-        own = all(x is None or type(x).__module__.startswith("tikhojax.") for x in parts)
-        opaque = any(isinstance(getattr(x, "L", None), Operator) for x in parts)
-        return self if own and not (opaque or self._large) else None
+        own = all(x is None or (is_own(x) and not isinstance(getattr(x, "L", None), Operator)) for x in parts)
+        return with_hessians(fit) if self._outweighs(fit) or (self._is_tall and not own) else fit
+
+
+@compiled()
+def with_hessians(fit: Fit) -> Fit:
+    """A linear fit that keeps its rows, with the Hessian of each entry in their place."""
+
+    def hessians(digits: Digits, args: tuple[FromRows, Fit]) -> tuple[FromHessian, Array]:
+        rows, fit = args
+        rows = dataclasses.replace(rows, data=rows.data.replace(digits=digits), model=rows.model.ready())
+        space, outputs, summed, items = rows._parts(fit)
+        space = cast(Columns, space).replace(design=None, prior=0.0)
+        found = FromHessian(rows.precision, rows.observable, space, outputs, None)
+        return as_result(found), in_batches(summed, items, 1)
+
+    def one(fit: Fit) -> Fit:
+        rows = cast(FromRows, fit._model.posterior)
+        found, each = precisely(hessians, (rows, fit._local()._with_posterior(None)), rows.data, rows.model)
+        return dataclasses.replace(
+            fit._with_posterior(found), _hessian=each.reshape(*fit.shape, -1, *each.shape[1:])
+        )
+
+    return on_each_model(one, fit)
 
 
 class _AtFit(Posterior):
@@ -181,6 +214,13 @@ class _AtFit(Posterior):
             return joint.reshape(1, B.shape[1] * len(X), -1)
 
         return new.each(at)
+
+    def prior_scale(self, lam: Array, estimated: bool) -> Array:
+        return jnp.ones_like(lam) / self.precision
+
+    def across(self, prior: Array, pairs: Pairs) -> Array:
+        shares = matmul(self.outputs.basis.T, self.outputs.basis)
+        return jnp.kron(shares, prior[0])[None] if pairs.across else pairs.spread(jnp.diag(shares)) * prior
 
     def noise(self, lam: Array) -> Array:
         return jnp.ones_like(lam)

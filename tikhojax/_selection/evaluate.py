@@ -1,17 +1,19 @@
 """Scores, and held-out predictions, along a grid."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Inexact
 
+from .._backend import limit
 from .._backend.precision import as_given
 from .._base.arrays import ordinary, where
-from .._base.status import Status, first, flag, poison, worst
+from .._base.status import Status, first, flag, worst
 from .._dense.route import Method
 from .._jax.batching import in_batches
-from .._jax.derivatives import frozen
+from .._jax.derivatives import blanked, frozen
 from .._model.checks import Options, as_pair
 from .._model.data import Data
 from .._model.design import targets_status
@@ -88,7 +90,7 @@ def _evaluate(scorer: Scorer, candidates: Array | None, per_target: bool) -> Rep
         given = as_given(frozen(scores), scorer.problem.data.digits)
         lost = ((given == 0) != (rescaled == 0)) | (jnp.isinf(given) != jnp.isinf(rescaled))
         status = first(status, flag(lost, Status.OUT_OF_RANGE))
-        scores = poison(scores, status != Status.OK)
+        scores = blanked(scores, status != Status.OK)
         shape = grid.shape + scores.shape[1:] * per_target
         return scores.reshape(shape), status.reshape(shape)
 
@@ -145,6 +147,8 @@ def cross_predict(
             f"With `per_target`, the last axis of `grid` must pair with the {targets[0]} targets; "
             f"got shape {shape}."
         )
+    sizes = math.prod(shape[: len(shape) - per_target]), len(scorer.problem.data), *loss._predicted(targets)
+    limit.check_path(sizes, scorer.problem.dtype, scorer.problem.plan.gigabytes, "predictions")
     return later(_cross_predict, scorer, candidates, static=(bool(per_target),))
 
 
@@ -168,7 +172,7 @@ def _cross_predict(scorer: Scorer, candidates: Array | None, per_target: bool) -
             isinstance(criterion, KFold) and criterion._spare_ids
         ):  # The only row of its class is never held out.
             lone = jnp.asarray(criterion.ids) == criterion.k
-        f = poison(scorer.in_units(f), status != Status.OK)
+        f = blanked(scorer.in_units(f), status != Status.OK)
         # Trouble in a single row spoils no other.
         status = first(status, flag(jnp.any(lone & (data.weights > 0)), Status.SEPARABLE))
         status = first(status, flag(jnp.any(known & ~jnp.isfinite(f), (1, 2)), Status.OUT_OF_RANGE))

@@ -10,9 +10,9 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from .._base.arrays import where
-from .._base.status import RETRY, Status, describe, flag, is_bad, poison, worst
+from .._base.status import INEXACT, RETRY, Status, describe, flag, is_bad, poison, worst
 from .._dense.route import Method
-from .._jax.derivatives import frozen, known
+from .._jax.derivatives import blanked, frozen, known
 from .._model.checks import Options, as_pair
 from .._model.fit import Fit
 from .._model.predictor import Predictor
@@ -122,12 +122,10 @@ def select(
 
 
 def _select_terms(scorer: Scorer, in_modes: bool) -> Reported:
-    weights, score, at_edge, fit = (by_modes if in_modes else by_scores)(scorer)
+    weights, score, at_edge, n_minima, fit = (by_modes if in_modes else by_scores)(scorer)
     fit = fit._with_status(status := fit.status)
     weights, score = poison(weights, is_bad(status)), poison(score, is_bad(status))
-    return Reported(
-        Selection(fit, weights, score, weights[None], score[None], at_edge, jnp.ones((), int)), status
-    )
+    return Reported(Selection(fit, weights, score, weights[None], score[None], at_edge, n_minima), status)
 
 
 def _select(scorer: Scorer, candidates: Array | None, search: bool, rule: Rule, per_target: bool) -> Reported:
@@ -207,7 +205,7 @@ def _on_grid(
     scorer: Scorer, grid: Array, search: bool, rule: Rule, per_target: bool
 ) -> tuple[Selection, Array]:
     statistics, status = scorer.scores(grid.reshape(-1, 1), per_target)
-    scores = poison(scorer.criterion._finish(statistics), status != Status.OK)
+    scores = blanked(scorer.criterion._finish(statistics), status != Status.OK)
 
     filter = scorer.filter._with(frozen(grid).ravel())
     order = jnp.arange(grid.size) if search else jnp.lexsort((filter._strength(), filter._is_valid()))
@@ -231,10 +229,13 @@ def _on_grid(
     score = scorer.criterion._finish(known(statistic, args, choice.statistic) if exact else statistic(args))
     score = poison(score, jnp.isnan(curve.take(curve.scores, place)))
 
-    # With no score at all, the most regularized fit stands in, and its status says so.
-    reason = jnp.max(where(failed, worst(jnp.min(status, 0), flag(True, Status.UNRESOLVED)), 0))
+    # With no score there is no choice. Where the loss has no minimum, the most regularized fit stands in.
+    reasons = where(failed, worst(jnp.min(status, 0), flag(True, INEXACT)), 0)
+    reason = jnp.max(where(reasons == Status.UNRESOLVED, INEXACT, reasons))  # The other targets stay.
     chosen = choice.parameter if per_target else choice.parameter[0]
     fit = scorer.fit(chosen, per_target, posterior=True)._with_status(reason)
+    lost = failed & (reasons != Status.SEPARABLE)
+    fit = fit._mapped(lambda x: blanked(x.T, lost if per_target else lost[0]).T)
 
     results = choice.parameter, score, choice.at_edge | scorer.criterion._is_doubtful(score), found.number
     parameter, score, at_edge, count = results if per_target else (x[0] for x in results)

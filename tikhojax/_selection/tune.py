@@ -53,7 +53,8 @@ def tune(
     """Minimize `objective(params)` by gradient, in one compiled loop that can be mapped over `init`.
 
     A step that leads to NaN is shortened. If a positive parameter starts where it has no effect, the start
-    first moves to the best of 20 values across that plateau. The result has no derivative; `select`'s has.
+    first moves to the best of 20 values across that plateau, for all such parameters and then for each.
+    The result has no derivative; `select`'s has.
 
     Args:
         objective: a differentiable scalar function, such as one that calls `evaluate`.
@@ -76,6 +77,8 @@ def tune(
 
     if not callable(objective):
         raise TypeError(f"`objective` must be a function of the parameters, got {type(objective).__name__}.")
+    if isinstance(optimizer, optax.MultiSteps):
+        optimizer = optimizer.gradient_transformation()
     if optimizer is not None:
         arrays.require(optimizer, optax.GradientTransformation, "optimizer", "optax.adam(0.1)")
     max_steps = arrays.as_static_count(max_steps, "max_steps")
@@ -99,13 +102,18 @@ def tune(
         raise ValueError("`init` holds no number to tune.")
 
     def scalar(params: Any) -> Array:
-        value = arrays.numbers(objective(eqx.combine(params, fixed)), "objective(params)")
+        value = objective(eqx.combine(params, jax.tree.map(lambda x: x, fixed)))
+        if isinstance(value, tuple | list | dict):
+            raise TypeError(
+                f"`objective` must return one number, got a {type(value).__name__} of {len(value)}."
+            )
+        value = arrays.numbers(value, "objective(params)")
         return arrays.as_scalar(value, "objective(params)", arrays.precision(value=value))
 
     tol = None if tol is None else arrays.as_scalar(tol, "tol")
     bar = _Bar(max_steps) if progress else None
     tuned = _tune(Closure(scalar, start), start, tol, logged, optimizer, max_steps, bar)
-    report(tuned.status, "tune", _ADVICE)
+    report(tuned.status, "tune", _ADVICE.get)
     return dataclasses.replace(tuned, params=eqx.combine(tuned.params, fixed))
 
 

@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 from .._backend.linalg import inner, safe_sqrt
 from .._base import arrays
 from .._base.arrays import eps, where
-from .._base.status import Status, first, flag, is_bad, poison, worst
+from .._base.status import INEXACT, Status, first, flag, is_bad, poison, worst
 from .._base.stop import Stop
 from .._convex.frame import Plain
 from .._convex.search import search, vanishing
@@ -152,7 +152,7 @@ def _by_spectrum(problem: Problem, bound: Float[Array, "*path t"], kind: Kind) -
     solution, status = solve_ridge(problem, lam)
     # Modes at the level of rounding can hold much of a kernel fit's norm.
     missed = (root > 0) & ~infinite & (jnp.abs(solution.norm - bound) > 4 * e**0.5 * bound)
-    status = worst(status, flag(jnp.any(missed, -1), Status.UNRESOLVED))
+    status = worst(status, flag(jnp.any(missed, -1), INEXACT))
     return zero_at_radius_zero(problem, solution, infinite), where(infinite, jnp.inf, lam), status
 
 

@@ -174,6 +174,7 @@ def step_size_status(step_size: Float[Array, ""] | None) -> Int[Array, ""]:
 
 
 class _GradientDescent(Iteration):
+    loss: Loss
     step_size: Float[Array, ""] | None
     momentum: Array | None
     projection: Projection | None = eqx.field(static=True)
@@ -184,6 +185,7 @@ class _GradientDescent(Iteration):
         self, loss: Loss, step_size: Any, momentum: Any, projection: Projection | None, init: Any, radius: Any
     ) -> None:
         require_smooth(loss)
+        self.loss = loss
         self.from_zero, self.bounds_norm = init is None, radius is not None and projection is None
         self.step_size, self.projection = as_step_size(step_size), projection
         if momentum is None or momentum is False:
@@ -197,6 +199,17 @@ class _GradientDescent(Iteration):
         beta = 0.0 if self.momentum is None or self.momentum.dtype == bool else self.momentum
         in_range = jnp.logical_and(beta >= 0, beta < 1)
         return worst(step_size_status(self.step_size), flag(~in_range, Status.BAD_PARAMETER))
+
+    @property
+    def _holds_code(self) -> bool:
+        return self.projection is not None
+
+    def _on_trial(self, problem: Problem) -> Array:
+        """The projection of a made-up w. See `outside_state`."""
+        assert self.projection is not None
+        classes, Y = self.loss._width(problem.data.targets), problem.data.Y
+        w = jnp.zeros((problem.model.width, classes), Y.dtype)
+        return self.projection(w[:, 0] if classes == 1 else w, jnp.ones((), problem.dtype))
 
     def check_size(self, problem: Problem, steps: Steps, shape: tuple[int, int]) -> None:
         if self.bounds_norm and (penalty := problem.model.penalty) is not None and not penalty._separable:
@@ -356,8 +369,8 @@ def projected_gradient_descent(
 
     Args:
         projection: `projection(w, radius)` in place of the ball's, as in `optax.projections`. It is given
-            one target's w at a time (for `Softmax` or a `VectorLoss`, the d × c matrix). It is static,
-            so make it once.
+            one target's w at a time (for `Softmax` or a `VectorLoss`, the d × c matrix). A new function
+            compiles anew, so make it once.
 
     >>> import tikhojax as tj
     >>> print(tj.projected_gradient_descent([[1.0, 0.0], [0.0, 1.0]], [3.0, 4.0], 1.0, 10).coef.round(3))

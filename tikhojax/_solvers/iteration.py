@@ -21,7 +21,6 @@ from .._base.status import Status, flag, worst
 from .._convex.risk import Point, Pointwise, Risk
 from .._jax.batching import in_batches
 from .._jax.derivatives import frozen
-from .._jax.jit import compiled
 from .._model.checks import Options
 from .._model.design import Design, range_status, targets_status
 from .._model.fit import Fit
@@ -30,6 +29,7 @@ from .._model.predictor import Solution
 from .._numerics.loop import Steps
 from .._numerics.operator import probe
 from .._plan.problem import Problem
+from .._plan.public import later
 from ..losses import Loss, Squared
 from .gather import gather
 
@@ -109,10 +109,9 @@ def fit_iterates(
     radius = None if radius is None else arrays.as_real(radius, "radius", dtype)
     if lam.size == 0:
         raise ValueError(f"`lam` must have at least one entry, got shape {lam.shape}.")
-    return _run(method, problem, loss, init, lam, radius, steps)
+    return later(_run, method, problem, loss, init, lam, radius, steps)
 
 
-@compiled()
 def _run(method: Iteration, problem: Problem, loss: Loss, *args: Any) -> Fit:
     method, loss = arrays.cast((method, loss), problem.dtype)
     return run_iteration(method, problem.cleaned(), loss, *args)

@@ -89,7 +89,7 @@ def ridge(
     options = Options(intercept, sample_weight, kernel, features, penalty, prior_mean, method, offset=offset)
     problem = gather(X, y, "ridge", options, fit_only=columns is None)
     y = problem.data.y
-    lam = arrays.as_real(lam, "lam", problem.dtype)
+    given, lam = lam, arrays.as_real(lam, "lam", problem.dtype)
     if per_target and y.ndim == 2 and lam.shape[-1:] != y.shape[1:]:
         raise ValueError(
             f"With `per_target`, the last axis of `lam` must pair with the {y.shape[1]} targets; "
@@ -99,7 +99,12 @@ def ridge(
         raise ValueError(f"With `per_target`, `y` must have shape (n, t); got {y.shape}.")
     problem = problem.replace(stop=Stop.of(tol, max_steps, problem.dtype, 0))
     if columns is None:
-        return later(_ridge, problem, lam, static=(bool(per_target),))
+        # To keep a Spectrum's factor would be to copy it, which takes longer than the fit. And a function of
+        # λ for known inputs is likely to be mapped, which would copy a kernel's factor for each entry.
+        keep = problem.found is None and (
+            kernel is None or arrays.is_traced(X) or not arrays.is_traced(given)
+        )
+        return later(_ridge, problem, lam, static=(bool(per_target), keep))
     if columns.shape[1] != y.shape[1]:
         raise ValueError(
             f"With `per_target`, the weights of `Groups` must have shape (groups,) or "
@@ -108,10 +113,9 @@ def ridge(
     return later(ridge_by_target, problem, arrays.cast(columns, problem.dtype), lam)
 
 
-def _ridge(problem: Problem, lam: Array, per_target: bool) -> Fit:
+def _ridge(problem: Problem, lam: Array, per_target: bool, keep: bool) -> Fit:
     problem = problem.cleaned("each")
-    # To keep a Spectrum's factor would be to copy it, which takes longer than the fit.
-    return problem.in_units(ridge_fit(problem, lam, per_target, keep=problem.found is None))
+    return problem.in_units(ridge_fit(problem, lam, per_target, keep=keep))
 
 
 def ridge_fit(problem: Problem, lam: Float[Array, "..."], per_target: bool, *, keep: bool = True) -> Fit:

@@ -12,11 +12,11 @@ from jaxtyping import Array, Float, Inexact, Int
 from .._backend.precision import remainder
 from .._base import arrays
 from .._base.arrays import where
-from .._base.status import Status, flag, is_bad, poison, report, worst
+from .._base.status import Status, flag, is_bad, is_lost, poison, report, worst
 from .._dense.factor import ACTIVE, FREE, Spectral
 from .._dense.route import Method, Need
 from .._external.convert import is_operator
-from .._jax.derivatives import frozen, no_derivative
+from .._jax.derivatives import blanked, frozen, no_derivative
 from .._jax.jit import compiled
 from .._model.checks import Options, as_targets, prepare
 from .._model.data import Data
@@ -130,7 +130,7 @@ def _size(problem: Problem) -> int:
 
 
 def _finished(value: Array, status: Int[Array, "*path"]) -> Reported:
-    return Reported(poison(value, is_bad(status)), status)
+    return Reported(blanked(poison(value, is_bad(status)), is_lost(status)), status)
 
 
 def _eigenvalues(problem: Problem, status: Array) -> Reported:

@@ -4,7 +4,7 @@ import dataclasses
 from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from .._backend.devices import by_device
 from .._backend.linalg import least_valid
@@ -113,8 +113,21 @@ def tikhonov_fit(
     posterior: bool = False,
 ) -> Fit:
     """`tikhonov`, on a cleaned problem. A loss other than the squared one has a `posterior` only if asked."""
+    return fit_and_statuses(problem, lam, loss, per_target, init, posterior=posterior)[0]
+
+
+def fit_and_statuses(
+    problem: Problem,
+    lam: Array,
+    loss: Loss,
+    per_target: bool,
+    init: Float[Array, "*#path t d"] | None = None,
+    *,
+    posterior: bool = False,
+) -> tuple[Fit, Int[Array, "*path #t"]]:
+    """The same, with each target's own status, so that one with no minimum spoils no other's score."""
     if (bounds := problem.model.bounds) is None and loss._quadratic:
-        return ridge_fit(problem, lam, per_target)
+        return (fit := ridge_fit(problem, lam, per_target)), fit.status[..., None]
     stop, prior_mean = problem.stop, problem.model.prior_mean
     if bounds is not None and (off := problem.model.off) is not None:  # Those features are not in the model.
         bounds = where(off, -jnp.inf, bounds[0]), where(off, jnp.inf, bounds[1])
@@ -146,12 +159,13 @@ def tikhonov_fit(
 
     lams, wanted = (jnp.broadcast_to(x, (*path, targets)) for x in (lams, ~is_bad(status)[..., None]))
     solution, found = task.over_problems(solve, path, (lams, wanted, init))
-    status = worst(status, jnp.max(found, -1))
+    status = jnp.max(each := worst(status[..., None], found), -1)
     fit = problem.fit(by_target(solution, task.gauge), lam, status, coupled=loss._coupled)
+    each = where((fit.status == status)[..., None], each, fit.status[..., None])
     fit = with_posterior(task.problem, loss, fit) if posterior and bounds is None else fit
     one_target = problem.data.one_target and not loss._coupled
     if bounds is None or prior_mean is None:
-        return fit
+        return fit, each
     # Adding the prior mean back may round a coefficient across its bound.
     inside = jnp.clip(fit.coef, *(bound[0] if one_target else bound.T for bound in bounds))
-    return dataclasses.replace(fit, coef=with_value(fit.coef, inside))
+    return dataclasses.replace(fit, coef=with_value(fit.coef, inside)), each

@@ -13,8 +13,10 @@ import numpy as np
 
 from .._backend import limit
 from .._backend.devices import host
-from .._base import arrays
+from .._base import arrays, narrowing
+from .._base.labels import names_of
 from .._base.status import report
+from .._external.convert import is_operator
 from .._model.checks import Options, prepare, with_targets
 from .._numerics.operator import Operator, refusal
 from ..features import _FeaturesLike
@@ -48,6 +50,9 @@ def summarize(
     [2.]
     """
     options: dict[str, Any] = dict(intercept=intercept, features=features, penalty=penalty)
+    if not is_operator(X):
+        for name, value in {"X": X, "y": y}.items():
+            narrowing.require_digits(value, name, arrays.precision(X=X, y=y), sample_weight)
     if batch_size is not None:
         batch_size = arrays.as_static_count(batch_size, "batch_size", least=1)
     if isinstance(X, np.ndarray) and X.ndim and X.size:
@@ -69,7 +74,7 @@ def _batch(X: Any, y: Any, sample_weight: Any = None, **options: Any) -> Summary
     data = with_targets(data, y)
     side = model.width + math.prod(data.targets)
     limit.check(side, data.X.dtype, limit.current(), "Use fewer features.")
-    return dataclasses.replace(of_rows(data, model), _names=data.names)  # Which stay on the host.
+    return dataclasses.replace(of_rows(data, model), _names=data.names, _target_names=names_of(y))
 
 
 def summarize_batches(
@@ -90,7 +95,7 @@ def summarize_batches(
     """
     # Summaries of like size are merged, so that rounding errors grow with the logarithm of their number.
     pending: list[tuple[int, Summary]] = []
-    unread, entries = {}, 0
+    unread, entries, last = {}, 0, []
 
     def read() -> None:
         for i in list(unread):
@@ -104,7 +109,7 @@ def summarize_batches(
             )
         if np.shape(batch[0])[:1] == (0,):
             continue
-        batch = [_own_copy(x) for x in batch]
+        batch = last = [_own_copy(x) for x in batch]
         level, summary = 0, _batch(*batch, intercept=intercept, features=features, penalty=penalty)
         if len(unread) == _AHEAD or entries > _AHEAD_ENTRIES:
             read()
@@ -116,11 +121,15 @@ def summarize_batches(
     if not pending:
         raise ValueError("`batches` held no rows. A generator can be read only once.")
     read()
-    return functools.reduce(Summary.merge, [summary for _, summary in reversed(pending)])
+    summary = functools.reduce(Summary.merge, [summary for _, summary in reversed(pending)])
+    summary._require_digits(*last[:2])
+    return summary
 
 
 def _own_copy(x: Any) -> Any:
     """The device reads a batch later, when the iterable may have filled the same memory again."""
+    if hasattr(x, "__dlpack__") and not isinstance(x, jax.Array):  # A deep copy of a view holds all its base.
+        return np.asanyarray(x).copy()
     if not isinstance(x, jax.Array):
         return copy.deepcopy(x)
     return jax.block_until_ready(jnp.copy(x)) if host().on_host else x

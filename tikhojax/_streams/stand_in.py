@@ -55,7 +55,7 @@ def _standing_in(
     summary: Summary, intercept: bool, lean: bool
 ) -> tuple[Array, Array, Array | None, Summarized]:
     """X, y and their weights. If `lean`, they are the points of a `Tabulated` design."""
-    k, count, empty = len(summary._moments.like), frozen(summary.count), summary._moments.total == 0
+    k, count, empty = len(summary._moments.like), summary.count, summary._moments.total == 0
     d, total, status = k - math.prod(summary._targets), summary._moments.total, summary.status
     blank = None
     if summary._began_empty:

@@ -12,16 +12,16 @@ from jaxtyping import Array, Float, Int
 
 from .._backend import limit, linalg
 from .._backend.precision import is_single
-from .._base import arrays
+from .._base import arrays, narrowing
 from .._base.arrays import where
+from .._base.labels import Names, adopted, names_of, require_aligned, require_same_order
 from .._base.record import jittable
 from .._base.status import Status, first, flag, report, worst
-from .._jax.closure import row_shape
+from .._jax.by_row import row_shape
 from .._jax.derivatives import with_value
 from .._jax.jit import compiled
 from .._model.data import Data
 from .._model.design import range_status
-from .._model.labels import Names, names_of, require_aligned, require_same_order
 from .._model.model import Model
 from ..features import FeatureMap
 from ..penalties import Penalty
@@ -31,6 +31,8 @@ from .recent import ROWS, Recent
 
 _ADVICE = {Status.BAD_PARAMETER: "`decay` must be from 0 to 1."}
 
+_ENOUGH = 16  # Fewer rows say little of a column's spread.
+
 
 class Summary(eqx.Module):
     """The mean and the covariance of [X y]. Pass it in place of X, with `y=None`.
@@ -39,7 +41,7 @@ class Summary(eqx.Module):
     `summarize`, `summarize_batches` or `Summary.empty`. Its size is (features + targets)².
 
     Attributes:
-        count: how many rows of positive weight it stands for, as a float.
+        count: how many rows of positive weight it stands for, as a float. It decays as their weights do.
         status: a `Status` code.
     """
 
@@ -53,6 +55,7 @@ class Summary(eqx.Module):
     _intercept: bool = eqx.field(static=True)
     _names: Names = None
     _began_empty: bool = eqx.field(static=True, default=False)  # If so, it can be fitted with no rows.
+    _target_names: Names = None
 
     @staticmethod
     def empty(d: int, targets: Any = (), *, dtype: Any = float) -> "Summary":
@@ -86,7 +89,8 @@ class Summary(eqx.Module):
         """This summary with more rows, once the weights of the old ones have been multiplied by `decay`.
 
         The result has this summary's structure and dtypes, whatever those of the rows, so it can be the carry
-        of a `lax.scan`. A bad row spoils it for good, unless its weight is 0. `count` does not decay.
+        of a `lax.scan`. A bad row spoils it for good, unless its weight is 0. `count` decays too,
+        so that the noise and the criteria are those of the rows that are remembered.
 
         For a stream of single rows in float64, begin with `Summary.empty`, which is several times faster.
 
@@ -97,8 +101,11 @@ class Summary(eqx.Module):
             decay: from 0 to 1. It acts once for each call.
         """
         require_aligned(X, y=y, sample_weight=sample_weight)
-        require_same_order(self._single()._names, names_of(X, row=self._columns > 1), "`X`")
-        dtype = self._moments.like.dtype
+        require_same_order(self._single()._names, columns := names_of(X, row=self._columns > 1), "`X`")
+        targets = names_of(y, row=bool(self._targets) and np.ndim(y) == 1)
+        require_same_order(self._target_names, targets, "`y`")
+        names = adopted(self._names, columns), adopted(self._target_names, targets)
+        dtype, given = self._moments.like.dtype, (X, y)
         X, y = arrays.as_inexact(X, "X", dtype), arrays.as_inexact(y, "y", dtype)
         s = arrays.as_real(
             1 if sample_weight is None else sample_weight, "sample_weight", jnp.finfo(dtype).dtype
@@ -121,8 +128,26 @@ class Summary(eqx.Module):
                 "This Summary is real, and `X` or `y` is complex. Give `Summary.empty` a `dtype`."
             )
         updated = _update(self, X, y, jnp.broadcast_to(s, rows), arrays.as_scalar(decay, "decay", s.dtype))
-        report(updated.status, "Summary.update", _ADVICE)
-        return dataclasses.replace(updated, _names=self._names)
+        report(updated.status, "Summary.update", _ADVICE.get)
+        updated._require_digits(*given)
+        return dataclasses.replace(updated, _names=names[0], _target_names=names[1])
+
+    def _require_digits(self, X: Any, y: Any) -> None:
+        """Raise if rounding these rows was coarse beside the spread of all that were seen."""
+        if (
+            not isinstance(self._moments, InParts)
+            or self._features is not None
+            or arrays.is_traced(self.count)
+        ):
+            return
+        for name, value, place in (("X", X, slice(self._columns)), ("y", y, slice(self._columns, None))):
+            host = narrowing.host_digits(value if np.ndim(value) else np.ravel(value), np.float32)
+            if host is not None and host.size and np.asarray(self.count) >= _ENOUGH:
+                moments, unit = jax.tree.map(np.asarray, (self._moments.fitted[0], self._moments.unit))
+                spread = (3 * np.sqrt(abs(np.diagonal(moments.covariance))) * unit)[place]
+                last = host.reshape(-1, len(spread))[-1]
+                error = abs(arrays.rounding_error(last)) * (abs(last) < 2 * abs(moments.mean * unit)[place])
+                narrowing.refuse_lost(narrowing.Columns(last, spread, error), name)
 
     @jittable
     def merge(self, other: "Summary") -> "Summary":
@@ -145,8 +170,10 @@ class Summary(eqx.Module):
                     f"{describe(self)} and {describe(other)}."
                 )
         require_same_order(self._names, other._names, "the other summary")
+        require_same_order(self._target_names, other._target_names, "the other summary's `y`")
         merged, same = _merge(self, other)
-        return dataclasses.replace(merged, _names=self._names), same
+        names = adopted(self._names, other._names), adopted(self._target_names, other._target_names)
+        return dataclasses.replace(merged, _names=names[0], _target_names=names[1]), same
 
     def _single(self) -> "Summary":
         if self.status.ndim:
@@ -196,9 +223,9 @@ def _empty(d: int, targets: tuple[int, ...], dtype: np.dtype) -> Summary:
         moments = InParts.of(Moments(total, square[0], square))
     else:
         moments = Rooted(total, square[0], square[0], square, Recent.after(square, total))
-    return Summary(
-        jnp.zeros((), float), flag(False, Status.OK), moments, None, None, d, targets, False, None, True
-    )
+    names, target_names = jnp.zeros(d, np.uint32), jnp.zeros(targets, np.uint32) if targets else None
+    options = None, None, d, targets, False, names, True, target_names
+    return Summary(jnp.zeros((), float), flag(False, Status.OK), moments, *options)
 
 
 @compiled()
@@ -208,7 +235,7 @@ def _update(a: Summary, X: Array, y: Array, s: Array, decay: Float[Array, ""]) -
     gone = (decay < 1) & (decay * a._moments.total < float(jnp.finfo(s.dtype).tiny) ** 0.5)
     status = worst(a.status, flag(~((decay >= 0) & (decay <= 1)), Status.BAD_PARAMETER))
     decay = with_value(decay, where(gone, 0, decay))
-    a = dataclasses.replace(a, count=where(gone, 0, a.count), status=status)
+    a = dataclasses.replace(a, count=decay * a.count, status=status)
     X, s = X.reshape(s.size, a._columns).astype(like.dtype), s.ravel()
     if len(X) > ROWS or (len(X) and a._features is not None):
         model = Model(None, a._features, a._penalty, None, a._intercept, len(like) - math.prod(a._targets))

@@ -12,6 +12,7 @@ from jaxtyping import Array, Bool, Float, Inexact
 from .._backend.linalg import inner
 from .._base import arrays
 from .._dense.diagnostics import View
+from .._jax.closure import is_own
 from ..filters import Filter, _Stepped
 from ..losses import Loss
 from ..losses._regression import _Square
@@ -88,6 +89,16 @@ class Criterion(eqx.Module):
     @abc.abstractmethod
     def __call__(self, fit: Diagnostics, /) -> Float[Array, ""]:
         """The score."""
+
+    @property
+    def _holds_code(self) -> bool:
+        return not is_own(self) and type(self).__call__ is not _not_called
+
+    def _on_trial(self, problem: Any) -> Array:
+        """A score of made-up numbers. See `outside_state`."""
+        residual, weights = problem.data.Y[0], problem.data.weights
+        one = weights[0]
+        return self(Diagnostics(one, one, one, one, residual, weights, weights))
 
     def _refuse(self, what: str, value: Any, advice: str) -> ValueError:
         names = f"`criterion` {type(self).__name__} cannot be combined with `{what}` {type(value).__name__}"

@@ -8,10 +8,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Inexact, Int
 
-from .._base import arrays
+from .._backend.precision import measured_from
+from .._base import arrays, narrowing
+from .._base.labels import Index, Names, index_of, names_of, require_aligned
 from .._base.record import set_fields
 from .._model.checks import as_matrix, as_weights
-from .._model.labels import Names, names_of, require_aligned
+from .._numerics.operator import Operator
 from ..filters import Filter, Tikhonov
 from ..losses import Loss
 from ..losses._regression import _Square
@@ -81,6 +83,7 @@ class KFold(_Validation):
     _spare_ids: int = eqx.field(
         static=True, repr=False, default=0
     )  # From k up, for rows that are always fitted.
+    _index: Index = eqx.field(repr=False, default=None)  # Of `ids`, if they came as a Series.
 
     __setstate__ = set_fields
 
@@ -89,6 +92,7 @@ class KFold(_Validation):
         if ids is not None and key is not None:
             raise ValueError("`ids` and `key` cannot be combined: `ids` already fixes the folds.")
         self.ids, self.key = None if ids is None else arrays.as_counts(ids, "ids"), _as_key(key)
+        self._index = index_of(ids)
         known = None if ids is None else arrays.numbers(ids, "ids")
         if k is None and known is not None and not arrays.is_traced(known):
             known = np.asarray(known)
@@ -126,6 +130,9 @@ class Holdout(_Validation):
     sample_weight: Float[Array, " n"] | None
     _names: Names = eqx.field(default=None, repr=False)
     offset: Inexact[Array, "n *c"] | None = None
+    _target_names: Names = eqx.field(default=None, repr=False)
+    # What rounding has taken from X, if a column may be measured from an origin.
+    _rest: Float[Array, "n d"] | None = eqx.field(default=None, repr=False)
     __setstate__ = set_fields
 
     def __init__(
@@ -134,6 +141,16 @@ class Holdout(_Validation):
         super().__init__(metric)
         require_aligned(X, y=y, sample_weight=sample_weight, offset=offset)
         self.X, self._names = as_matrix(X, y=y), names_of(X)
-        self.y = arrays.as_inexact(y, "y", self.X.dtype)
+        self.y, self._target_names = arrays.as_inexact(y, "y", self.X.dtype), names_of(y)
+        host = None if isinstance(self.X, Operator) else narrowing.host_digits(X, self.X.dtype)
+        far = host is not None and host.ndim == 2 and (len(host) < 3 or narrowing.columns(host).origin.any())
+        self._rest = arrays.in_two_parts(host, "X", self.X.dtype)[1] if far else None
         self.sample_weight = as_weights(sample_weight, len(jnp.atleast_1d(self.y)), self.X.dtype)
         self.offset = None if offset is None else arrays.as_inexact(offset, "offset", self.X.dtype)
+
+    def _can_move(self, d: int) -> bool:
+        return not isinstance(self.X, Operator) and self.X.shape[1:] == (d,)
+
+    def _moved(self, origin: Float[np.ndarray, " d"]) -> "Holdout":
+        """With X measured from `origin`."""
+        return eqx.tree_at(lambda held: held.X, self, measured_from(jnp.asarray(origin), self.X, self._rest))

@@ -14,12 +14,14 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 
 from .._backend import blocks
 from .._backend.linalg import matmul
-from .._base import arrays
+from .._backend.precision import measured_from
+from .._base import arrays, narrowing
 from .._base.arrays import where
+from .._base.record import set_fields
 from .._jax.jit import compiled
 from ..penalties import Diagonal, Sum
 from ._map import FeatureMap, _expand, _points
-from ._pspline import Margin
+from ._pspline import Margin, knots_for
 
 _MOST_PRODUCTS = 100_000
 
@@ -38,12 +40,17 @@ class _Basis(NamedTuple):
         left_out = [np.all((every == 0) | np.array(marks)[:, None], 0) for marks in self.omitted]
         return every[:, ~np.any(left_out, 0)]
 
-    def __call__(self, x: Float[Array, "n j margins"], span: Float[Array, "j margins"]) -> Array:
+    def __call__(
+        self, x: Float[Array, "n j margins"], span: Float[Array, "j margins"], knots: Array | None
+    ) -> Array:
         """The features of j smooths, in shape (n, j, k)."""
+
+        def along(i: int, first: int) -> Array:
+            return self.margins[i](x[..., i], span[:, i], None if knots is None else knots[:, i], first)
+
         if len(self.margins) == 1:
-            return self.margins[0](x[..., 0], span[:, 0], 1)
-        pairs = enumerate(zip(self.margins, self.factors, strict=True))
-        values = (margin(x[..., i], span[:, i], 0)[..., chosen] for i, (margin, chosen) in pairs)
+            return along(0, 1)
+        values = (along(i, 0)[..., chosen] for i, chosen in enumerate(self.factors))
         return functools.reduce(operator.mul, values)
 
 
@@ -54,6 +61,9 @@ class Additive(FeatureMap):
     to zero over the rows of X, which leaves `size` − 1 features. They are the eigenvectors of the penalty on
     second differences of the B-splines' coefficients, smoothest first, so that penalty is diagonal. It leaves
     the line free, and fills the gaps in a column of few distinct values.
+
+    Where even knots would miss the data, as in a skewed column or one with a stray value, they follow the
+    data instead. The penalty is then on how much the slope turns about each knot.
 
     A tuple of columns is a tensor product, with a penalty along each. It leaves out the functions that a
     smaller or an earlier smooth has, so `[0, 1, (0, 1)]` is two main effects and their interaction.
@@ -91,6 +101,11 @@ class Additive(FeatureMap):
     _low: Float[Array, " margins"] = eqx.field(repr=False)
     _span: Float[Array, " margins"] = eqx.field(repr=False)
     _mean: Float[Array, " m"] = eqx.field(repr=False)
+    # What each column is measured from, if some lie too far from 0 for float32.
+    _origin: Float[Array, " d"] | None = eqx.field(repr=False, default=None)
+    _knots: Float[Array, "margins most"] | None = eqx.field(repr=False, default=None)  # If any may be uneven.
+
+    __setstate__ = set_fields
 
     def __init__(
         self, X: Any, smooth: Any, linear: Any = (), periods: Mapping[Any, Any] | None = None, size: Any = 10
@@ -108,11 +123,19 @@ class Additive(FeatureMap):
         sizes = size if np.ndim(size) else [size] * len(self.smooth)
         self._sizes = tuple(arrays.as_static_count(k, "size", least=4) for k in sizes)
         self._check_terms()
+        self._origin = None
+        if (host := narrowing.host_digits(X, points.dtype)) is not None:
+            origin = narrowing.columns(host).origin * self._smoothed
+            self._origin = jnp.asarray(origin) if origin.any() else None
+            X = host - origin.astype(float) if origin.any() else host
+            points = arrays.as_inexact(X, "X", points.dtype) if origin.any() else points
         self._check_values(X, points.dtype)
         period = {j: arrays.within(p, "periods", "positive", points.dtype) for j, p in given.items()}
         if any(p.ndim or (not arrays.is_traced(p) and np.isinf(p)) for p in period.values()):
             raise ValueError(f"`periods` must give one finite number for each column, got {periods}.")
-        self._low, self._span, self._mean = _measured(points, period, self.smooth, self._bases)
+        self._low, self._span, knots = _measured(points, period, self.smooth, self._bases)
+        self._knots = knots if arrays.is_traced(knots) or np.any(knots) else None
+        self._mean = _means(points[:, _flat(self.smooth)] - self._low, self._span, self._knots, self._bases)
 
     def _check_terms(self) -> None:
         names, columns = self._names, set(_flat(self.smooth))
@@ -163,6 +186,15 @@ class Additive(FeatureMap):
     @property
     def _used(self) -> list[int]:
         return sorted({*_flat(self.smooth), *self.linear})
+
+    @property
+    def _smoothed(self) -> Bool[np.ndarray, " d"]:
+        """The columns that enter through their smooths alone."""
+        return np.isin(np.arange(len(self._names)), list(set(_flat(self.smooth)) - set(self.linear)))
+
+    def _bare(self) -> "Additive":
+        """This map, for inputs that are measured from its origin already."""
+        return self if self._origin is None else eqx.tree_at(lambda features: features._origin, self, None)
 
     @property
     def _cycles(self) -> dict[int, tuple[float, float]]:
@@ -223,7 +255,10 @@ class Additive(FeatureMap):
 
     def _columns(self, X: Inexact[Array, "n d"]) -> Inexact[Array, "n m"]:
         self = arrays.cast(self, _real(X).dtype)
-        splines = functools.partial(_splines, span=self._span, bases=self._bases, mean=self._mean)
+        X = X if self._origin is None else X - self._origin
+        splines = functools.partial(
+            _splines, span=self._span, knots=self._knots, bases=self._bases, mean=self._mean
+        )
         B = blocks.while_cached(splines, X[:, _flat(self.smooth)] - self._low)
         return jnp.hstack([B, X[:, list(self.linear)]]) if self.linear else B
 
@@ -231,12 +266,15 @@ class Additive(FeatureMap):
         points = _points(X)
         self._width(points)
         self._check_order(X)
-        return _expand(self, points)
+        if self._origin is not None:
+            points = measured_from(self._origin, *arrays.in_two_parts(X, "X", points.dtype))
+        return _expand(self._bare(), points)
 
 
 def _splines(
     x: Float[Array, "n margins"],
     span: Float[Array, " margins"],
+    knots: Float[Array, "margins most"] | None,
     bases: tuple[_Basis, ...],
     mean: Float[Array, " m"] | None = None,
 ) -> Float[Array, "n m"]:
@@ -245,7 +283,8 @@ def _splines(
     for basis, run in itertools.groupby(bases):
         count, (d, k) = len(list(run)), basis.factors.shape
         margins, features = slice(margin, margin + count * d), slice(feature, feature + count * k)
-        B = basis(x[:, margins].reshape(len(x), count, d), span[margins].reshape(count, d))
+        own = None if knots is None else knots[margins].reshape(count, d, -1)
+        B = basis(x[:, margins].reshape(len(x), count, d), span[margins].reshape(count, d), own)
         # Before the reshape, so that XLA's innermost loop runs over the functions at one point.
         B = B if mean is None else B - mean[features].reshape(count, k)
         parts.append(B.reshape(len(x), count * k))
@@ -259,19 +298,32 @@ def _measured(
     periods: dict[int, Float[Array, ""]],
     smooth: tuple[tuple[int, ...], ...],
     bases: tuple[_Basis, ...],
-) -> tuple[Float[Array, " margins"], Float[Array, " margins"], Float[Array, " m"]]:
-    """The first knots, the spans, and the features' means. A constant column has a span of NaN."""
+) -> tuple[Float[Array, " margins"], Float[Array, " margins"], Float[Array, "margins most"]]:
+    """The first knots, the spans, and what `knots_for` gives. A constant column has a span of NaN."""
     columns = _flat(smooth)
     x = X[:, columns] - (low := jnp.min(X[:, columns], 0))  # An offset goes before anything is rounded.
     span = extent = jnp.max(x, 0)
     for j, period in periods.items():
         span = where(np.equal(columns, j), period, span)
     span = where(extent > 0, span, jnp.nan)
+    margins = [margin for basis in bases for margin in basis.margins]
+    knots = jnp.zeros((len(margins), max(margin.size for margin in margins) - 2), X.dtype)
+    for size in {margin.size for margin in margins if not margin.cyclic}:
+        some = [i for i, margin in enumerate(margins) if margin == Margin(size, False)]
+        placed = jax.vmap(functools.partial(knots_for, size=size))(x[:, some].T, span[np.array(some)])
+        knots = knots.at[np.array(some), : size - 2].set(placed)
+    return low, span, knots
+
+
+@compiled("bases")
+def _means(
+    x: Float[Array, "n margins"], span: Array, knots: Array | None, bases: tuple[_Basis, ...]
+) -> Array:
     size = blocks.rows_for(sum(basis.factors.shape[1] for basis in bases))
     total = blocks.total(
-        lambda s, x: matmul(s, _splines(x, span, bases)), jnp.ones_like(x[:, 0]), x, size=size
+        lambda s, x: matmul(s, _splines(x, span, knots, bases)), jnp.ones_like(x[:, 0]), x, size=size
     )
-    return low, span, total / len(x)
+    return total / len(x)
 
 
 def _flat(smooth: tuple[tuple[int, ...], ...]) -> list[int]:

@@ -11,12 +11,12 @@ import numpy as np
 from jaxtyping import Array, Float, Inexact
 
 from .. import kernels
-from .._backend.linalg import matmul, times
+from .._backend.linalg import inner, matmul, times
 from .._backend.precision import Rest, from_parts, in_float64, in_parts, is_single
-from .._base import arrays
+from .._base import arrays, narrowing
 from .._base.arrays import where, within
 from .._base.record import set_fields
-from .._jax.closure import flat, row_shape
+from .._jax.by_row import flat, row_shape
 from .._jax.derivatives import frozen
 from .._jax.jit import compiled
 from .._numerics import pivoting
@@ -89,7 +89,8 @@ class Nystrom(_Expansion):
 
     def __init__(self, kernel: Any, centers: Any) -> None:
         _require_positive(kernel, "Nystrom")
-        centers = arrays.as_inexact(centers, "centers", arrays.precision(centers=centers))
+        narrowing.require_digits(centers, "centers", dtype := arrays.precision(centers=centers))
+        centers = arrays.as_inexact(centers, "centers", dtype)
         if centers.ndim < 2 or centers.size == 0 or (centers.ndim > 2 and kernels._is_built_in(kernel)):
             raise ValueError(
                 f"`centers` must be points, of shape (m, d), got {centers.shape}. "
@@ -143,6 +144,19 @@ class Nystrom(_Expansion):
         if self._root is None or self._rest is not None or not self._in_any_precision:
             return self
         return self._with(*in_parts(self._terms))
+
+    def _unspanned(self, X: Inexact[Array, "k d"], joint: bool) -> Inexact[Array, "..."]:
+        """The kernel less the features' inner products: of all pairs if `joint`, else the diagonal."""
+
+        def rest(self: Nystrom, X: Array) -> Array:
+            B, own = self._mix(self._columns(X)), self.kernel._diagonal(X)
+            left = own - inner(B, B)
+            counts = left > 64 * arrays.eps(own) * own  # At a centre, rounding must not be divided by λ.
+            if not joint:
+                return where(counts, left, 0)
+            return where(counts & counts[:, None], self.kernel._checked(X, X) - times(jnp.conj(B), B), 0)
+
+        return self._precisely(rest, X)
 
     def _mix(self, B: Array) -> Array:
         assert self._root is not None
@@ -252,6 +266,7 @@ def choose_centers(
     [[0.]
      [5.]]
     """
+    narrowing.require_digits(X, "X", arrays.precision(X=X))
     X = _points(X, any_row=not kernels._is_built_in(kernel))
     size = arrays.as_static_count(size, "size", least=1)
     if size > len(X):

@@ -23,8 +23,8 @@ class Dictionary(FeatureMap):
     """The values of the given functions, side by side.
 
     Each function takes one point, of shape (d,), and returns a number or an array of them. One that
-    indexes columns, as in `X[:, 0]`, is given the point as a matrix of one row. The functions are static,
-    so make them once: a new `lambda` compiles anew. For parameters to differentiate, subclass `FeatureMap`.
+    indexes columns, as in `X[:, 0]`, is given the point as a matrix of one row. Make the functions once:
+    a new `lambda` compiles anew. For parameters to differentiate, subclass `FeatureMap`.
 
     >>> import jax.numpy as jnp, tikhojax as tj
     >>> print(tj.features.Dictionary(jnp.abs, lambda x: x[0] * x[1])([[2.0, -3.0]]))
@@ -40,8 +40,10 @@ class Dictionary(FeatureMap):
             )
         self.functions = functions
 
+    _holds_functions = True
+
     def _for_rows(self, X: Inexact[Array, "n *row"]) -> FeatureMap:
-        return _Adapted.of(self, X, 1) if X.ndim > 2 else super()._for_rows(X)
+        return _Adapted.of(self, X, 1)
 
     def __call__(self, X: Any, /) -> Inexact[Array, "n m"]:
         def values(function: Callable[[Array], Any], x: Array) -> Array:

@@ -12,7 +12,8 @@ from jaxtyping import Array, Bool, Inexact
 from .._backend.linalg import times
 from .._backend.precision import in_float64
 from .._base import arrays
-from .._jax.closure import Adapter, is_function
+from .._jax.by_row import Adapter
+from .._jax.closure import is_function
 from .._jax.jit import compiled
 
 A = TypeVar("A")
@@ -104,7 +105,7 @@ _FeaturesLike = FeatureMap | Callable[[Array], Array]
 
 class _Adapted(Adapter, FeatureMap):
     def _is_valid(self) -> Bool[Array, ""]:
-        return self.option._is_valid() if isinstance(self.option, FeatureMap) else jnp.array(True)
+        return self.given._is_valid() if isinstance(self.given, FeatureMap) else jnp.array(True)
 
 
 def _adapted(features: Any, X: Inexact[Array, "n *row"]) -> FeatureMap:

@@ -12,6 +12,8 @@ from jaxtyping import Array, Bool, Float, Inexact, Int
 from .._backend.linalg import flushed, inner, matmul
 from .._base import arrays
 from .._base.arrays import where
+from .._base.labels import labels_of
+from .._base.record import set_fields
 from .._jax.derivatives import frozen, known
 from ._penalty import Penalty
 
@@ -70,13 +72,21 @@ class _Weighted(Penalty):
         return jnp.diag(where(p == 0, 1, p) ** -0.5).astype(dtype), p == 0
 
 
+def _static_labels(values: Any) -> tuple[int, ...] | None:
+    """Those of a Series. As a leaf of integers they would stop `jax.grad` of the penalty."""
+    return None if (labels := labels_of(values)) is None else tuple(np.asarray(labels).tolist())
+
+
 class Diagonal(_Weighted):
     """Σ pⱼwⱼ². A feature with pⱼ = 0 is free, and one with pⱼ = ∞ is left out."""
 
     p: Float[Array, " d"]
+    _labels: tuple[int, ...] | None = eqx.field(static=True, repr=False, default=None)
+
+    __setstate__ = set_fields
 
     def __init__(self, p: Any) -> None:
-        self.p = arrays.as_real(p, "p")
+        self.p, self._labels = arrays.as_real(p, "p"), _static_labels(p)
 
     def _diagonal(self) -> Float[Array, " d"]:
         return flushed(self.p)
@@ -90,9 +100,12 @@ class Groups(_Weighted):
 
     ids: Int[Array, " d"]
     p: Float[Array, " groups"]
+    _labels: tuple[int, ...] | None = eqx.field(static=True, repr=False, default=None)
+
+    __setstate__ = set_fields
 
     def __init__(self, ids: Any, p: Any) -> None:
-        self.ids = arrays.as_counts(ids, "ids")
+        self.ids, self._labels = arrays.as_counts(ids, "ids"), _static_labels(ids)
         self.p = arrays.as_real(p, "p")
 
     def _check(self, d: int) -> None:

@@ -21,6 +21,7 @@ from ..._model.uncertainty import predictions
 from ..._numerics.operator import Operator
 from ..._plan.problem import Problem
 from ..._solvers.ridge import solve_ridge
+from ..._solvers.tikhonov import fit_and_statuses
 from ...filters import Filter, Tikhonov
 from . import fractions
 from .in_sample import Scored
@@ -68,6 +69,7 @@ def _by_fits(scorer: Scorer, split: Split, by_row: bool) -> Scored:
         r = None
         if has_spectrum(scorer) and isinstance(split.filter, Tikhonov):  # Without checking the data again.
             solution, status = solve_ridge(train, parameter)
+            status = status[:, None]
             f = predictor.values(test.X, solution)
             f = f if test.offset is None else f + test.offset
             if centred:  # So that no offset cancels.
@@ -76,10 +78,13 @@ def _by_fits(scorer: Scorer, split: Split, by_row: bool) -> Scored:
                 f = test.Y - r
         else:
             filter = split.filter._with(parameter if paired else parameter[:, 0])
-            fit = fit_path(train, filter, scorer.loss, paired, scorer.limit)
-            f, status = test.shifted(predictions(fit, test.X)), fit.status
+            if isinstance(filter, Tikhonov):
+                fit, status = fit_and_statuses(train, filter.lam, scorer.loss, paired)
+            else:
+                status = (fit := fit_path(train, filter, scorer.loss, paired, scorer.limit)).status[:, None]
+            f = test.shifted(predictions(fit, test.X))
         sums = scorer.summed(f, test.Y, split.weights, split.anchor, by_row, r)
-        return sums, jnp.broadcast_to(status[:, None], parameter.shape)
+        return sums, jnp.broadcast_arrays(status, parameter)[0]
 
     size = scorer.pairs(max(*train.data.X.shape, len(test))) // len(test.Y)
     return in_chunks(chunk, split.filter._parameter, max(size, 1))

@@ -1,7 +1,7 @@
 """The checks that `evaluate` and `select` share, and their line of the plan: how a grid is scored."""
 
 import functools
-from typing import Any
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -11,6 +11,7 @@ from jaxtyping import Array, Float
 
 from ..._backend import limit
 from ..._base import arrays
+from ..._base.labels import require_same_order
 from ..._dense.factor import INVERTED
 from ..._dense.route import Need
 from ..._external.convert import is_operator
@@ -18,7 +19,6 @@ from ..._jax.sharding import parts
 from ..._model.checks import Options
 from ..._model.design import Dense
 from ..._model.harmonics import diagonalizes
-from ..._model.labels import require_same_order
 from ..._model.model import Model
 from ..._numerics.operator import refusal
 from ..._plan.plan import need_of
@@ -44,10 +44,11 @@ from ...filters import Filter, Tikhonov, _tikhonov
 from ...losses import Loss
 from ...losses._regression import SquaredInBounds, _Square
 from ...metrics import _Predictions
-from ...penalties import Groups
+from ...penalties import Difference, Groups, Sum
 from . import approximate, holdout, in_sample, kfold, leave_one_out
 from .scorer import Scorer, Scoring
 
+_COPIES_OF_TERMS = 8  # That a search for a λ for each term holds.
 # Equal functions make equal plans, so these are made once.
 _BY_WEIGHT = functools.partial(kfold.by_refits, divide=kfold.by_weight)
 _BY_MASK = functools.partial(kfold.by_refits, divide=kfold.by_mask)
@@ -74,6 +75,8 @@ def make_scorer(
 
     With `predicts`, the scorer gives held-out predictions in place of scores.
     """
+    if isinstance(grid, Criterion):
+        raise TypeError(f"`grid` is a criterion. Pass it by name: criterion={type(grid).__name__}(...).")
     penalty, method, candidates = options.penalty, options.method, None
     if isinstance(penalty, Groups) and penalty.p.ndim == 2 and len(penalty.p):
         candidates, options = penalty.p, options._replace(penalty=penalty._loosest(0))
@@ -131,6 +134,7 @@ def make_scorer(
         criterion = eqx.tree_at(lambda c: c.metric, criterion, _Predictions(), is_leaf=lambda x: x is None)
     criterion._check(filter, loss)
     estimable = criterion._by_products and problem.plan.form != "kernel"
+    estimable = estimable and not (criterion._reads_dof and _is_spline_basis(problem))
     if not (estimable or isinstance(criterion, KFold | Holdout)) and problem.found is None:
         problem = problem.for_purpose("leverages")
     if problem.plan.form == "transform":
@@ -179,8 +183,19 @@ def of_terms(
         return scorer.replace(problem=problem.for_purpose("stable")), False
     # That search holds a value of each mode at each row, and a d × d matrix for each term.
     limit.check_held(len(data), model.width, problem.dtype, problem.plan.gigabytes)
+    terms, d = len(cast(Sum, model.penalty).terms), model.width
+    size = _COPIES_OF_TERMS * terms * d * d * problem.dtype.itemsize
+    need = f"This needs a {d:,} × {d:,} matrix for each of {terms} terms, and {size / 1e9:,.0f} GB to work in"
+    route = "Use fewer features, or give the Sum `weights` and tune those with `tune`."
+    limit.check_working(size, problem.plan.gigabytes, need, route)
     problem = Problem.of(data, model.replace(many_free=True), options.method, "ridge", "terms")
     return scorer.replace(problem=problem), True
+
+
+def _is_spline_basis(problem: Problem) -> bool:
+    """Whether bands are sure to serve, so that under `jit` too a trace is exact and not estimated."""
+    tried = any(route.offers.bands for route in problem.plan.routes)
+    return tried and type(problem.model.penalty) is Difference and problem.data.X.band.even
 
 
 def _is_matrix_free(problem: Problem) -> bool:

@@ -29,7 +29,7 @@ from ...penalties import Penalty, Sum
 from ..scoring.laplace import Laplace, Score, in_nats
 from ..scoring.scorer import Scorer
 from .laplace import Point, Rows, TermModes, laplace, solve
-from .newton import End, Expansion, minimum
+from .newton import End, Expansion, least, minimum
 
 # Up to so many multiplications for each Hessian, a likelihood's is exact. Beyond, where the fit has little
 # say in the curvature, the start and the Hessians are those of the least-squares problem that matches it.
@@ -43,6 +43,7 @@ class Choice(NamedTuple):
     weights: Float[Array, " J"]
     score: Float[Array, ""]
     at_edge: Bool[Array, " J"]
+    n_minima: Int[Array, ""]
     fit: Fit  # With the status of the search too.
 
     @staticmethod
@@ -50,7 +51,7 @@ class Choice(NamedTuple):
         settled = end.stationary | (end.blocked & (not scorer.analytic))
         status = worst(fit.status, status, flag(~settled, Status.NOT_CONVERGED))
         fit = scorer.problem.in_units(dataclasses.replace(fit, status=status))
-        return Choice(weights, scorer.in_units(score), end.at_edge, fit)
+        return Choice(weights, scorer.in_units(score), end.at_edge, jnp.asarray(1 + end.others, int), fit)
 
 
 def with_weights(problem: Problem, weights: Float[Array, " J"]) -> Problem:
@@ -169,21 +170,29 @@ def _search(rows: Rows, modes: TermModes, score: Score) -> End:
         )
         return found._replace(value=where(jnp.max(points.status) == Status.OK, found.value, jnp.inf))
 
-    def expand_roughly(rho: Array, about: Point) -> Expansion:
+    def roughly(rho: Array, about: Point) -> Point:
         def one(rows: Rows, about: Point) -> Point:
             return solve(rows.working(about.x, about.C, lengths), modes, rho, about.x, about.C)
 
-        points = _each(one, rows, about)
+        return _each(one, rows, about)
+
+    def expand_roughly(rho: Array, about: Point) -> Expansion:
+        points = roughly(rho, about)
         return Expansion.of(lambda rho: by_least_squares(rho, about, points), rho, about)
+
+    def glance(rho: Array, about: Point) -> Array:
+        if loss._quadratic:
+            return score.nats(_fits(rows, modes, rho, _solved(rows, modes, rho, x, C))[1], Y)
+        return by_least_squares(rho, about, roughly(rho, about))
 
     rho, large = jnp.zeros(J, x.dtype), not loss._quadratic and n * m * m * J > _EXACT
     if large:
         near = minimum(
             expand_roughly, rho, _solved(rows, modes, rho, x, C, Stop(jnp.asarray(_ROUGH, x.dtype))), count
         ).expansion
-        return minimum(expand, near.rho, near.state, count)
+        return least(expand, glance, near.rho, near.state, count)
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(_solved, rows, modes, rho, x, C))
-    return minimum(expand, rho, blank._replace(C=C), count)
+    return least(expand, glance, rho, blank._replace(C=C), count)
 
 
 def _nats(params: tuple[Rows, TermModes, Score, Point], rho: Array) -> Array:
@@ -259,11 +268,12 @@ def by_scores(scorer: Scorer) -> Choice:
     def expand(rho: Array, unit: Array) -> Expansion:
         """The state multiplies the score. For a mean loss, the first expansion fixes it."""
         found = Expansion.of(nats, rho, None)
-        least = jnp.maximum(n, problem.data.total_weight)
-        unit = where(unit > 0, unit, jnp.maximum(safe_divide(n / 2, jnp.abs(found.value)), least))
+        lowest = jnp.maximum(n, problem.data.total_weight)
+        unit = where(unit > 0, unit, jnp.maximum(safe_divide(n / 2, jnp.abs(found.value)), lowest))
         return Expansion(rho, unit * found.value, unit * found.gradient, unit * found.hessian, unit)
 
-    end = minimum(expand, jnp.zeros_like(start), jnp.full_like(n, not likelihood), n)
+    glance = lambda rho, unit: unit * nats(rho)  # noqa: E731
+    end = least(expand, glance, jnp.zeros_like(start), jnp.full_like(n, not likelihood), n)
     weights = start * jnp.exp(end.rho(statistic, (scorer, start)))
     chosen, score, status = _scored(scorer, weights)
     return Choice.of(scorer, weights, score, end, chosen.fit(jnp.ones_like(n), False, posterior=True), status)

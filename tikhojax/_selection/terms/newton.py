@@ -21,6 +21,8 @@ _MOST_STEPS = 200
 _LONGEST = 4  # Of a step in one log λ, before it is stretched along a tail.
 _SHORTEST = 1e-3  # The least share of a step that is tried.
 _TAIL = 0.02  # A curvature below which a score is taken to near its limit as exp(∓ρ).
+_LEVELS = -20, -16, -12, -8, -4, 0, 4, 10  # At which each log λ is scanned, from the start.
+_CLEAR = 0.5  # A difference of scores that counts.
 
 
 class Expansion(NamedTuple):
@@ -95,6 +97,7 @@ class End(NamedTuple):
     expansion: Expansion
     stationary: Bool[Array, ""]  # Whether its gradient vanishes.
     blocked: Bool[Array, ""]  # Whether no step, however short, lowers it: as at a jump or a kink.
+    others: Int[Array, ""] | int = 0  # How many other local minima have been seen.
 
     @property
     def at_edge(self) -> Bool[Array, " J"]:
@@ -149,3 +152,43 @@ def minimum(expand: Callable[[Array, Any], Expansion], rho: Array, state: Any, t
     start = _State(first, jnp.ones_like(first.value), jnp.array(True), jnp.zeros((), int))
     end, length, *_ = lax.while_loop(lambda state: anywhere(state.going), advance, start)
     return End(end, -inner(end.gradient, end.step()) < 100 * end.flat + rounding(end), length <= _SHORTEST)
+
+
+def least(
+    expand: Callable[[Array, Any], Expansion],
+    glance: Callable[[Array, Any], Array],
+    rho: Array,
+    state: Any,
+    terms: Array,
+) -> End:
+    """`minimum`, begun again wherever a scan along one log λ finds a lower valley.
+
+    `glance(ρ, state)` is a quick value of the score, right up to a constant near the state's own ρ.
+    """
+    J, levels = len(rho), jnp.asarray(_LEVELS, rho.dtype)
+
+    def scan(end: End) -> tuple[Array, Array, Array]:
+        """The lowest point on the lines through a minimum, its rise over that, and the other valleys."""
+        here = end.expansion.rho
+        points = where(jnp.eye(J, dtype=bool)[:, None], levels[:, None], here).reshape(-1, J)
+        values = lax.map(lambda rho: glance(rho, end.expansion.state), jnp.vstack([here, points]))
+        rise = jnp.nan_to_num(values[1:] - values[0], nan=jnp.inf, posinf=jnp.inf).reshape(J, -1)
+        # A valley lies below both its neighbours, and a ridge parts it from this minimum.
+        padded, away = jnp.pad(rise, ((0, 0), (1, 1)), constant_values=jnp.inf), levels - here[:, None]
+        between = (away[:, None] * away[..., None] > 0) & (jnp.abs(away)[:, None] < jnp.abs(away)[..., None])
+        ridge = jnp.max(where(between, rise[:, None], 0), -1)
+        valleys = (rise < padded[:, :-2]) & (rise <= padded[:, 2:]) & (ridge > jnp.maximum(rise, 0) + _CLEAR)
+        return points[jnp.argmin(rise)], jnp.min(rise), jnp.sum(valleys, dtype=int)
+
+    def again(carry: tuple[End, Array, Array, Array]) -> tuple[End, Array, Array, Array]:
+        best, start, going, rounds = carry
+        end = minimum(expand, start, best.expansion.state, terms)
+        start, rise, others = scan(end)
+        better = (rounds == 0) | (end.expansion.value < best.expansion.value - _CLEAR / 2)
+        end = end._replace(others=jnp.maximum(others, jnp.minimum(rounds, 1)))
+        ahead = choose(better, end, best), start, better & (rise < -_CLEAR) & (rounds < 2 * J), rounds + 1
+        return choose(going, ahead, carry)
+
+    no, zero = jnp.array(False), jnp.zeros((), int)
+    first = End(Expansion(rho, rho[0], rho, jnp.diag(rho), state), no, no, zero)
+    return lax.while_loop(lambda carry: anywhere(carry[2]), again, (first, rho, ~no, zero))[0]
