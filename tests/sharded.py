@@ -107,10 +107,24 @@ def by_seeds_and_grid():
     }
 
 
+def with_own_code():
+    """`tune`, and a function as a kernel, under a mesh with explicit axes."""
+
+    def job(X, y):
+        tuned = tj.tune(
+            lambda lam: jax.numpy.mean((tj.ridge(X, y, lam).predict(X) - y) ** 2) + 0.1 / lam, 1.0
+        )
+        return np.array([tuned.value, tj.ridge(X, y, 0.1, kernel=lambda A, B: (A @ B.T) ** 2).norm])
+
+    mesh, expected = jax.make_mesh((4,), ("rows",)), job(X[:40], y[:40])
+    with jax.set_mesh(mesh):
+        return error(job(*jax.device_put((X[:40], y[:40]), NamedSharding(mesh, P("rows")))), expected)
+
+
 def on_four_devices():
     jax.config.update("jax_num_cpu_devices", 4)
     found = {f"{name}-{kind}": by_rows(JOBS[name], kind) for name, kind in RUNS}
-    found["shard_map"] = by_seeds_and_grid()
+    found["shard_map"], found["own code"] = by_seeds_and_grid(), with_own_code()
     return found | {f"grid-{kind}": by_grid_and_targets(kind) for kind in ["Explicit", "Auto"]}
 
 

@@ -63,6 +63,10 @@ def test_seeds_and_a_grid_inside_shard_map(four_devices):
     assert errors["plain call"] < 1e-12 and errors["gradient"] < 1e-12 and errors["tune"] < 1e-6
 
 
+def test_tune_and_a_function_as_a_kernel_on_explicit_axes(four_devices):
+    assert four_devices["own code"] < 1e-8
+
+
 def test_two_hosts():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -32,7 +32,7 @@ def from_format_1(name: str, fields: dict[str, Any]) -> tuple[str, dict[str, Any
 
 def summary_fields(fields: dict[str, Any]) -> dict[str, Any]:
     """It held a root in either precision, and counted the updates whose rounding errors added up."""
-    fields = {"_recent": None} | fields
+    fields = {"_recent": None, "_faded": jnp.zeros_like(fields["count"])} | fields
     fields.pop("_folds", None)
     rooted = Rooted(*(fields.pop(name) for name in ("_total", "_origin", "_offset", "_root", "_recent")))
     if isinstance(fields["_features"], Nystrom) and is_single(rooted.total):

@@ -6,7 +6,7 @@ import collections
 import jax
 import numpy as np
 
-from .cases import FAMILIES
+from .cases import FAMILIES, STRUCTURED
 
 parser = argparse.ArgumentParser(prog="python -m tests.sweep", description=__doc__)
 parser.add_argument("words", nargs="*", default=[""], help="only the families whose names hold one of these")
@@ -17,7 +17,7 @@ options = parser.parse_args()
 jax.config.update("jax_enable_x64", True)
 
 print("| problems | dtype | cases | right | flagged | wrong |\n|---|---|---|---|---|---|")
-for name, family in FAMILIES.items():
+for name, family in (FAMILIES | STRUCTURED).items():
     for dtype in (np.float32, np.float64) if any(word in name for word in options.words) else ():
         outcomes = list(family.outcomes(dtype, range(options.first, options.first + family.tables)))
         counts = collections.Counter(outcome.verdict for outcome in outcomes)

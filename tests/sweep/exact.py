@@ -83,6 +83,12 @@ def ridge(X, y, s, lam, *, intercept, copies, direction, points, L=None):
     return found
 
 
+def coefficients(X, y, s, lam, intercept, L):
+    p = s / s.sum()
+    A, Omega = X - intercept * (p @ X), eye(X.shape[1]) if L is None else exact(L.T @ L)
+    return invert((A.T * p) @ A + lam * Omega)[0] @ (A.T @ (p * y))
+
+
 def fold_error(X, y, p, lam, Omega, intercept, held):
     q = p[~held] / p[~held].sum()
     A, b = (X - q @ X[~held], y - q @ y[~held]) if intercept else (X, y)

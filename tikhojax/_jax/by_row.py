@@ -18,7 +18,7 @@ from jaxtyping import Array, Inexact
 from .._base.arrays import cast, holds_concretely, is_traced
 from .closure import Closure, is_function, is_own
 from .jit import compiled
-from .sharding import varying
+from .sharding import off_mesh, varying
 
 _NAMES = "features", "kernel"  # By the number of batches that they take.
 # A function may read its batch only beyond some threshold, as max(1, max|A|) does. The data may be traced.
@@ -139,7 +139,8 @@ def _type(x: Any) -> jax.ShapeDtypeStruct:
 
 def _closure(rebuilt: Callable[[list[Any]], Any], arguments: list[Any], batches: tuple) -> Closure:
     """A trace of `rebuilt(arguments)(*batches)`."""
-    return Closure(lambda x: jnp.asarray(rebuilt(x[0])(*x[1])), (list(map(_type, arguments)), batches))
+    with off_mesh():
+        return Closure(lambda x: jnp.asarray(rebuilt(x[0])(*x[1])), (list(map(_type, arguments)), batches))
 
 
 def _by_row(closure: Closure, arguments: list[Any], batches: list[Array], copies: int) -> Array:

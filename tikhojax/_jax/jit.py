@@ -14,6 +14,7 @@ from .._base.settings import own_settings
 from .sharding import on_any_mesh, on_each_device
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
 with jax.core.eval_context():  # The first import may be inside a caller's `jit`.
     _EAGER = find_top_trace(())
@@ -41,21 +42,35 @@ def tracing() -> bool:
     return find_top_trace(()) is not _EAGER
 
 
-def compiled(*static: str) -> Callable[[F], F]:
-    """Decorator: `jax.jit` with the named arguments static."""
+def _by_outside(make: Callable[[], T]) -> Callable[[], T]:
+    """What `make` has given for the state of the outside that is being read."""
+    usual, others = make(), functools.lru_cache(_STATES)(lambda _: make())
+    return lambda: others(outside) if (outside := _outside.get()) else usual
+
+
+def traced_once(function: F) -> F:
+    """Decorator: a plain `jax.jit`, for a function that may run a user's code and is called many times."""
+    program = _by_outside(lambda: jax.jit(functools.wraps(function)(lambda *args: function(*args))))
+    return cast(F, functools.wraps(function)(lambda *args: program()(*args)))
+
+
+def compiled(*static: str, own_mesh: bool = True) -> Callable[[F], F]:
+    """Decorator: `jax.jit` with the named arguments static.
+
+    Without `own_mesh`, explicit axes stay so, for a function that runs what was traced on the caller's mesh.
+    """
 
     def decorate(function: F) -> F:
-        @functools.lru_cache(_STATES)
-        def programs(_: Hashable) -> tuple[Callable[..., Any], Callable[..., Any]]:
-            portable = on_each_device(on_any_mesh(own_settings()(function)))
+        @_by_outside
+        def programs() -> tuple[Callable[..., Any], Callable[..., Any]]:
+            settled = own_settings()(function)
+            portable = on_each_device(on_any_mesh(settled) if own_mesh else settled)
             jit = functools.partial(jax.jit, portable, static_argnames=static)
             return jit(), jit(compiler_options=_QUICK)  # Only the outermost takes options.
 
-        usual = programs(())
-
         @functools.wraps(function)
         def call(*args: Any, **kwargs: Any) -> Any:
-            nested, outermost = programs(outside) if (outside := _outside.get()) else usual
+            nested, outermost = programs()
             return (nested if tracing() or scattering.get() else outermost)(*args, **kwargs)
 
         return cast(F, call)

@@ -1,5 +1,6 @@
 """Running on several devices: under the compiler's division of the work, or inside `shard_map`."""
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable
@@ -75,6 +76,14 @@ def on_any_mesh(function: F) -> F:
             return automatic(out_sharding=layout)(*arrays)
 
     return cast(F, wrapped)
+
+
+def off_mesh() -> contextlib.AbstractContextManager:
+    """A block in which to trace what `on_any_mesh` will run. A trace keeps the explicit axes that it saw."""
+    mesh = jax.sharding.get_abstract_mesh()
+    if mesh.manual_axes or mesh.empty:
+        return contextlib.nullcontext()
+    return jax.sharding.use_abstract_mesh(AbstractMesh((), ()))
 
 
 def _spec(shape: tuple[int, ...], sharded: dict[int, Any]) -> PartitionSpec:

@@ -31,6 +31,8 @@ class Summarized(eqx.Module):
     columns: int = eqx.field(static=True)
     total: Float[Array, ""]  # Of the weights.
     moments: Any = None  # The summary's own, if the rows are only points at which functions are tabulated.
+    # Kish's number of rows, or 0 if none has decayed. The weighted mean leverage is dof over that.
+    effective: Float[Array, ""] | None = None
 
 
 class Data(Record):

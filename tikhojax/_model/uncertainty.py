@@ -113,7 +113,7 @@ class Posterior(eqx.Module):
 
     def prior_scale(self, lam: Float[Array, " l"], estimated: bool) -> Float[Array, " #l"]:
         """In the units of `covariance`, f's prior covariance is this times the kernel, over λ."""
-        return (self.noise(lam) ** 2 if estimated else jnp.ones_like(lam)) / cast(Any, self).total
+        return jnp.full_like(lam, self.noise(lam) ** 2 if estimated else 1) / cast(Any, self).total
 
     def across(self, prior: Inexact[Array, "l ..."], pairs: Pairs) -> Array:
         """A covariance that each output has by itself, in the layout of `covariance`."""

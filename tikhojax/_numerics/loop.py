@@ -18,7 +18,7 @@ from .._base import arrays
 from .._base.arrays import where
 from .._jax.batching import along_path, anywhere
 from .._jax.derivatives import frozen, known
-from .._jax.jit import compiled
+from .._jax.jit import compiled, traced_once
 
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
@@ -118,7 +118,7 @@ def _step_if(wanted: Array | bool, stepper: Stepper, k: Array, state: T) -> T:
     return branch(anywhere(wanted), lambda: _step(stepper, k, state), lambda: state)
 
 
-@jax.jit  # So that it is traced once for all devices.
+@traced_once
 def _step(stepper: Stepper, k: Array, state: T) -> T:
     return stepper.step(k, state)
 

@@ -1,7 +1,7 @@
 """Choosing the parameter."""
 
 import dataclasses
-from typing import Any, Literal, get_args
+from typing import Any, Literal, cast, get_args
 
 import equinox as eqx
 import jax
@@ -18,8 +18,11 @@ from .._model.fit import Fit
 from .._model.predictor import Predictor
 from .._plan.call import Reported
 from .._plan.public import later, public
+from .._transform.edges import least_lam
+from .._transform.transform import Transformed
 from ..criteria import Criterion, Evidence
 from ..features import _FeaturesLike
+from ..filters import Tikhonov
 from ..kernels import _KernelLike
 from ..losses import Loss, Squared
 from ..penalties import Penalty, Sum
@@ -118,6 +121,8 @@ def select(
         scorer, in_modes = of_terms(X, y, criterion, rule, per_target, batch_size, options, loss)
         return later(_select_terms, scorer, static=(in_modes,))
     scorer, candidates = make_scorer(X, y, grid, criterion, per_target, batch_size, options, loss)
+    if criterion is None and scorer.problem.plan.form == "transform" and isinstance(scorer.filter, Tikhonov):
+        scorer = scorer.replace(minds_edges=loss._quadratic)
     return later(_select, scorer, candidates, static=(grid is None, rule, bool(per_target)))
 
 
@@ -201,11 +206,22 @@ def _gravest(status: Int[Array, "..."]) -> Int[Array, ""]:
     return where(jnp.any(status == RETRY), RETRY, jnp.max(status))
 
 
+def _minding_edges(
+    scorer: Scorer, lam: Float[Array, " l"], scores: Float[Array, "l t"]
+) -> Float[Array, "l t"]:
+    """A deblurring's scores, with NaN at each λ that would magnify the mismatch at the image's edges."""
+    problem, lam = frozen((scorer.problem, lam))
+    chosen = lam[jnp.argmin(where(jnp.isnan(scores), jnp.inf, frozen(scores)), 0)]
+    least = least_lam(cast(Transformed, problem.system), problem.data.response, chosen)
+    return blanked(scores, lam[:, None] < jnp.minimum(least, jnp.nanmax(lam)))
+
+
 def _on_grid(
     scorer: Scorer, grid: Array, search: bool, rule: Rule, per_target: bool
 ) -> tuple[Selection, Array]:
     statistics, status = scorer.scores(grid.reshape(-1, 1), per_target)
     scores = blanked(scorer.criterion._finish(statistics), status != Status.OK)
+    scores = _minding_edges(scorer, grid.ravel(), scores) if scorer.minds_edges else scores
 
     filter = scorer.filter._with(frozen(grid).ravel())
     order = jnp.arange(grid.size) if search else jnp.lexsort((filter._strength(), filter._is_valid()))

@@ -85,9 +85,7 @@ def tune(
 
     is_module = lambda x: isinstance(x, eqx.Module)  # noqa: E731
     init = jax.tree.map(
-        lambda x: arrays.widened(x) if is_module(x) else arrays.as_real(x, "init", arrays.precision(init=x)),
-        init,
-        is_leaf=is_module,
+        lambda x: arrays.widened(x) if is_module(x) else _as_parameter(x), init, is_leaf=is_module
     )
     try:
         flags = jax.tree.map(lambda flag, branch: jax.tree.map(lambda _: bool(flag), branch), positive, init)
@@ -102,7 +100,7 @@ def tune(
         raise ValueError("`init` holds no number to tune.")
 
     def scalar(params: Any) -> Array:
-        value = objective(eqx.combine(params, jax.tree.map(lambda x: x, fixed)))
+        value = objective(eqx.combine(params, fixed))
         if isinstance(value, tuple | list | dict):
             raise TypeError(
                 f"`objective` must return one number, got a {type(value).__name__} of {len(value)}."
@@ -115,6 +113,14 @@ def tune(
     tuned = _tune(Closure(scalar, start), start, tol, logged, optimizer, max_steps, bar)
     report(tuned.status, "tune", _ADVICE.get)
     return dataclasses.replace(tuned, params=eqx.combine(tuned.params, fixed))
+
+
+def _as_parameter(leaf: Any) -> Any:
+    """A number as a floating array. A network's random keys and their counters stay as they are."""
+    kinds = jax.dtypes.prng_key, jnp.unsignedinteger
+    if isinstance(leaf, jax.Array) and any(jnp.issubdtype(leaf.dtype, kind) for kind in kinds):
+        return leaf
+    return arrays.as_real(leaf, "init", arrays.precision(init=leaf))
 
 
 _ADVICE = {
@@ -131,7 +137,7 @@ _ADVICE = {
 }
 
 
-@compiled("logged", "optimizer", "max_steps", "show")
+@compiled("logged", "optimizer", "max_steps", "show", own_mesh=False)
 def _tune(
     objective: Closure,
     start: Any,

@@ -70,7 +70,11 @@ def _standing_in(
     else:
         Z, weights = in_float64(_rows, standing) if is_single(total) else _rows(standing)
     features = None if summary._features is None else arrays.cast(summary._features, total.dtype)._ready()
-    summarized = Summarized(count, status, features, summary._columns, total, standing if lean else None)
+    effective = summary.count * safe_divide(summary.count, summary.count - summary._faded)
+    effective = where(summary._faded > 0, jnp.maximum(effective, count), 0)
+    summarized = Summarized(
+        count, status, features, summary._columns, total, standing if lean else None, effective
+    )
     return Z[:, :d], Z[:, d:].reshape(-1, *summary._targets), weights, summarized
 
 

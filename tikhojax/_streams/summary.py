@@ -56,6 +56,8 @@ class Summary(eqx.Module):
     _names: Names = None
     _began_empty: bool = eqx.field(static=True, default=False)  # If so, it can be fitted with no rows.
     _target_names: Names = None
+    # `count` is the sum of the factors f by which the rows have decayed, and this is that of f(1 − f).
+    _faded: Float[Array, ""] = eqx.field(kw_only=True)
 
     @staticmethod
     def empty(d: int, targets: Any = (), *, dtype: Any = float) -> "Summary":
@@ -210,9 +212,8 @@ def _merge(a: Summary, b: Summary, decay: Float[Array, ""] | float = 1.0) -> tup
     options = [jax.tree.leaves((summary._features, summary._penalty)) for summary in (a, b)]
     same = jnp.all(jnp.array([jnp.array_equal(*pair, equal_nan=True) for pair in zip(*options, strict=True)]))
     status = worst(a.status, b.status, flag(~same, Status.BAD_PARAMETER))
-    return dataclasses.replace(
-        a, count=a.count + b.count.astype(a.count.dtype), status=status, _moments=moments
-    ), same
+    count, faded = (x + y.astype(x.dtype) for x, y in ((a.count, b.count), (a._faded, b._faded)))
+    return dataclasses.replace(a, count=count, status=status, _moments=moments, _faded=faded), same
 
 
 @compiled("d", "targets", "dtype")
@@ -225,7 +226,9 @@ def _empty(d: int, targets: tuple[int, ...], dtype: np.dtype) -> Summary:
         moments = Rooted(total, square[0], square[0], square, Recent.after(square, total))
     names, target_names = jnp.zeros(d, np.uint32), jnp.zeros(targets, np.uint32) if targets else None
     options = None, None, d, targets, False, names, True, target_names
-    return Summary(jnp.zeros((), float), flag(False, Status.OK), moments, *options)
+    return Summary(
+        jnp.zeros((), float), flag(False, Status.OK), moments, *options, _faded=jnp.zeros((), float)
+    )
 
 
 @compiled()
@@ -235,7 +238,8 @@ def _update(a: Summary, X: Array, y: Array, s: Array, decay: Float[Array, ""]) -
     gone = (decay < 1) & (decay * a._moments.total < float(jnp.finfo(s.dtype).tiny) ** 0.5)
     status = worst(a.status, flag(~((decay >= 0) & (decay <= 1)), Status.BAD_PARAMETER))
     decay = with_value(decay, where(gone, 0, decay))
-    a = dataclasses.replace(a, count=decay * a.count, status=status)
+    faded = decay * (decay * a._faded + (1 - decay) * a.count)
+    a = dataclasses.replace(a, count=decay * a.count, status=status, _faded=faded)
     X, s = X.reshape(s.size, a._columns).astype(like.dtype), s.ravel()
     if len(X) > ROWS or (len(X) and a._features is not None):
         model = Model(None, a._features, a._penalty, None, a._intercept, len(like) - math.prod(a._targets))
@@ -266,4 +270,5 @@ def of_rows(data: Data, given: Model) -> Summary:
     status = first(status, flag(~finite, Status.BAD_DATA))
     status = worst(status, flag(~arrays.all_finite(moments), Status.OUT_OF_RANGE))
     options = given.features, given.penalty, data.X.shape[1], data.targets, model.intercept, data.names
-    return Summary(jnp.sum(s > 0).astype(float), where(empty, np.int32(Status.OK), status), moments, *options)
+    count, status = jnp.sum(s > 0).astype(float), where(empty, np.int32(Status.OK), status)
+    return Summary(count, status, moments, *options, _faded=0 * count)

@@ -63,7 +63,7 @@ class Additive(FeatureMap):
     the line free, and fills the gaps in a column of few distinct values.
 
     Where even knots would miss the data, as in a skewed column or one with a stray value, they follow the
-    data instead. The penalty is then on how much the slope turns about each knot.
+    data instead. The penalty is then on how far the curve turns from one interval to the next.
 
     A tuple of columns is a tensor product, with a penalty along each. It leaves out the functions that a
     smaller or an earlier smooth has, so `[0, 1, (0, 1)]` is two main effects and their interaction.

@@ -18,8 +18,8 @@ from .._base.arrays import where
 from .._jax.derivatives import frozen
 
 _SAMPLE = 4096  # The knots are placed by so many values, and the two ends.
-# Even knots miss the data if the middle half of the distinct values take less than this share of the range,
-_CROWDED = 1 / 8
+# Even knots miss the data if a quarter of the distinct values take less than this share of the range,
+_CROWDED = 0.04
 _EMPTY = 0.35  # or if one gap takes more than this.
 _STRAY = 0.9  # The share of an interval that a gap counts for at most.
 
@@ -98,8 +98,8 @@ def knots_for(x: Float[Array, " n"], span: Float[Array, ""], size: int) -> Float
         total = jnp.cumulative_sum(weights, include_initial=True)
         return jnp.interp(jnp.asarray(shares, x.dtype) * total[-1], total, x)
 
-    quartiles, distinct = at_shares((gaps > 0).astype(x.dtype), [0.25, 0.75]), jnp.sum(gaps > 0)
-    crowded = (quartiles[1] - quartiles[0] < _CROWDED) | (jnp.max(gaps) > _EMPTY)
+    quartiles, distinct = at_shares((gaps > 0).astype(x.dtype), np.linspace(0, 1, 5)), jnp.sum(gaps > 0)
+    crowded = (jnp.min(jnp.diff(quartiles)) < _CROWDED) | (jnp.max(gaps) > _EMPTY)
     capped = lambda _, w: jnp.minimum(w, _STRAY * jnp.sum(w) / intervals)  # noqa: E731
     inner = at_shares(lax.fori_loop(0, 16, capped, jnp.sqrt(gaps)), np.arange(1, intervals) / intervals)
     knots = jnp.concatenate([ends[:1], inner, ends[1:]])
@@ -110,14 +110,15 @@ def knots_for(x: Float[Array, " n"], span: Float[Array, ""], size: int) -> Float
 def _on_knots(margin: Margin, u: Float[Array, " n"], knots: Float[Array, " k"], first: int) -> Array:
     """A margin's functions on any knots, at u in the same unit.
 
-    Each has the value and the slope at the middle knot that it has on even knots, and its slope turns by as
-    much about each knot. So the penalty is the same diagonal, and leaves lines free.
+    Each has the value and the slope at the middle knot that it has on even knots, and it turns by as much
+    about each knot, over the shorter interval there. So the penalty is the same, and leaves lines free.
     """
     U, gaps = _eigenbasis(margin)[1][:, first:], jnp.diff(knots)
     m, unit = len(gaps) // 2, jnp.sort(gaps)[(len(gaps) - 1) // 2]
     u, knots, gaps, right = u[:, None] / unit, knots / unit, gaps / unit, np.arange(len(gaps)) >= m
     widths = (jnp.append(gaps, gaps[-1]) + jnp.append(gaps[0], gaps)) / 2
-    curvature = jnp.asarray(np.diff(U, 2, axis=0), u.dtype) / widths[:, None]
+    shorter = jnp.pad(jnp.minimum(gaps[1:], gaps[:-1]), 1, "edge")
+    curvature = jnp.asarray(np.diff(U, 2, axis=0), u.dtype) / (widths * shorter)[:, None]
 
     # f″ is linear on each interval. It is integrated twice, outward from the middle, so that little cancels.
     reach = where(right, u - knots[:-1], knots[1:] - u)

@@ -48,7 +48,23 @@ def _probe(scorer: Scorer, view: Callable[[Filter], View], parameter: Array, top
     problem, data = scorer.problem, scorer.problem.data
     n = data.count.astype(data.dtype)
     free = problem.system.free_count(problem.spectrum) if problem.found else 0
+    if data.summarized is not None and not scorer.criterion._reads_rank:
+        view, n = _with_forgetting(view, n, data)
     return _Probe(view, scorer.filter._with(parameter), data.weights, n, top, scorer.unit, free)
+
+
+def _with_forgetting(view: Callable[[Filter], View], n: Array, data: Any) -> tuple[Callable, Array]:
+    """A summary's views and its number of rows, for a score that estimates the error on new rows."""
+    forgets = (effective := data.summarized.effective) > 0
+    n = where(forgets, effective.astype(n.dtype), n)
+
+    def corrected(filter: Filter) -> View:
+        found = _Probe.of(view(filter), n, 1.0)._replace(weights=data.weights).at()
+        room = 1 - found.dof / n
+        gcv = where(room > 0, found.misfit / where(room > 0, room, 1) ** 2, jnp.inf)
+        return found._replace(gcv=where(forgets, gcv, found.gcv))
+
+    return corrected, n
 
 
 def _over_views(

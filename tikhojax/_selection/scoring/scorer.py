@@ -57,6 +57,7 @@ class Scorer(Record):
     batch_size: int | None = eqx.field(static=True)
     limit: int | None = eqx.field(static=True)  # A bound on a Krylov filter's steps.
     chosen: Scoring | None = eqx.field(static=True, default=None)  # From `cleaned`.
+    minds_edges: bool = eqx.field(static=True, default=False)  # See `least_lam`.
 
     def cleaned(self) -> tuple[Self, Array]:
         """This scorer, cleaned and with a scalar in its filter, and the grid that was there."""

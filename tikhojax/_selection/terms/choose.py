@@ -28,7 +28,7 @@ from ...losses import Loss
 from ...penalties import Penalty, Sum
 from ..scoring.laplace import Laplace, Score, in_nats
 from ..scoring.scorer import Scorer
-from .laplace import Point, Rows, TermModes, laplace, solve
+from .laplace import Point, Rows, TermModes, laplace, separates, solve
 from .newton import End, Expansion, least, minimum
 
 # Up to so many multiplications for each Hessian, a likelihood's is exact. Beyond, where the fit has little
@@ -224,6 +224,9 @@ def by_modes(scorer: Scorer) -> Choice:
 
     large = targets_status(loss, problem.data)
     status = worst(scorer.replace(problem=first).status(), large, jnp.max(points.status))
+    if loss._recedes:
+        endless = _each(lambda rows: separates(rows, still), frozen(rows))
+        status = worst(status, flag(jnp.any(endless), Status.SEPARABLE))
     if loss._quadratic:
         fit = with_weights(problem, weights).solved(
             _tikhonov(one), lambda chosen: ridge_fit(chosen, one, False), sums=sums

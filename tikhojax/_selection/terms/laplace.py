@@ -172,6 +172,18 @@ def solve(
     return Point(times(basis.V, z), C, basis, z, found.status[0, 0, 0])
 
 
+def separates(rows: Rows, modes: TermModes) -> Bool[Array, ""]:
+    """Whether the free functions alone let the loss fall for ever, as then they do at every λ. Frozen.
+
+    `solve` cannot tell, since its basis shrinks such a direction as the curvature along it vanishes.
+    """
+    free, one = modes.free.astype(rows.Z.dtype), jnp.ones((1, 1, 1), rows.Z.dtype)
+    frame = _Turned(rows.weights, free, 1 - free, None, rows.Z, jnp.diag(free), jnp.diag(1 - free))
+    Y, offset = jax.tree.map(lambda v: v[None, None], (rows.y, rows.offset))
+    objective = Objective(rows.loss, Y, offset, None, frame, one, None)
+    return minimize(objective, objective.start(), Stop(), one > 0).status[0, 0, 0] == Status.SEPARABLE
+
+
 def laplace(
     rows: Rows, modes: TermModes, rho: Float[Array, " J"], point: Point, once: bool = False
 ) -> tuple[Float[Array, " m"], Laplace]:

@@ -1,0 +1,66 @@
+"""The least λ at which a deblurred image is still the scene, and not the mismatch at its edges.
+
+A photograph's blur has mixed in what lies outside it, which no boundary rule knows. That error is not white,
+so GCV takes it for detail and magnifies it. But the frequencies that the blur passes show how much detail the
+scene has, and a restoration that holds far more in the others is not the scene.
+"""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float, Inexact
+
+from .._backend.linalg import abs2, safe_divide
+from .._base.arrays import where
+from .._jax.batching import anywhere
+from ..penalties import Difference
+from .transform import Transformed
+
+# Shares of the greatest |h|². They were set on crops of three photographs, under Gaussian blurs.
+_PASSED = 0.1
+_OUTER, _INNER = (_PASSED, 0.4), (0.6, 0.9)  # Two bands of the frequencies that pass.
+_FALLS = 2  # If the scene's power falls by so much from one to the other, it goes on falling as 1/k³.
+_BEYOND_WHITE, _BEYOND_NATURAL = 1.3, 1.5  # The excess of detail at which a restoration is doubted.
+_HALVINGS = 10
+
+
+def least_lam(
+    system: Transformed, Y: Inexact[Array, "t n"], chosen: Float[Array, " #t"]
+) -> Float[Array, " #t"]:
+    """0 if the λ `chosen` for each target, or for all, is plausible; and else the least that is. Frozen."""
+    squares = abs2(system.coefficients(system.centre(Y)[0]))
+    squares = jnp.sum(squares, 0, keepdims=True) if len(chosen) == 1 else squares
+    return jax.vmap(functools.partial(_least, system))(squares, chosen)
+
+
+def _least(system: Transformed, squares: Float[Array, " n"], chosen: Float[Array, ""]) -> Float[Array, ""]:
+    (h, omega, _), k2 = system.sums(), system.harmonics.roughness(Difference(1), squares.dtype)
+    gain = abs2(h)
+    share = where(k2 > 0, gain / jnp.max(gain), 1)
+
+    def power(band: tuple[float, float], weights: Array | float) -> Array:
+        inside = (share > band[0]) & (share < band[1])
+        return jnp.sum(inside * weights * squares) / jnp.sum(inside * gain)
+
+    level, decay = power(_OUTER, 1), k2 * jnp.sqrt(k2)
+    natural, falls = safe_divide(power(_OUTER, decay), decay), power(_INNER, 1) > _FALLS * level
+
+    def excess(lam: Array, scene: Array) -> Array:
+        """What the fit holds beyond the passband, over what the scene has there and what λ costs within."""
+        inverse, passed = safe_divide(1, gain + lam * omega), share > _PASSED
+        held = where(passed, 0, gain * inverse * (inverse * squares))
+        lost = (lam * omega * inverse) ** 2 * safe_divide(squares, gain)
+        return jnp.sum(held) / jnp.sum(where(passed, lost, gain * inverse * scene))
+
+    def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
+        middle = jnp.sqrt(ends[0]) * jnp.sqrt(ends[1])
+        beyond = excess(middle, natural) < 1
+        return where(beyond, ends[0], middle), where(beyond, middle, ends[1])
+
+    top = 100 * jnp.max(gain)
+    # No scene has more power there than at the passband's edge, though a field of stars has as much.
+    doubted = (excess(chosen, level) > _BEYOND_WHITE) | (falls & (excess(chosen, natural) > _BEYOND_NATURAL))
+    ends = jnp.maximum(chosen, 1e-12 * top), top
+    return where(doubted, lax.fori_loop(0, _HALVINGS * anywhere(doubted), halve, ends)[1], 0)
