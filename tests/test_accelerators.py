@@ -52,7 +52,7 @@ def dummies():
 class TestTPU:
     @pytest.mark.parametrize("name", test_sweep.FAMILIES)
     def test_right_or_flagged(self, name):
-        test_sweep.test_right_or_flagged(name, np.float32)
+        test_sweep.check(name, np.float32, spare_digits=False)
 
     @pytest.mark.parametrize("dtype", [np.float32, np.complex64])
     def test_the_svd_keeps_small_singular_values(self, rng, dtype):

@@ -226,13 +226,13 @@ def test_reverse_mode_is_checkpointed(rng):
 
 def test_divergence_is_reported_and_does_not_reach_earlier_gradients():
     def run(sigma):
-        fit = tj.gradient_descent(X, y, 0.0, (1, 4000), step_size=sigma)
+        fit = tj.gradient_descent(X, y, 0.0, (1, 4000), step_size=sigma, momentum=0.9)
         return jnp.sum(fit.coef[0]) + fit.objective[0], fit
 
-    gradient, fit = jax.jit(jax.grad(run, has_aux=True))(3.0)
+    gradient, fit = jax.jit(jax.grad(run, has_aux=True))(sigma := 0.95 / TOP)
     g = 2 * X.T @ y / N
-    assert error(gradient, g.sum() + squared_gradient(0)(3 * g) @ g) < 1e-12
-    assert fit.status[1] == tj.Status.DIVERGED
+    assert error(gradient, g.sum() + squared_gradient(0)(sigma * g) @ g) < 1e-12
+    assert fit.status[1] == tj.Status.DIVERGED and np.isnan(fit.coef[1]).all()
     with pytest.warns(tj.TroubleWarning, match="DIVERGED.*step size is too large.*2/L"):
         fit.check()
 
@@ -240,7 +240,7 @@ def test_divergence_is_reported_and_does_not_reach_earlier_gradients():
 def test_an_oscillation_below_the_start_is_divergence():
     with pytest.warns(tj.TroubleWarning, match="DIVERGED"):
         fit = tj.gradient_descent(X, labels, 0.01, STEPS, loss=LOGISTIC, step_size=14 / TOP)
-    assert fit.objective[-1] < fit.objective[0]
+    assert np.isnan(fit.objective[-1])
     assert fit.status[0] == tj.Status.OK and fit.status[-1] == tj.Status.DIVERGED
 
 

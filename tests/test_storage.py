@@ -27,14 +27,15 @@ pytestmark = pytest.mark.filterwarnings("ignore:Trying to unpickle estimator")
 # other change, add a format, and convert in `restore`.
 FIELDS = {
     2: {
-        "Fit": "coef intercept lam norm status objective slope _misfit _model _spline _dof _rest",
+        "Fit": "coef intercept lam norm status objective slope _misfit _model _spline _dof _rest "
+        "_level _hessian",
         "Selection": "fit parameter score grid scores at_edge n_minima group_weights",
         "Spectrum": "status _problem _factors _gigabytes _rest",
         "Status": "OK=0 UNRESOLVED=10 NOT_CONVERGED=20 SEPARABLE=30 INFEASIBLE=40 DIVERGED=50 "
         "OUT_OF_RANGE=90 BAD_PARAMETER=110 TOO_MANY_FREE=115 BAD_LABELS=120 BAD_DATA=130 "
         "BAD_WEIGHTS=140",
         "Summary": "count status _moments _features _penalty _columns _targets _intercept _names "
-        "_began_empty",
+        "_began_empty _target_names _faded",
         "moments.Moments": "total mean covariance",
         "moments.InParts": "fitted updated unit",
         "moments.Rooted": "total origin offset root recent",
@@ -45,8 +46,8 @@ FIELDS = {
         "criteria.Discrepancy": "noise",
         "criteria.Evidence": "",
         "criteria.GCV": "probes key",
-        "criteria.Holdout": "metric X y sample_weight _names offset",
-        "criteria.KFold": "metric k ids key _sizes _spare_ids",
+        "criteria.Holdout": "metric X y sample_weight _names offset _target_names _rest",
+        "criteria.KFold": "metric k ids key _sizes _spare_ids _index",
         "criteria.LCurve": "",
         "criteria.LOO": "metric",
         "criteria.QuasiOptimality": "",
@@ -54,7 +55,7 @@ FIELDS = {
         "datasets.InverseProblem": "A b x",
         "datasets.Regression": "X y coef",
         "datasets.Sample": "X y f",
-        "features.Additive": "smooth linear _sizes _cyclic _names _low _span _mean",
+        "features.Additive": "smooth linear _sizes _cyclic _names _low _span _mean _origin _knots",
         "features.Dictionary": "functions",
         "features.Nystrom": "kernel centers _root _rest",
         "features.Polynomial": "degree constant",
@@ -90,9 +91,9 @@ FIELDS = {
         "metrics.ErrorRate": "",
         "metrics.R2": "",
         "operators.Convolution": "shape psf boundary symmetric _sides _averaged _kept",
-        "penalties.Diagonal": "p",
+        "penalties.Diagonal": "p _labels",
         "penalties.Difference": "order shape periodic",
-        "penalties.Groups": "ids p",
+        "penalties.Groups": "ids p _labels",
         "penalties.Matrix": "L rank",
         "penalties.Quadratic": "S rank _kept",
         "penalties.Sum": "terms weights",
@@ -103,7 +104,8 @@ FIELDS = {
         "theory.SampleBound": "value eta",
         "Data": "X y sample_weight offset summarized unit names pairwise given_offset stack digits",
         "Model": "kernel features penalty prior_mean intercept width many_free unit_noise off stacked bounds",
-        "Predictor": "kernel features inputs posterior mapped columns knots names groups unit_noise off rest",
+        "Predictor": "kernel features inputs posterior mapped columns knots names groups unit_noise "
+        "off rest origin partial",
         "datasets.Separable": "down along",
         "features.Adapted": "leaves rest row",
         "factor.Left": "vectors slack orthonormal",

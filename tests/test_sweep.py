@@ -6,19 +6,36 @@ import pytest
 
 from tikhojax._plan import plan
 
-from .sweep.cases import FAMILIES
+from .sweep.cases import FAMILIES, STRUCTURED
+
+
+def assert_few_are_wrong(outcomes, most):
+    """With no digits to spare, a rare case lies just beyond what is allowed, which is itself estimated."""
+    wrong = [outcome for outcome in outcomes if outcome.verdict == "wrong"]
+    assert len(wrong) <= most and all(outcome.ratio < 4 for outcome in wrong), wrong
 
 
 @pytest.mark.parametrize("dtype", [pytest.param(np.float32, marks=pytest.mark.optimized), np.float64])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_right_or_flagged(name, dtype):
+    check(name, dtype, spare_digits=dtype is np.float32)
+
+
+def check(name, dtype, *, spare_digits):
     outcomes = list(FAMILIES[name].outcomes(dtype, range(FAMILIES[name].tables)))
-    # What is allowed is itself estimated from random draws, so a rare case lies just beyond it.
-    wrong = [outcome for outcome in outcomes if outcome.verdict == "wrong"]
-    assert len(wrong) <= 4 and all(outcome.ratio < 4 for outcome in wrong), wrong
+    assert_few_are_wrong(outcomes, 0 if spare_digits else 4)
     # A quarter of the kernel's λ lie below what a float32 matrix resolves.
     most = 0.005 if dtype is np.float64 else 0.25 if "RBF" in name else 0.15
     assert sum(outcome.verdict == "flagged" for outcome in outcomes) <= most * len(outcomes)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("name", STRUCTURED)
+def test_right_or_flagged_off_the_dense_route(name, dtype):
+    outcomes = list(STRUCTURED[name].outcomes(dtype, range(STRUCTURED[name].tables)))
+    by_products = "products" in name  # Which flag most tables whose columns are not on one scale.
+    assert_few_are_wrong(outcomes, 4 * by_products)
+    assert np.mean([outcome.verdict == "flagged" for outcome in outcomes]) <= (0.7 if by_products else 0.05)
 
 
 MISSED = pytest.mark.xfail(
@@ -66,6 +83,6 @@ def test_a_float32_trial_is_trusted_only_where_it_is_right(name, monkeypatch):
     monkeypatch.setattr(plan, "_SMALL", 0)
     jax.clear_caches()
     try:
-        test_right_or_flagged(name, np.float32)
+        check(name, np.float32, spare_digits=False)
     finally:
         jax.clear_caches()

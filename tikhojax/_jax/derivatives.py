@@ -147,8 +147,8 @@ def blanked(tree: T, marked: Bool[Array, "*path"]) -> T:
         return where(at(change, marked) & (change != 0), jnp.nan, change)
 
     def tangent(params: tuple[Any, Array], changes: tuple[Any, Any], _: Any) -> Any:
-        spoil = functools.partial(jax.tree.map, functools.partial(spoilt, params[1]))
-        return linear_solve(lambda change: change, changes[0], spoil)
+        spoil = functools.partial(spoilt, params[1])
+        return jax.tree.map(lambda change: linear_solve(lambda x: x, change, spoil), changes[0])
 
     return implicit(tangent, (tree, marked), jax.tree.map(lambda x: where(at(x, marked), jnp.nan, x), tree))
 

@@ -9,7 +9,7 @@ Inside it, A has its rows weighted, A and L are scaled to a norm of about 1, and
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import equinox as eqx
 import jax
@@ -17,10 +17,10 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact, Int
 
-from .._backend.linalg import normalized, safe_sqrt, top_eigenvalue
+from .._backend.linalg import normalized, safe_divide, safe_sqrt, top_eigenvalue
 from .._backend.loops import choose, side_by_side
 from .._base.arrays import eps, pad_axes, where
-from .._base.status import Status, flag, poison, worst
+from .._base.status import INEXACT, Status, flag, poison, worst
 from .._dense.factor import Factor
 from .._dense.primal import Primal, capped_objective
 from .._dense.route import Request
@@ -258,8 +258,7 @@ class Krylov(Factor):
         """LSQR's solutions, and their statuses. With a penalty, `floor` is a guess."""
         # A column within rounding of 0 beside the others passes for a null space. Each column's own
         # equation tells them apart, with its length estimated from probes.
-        e, z = eps(lam), probe(4 * len(self._rows), b.dtype).reshape(4, -1)
-        lengths, own, short = jnp.sum(jnp.abs(self.design.X.adjoint(self._rows * z)), 0), 0, False
+        e, lengths, own, short = eps(lam), self._lengths(b.dtype), 0, False
         if self.penalty is not None and floor is not None:
             own = jnp.sum(jnp.abs(jax.vmap(products[1])(probe(4 * len(b), b.dtype).reshape(4, -1))), 0)
             # A column that is short in both A and L refutes the guess. Its error is about gradient/own².
@@ -274,7 +273,8 @@ class Krylov(Factor):
             allowed = own**2 / 16 * jnp.maximum(e**0.5, self.tol) * size + lengths * grain * data
             overlooked |= jnp.any(short & (gradient > allowed))
         blurred = overlooked | ((32 * e * self.noise) ** 2 * run.inverse > 1)
-        return run.x, worst(flag(~run.converged, Status.NOT_CONVERGED), flag(blurred, Status.UNRESOLVED))
+        status = worst(flag(~run.converged, Status.NOT_CONVERGED), flag(blurred, Status.UNRESOLVED))
+        return run.x, worst(status, flag(self.penalty is None and self._has_short(lengths, lam), INEXACT))
 
     def _by_symmetry(self, b: Array, lam: Array, factor: Array) -> krylov.Run:
         """Re factor·(A − i√λ)⁻¹b, where (A − i√λ)⁻¹ = (A + i√λ)/(A² + λ).
@@ -315,11 +315,33 @@ class Krylov(Factor):
             refuted = (size(self._apply(step)) < 64 * e * size(b)) & (size(w - old[0]) > 16 * size(step))
             w, status = choose((k == 0) | due & ((status == Status.OK) | refuted), (w, status), old)
             share = jnp.minimum(size(b - self._apply(w)) / size(w), 1)
-            exposed = (share > e ** (1 / 3)) & (4 * lam < e**0.5 * share)
+            exposed = ((share > e ** (1 / 3)) | (lam < 64 * e)) & (4 * lam < e**0.5 * share)
             return k + 1, exposed & ~low & (k == 0) & (status == Status.OK), (w, status)
 
         start = jnp.int32(0), jnp.array(True), (w, flag(False, Status.OK))
-        return lax.while_loop(lambda carry: anywhere(carry[1]), attempt, start)[2]
+        w, status = lax.while_loop(lambda carry: anywhere(carry[1]), attempt, start)[2]
+        return w, worst(status, self._by_column(b, lam, w))
+
+    def _by_column(self, b: Inexact[Array, " n"], lam: Float[Array, ""], w: Array) -> Int[Array, ""]:
+        """The status of each column's own equation. Rounds seem to settle, if a column is very short."""
+        e, (data, size) = eps(lam), (normalized(v)[1] for v in (b, w))
+        pull = lam * cast(Penalty, self.penalty)._times(w) / self.stiffness
+        gradient = jnp.abs(self._adjoint(b - self._apply(w)) - pull)
+        lengths, rounding = self._lengths(b.dtype), 8 * e * self.noise * size
+        excess = jnp.max(safe_divide(gradient - (lengths + lam) * rounding, lengths * data + jnp.abs(pull)))
+        excess *= lam < e**0.5
+        inexact = self._has_short(lengths, lam) | (excess > jnp.maximum(e**0.5, self.tol))
+        return worst(flag(inexact, INEXACT), flag(excess > 0.02, Status.UNRESOLVED))
+
+    def _has_short(self, lengths: Float[Array, " d"], lam: Float[Array, "*l"]) -> Bool[Array, "*l"]:
+        """Whether the rounding of the long columns, or of their means, may take half a short one's digits."""
+        least = jnp.min(where(lengths > 0, lengths, jnp.inf))
+        return least**2 + lam < 16 * eps(lam) * self.noise**2
+
+    def _lengths(self, dtype: Any) -> Float[Array, " d"]:
+        """About twice those of the columns of A, from probes."""
+        z = probe(4 * len(self._rows), dtype).reshape(4, -1)
+        return jnp.sum(jnp.abs(self._adjoint(z)), 0)
 
     def _in_rounds(self, b: Array, lam: Array, low: Bool[Array, ""], rounds: Array) -> tuple[Array, ...]:
         """Least squares on [A; √λ L]: the solution, its status, and the last round's step.
@@ -343,7 +365,7 @@ class Krylov(Factor):
             w = self._preconditioner(used)(z)
             first = where(k == 0, normalized(w)[1], first)
             moving = (low | high) & (
-                normalized(w - old)[1] > e**0.5 * jnp.maximum(normalized(w)[1], first / 100)
+                normalized(w - old)[1] > e**0.5 / 4 * jnp.maximum(normalized(w)[1], first / 100)
             )
             return k + 1, data + carried * (goal - products[0](z)), w, status, first, moving, w - old
 

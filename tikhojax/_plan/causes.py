@@ -37,7 +37,7 @@ def _bad_parameters(given: dict[str, Any]) -> Iterator[str]:
         for value in (values := _values(given.get(name)))[~(values >= 0)]:
             yield f"`{name}` must be at least 0, got {value:g}."
     for value in (values := _values(given.get("step_size")))[~((values > 0) & (values < np.inf))]:
-        yield f"`step_size` must be positive and finite, got {value:g}."
+        yield f"The step size `step_size` must be positive and finite, got {value:g}."
     for value in (values := _values(given.get("momentum")))[~((values >= 0) & (values < 1))]:
         if values.dtype != bool:
             yield f"`momentum` must be at least 0 and below 1, got {value:g}."
