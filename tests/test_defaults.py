@@ -46,10 +46,11 @@ def test_crops_of_photographs_are_sharpened(rng):
     assert np.median(gains) < 0.9 and np.mean(np.less(gains, 1)) > 0.9 and max(gains) < 1.2
 
 
-def test_a_field_of_stars_whose_edges_do_match_keeps_the_choice_of_gcv(rng):
-    y = scipy.ndimage.convolve(1.0 * (rng.random((96, 96)) > 0.99), PSF) + 1e-4 * rng.standard_normal(
-        (96, 96)
-    )
+@pytest.mark.parametrize("scene", ["stars", "grating"])
+def test_fine_detail_whose_edges_do_match_keeps_the_choice_of_gcv(scene, rng):
+    waves = np.cos(np.pi / 96 * np.outer([3, 34], np.arange(96) + 0.5))
+    x = 1.0 * (rng.random((96, 96)) > 0.99) if scene == "stars" else waves[0] + waves[1][:, None]
+    y = scipy.ndimage.convolve(x, PSF) + 1e-4 * rng.standard_normal((96, 96))
     assert error(deblurred(y).parameter, deblurred(y, criterion=tj.criteria.GCV()).parameter) < 1e-3
 
 
@@ -100,6 +101,10 @@ def test_uneven_knots_leave_lines_free_and_are_the_same_under_jit(rng):
     B = np.asarray(basis(X), float)
     assert abs(np.corrcoef(B[1:, 0], X[1:, 0])[0, 1]) > 1 - 1e-9 and np.max(abs(B.mean(0))) < 1e-3
     assert error(jax.jit(lambda X: tj.features.Additive(X, [0])(X))(X), B) < 1e-5
+
+
+def test_the_smallest_basis_of_a_skewed_column(rng):
+    assert np.isfinite(tj.features.Additive(X := rng.lognormal(0, 2, (50, 1)), [0], size=4)(X)).all()
 
 
 def test_the_search_leaves_a_local_minimum_and_counts_it(rng):

@@ -93,7 +93,7 @@ def test_a_singular_kernel_that_cannot_fit_y():
     assert error(X.T @ fit.coef[0, -1], direct_ridge(X, y, 0)[0]) < 1e-8
     with pytest.warns(tj.TroubleWarning, match=r"UNRESOLVED at 1 of 10 entries, first \[0, 4\]"):
         fit = tj.conjugate_gradient(X @ X.T, y, LAMS, STEPS, kernel=PRECOMPUTED)
-    assert np.isfinite(fit.coef).all()
+    assert np.array_equal(np.isnan(fit.coef).any(-1), fit.status == tj.Status.UNRESOLVED)
 
 
 def test_weights_are_repeated_rows(rng):

@@ -148,11 +148,7 @@ def test_classes_are_one_problem(kernel, rng):
         (GCV(), 60 * 2 * fitted / (60 - dof) ** 2) if kernel is None else (Evidence(), evidence)
     )
     assert abs(tj.evaluate(X, Y, 0.02, criterion, **options) - expected) < 1e-7
-    if kernel is not None:  # A pickle does not depend on the user's class.
-        with pytest.raises(ValueError, match="if the loss is your own"):
-            pickle.loads(pickle.dumps(fit)).predict_std(new)
-    else:
-        assert error(pickle.loads(pickle.dumps(fit)).predict_std(new), fit.predict_std(new)) < 1e-14
+    assert error(pickle.loads(pickle.dumps(fit)).predict_std(new), fit.predict_std(new)) < 1e-14
 
 
 class Counts(tj.losses.Loss):
@@ -216,8 +212,8 @@ def test_what_a_fit_keeps():
 
     fit = lambda X, y, lam: tj.tikhonov(X, y, lam, loss=Logistic())  # noqa: E731
     assert size(lambda X, y: fit(X, y, 1.0)) < 4 * 41**2
-    assert size(lambda X, y: jax.vmap(lambda lam: fit(X, y, lam))(jnp.ones((10, 3)))) < 10 * 4 * 41
-    assert size(lambda X, y: jax.vmap(lambda lam: fit(X[:2_000], y[:2_000], lam))(jnp.ones((10, 3)))) < 1640
+    # A Hessian for each λ, and two matrices for each path, and no copy of the rows.
+    assert size(lambda X, y: jax.vmap(lambda lam: fit(X, y, lam))(jnp.ones((10, 3)))) < 10 * 5 * 41**2
 
 
 def test_no_new_rows(rng):

@@ -83,6 +83,9 @@ REFUSED = {
     "summarize": lambda: tj.summarize(TIMES, Y),
     "batches": lambda: tj.summarize_batches([(TIMES[:60], Y[:60]), (TIMES[60:], Y[60:])]),
     "a stream": stream,
+    "a trend and a season": lambda: tj.ridge(
+        TIMES, Y, 0.1, features=tj.features.Additive(TIMES, [0], [0], {0: 60}), intercept=True
+    ),
 }
 
 
@@ -92,9 +95,19 @@ def test_a_lost_spread_is_refused(name):
         REFUSED[name]()
 
 
+def test_bursts_years_apart_and_rows_that_jit_has_rounded_are_refused():
+    with pytest.raises(ValueError, match="length scale"):
+        tj.ridge(TIMES[:, :1] + 10**8 * (SECONDS[:, :1] > 60), Y, 0.1, kernel=tj.kernels.RBF(10.0))
+    with pytest.raises(TypeError, match="rounded to float32"):
+        jax.jit(tj.ridge(TIMES, Y, 0.1, intercept=True).predict)(TIMES + 0.0)
+
+
 def test_what_rounding_does_not_harm_is_taken(rng):
-    """A saturated unit, a sum of shares, and a constant."""
-    X = np.column_stack([SECONDS / 50, 1 - 1e-9 * rng.random(120), 1 + 2e-16 * (Y > 1), np.full(120, 0.1)])
+    """A saturated unit, a sum of shares, and a constant; and a target that levels off."""
+    Y = 1000 + 80 * np.exp(-SECONDS[:, 0] / 1.2)
+    X = np.column_stack(
+        [SECONDS / 50, 1 - 1e-9 * rng.random(120), 1 + 2e-16 * (SECONDS[:, 1] > 9), np.full(120, 0.1)]
+    )
     assert error(tj.ridge(X, Y, 0.1).coef, direct_ridge(X, Y, 12.0)[0]) < 1e-5
 
 

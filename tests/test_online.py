@@ -51,7 +51,8 @@ def test_any_start_any_batches_and_padding(rng):
         summary = start.update(junk[:10], Y[:10], s[:10]).update(junk[10:80], Y[10:80], s[10:80], 0.5)
         summary = grown(summary.update(X[:0], Y[:0], decay=0.5), junk[80:], Y[80:], s[80:], 1.0)
         summary = pickle.loads(pickle.dumps(summary))
-        assert jax.tree.structure(summary) == jax.tree.structure(start) and summary.count == np.sum(s > 0)
+        assert jax.tree.structure(summary) == jax.tree.structure(start)
+        assert summary.count == np.sum(faded[s > 0] / s[s > 0])
         fit = tj.ridge(summary, None, 0.1, intercept=True)
         assert error(fit.coef, w) < 1e-9 and error(fit.intercept, b) < 1e-9
 

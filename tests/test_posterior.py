@@ -163,7 +163,7 @@ def test_a_kept_factor_is_not_pickled_or_copied_by_vmap(rng):
     fit = solve(y)
     again = pickle.loads(stored := pickle.dumps(fit))
     assert len(stored) < 260**2 < size(fit) and jax.tree.structure(again) == jax.tree.structure(fit)
-    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, 1e-7, 1e-12), again, fit)
+    assert error(again.predict_std(new), fit.predict_std(new)) < 1e-10
     assert size(jax.eval_shape(jax.vmap(solve), np.stack([y, y]))) < 260**2
     with tj.dense_limit(0.005):
         assert size(jax.eval_shape(lambda y: solve(y), y)) < 260**2

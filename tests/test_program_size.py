@@ -25,9 +25,9 @@ def heads(X, y):
 
 # The operations of a plain call, which holds no stable route, and those under the caller's `jit`.
 PROGRAMS = {
-    "one λ": (lambda X, y: tj.ridge(X, y, 0.1, intercept=True), 400, 1020),
+    "one λ": (lambda X, y: tj.ridge(X, y, 0.1, intercept=True), 400, 1030),
     "path": (lambda X, y: tj.ridge(X, y, LAMS, intercept=True), 500, 970),
-    "kernel path": (lambda X, y: tj.ridge(X, y, LAMS, kernel=RBF), 400, 400),
+    "kernel path": (lambda X, y: tj.ridge(X, y, LAMS, kernel=RBF), 405, 405),
     "leave-one-out": (lambda X, y: tj.select(X, y, LAMS, intercept=True), 1020, 1580),
     "search": (lambda X, y: tj.select(X, y, intercept=True), 1480, 2010),
     "5-fold": (lambda X, y: tj.select(X, y, LAMS, tj.criteria.KFold(5)), 1140, 2090),

@@ -105,7 +105,7 @@ FIELDS = {
         "Data": "X y sample_weight offset summarized unit names pairwise given_offset stack digits",
         "Model": "kernel features penalty prior_mean intercept width many_free unit_noise off stacked bounds",
         "Predictor": "kernel features inputs posterior mapped columns knots names groups unit_noise "
-        "off rest origin partial",
+        "off rest origin coarse partial",
         "datasets.Separable": "down along",
         "features.Adapted": "leaves rest row",
         "factor.Left": "vectors slack orthonormal",

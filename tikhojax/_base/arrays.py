@@ -103,12 +103,14 @@ def rounding_error(X: np.ndarray) -> np.ndarray:
 
 
 def in_two_parts(value: Any, name: str, dtype: Any) -> tuple[Array, Array | None]:
-    """`as_inexact`, and what it has rounded away of real host data."""
+    """`as_inexact`, and what it has rounded away of real data."""
     array = numbers(value, name)
     high = as_inexact(array, name, dtype)
-    if not isinstance(array, np.ndarray) or high.dtype != np.float32 or array.dtype == np.float32:
+    if high.dtype != np.float32 or array.dtype == np.float32:
         return high, None
-    return high, jnp.asarray(rounding_error(array), np.float32)
+    if isinstance(array, np.ndarray):
+        return high, jnp.asarray(rounding_error(array), np.float32)
+    return high, (array - high.astype(array.dtype)).astype(np.float32)
 
 
 def as_real(value: Any, name: str, dtype: Any = float) -> Float[Array, "..."]:

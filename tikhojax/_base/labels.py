@@ -27,7 +27,11 @@ def names_of(X: Any, *, row: bool = False) -> Names:
 
 def labels_of(values: Any) -> Names:
     """The same of the index of a pandas object that has an entry for each column of X."""
-    return _checksums(values.index) if hasattr(values, "loc") else None
+    return _checksums(values.index) if _is_pandas(values) else None
+
+
+def _is_pandas(value: Any) -> bool:
+    return hasattr(value, "iloc") and hasattr(value, "index")
 
 
 def _checksums(names: Iterable[Any]) -> UInt32[np.ndarray, " d"]:
@@ -36,7 +40,7 @@ def _checksums(names: Iterable[Any]) -> UInt32[np.ndarray, " d"]:
 
 
 def index_of(X: Any) -> Index:
-    if not hasattr(X, "loc"):
+    if not _is_pandas(X):
         return None
     each = sys.modules["pandas"].util.hash_pandas_object(X.index).to_numpy()
     return np.array([zlib.crc32(each.tobytes()), zlib.crc32(np.sort(each).tobytes())], np.uint32)

@@ -13,12 +13,24 @@ _SAMPLE = 33  # Rows.
 _FAR = 32  # A column is far if it lies so many times its spread from 0.
 _LOST = 0.01  # Its spread is lost if rounding moves an entry by this share of it,
 _HARMLESS = 1e-5  # and by this much, or this share of a typical column's spread. A saturated unit is not.
+COARSE = 0.5  # An error that merges whole numbers, such as seconds.
 
 
 class Columns(NamedTuple):
     origin: Float[np.ndarray, " d"]  # In float32: the middle of each column that is far, and else 0.
     spread: Float[np.ndarray, " d"]
     error: Float[np.ndarray, " d"]  # Of rounding.
+
+    @property
+    def cramped(self) -> bool:
+        """Whether some column is far from 0, or is constant and rounded."""
+        return bool(np.any((self.origin != 0) | ((self.spread == 0) & (self.error > 0))))
+
+    def among(self, used: Any) -> "Columns":
+        """With no error in the columns that a model does not read."""
+        return (
+            self if used is None else self._replace(error=self.error * np.isin(range(len(self.error)), used))
+        )
 
     @property
     def lost(self) -> Bool[np.ndarray, " d"]:
@@ -35,30 +47,52 @@ def host_digits(value: Any, dtype: Any) -> np.ndarray | None:
     return array if wide and array.ndim else None
 
 
-def columns(X: np.ndarray, weights: Any = None) -> Columns:
-    """From a sample of the rows that have weight, less its extremes, so that strays hide nothing."""
+def _sample(X: np.ndarray, weights: Any) -> tuple[np.ndarray, Any]:
+    """The sorted columns of a few rows that have weight, less their extremes; and all such rows."""
     s = np.ones(()) if weights is None else numbers(weights, "sample_weight")
-    rows: Any = (
-        np.flatnonzero(np.asarray(s)) if s.shape == X.shape[:1] and not is_traced(s) else range(len(X))
-    )
-    if len(rows) > _SAMPLE:
-        rows = [rows[i * (len(rows) - 1) // (_SAMPLE - 1)] for i in range(_SAMPLE)]
-    if len(rows) < 3:  # Two numbers may be close by chance.
+    known = s.shape == X.shape[:1] and not is_traced(s)
+    rows: Any = np.flatnonzero(np.asarray(s)) if known else range(len(X))
+    count = min(len(rows), _SAMPLE)
+    some = [rows[i * (len(rows) - 1) // max(count - 1, 1)] for i in range(count)]
+    sample = np.sort(X[some].reshape(count, X[:1].size), 0)[count // 8 : count - count // 8]
+    return sample.astype(float), rows if known else slice(None)
+
+
+def columns(X: np.ndarray, weights: Any = None) -> Columns:
+    """They are judged without their extremes, so that stray values hide nothing."""
+    sample, rows = _sample(X, weights)
+    if len(sample) < 3:  # Two numbers may be close by chance.
         return Columns(*np.zeros((3, X[:1].size), np.float32))
-    sample = np.sort(X[np.asarray(rows)].reshape(len(rows), -1), 0)
-    sample = sample[len(rows) // 8 : len(rows) - len(rows) // 8].astype(float)
     with np.errstate(all="ignore"):
         middle, spread = sample[len(sample) // 2], sample[-1] - sample[0]
         spread[~((spread > 64 * np.finfo(float).eps * abs(middle)) & (spread < np.inf))] = 0
         error = np.max(abs(rounding_error(sample)), 0)
         far = (abs(middle) > _FAR * spread) & (spread > 0) & (error > 0)
+        # Of a signal that levels off, the extremes are what matters.
+        for j in np.flatnonzero((spread > 0) & (error > _LOST * spread) & (error < COARSE)):
+            spread[j] = np.ptp(X.reshape(len(X), -1)[rows, j])
         return Columns(np.where(far, middle, 0).astype(np.float32), spread, error)
 
 
-def require_digits(value: Any, name: str, dtype: Any, weights: Any = None) -> None:
-    """Raise if rounding to `dtype` would lose the spread of a column."""
+def require_resolved(X: np.ndarray, lengthscale: Any, weights: Any) -> None:
+    """Raise if rounding would merge neighbours that a kernel of this length scale tells apart."""
+    sample, rows = _sample(X, weights)
+    if is_traced(lengthscale) or np.shape(lengthscale) not in ((), (1,), X.shape[1:]) or not len(sample):
+        return
+    error = np.max(abs(rounding_error(sample)), 0)
+    for j in np.flatnonzero((error > 10 * _LOST * np.asarray(lengthscale)) & (np.asarray(lengthscale) > 0)):
+        distinct = np.unique(X[rows, j])
+        if len(np.unique(distinct.astype(np.float32))) < 0.9 * len(distinct):
+            raise ValueError(
+                f"Rounding column {j} of `X` to float32 would move it by {error[j]:.3g}, too much for the "
+                "kernel's length scale. Use float64 with jax_enable_x64."
+            )
+
+
+def require_digits(value: Any, name: str, dtype: Any, weights: Any = None, used: Any = None) -> None:
+    """Raise if rounding to `dtype` would lose the spread of a column, or of one of those that are `used`."""
     if (array := host_digits(value, dtype)) is not None:
-        refuse_lost(columns(array, weights), name)
+        refuse_lost(columns(array, weights).among(used), name)
 
 
 def refuse_lost(found: Columns, name: str) -> None:

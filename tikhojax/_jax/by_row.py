@@ -54,6 +54,11 @@ class _Source(NamedTuple):
         others = tuple(None if is_dynamic(x) else x for x in leaves)
         return _Source(structure, others), [x for x in leaves if is_dynamic(x)]
 
+    def is_passing(self, closure: Closure) -> bool:
+        """Whether it holds a local function that closes over arrays, and so is made anew for each call."""
+        local = any(callable(x) and not import_path(x) for x in self.others)
+        return any(map(is_traced, closure.captured)) or (local and bool(closure.captured))
+
     def holding(self, leaves: list[Any]) -> Any:
         own = iter(leaves)
         return self.structure.unflatten([next(own) if x is None else x for x in self.others])
@@ -101,7 +106,7 @@ class Traced(eqx.Module):
                 unchecked = is_own(function) or varying(parts)
                 if unchecked or holds_concretely(_acts_by_row, parts, row, count, self.copies):
                     self.types = tuple(map(_type, [*self.closure.captured, *self.arguments]))
-                    self.source = None if any(map(is_traced, self.closure.captured)) else source
+                    self.source = None if source is None or source.is_passing(self.closure) else source
                     return
         raise ValueError(
             f"`{_NAMES[count - 1]}` must treat every row alone, but its result for a row changes with the "

@@ -21,7 +21,7 @@ from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 from jaxtyping import Array, Bool
 
-from .._base.arrays import pad_axes, where
+from .._base.arrays import pad_axes
 from .._base.settings import own_settings
 from .primitives import define_batching
 
@@ -132,25 +132,6 @@ def known(function: Callable[[Any], T], args: Any, value: T) -> T:
 def with_value(live: T, value: T) -> T:
     """`value`, with the derivatives of `live`, a less accurate formula for the same thing."""
     return implicit(lambda _, change, __: change, live, value)
-
-
-def blanked(tree: T, marked: Bool[Array, "*path"]) -> T:
-    """`tree`, with NaN in the marked path entries, and in just those derivatives that read them.
-
-    A product with NaN would spoil the gradient of every other entry, whose cotangent here is 0.
-    """
-
-    def at(x: Array, marked: Array) -> Array:
-        return pad_axes(marked, x.ndim)
-
-    def spoilt(marked: Array, change: Array) -> Array:
-        return where(at(change, marked) & (change != 0), jnp.nan, change)
-
-    def tangent(params: tuple[Any, Array], changes: tuple[Any, Any], _: Any) -> Any:
-        spoil = functools.partial(spoilt, params[1])
-        return jax.tree.map(lambda change: linear_solve(lambda x: x, change, spoil), changes[0])
-
-    return implicit(tangent, (tree, marked), jax.tree.map(lambda x: where(at(x, marked), jnp.nan, x), tree))
 
 
 def attach(value: T, formula: Callable[[Any, Array], T], data: Any, grid: Array) -> T:

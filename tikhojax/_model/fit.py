@@ -18,7 +18,8 @@ from .._base.labels import names_of, require_same_order
 from .._base.record import jittable
 from .._base.status import Status, describe, first, flag, is_bad, is_lost, poison, published, report, worst
 from .._external.convert import as_operator, is_operator
-from .._jax.derivatives import blanked, frozen
+from .._jax.blank import blanked
+from .._jax.derivatives import frozen
 from .._jax.jit import compiled
 from .._numerics.operator import Operator, refusal
 from ..features import Additive, _as_key
@@ -27,7 +28,7 @@ from . import prediction, uncertainty
 from .checks import mixed, require_stack
 from .data import Data
 from .model import Model, zeroed
-from .origin import lever
+from .origin import Origin, lever
 from .predictor import Predictor, Solution
 from .uncertainty import Posterior
 
@@ -326,24 +327,31 @@ class Fit(eqx.Module):
         if model.origin is None:
             return X
         origin = model.origin.reshape(-1, model.columns)[0]  # A `vmap` has only copied it.
-        return measured_from(origin, *arrays.in_two_parts(given, "X", X.dtype))
+        high, low = arrays.in_two_parts(given, "X", X.dtype)
+        if low is None and model.coarse:
+            raise TypeError(
+                "`X` has been rounded to float32, as an argument of `jit` is, which is too coarse for the "
+                "inputs of this fit. Pass NumPy's float64, or subtract an origin before fitting."
+            )
+        return measured_from(origin, high, low)
 
-    def _from(self, origin: Float[np.ndarray, " d"]) -> "Fit":
-        """A fit to inputs that were measured from `origin`, as the fit to the caller's."""
+    def _from(self, given: Origin) -> "Fit":
+        """A fit to inputs that were measured from an origin, as the fit to the caller's."""
+        origin = given.point
         model, intercept, axis = self._model, self.intercept, len(self.shape)
         if model.kernel is None:
             arms = lever(origin, cast(Additive | None, model.features), self.coef.shape[axis])
             intercept = _less(intercept, arms, self.coef, axis)
         elif self.slope is not None:
             intercept = _less(intercept, origin, jnp.expand_dims(self.slope, axis), axis)
-        model = model.replace(origin=jnp.asarray(origin))
+        model = model.replace(origin=jnp.asarray(origin), coarse=given.coarse)
         return dataclasses.replace(self, intercept=intercept, _level=self.intercept, _model=model)
 
     def _local(self) -> "Fit":
         """Its inverse. `_as_inputs` gives the rows that go with it."""
         if self._level is None:
             return self
-        model = self._model.replace(origin=None)
+        model = self._model.replace(origin=None, coarse=False)
         return dataclasses.replace(self, intercept=self._level, _level=None, _model=model)
 
 

@@ -3,7 +3,7 @@
 That is done before they are rounded, for the models that it does not change. The `Fit` keeps the origin.
 """
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -15,16 +15,21 @@ from ..features import Additive
 from ..kernels import CubicSpline, Precomputed, _is_stationary
 
 
+class Origin(NamedTuple):
+    point: Float[np.ndarray, " d"]
+    coarse: bool  # Whether rows that have been rounded to float32 are of no use.
+
+
 def movable(d: int, kernel: Any, features: Any, intercept: Any) -> Bool[np.ndarray, " d"]:
     """The columns that can be shifted without changing the fit. An `Additive` sees to its smooths."""
     if kernel is not None:
         return np.full(d, type(kernel) is CubicSpline or _is_stationary(kernel))
     if type(features) is Additive:
-        return np.isin(np.arange(d), features.linear) & (intercept is True)
+        return np.isin(np.arange(d), features._only_linear) & (intercept is True)
     return np.full(d, features is None and intercept is True)
 
 
-def moved(given: dict[str, Any]) -> tuple[dict[str, Any], Float[np.ndarray, " d"] | None]:
+def moved(given: dict[str, Any]) -> tuple[dict[str, Any], Origin | None]:
     """A solver's arguments, with X from an origin if it needs one. It raises if digits would be lost."""
     data = {name: given[name] for name in ("X", "y") if _is_array(given.get(name))}
     if all(map(_is_settled, data.values())):
@@ -41,16 +46,19 @@ def moved(given: dict[str, Any]) -> tuple[dict[str, Any], Float[np.ndarray, " d"
     if "y" in data and getattr(criterion, "_can_move", lambda _: True)(d):
         origin = found.origin * movable(d, kernel, features, given.get("intercept"))
         if type(features) is Additive and len(features._names) == d:
-            found = found._replace(error=found.error * np.isin(np.arange(d), features._used))
+            found = found.among(features._used)
             if features._origin is not None and not arrays.is_traced(features._origin):
                 origin, given = origin + np.asarray(features._origin), given | {"features": features._bare()}
     narrowing.refuse_lost(found._replace(error=found.error * (origin == 0)), "X")
+    if (lengthscale := getattr(kernel, "lengthscale", None)) is not None and _is_stationary(kernel):
+        narrowing.require_resolved(X - origin.astype(float) if origin.any() else X, lengthscale, weights)
     if not origin.any():
         return given, None
+    coarse = bool(np.any(found.lost & (origin != 0)))
     table = given["X"] if hasattr(given["X"], "loc") else X  # A DataFrame keeps its labels.
     given = given | {"X": (table.astype(float) - origin.astype(float)).astype(dtype)}
     move = getattr(criterion, "_moved", None)
-    return given if move is None else given | {"criterion": move(origin)}, origin
+    return given if move is None else given | {"criterion": move(origin)}, Origin(origin, coarse)
 
 
 def _is_array(value: Any) -> bool:

@@ -14,7 +14,8 @@ from .._backend.linalg import normalized
 from .._backend.precision import in_float64
 from .._base import arrays
 from .._base.arrays import where
-from .._jax.derivatives import blanked, frozen, with_value
+from .._jax.blank import blanked
+from .._jax.derivatives import frozen, with_value
 from .._jax.jit import compiled
 from ..kernels import Kernel
 from . import uncertainty

@@ -58,6 +58,7 @@ class Predictor(Record):
     off: Bool[Array, " m"] | None = None  # See `Model.off`.
     rest: Rest | None = None  # Of the kernel and its inputs, if the fit has one.
     origin: Float[Array, " d"] | None = None  # What the inputs are measured from. See `origin.py`.
+    coarse: bool = eqx.field(static=True, default=False)  # See `Origin`.
     # Whether the prior is a kernel's, of which the features span only a part.
     partial: bool = eqx.field(static=True, default=False)
 

@@ -45,7 +45,7 @@ def _bad_parameters(given: dict[str, Any]) -> Iterator[str]:
         yield "`init` must be finite."
     lower, upper = map(_values, given.get("bounds") or (None, None))
     if lower.size and upper.size and np.any(lower.T > upper.T):
-        yield "A lower bound in `bounds` is above its upper bound."
+        yield "In `bounds`, a lower bound is above its upper bound."
     for name in _OPTIONS:
         if _is_invalid(option := given.get(name)):
             yield f"`{name}` {type(option).__name__} has a parameter that is NaN, negative or out of range."

@@ -13,7 +13,8 @@ from .._base.arrays import ordinary, where
 from .._base.status import Status, first, flag, worst
 from .._dense.route import Method
 from .._jax.batching import in_batches
-from .._jax.derivatives import blanked, frozen
+from .._jax.blank import blanked
+from .._jax.derivatives import frozen
 from .._model.checks import Options, as_pair
 from .._model.data import Data
 from .._model.design import targets_status

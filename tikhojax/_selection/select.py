@@ -12,13 +12,14 @@ from jaxtyping import Array, Bool, Float, Int
 from .._base.arrays import where
 from .._base.status import INEXACT, RETRY, Status, describe, flag, is_bad, poison, worst
 from .._dense.route import Method
-from .._jax.derivatives import blanked, frozen, known
+from .._jax.blank import blanked
+from .._jax.derivatives import frozen, known
 from .._model.checks import Options, as_pair
 from .._model.fit import Fit
 from .._model.predictor import Predictor
 from .._plan.call import Reported
 from .._plan.public import later, public
-from .._transform.edges import least_lam
+from .._transform.edges import has_edges, least_lam
 from .._transform.transform import Transformed
 from ..criteria import Criterion, Evidence
 from ..features import _FeaturesLike
@@ -122,7 +123,7 @@ def select(
         return later(_select_terms, scorer, static=(in_modes,))
     scorer, candidates = make_scorer(X, y, grid, criterion, per_target, batch_size, options, loss)
     if criterion is None and scorer.problem.plan.form == "transform" and isinstance(scorer.filter, Tikhonov):
-        scorer = scorer.replace(minds_edges=loss._quadratic)
+        scorer = scorer.replace(minds_edges=loss._quadratic and has_edges(scorer.problem.data.X))
     return later(_select, scorer, candidates, static=(grid is None, rule, bool(per_target)))
 
 

@@ -16,7 +16,8 @@ from .._base.status import Status, flag, is_bad, is_lost, poison, report, worst
 from .._dense.factor import ACTIVE, FREE, Spectral
 from .._dense.route import Method, Need
 from .._external.convert import is_operator
-from .._jax.derivatives import blanked, frozen, no_derivative
+from .._jax.blank import blanked
+from .._jax.derivatives import frozen, no_derivative
 from .._jax.jit import compiled
 from .._model.checks import Options, as_targets, prepare
 from .._model.data import Data

@@ -19,7 +19,7 @@ from .._base.status import report
 from .._external.convert import is_operator
 from .._model.checks import Options, prepare, with_targets
 from .._numerics.operator import Operator, refusal
-from ..features import _FeaturesLike
+from ..features import Additive, _FeaturesLike
 from ..penalties import Penalty
 from .summary import Summary, of_rows
 
@@ -51,8 +51,9 @@ def summarize(
     """
     options: dict[str, Any] = dict(intercept=intercept, features=features, penalty=penalty)
     if not is_operator(X):
-        for name, value in {"X": X, "y": y}.items():
-            narrowing.require_digits(value, name, arrays.precision(X=X, y=y), sample_weight)
+        used = features._used if isinstance(features, Additive) else None
+        narrowing.require_digits(X, "X", dtype := arrays.precision(X=X, y=y), sample_weight, used)
+        narrowing.require_digits(y, "y", dtype, sample_weight)
     if batch_size is not None:
         batch_size = arrays.as_static_count(batch_size, "batch_size", least=1)
     if isinstance(X, np.ndarray) and X.ndim and X.size:

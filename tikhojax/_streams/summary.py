@@ -149,6 +149,8 @@ class Summary(eqx.Module):
                 spread = (3 * np.sqrt(abs(np.diagonal(moments.covariance))) * unit)[place]
                 last = host.reshape(-1, len(spread))[-1]
                 error = abs(arrays.rounding_error(last)) * (abs(last) < 2 * abs(moments.mean * unit)[place])
+                if np.asarray(self._faded) > 0:  # What has settled has lost its spread by decay.
+                    error = error * (error >= narrowing.COARSE)
                 narrowing.refuse_lost(narrowing.Columns(last, spread, error), name)
 
     @jittable

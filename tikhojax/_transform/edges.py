@@ -10,11 +10,12 @@ import functools
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Inexact
+from jaxtyping import Array, Bool, Float, Inexact
 
 from .._backend.linalg import abs2, safe_divide
 from .._base.arrays import where
 from .._jax.batching import anywhere
+from ..operators import Convolution
 from ..penalties import Difference
 from .transform import Transformed
 
@@ -23,6 +24,7 @@ _PASSED = 0.1
 _OUTER, _INNER = (_PASSED, 0.4), (0.6, 0.9)  # Two bands of the frequencies that pass.
 _FALLS = 2  # If the scene's power falls by so much from one to the other, it goes on falling as 1/k³.
 _BEYOND_WHITE, _BEYOND_NATURAL = 1.3, 1.5  # The excess of detail at which a restoration is doubted.
+_BORDER, _AT_EDGES = 3, 1.1  # So many pixels from an edge, the detail in dispute must be so much stronger.
 _HALVINGS = 10
 
 
@@ -30,12 +32,12 @@ def least_lam(
     system: Transformed, Y: Inexact[Array, "t n"], chosen: Float[Array, " #t"]
 ) -> Float[Array, " #t"]:
     """0 if the λ `chosen` for each target, or for all, is plausible; and else the least that is. Frozen."""
-    squares = abs2(system.coefficients(system.centre(Y)[0]))
-    squares = jnp.sum(squares, 0, keepdims=True) if len(chosen) == 1 else squares
-    return jax.vmap(functools.partial(_least, system))(squares, chosen)
+    modes = system.coefficients(system.centre(Y)[0])
+    return jax.vmap(functools.partial(_least, system))(modes.reshape(len(chosen), -1, Y.shape[1]), chosen)
 
 
-def _least(system: Transformed, squares: Float[Array, " n"], chosen: Float[Array, ""]) -> Float[Array, ""]:
+def _least(system: Transformed, modes: Inexact[Array, "t n"], chosen: Float[Array, ""]) -> Float[Array, ""]:
+    squares = jnp.sum(abs2(modes), 0)
     (h, omega, _), k2 = system.sums(), system.harmonics.roughness(Difference(1), squares.dtype)
     gain = abs2(h)
     share = where(k2 > 0, gain / jnp.max(gain), 1)
@@ -63,4 +65,23 @@ def _least(system: Transformed, squares: Float[Array, " n"], chosen: Float[Array
     # No scene has more power there than at the passband's edge, though a field of stars has as much.
     doubted = (excess(chosen, level) > _BEYOND_WHITE) | (falls & (excess(chosen, natural) > _BEYOND_NATURAL))
     ends = jnp.maximum(chosen, 1e-12 * top), top
-    return where(doubted, lax.fori_loop(0, _HALVINGS * anywhere(doubted), halve, ends)[1], 0)
+
+    def floor() -> Array:
+        least = lax.fori_loop(0, _HALVINGS, halve, ends)[1]
+        left, rest = (safe_divide(lam * omega, gain + lam * omega) for lam in (least, chosen))
+        disputed = jnp.sum(abs2(system.harmonics.synthesize(left * rest * (1 - rest) * modes)), 0)
+        return where(doubted & _is_at_edges(disputed.reshape(system.harmonics.sides)), least, 0)
+
+    return lax.cond(anywhere(doubted), floor, lambda: 0 * top)
+
+
+def _is_at_edges(squares: Float[Array, "*sides"]) -> Bool[Array, ""]:
+    """False for a texture that is as strong inside the image."""
+    inside = squares[(slice(_BORDER, -_BORDER),) * squares.ndim]
+    border = (jnp.sum(squares) - jnp.sum(inside)) / (squares.size - inside.size)
+    return border > _AT_EDGES * jnp.mean(inside)
+
+
+def has_edges(X: Convolution) -> bool:
+    """Whether X blurs an image, and not a signal, whose spectrum may be anything."""
+    return len(X._sides) > 1 and min(X._sides) > 4 * _BORDER

@@ -143,7 +143,7 @@ class Holdout(_Validation):
         self.X, self._names = as_matrix(X, y=y), names_of(X)
         self.y, self._target_names = arrays.as_inexact(y, "y", self.X.dtype), names_of(y)
         host = None if isinstance(self.X, Operator) else narrowing.host_digits(X, self.X.dtype)
-        far = host is not None and host.ndim == 2 and (len(host) < 3 or narrowing.columns(host).origin.any())
+        far = host is not None and host.ndim == 2 and (len(host) < 3 or narrowing.columns(host).cramped)
         self._rest = arrays.in_two_parts(host, "X", self.X.dtype)[1] if far else None
         self.sample_weight = as_weights(sample_weight, len(jnp.atleast_1d(self.y)), self.X.dtype)
         self.offset = None if offset is None else arrays.as_inexact(offset, "offset", self.X.dtype)

@@ -192,6 +192,10 @@ class Additive(FeatureMap):
         """The columns that enter through their smooths alone."""
         return np.isin(np.arange(len(self._names)), list(set(_flat(self.smooth)) - set(self.linear)))
 
+    @property
+    def _only_linear(self) -> list[int]:
+        return list(set(self.linear) - set(_flat(self.smooth)))
+
     def _bare(self) -> "Additive":
         """This map, for inputs that are measured from its origin already."""
         return self if self._origin is None else eqx.tree_at(lambda features: features._origin, self, None)

@@ -41,7 +41,7 @@ class Margin(NamedTuple):
         A row of `knots` is what `knots_for` gives, padded.
         """
         even = self._on_even_knots(x, span, first)
-        if knots is None or self.cyclic:
+        if knots is None or self.cyclic or self.size == 4:
             return even
         knots = frozen(knots[:, : self.size - 2])
         uneven = knots[:, -1:] > 0
@@ -103,7 +103,7 @@ def knots_for(x: Float[Array, " n"], span: Float[Array, ""], size: int) -> Float
     capped = lambda _, w: jnp.minimum(w, _STRAY * jnp.sum(w) / intervals)  # noqa: E731
     inner = at_shares(lax.fori_loop(0, 16, capped, jnp.sqrt(gaps)), np.arange(1, intervals) / intervals)
     knots = jnp.concatenate([ends[:1], inner, ends[1:]])
-    uneven = crowded & (distinct > 3) & jnp.all(jnp.diff(knots) > 0)
+    uneven = crowded & (distinct > 3) & (intervals > 1) & jnp.all(jnp.diff(knots) > 0)
     return where(uneven, knots, 0)
 
 

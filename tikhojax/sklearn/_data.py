@@ -16,6 +16,7 @@ import scipy.sparse
 from sklearn.utils import check_array, get_tags
 from sklearn.utils.validation import validate_data
 
+from .._base import narrowing
 from .._model.fit import Fit
 from ..kernels import Precomputed
 from ._status import report, unreported
@@ -54,6 +55,8 @@ def validated(estimator: Any, X: Any, y: Any, sample_weight: Any, **checks: Any)
             stacklevel=3,
         )
     weights = None if sample_weight is None else _as_weights(sample_weight, len(y))
+    if not (scipy.sparse.issparse(X) or get_tags(estimator).input_tags.pairwise):
+        narrowing.require_digits(X, "X", X.dtype, weights)
     live, masked = np.ones(len(y), bool) if weights is None else weights > 0, np.zeros(len(y), bool)
     for name, mask in masks.items():
         if name == "X" and get_tags(estimator).input_tags.pairwise:
