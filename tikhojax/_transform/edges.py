@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Inexact
 
-from .._backend.linalg import abs2, safe_divide
+from .._backend.linalg import abs2, reduce_together, safe_divide
 from .._base.arrays import where
 from .._jax.batching import anywhere
 from ..operators import Convolution
@@ -42,28 +42,34 @@ def _least(system: Transformed, modes: Inexact[Array, "t n"], chosen: Float[Arra
     gain = abs2(h)
     share = where(k2 > 0, gain / jnp.max(gain), 1)
 
-    def power(band: tuple[float, float], weights: Array | float) -> Array:
-        inside = (share > band[0]) & (share < band[1])
-        return jnp.sum(inside * weights * squares) / jnp.sum(inside * gain)
+    outer, inner = ((share > low) & (share < high) for low, high in (_OUTER, _INNER))
+    decay, passed = k2 * jnp.sqrt(k2), share > _PASSED
 
-    level, decay = power(_OUTER, 1), k2 * jnp.sqrt(k2)
-    natural, falls = safe_divide(power(_OUTER, decay), decay), power(_INNER, 1) > _FALLS * level
+    def detail(lam: Array) -> list[Array]:
+        """To sum: what the fit holds beyond the passband, and what λ costs within it. Then what a white scene
+        would give it beyond, and a natural one.
+        """
+        inverse = safe_divide(1, gain + lam * omega)
+        kept, lost = where(passed, 0, gain * inverse), passed * (lam * omega * inverse) ** 2
+        return [kept * (inverse * squares), lost * safe_divide(squares, gain), kept, safe_divide(kept, decay)]
 
-    def excess(lam: Array, scene: Array) -> Array:
-        """What the fit holds beyond the passband, over what the scene has there and what λ costs within."""
-        inverse, passed = safe_divide(1, gain + lam * omega), share > _PASSED
-        held = where(passed, 0, gain * inverse * (inverse * squares))
-        lost = (lam * omega * inverse) ** 2 * safe_divide(squares, gain)
-        return jnp.sum(held) / jnp.sum(where(passed, lost, gain * inverse * scene))
+    bands = [outer * gain, outer * squares, outer * decay * squares, inner * gain, inner * squares]
+    *powers, held, cost, white, natural = _totals(*bands, *detail(chosen))
+    level, scale, within = powers[1] / powers[0], powers[2] / powers[0], powers[4] / powers[3]
+
+    def is_plausible(lam: Array) -> Array:
+        held, cost, _, natural = _totals(*detail(lam))
+        return held < cost + scale * natural
 
     def halve(_: int, ends: tuple[Array, Array]) -> tuple[Array, Array]:
         middle = jnp.sqrt(ends[0]) * jnp.sqrt(ends[1])
-        beyond = excess(middle, natural) < 1
+        beyond = is_plausible(middle)
         return where(beyond, ends[0], middle), where(beyond, middle, ends[1])
 
     top = 100 * jnp.max(gain)
     # No scene has more power there than at the passband's edge, though a field of stars has as much.
-    doubted = (excess(chosen, level) > _BEYOND_WHITE) | (falls & (excess(chosen, natural) > _BEYOND_NATURAL))
+    doubted = held > _BEYOND_WHITE * (cost + level * white)
+    doubted |= (within > _FALLS * level) & (held > _BEYOND_NATURAL * (cost + scale * natural))
     ends = jnp.maximum(chosen, 1e-12 * top), top
 
     def floor() -> Array:
@@ -73,6 +79,10 @@ def _least(system: Transformed, modes: Inexact[Array, "t n"], chosen: Float[Arra
         return where(doubted & _is_at_edges(disputed.reshape(system.harmonics.sides)), least, 0)
 
     return lax.cond(anywhere(doubted), floor, lambda: 0 * top)
+
+
+def _totals(*terms: Float[Array, " n"]) -> tuple[Array, ...]:
+    return reduce_together(*[(lax.add, 0, term) for term in terms])
 
 
 def _is_at_edges(squares: Float[Array, "*sides"]) -> Bool[Array, ""]:

@@ -15,6 +15,7 @@ from jaxtyping import Array, Float
 
 from .._backend.linalg import matmul
 from .._base.arrays import where
+from .._jax.batching import anywhere
 from .._jax.derivatives import frozen
 
 _SAMPLE = 4096  # The knots are placed by so many values, and the two ends.
@@ -40,14 +41,14 @@ class Margin(NamedTuple):
 
         A row of `knots` is what `knots_for` gives, padded.
         """
-        even = self._on_even_knots(x, span, first)
+        even = functools.partial(self._on_even_knots, x, span, first)
         if knots is None or self.cyclic or self.size == 4:
-            return even
+            return even()
         knots = frozen(knots[:, : self.size - 2])
         uneven = knots[:, -1:] > 0
         knots = where(uneven, knots, jnp.linspace(0, 1, self.size - 2, dtype=knots.dtype))
         each = jax.vmap(lambda u, knots: _on_knots(self, u, knots, first), (1, 0), 1)
-        return where(uneven, each(x / span, knots), even)
+        return lax.cond(anywhere(uneven), lambda: where(uneven, each(x / span, knots), even()), even)
 
     def _on_even_knots(self, x: Float[Array, "*s"], span: Float[Array, "*#s"], first: int) -> Array:
         U, j = _eigenbasis(self)[1][:, first:], np.arange(self.size, dtype=x.dtype) - 1

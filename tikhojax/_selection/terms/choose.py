@@ -28,7 +28,7 @@ from ...losses import Loss
 from ...penalties import Penalty, Sum
 from ..scoring.laplace import Laplace, Score, in_nats
 from ..scoring.scorer import Scorer
-from .laplace import Point, Rows, TermModes, laplace, separates, solve
+from .laplace import Point, Rows, TermModes, glanced, laplace, separates, solve
 from .newton import End, Expansion, least, minimum
 
 # Up to so many multiplications for each Hessian, a likelihood's is exact. Beyond, where the fit has little
@@ -170,20 +170,21 @@ def _search(rows: Rows, modes: TermModes, score: Score) -> End:
         )
         return found._replace(value=where(jnp.max(points.status) == Status.OK, found.value, jnp.inf))
 
-    def roughly(rho: Array, about: Point) -> Point:
+    def expand_roughly(rho: Array, about: Point) -> Expansion:
         def one(rows: Rows, about: Point) -> Point:
             return solve(rows.working(about.x, about.C, lengths), modes, rho, about.x, about.C)
 
-        return _each(one, rows, about)
-
-    def expand_roughly(rho: Array, about: Point) -> Expansion:
-        points = roughly(rho, about)
+        points = _each(one, rows, about)
         return Expansion.of(lambda rho: by_least_squares(rho, about, points), rho, about)
 
-    def glance(rho: Array, about: Point) -> Array:
+    def glance(rhos: Array, about: Point) -> Array:
         if loss._quadratic:
-            return score.nats(_fits(rows, modes, rho, _solved(rows, modes, rho, x, C))[1], Y)
-        return by_least_squares(rho, about, roughly(rho, about))
+            fits = _each(lambda rows: glanced(rows, modes, rhos), rows)
+        else:
+            fits = _each(
+                lambda rows, at: glanced(rows.working(at.x, at.C, lengths), modes, rhos), rows, about
+            )
+        return jax.vmap(score.nats, (1, None))(fits, Y)
 
     rho, large = jnp.zeros(J, x.dtype), not loss._quadratic and n * m * m * J > _EXACT
     if large:
@@ -275,7 +276,7 @@ def by_scores(scorer: Scorer) -> Choice:
         unit = where(unit > 0, unit, jnp.maximum(safe_divide(n / 2, jnp.abs(found.value)), lowest))
         return Expansion(rho, unit * found.value, unit * found.gradient, unit * found.hessian, unit)
 
-    glance = lambda rho, unit: unit * nats(rho)  # noqa: E731
+    glance = lambda rhos, unit: unit * jax.lax.map(nats, rhos)  # noqa: E731
     end = least(expand, glance, jnp.zeros_like(start), jnp.full_like(n, not likelihood), n)
     weights = start * jnp.exp(end.rho(statistic, (scorer, start)))
     chosen, score, status = _scored(scorer, weights)

@@ -8,10 +8,12 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from ..._backend import blocks, factorizations, linalg
 from ..._backend.linalg import adjoint_times, inner, matmul, safe_divide, times
+from ..._backend.precision import in_float64, is_single
 from ..._base.arrays import eps, where
 from ..._base.record import Record
 from ..._base.status import Status, flag
@@ -170,6 +172,37 @@ def solve(
     x = times(basis.V, found.x[0, 0])
     basis, _, z = nearest(C := modes.root(rows, x), x)
     return Point(times(basis.V, z), C, basis, z, found.status[0, 0, 0])
+
+
+def glanced(rows: Rows, modes: TermModes, rhos: Float[Array, "K J"]) -> Laplace:
+    """What the criteria read of a least-squares problem at many ρ, by its normal equations. Frozen.
+
+    That is tens of times as quick as `solve`. In float64 it has a few digits at any ρ that a scan reaches.
+    """
+
+    def each(args: tuple[Rows, TermModes, Array]) -> Laplace:
+        rows, modes, rhos = args
+        A, b = jnp.sqrt(rows.weights)[:, None] * rows.Z, jnp.sqrt(rows.weights) * rows.y
+        G, terms, pull = matmul(A.T, A), matmul(modes.roots.mT, modes.roots), adjoint_times(A, b)
+
+        def one(rho: Array) -> Laplace:
+            P = _weighed(rho, terms)
+            L = factorizations.cholesky(linalg.add_diagonal(G + P, modes.absent.astype(G.dtype)))
+            prior = factorizations.cholesky(
+                linalg.add_diagonal(P, (modes.free | modes.absent).astype(G.dtype))
+            )
+            x = factorizations.solve_lower(
+                L, factorizations.solve_lower(L, pull, adjoint=False), adjoint=True
+            )
+            misfit = jnp.sum((times(A, x) - b) ** 2) + rows.rest
+            penalty = inner(jnp.exp(rho), jnp.sum(matmul(modes.roots, x) ** 2, 1))
+            dof = jnp.sum(factorizations.solve_lower(L, A, adjoint=False) ** 2)
+            volume = 2 * jnp.sum(jnp.log(linalg.diagonal(L) / linalg.diagonal(prior)))
+            return Laplace(misfit, misfit + penalty, dof, volume)
+
+        return lax.map(one, rhos)
+
+    return in_float64(each, (rows, modes, rhos)) if is_single(rhos) else each((rows, modes, rhos))
 
 
 def separates(rows: Rows, modes: TermModes) -> Bool[Array, ""]:

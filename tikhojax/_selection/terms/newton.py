@@ -163,7 +163,7 @@ def least(
 ) -> End:
     """`minimum`, begun again wherever a scan along one log λ finds a lower valley.
 
-    `glance(ρ, state)` is a quick value of the score, right up to a constant near the state's own ρ.
+    `glance(ρs, state)` gives quick values of the score, right up to a constant near the state's own ρ.
     """
     J, levels = len(rho), jnp.asarray(_LEVELS, rho.dtype)
 
@@ -171,7 +171,7 @@ def least(
         """The lowest point on the lines through a minimum, its rise over that, and the other valleys."""
         here = end.expansion.rho
         points = where(jnp.eye(J, dtype=bool)[:, None], levels[:, None], here).reshape(-1, J)
-        values = lax.map(lambda rho: glance(rho, end.expansion.state), jnp.vstack([here, points]))
+        values = glance(jnp.vstack([here, points]), end.expansion.state)
         rise = jnp.nan_to_num(values[1:] - values[0], nan=jnp.inf, posinf=jnp.inf).reshape(J, -1)
         # A valley lies below both its neighbours, and a ridge parts it from this minimum.
         padded, away = jnp.pad(rise, ((0, 0), (1, 1)), constant_values=jnp.inf), levels - here[:, None]
