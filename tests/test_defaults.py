@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.interpolate
+import scipy.linalg
 import scipy.ndimage
 import scipy.sparse
 import scipy.sparse.linalg
@@ -175,3 +176,24 @@ def test_nystroms_error_bars_are_the_kernels(loss, rng):
     ]
     assert error(fits[1].predict_cov(new), fits[0].predict_cov(new)) < 0.01
     assert error(fits[1].predict_std(new), fits[0].predict_std(new)) < 0.01
+
+
+def test_the_slope_in_lambda_of_a_constant_column(rng):
+    X, y = regression(rng, 60, 5)
+    X[:, 2], L = 3, np.diff(np.eye(5), axis=0)
+    A = X - X.mean(0)
+    H = A.T @ A / 60 + 1e-7 * L.T @ L
+    expected = -np.linalg.solve(H, L.T @ L @ np.linalg.solve(H, A.T @ y / 60))
+    slope = jax.jacfwd(lambda lam: tj.ridge(X, y, lam, penalty=Difference(1), intercept=True).coef)(1e-12)
+    assert error(slope, expected) < 1e-3
+
+
+@pytest.mark.parametrize("n", [2048, 2049])
+def test_the_degrees_of_freedom_of_a_long_smoother(n):
+    D = scipy.sparse.diags_array([1.0, -2.0, 1.0], offsets=[0, 1, 2], shape=(n - 2, n))
+    bands = [np.pad((D.T @ D).diagonal(k), (0, k)) for k in range(3)]
+    expected = np.sum(1 / (1 + n * scipy.linalg.eigvals_banded(bands, lower=True)))
+    assert (
+        error(tj.ridge(scipy.sparse.identity(n), np.zeros(n), 1.0, penalty=Difference(2)).dof, expected)
+        < 1e-3
+    )

@@ -18,13 +18,14 @@ from .._dense.route import Method, Need
 from .._external.convert import is_operator
 from .._jax.blank import blanked
 from .._jax.derivatives import frozen, no_derivative
-from .._jax.jit import compiled
+from .._jax.jit import compiled, reading
 from .._model.checks import Options, as_targets, prepare
 from .._model.data import Data
 from .._model.model import Model
 from .._numerics.krylov import krylov_factors
 from .._numerics.operator import refusal
 from .._plan.call import Call, Reported
+from .._plan.outside import outside_state
 from .._plan.problem import Problem
 from .._plan.public import later, public
 from .._streams.summary import Summary
@@ -117,7 +118,8 @@ class Spectrum(eqx.Module):
         """φ at each eigenvalue. `y` is for the filters that depend on it; several targets add a last axis."""
         arrays.require(filter, Filter, "filter", "tj.filters.Tikhonov(0.1)")
         if not isinstance(filter, _Krylov):
-            value, status = _filter_factors(self, filter)
+            with reading(outside_state(filter, self._planned(self._data, self._model, "spectrum"))):
+                value, status = _filter_factors(self, filter)
         elif y is None:
             raise ValueError(f"The filter {type(filter).__name__} depends on the targets, so pass `y`.")
         else:

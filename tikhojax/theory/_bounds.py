@@ -13,8 +13,9 @@ from .._base.arrays import where, within
 from .._base.status import is_bad, poison, report, worst
 from .._convex.risk import Point, Pointwise
 from .._jax.derivatives import frozen
-from .._jax.jit import compiled
+from .._jax.jit import compiled, reading
 from .._model.checks import Options
+from .._plan.outside import outside_state
 from .._plan.problem import Problem
 from .._solvers.gather import gather
 from ..features import _FeaturesLike
@@ -197,7 +198,8 @@ def gradient_lipschitz(
     problem = gather(X, y, "products", Options(intercept, sample_weight, kernel, features), loss)
     if problem.model.penalty is not None:
         raise ValueError("`gradient_lipschitz` takes no `penalty`, and this `X` was made with one.")
-    L, status = _gradient_lipschitz(problem, loss, within(lam, "lam", "at least 0", problem.dtype))
+    with reading(outside_state((problem, loss), problem)):
+        L, status = _gradient_lipschitz(problem, loss, within(lam, "lam", "at least 0", problem.dtype))
     report(status, "gradient_lipschitz")
     return L
 
