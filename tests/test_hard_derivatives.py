@@ -47,6 +47,17 @@ def test_a_spline_as_its_sites_move_and_gain_weight(rng):
         assert error(ours, theirs) < 1e-8
 
 
+def test_a_splines_error_bars_as_a_site_beyond_the_others_gains_weight(rng):
+    x, y, s = np.r_[np.sort(rng.random(7)), 2.5][:, None], rng.standard_normal(8), np.r_[np.ones(7), 0]
+
+    def covariance(t):
+        fit = tj.ridge(x, y, 0.1, kernel=SPLINE, sample_weight=s + t * (s == 0))
+        return fit.predict_cov([[0.5], [1.5], [3.0]], 1.0)
+
+    both, h = jax.jit(lambda t: jax.jvp(covariance, (t,), (1.0,))), 1e-8
+    assert error(both(0.0)[1], (both(h)[0] - both(0.0)[0]) / h) < 1e-4
+
+
 def test_evidence_to_second_order_as_a_null_space_turns(rng):
     X, y = regression(rng, 12, 5)
 

@@ -77,6 +77,9 @@ REFUSED = {
     "no intercept": lambda: tj.ridge(TIMES, Y, 0.1),
     "a polynomial kernel": lambda: tj.ridge(TIMES, Y, 0.1, kernel=tj.kernels.Polynomial(2)),
     "a function": lambda: tj.ridge(TIMES, Y, 0.1, features=lambda A: A, intercept=True),
+    "logistic steps": lambda: tj.gradient_descent(
+        TIMES, Y > 1, 0.1, 5, loss=tj.losses.Logistic(), intercept=True
+    ),
     "y": lambda: tj.ridge(SECONDS, TIMES[:, 0], 0.1, intercept=True),
     "decompose": lambda: tj.decompose(TIMES, intercept=True),
     "centres": lambda: tj.features.Nystrom(tj.kernels.RBF(), TIMES[::10]),

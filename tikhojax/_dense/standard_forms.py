@@ -73,6 +73,9 @@ class _Pieces(StandardForm):
             beam + 0 * guard[0, 0],
         )
 
+    def bends(self, X: Array) -> Array:
+        return spline.remainder(self.knots, X, self.sites)
+
     def eigenvectors(self, factor: Spectral, vectors: Array) -> Array:
         return factor.basis
 

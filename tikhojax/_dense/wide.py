@@ -21,7 +21,7 @@ from .._backend.loops import choose
 from .._base.arrays import eps, where
 from .._base.status import Status, flag, worst
 from .._jax.batching import anywhere
-from .._jax.derivatives import frozen
+from .._jax.derivatives import frozen, known
 from .._model.data import Data
 from .._model.model import MOST_FREE, Model
 from .._model.predictor import Predictor, Solution
@@ -231,13 +231,13 @@ class Wide(Dual):
         self, factor: Direct, lam: Array, pairs: Pairs, predictor: Predictor, X: Array
     ) -> Any:
         rows, block, unspanned = self.form.new_rows(self, pairs, predictor, X)
-        error, passed = self._by_solves(factor, lam, pairs, rows, block)
+        error, passed = self._by_solves(factor, lam, pairs, rows, block, self.form.bends(X))
         return error + unspanned, passed
 
     def _by_solves(
-        self, factor: Direct, lam: Array, pairs: Pairs, rows: Array, block: Array
+        self, factor: Direct, lam: Array, pairs: Pairs, rows: Array, block: Array, bends: Array | None = None
     ) -> tuple[Array, Array]:
-        """As sums of squares, which do not cancel."""
+        """As sums of squares, which do not cancel. See `StandardForm.bends`."""
         v = jnp.conj(jnp.hstack([-self.prior * rows, jnp.zeros((len(rows), len(self.N)), rows.dtype), block]))
         unit = safe_divide(1, frozen(matmul(self.weights, abs2(self.design.A)) + abs2(rows)) * self.prior**2)
 
@@ -246,7 +246,11 @@ class Wide(Dual):
             w, (u, beta) = x[:, : self.design.size], self.split(x)
             error = pairs.inner(w, safe_divide(w, self.prior)) + pairs.inner(beta, times(self.omega, beta))
             lost = jnp.max(abs2(w) * unit, -1) < 64 * eps(lam) * where(lam == 0, 1, eps(lam))
-            return where(pairs.either(lost), 0, error), self.passed(pairs, lam, u)
+            error = where(pairs.either(lost), 0, error)
+            if bends is not None and self.padded:
+                args = self.weights, *frozen((lam, u, bends))
+                error += known(functools.partial(_bent, pairs), args, jnp.zeros_like(error))
+            return error, self.passed(pairs, lam, u)
 
         return for_each(one, lam, v.size)
 
@@ -273,6 +277,13 @@ class Wide(Dual):
 
     def eigenvectors(self, factor: Spectral) -> Array:
         return self.form.eigenvectors(factor, self._right(factor).T * safe_divide(1, safe_sqrt(factor.mu)))
+
+
+def _bent(pairs: Pairs, args: tuple[Array, Array, Array, Array]) -> Array:
+    """An idle row that gains the weight p takes p·(u + bends)²/λ of the covariance. The equations have u²."""
+    weights, lam, u, bends = args
+    share = (frozen(weights) == 0) * weights * safe_divide(1, lam)
+    return -pairs.inner(share * bends, u + bends) - pairs.inner(u, share * bends)
 
 
 def _by_svd(factor: Direct, known: Callable[[Array], Any], otherwise: Callable[[], Any]) -> Any:
@@ -308,6 +319,10 @@ class StandardForm(eqx.Module):
         """At new inputs: the system's features, its unpenalized block, and the covariance that both lack."""
         rows = predictor.design(X)
         return system.centred_rows(rows), system.at(rows), 0
+
+    def bends(self, X: Array) -> Float[Array, "a n"] | None:
+        """The covariance that the features lack between new inputs and the rows. Only idle rows have any."""
+        return None
 
     def eigenvectors(self, factor: Spectral, vectors: Inexact[Array, "d m"]) -> Array:
         """The model's, given the system's."""

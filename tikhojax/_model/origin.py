@@ -20,13 +20,16 @@ class Origin(NamedTuple):
     coarse: bool  # Whether rows that have been rounded to float32 are of no use.
 
 
-def movable(d: int, kernel: Any, features: Any, intercept: Any) -> Bool[np.ndarray, " d"]:
-    """The columns that can be shifted without changing the fit. An `Additive` sees to its smooths."""
+def movable(d: int, kernel: Any, features: Any, intercept: bool, free: bool) -> Bool[np.ndarray, " d"]:
+    """The columns that can be shifted without changing the fit. An `Additive` sees to its smooths.
+
+    `free` says whether the solver finds the best unpenalized part, which then takes up the shift.
+    """
     if kernel is not None:
-        return np.full(d, type(kernel) is CubicSpline or _is_stationary(kernel))
+        return np.full(d, (free and type(kernel) is CubicSpline) or _is_stationary(kernel))
     if type(features) is Additive:
-        return np.isin(np.arange(d), features._only_linear) & (intercept is True)
-    return np.full(d, features is None and intercept is True)
+        return np.isin(np.arange(d), features._only_linear) & (intercept and free)
+    return np.full(d, features is None and intercept and free)
 
 
 def moved(given: dict[str, Any]) -> tuple[dict[str, Any], Origin | None]:
@@ -44,7 +47,9 @@ def moved(given: dict[str, Any]) -> tuple[dict[str, Any], Origin | None]:
     found, d = narrowing.columns(X, weights), X.shape[1]
     origin = np.zeros_like(found.origin)
     if "y" in data and getattr(criterion, "_can_move", lambda _: True)(d):
-        origin = found.origin * movable(d, kernel, features, given.get("intercept"))
+        # An iteration takes the best free part at each step only under the squared loss.
+        free = "steps" not in given or getattr(given.get("loss"), "_quadratic", True)
+        origin = found.origin * movable(d, kernel, features, given.get("intercept") is True, free)
         if type(features) is Additive and len(features._names) == d:
             found = found.among(features._used)
             if features._origin is not None and not arrays.is_traced(features._origin):
