@@ -9,7 +9,7 @@ Inside it, A has its rows weighted, A and L are scaled to a norm of about 1, and
 import functools
 import math
 from collections.abc import Callable
-from typing import Any, cast
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -258,7 +258,7 @@ class Krylov(Factor):
         """LSQR's solutions, and their statuses. With a penalty, `floor` is a guess."""
         # A column within rounding of 0 beside the others passes for a null space. Each column's own
         # equation tells them apart, with its length estimated from probes.
-        e, lengths, own, short = eps(lam), self._lengths(b.dtype), 0, False
+        e, (lengths, blur), own, short = eps(lam), self._lengths(b.dtype), 0, False
         if self.penalty is not None and floor is not None:
             own = jnp.sum(jnp.abs(jax.vmap(products[1])(probe(4 * len(b), b.dtype).reshape(4, -1))), 0)
             # A column that is short in both A and L refutes the guess. Its error is about gradient/own².
@@ -268,9 +268,11 @@ class Krylov(Factor):
         x, grain = run.x[jnp.argmin(lam)], 8 * e * self.noise
         gradient = jnp.abs(products[1](b - products[0](x)) - jnp.min(lam) * x)
         data, size = normalized(b)[1], normalized(x)[1]
-        overlooked = ~run.bounded & jnp.any(gradient > lengths * (e**0.5 * data + grain * size))
+        overlooked = ~run.bounded & jnp.any(
+            gradient > lengths * (e**0.5 * data + grain * size) + blur * (data + size)
+        )
         if short is not False:
-            allowed = own**2 / 16 * jnp.maximum(e**0.5, self.tol) * size + lengths * grain * data
+            allowed = own**2 / 16 * jnp.maximum(e**0.5, self.tol) * size + (lengths * grain + blur) * data
             overlooked |= jnp.any(short & (gradient > allowed))
         blurred = overlooked | ((32 * e * self.noise) ** 2 * run.inverse > 1)
         status = worst(flag(~run.converged, Status.NOT_CONVERGED), flag(blurred, Status.UNRESOLVED))
@@ -325,23 +327,29 @@ class Krylov(Factor):
     def _by_column(self, b: Inexact[Array, " n"], lam: Float[Array, ""], w: Array) -> Int[Array, ""]:
         """The status of each column's own equation. Rounds seem to settle, if a column is very short."""
         e, (data, size) = eps(lam), (normalized(v)[1] for v in (b, w))
-        pull = lam * cast(Penalty, self.penalty)._times(w) / self.stiffness
+        pull = lam * (w if self.penalty is None else self.penalty._times(w) / self.stiffness)
         gradient = jnp.abs(self._adjoint(b - self._apply(w)) - pull)
-        lengths, rounding = self._lengths(b.dtype), 8 * e * self.noise * size
+        (lengths, blur), rounding = self._lengths(b.dtype), 8 * e * self.noise * size
+        gradient -= blur * data
         excess = jnp.max(safe_divide(gradient - (lengths + lam) * rounding, lengths * data + jnp.abs(pull)))
         excess *= lam < e**0.5
-        inexact = self._has_short(lengths, lam) | (excess > jnp.maximum(e**0.5, self.tol))
+        # The penalty alone decides a constant's coefficient, so its rounding is a short column.
+        inexact = self._has_short(jnp.maximum(lengths, blur), lam) | (excess > jnp.maximum(e**0.5, self.tol))
         return worst(flag(inexact, INEXACT), flag(excess > 0.02, Status.UNRESOLVED))
 
     def _has_short(self, lengths: Float[Array, " d"], lam: Float[Array, "*l"]) -> Bool[Array, "*l"]:
         """Whether the rounding of the long columns, or of their means, may take half a short one's digits."""
         least = jnp.min(where(lengths > 0, lengths, jnp.inf))
-        return least**2 + lam < 16 * eps(lam) * self.noise**2
+        spared = 15.75 if self.penalty is None else 0  # One plain run resolves columns 8 times as short.
+        return least**2 + lam < eps(lam) * (16 * self.noise**2 - spared)
 
-    def _lengths(self, dtype: Any) -> Float[Array, " d"]:
-        """About twice those of the columns of A, from probes."""
+    def _lengths(self, dtype: Any) -> tuple[Float[Array, " d"], Float[Array, " d"]]:
+        """From probes, about twice those of A's columns, with 0 for a constant; and their rounding errors."""
         z = probe(4 * len(self._rows), dtype).reshape(4, -1)
-        return jnp.sum(jnp.abs(self._adjoint(z)), 0)
+        whole = jnp.sum(jnp.abs(self.design.X.adjoint(self._rows * z)), 0)
+        lengths = jnp.sum(jnp.abs(self._adjoint(z)), 0) if len(self.design.free) else whole
+        blur = 8 * eps(whole) * whole
+        return where(lengths > blur / 4, lengths, 0), blur
 
     def _in_rounds(self, b: Array, lam: Array, low: Bool[Array, ""], rounds: Array) -> tuple[Array, ...]:
         """Least squares on [A; √λ L]: the solution, its status, and the last round's step.
@@ -365,7 +373,7 @@ class Krylov(Factor):
             w = self._preconditioner(used)(z)
             first = where(k == 0, normalized(w)[1], first)
             moving = (low | high) & (
-                normalized(w - old)[1] > e**0.5 / 4 * jnp.maximum(normalized(w)[1], first / 100)
+                normalized(w - old)[1] > e**0.5 * jnp.maximum(normalized(w)[1], first / 100)
             )
             return k + 1, data + carried * (goal - products[0](z)), w, status, first, moving, w - old
 
