@@ -76,10 +76,10 @@ def columns(X: np.ndarray, weights: Any = None) -> Columns:
 
 def require_resolved(X: np.ndarray, lengthscale: Any, weights: Any) -> None:
     """Raise if rounding would merge neighbours that a kernel of this length scale tells apart."""
-    sample, rows = _sample(X, weights)
-    if is_traced(lengthscale) or np.shape(lengthscale) not in ((), (1,), X.shape[1:]) or not len(sample):
+    if is_traced(lengthscale) or np.shape(lengthscale) not in ((), (1,), X.shape[1:]):
         return
-    error = np.max(abs(rounding_error(sample)), 0)
+    sample, rows = _sample(X, weights)
+    error = np.max(abs(rounding_error(sample)), 0, initial=0)
     for j in np.flatnonzero((error > 10 * _LOST * np.asarray(lengthscale)) & (np.asarray(lengthscale) > 0)):
         distinct = np.unique(X[rows, j])
         if len(np.unique(distinct.astype(np.float32))) < 0.9 * len(distinct):

@@ -54,7 +54,7 @@ def moved(given: dict[str, Any]) -> tuple[dict[str, Any], Origin | None]:
             found = found.among(features._used)
             if features._origin is not None and not arrays.is_traced(features._origin):
                 origin, given = origin + np.asarray(features._origin), given | {"features": features._bare()}
-    narrowing.refuse_lost(found._replace(error=found.error * (origin == 0)), "X")
+    narrowing.refuse_lost(found.among(np.flatnonzero(origin == 0)), "X")
     if (lengthscale := getattr(kernel, "lengthscale", None)) is not None and _is_stationary(kernel):
         narrowing.require_resolved(X - origin.astype(float) if origin.any() else X, lengthscale, weights)
     if not origin.any():

@@ -17,10 +17,10 @@ _OPTIONS = "kernel", "features", "penalty", "criterion", "grid", "filter"
 
 def cause(given: dict[str, Any], status: Status) -> str | None:
     """A sentence on the first argument that explains the status, or None if none does."""
-    if any(map(arrays.is_traced, jax.tree.leaves(given))):
-        return None
     search = {Status.BAD_PARAMETER: _bad_parameters, Status.BAD_DATA: _bad_data}.get(status)
-    return None if search is None else next(search(given), None)
+    if search is None or any(map(arrays.is_traced, jax.tree.leaves(given))):
+        return None
+    return next(search(given), None)
 
 
 def _values(value: Any) -> np.ndarray:

@@ -7,6 +7,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 
@@ -22,17 +23,17 @@ from .problem import Problem
 
 def outside_state(args: Any, problem: Problem) -> tuple:
     """A key that changes with whatever the user's code among the arguments reads. Empty if there is none."""
-    keys = []
+    keys = {}  # By identity, since one loss may be held in two places.
 
     def visit(node: Any) -> bool:
-        if (trial := _trial(node)) is not None:
+        if isinstance(node, eqx.Module) and id(node) not in keys and (trial := _trial(node)) is not None:
             run = lambda both: trial(*arrays.cast(both, problem.dtype))  # noqa: E731
             with contextlib.suppress(TypeError, ValueError):  # The work itself says what is wrong.
-                keys.append(fingerprint(run, (node, problem)))
+                keys[id(node)] = fingerprint(run, (node, problem))
         return False
 
     jax.tree.leaves(args, is_leaf=visit)
-    return tuple(keys)
+    return tuple(keys.values())
 
 
 def _trial(node: Any) -> Callable[[Any, Problem], Any] | None:
@@ -41,8 +42,10 @@ def _trial(node: Any) -> Callable[[Any, Problem], Any] | None:
         return _of_operator if node.holds_code else None
     if getattr(type(node), "_on_trial", None) is not None:
         return type(node)._on_trial if node._holds_code else None
+    if is_own(node):
+        return None
     kinds = {Loss: _of_loss, Penalty: _of_penalty, Filter: _of_filter}
-    return next((trial for kind, trial in kinds.items() if isinstance(node, kind) and not is_own(node)), None)
+    return next((trial for kind, trial in kinds.items() if isinstance(node, kind)), None)
 
 
 def _of_operator(X: Lineax, _: Problem) -> Any:
@@ -50,8 +53,8 @@ def _of_operator(X: Lineax, _: Problem) -> Any:
 
 
 def _of_loss(loss: Loss, problem: Problem) -> Any:
-    Y = problem.data.Y
-    return jax.jvp(lambda f: loss._value(f, loss._encode(Y)), (f := loss._encode(Y),), (f,))
+    Y = loss._encode(problem.data.Y)
+    return jax.jvp(lambda f: loss._value(f, Y), (Y,), (Y,))
 
 
 def _of_penalty(penalty: Penalty, problem: Problem) -> Any:

@@ -200,7 +200,8 @@ def _known_gap(kind: Kind, params: tuple[Problem, Array, Array], lam: Array) -> 
 
 def _bounded_fit(problem: Problem, lam: Array, start: Array) -> tuple[Fit, Array, Array]:
     """The fit at each target's λ; and in the solvers' layout, its coefficients and its residual's size."""
-    fit, data = tikhonov_fit(problem, lam, Squared(), True, start), problem.data
+    fit, _ = tikhonov_fit(problem, lam, Squared(), True, start)
+    data = problem.data
     w = fit.coef[..., None, :] if data.one_target else fit.coef.mT
     r = data.Y - data.shifted(
         linear_values(problem.model.features, data.X, w) + fit.intercept.reshape(*lam.shape, 1)

@@ -100,7 +100,7 @@ def _as_init(init: Any, problem: Problem, path: tuple[int, ...], shape: tuple[in
 def _tikhonov(problem: Problem, lam: Array, loss: Loss, init: Array | None) -> Fit:
     problem = problem.cleaned("each" if loss._quadratic and problem.model.bounds is None else None)
     loss = arrays.cast(loss, problem.dtype)
-    return problem.in_units(tikhonov_fit(problem, lam, loss, False, init, posterior=True))
+    return problem.in_units(tikhonov_fit(problem, lam, loss, False, init, posterior=True)[0])
 
 
 def tikhonov_fit(
@@ -111,21 +111,11 @@ def tikhonov_fit(
     init: Float[Array, "*#path t d"] | None = None,
     *,
     posterior: bool = False,
-) -> Fit:
-    """`tikhonov`, on a cleaned problem. A loss other than the squared one has a `posterior` only if asked."""
-    return fit_and_statuses(problem, lam, loss, per_target, init, posterior=posterior)[0]
-
-
-def fit_and_statuses(
-    problem: Problem,
-    lam: Array,
-    loss: Loss,
-    per_target: bool,
-    init: Float[Array, "*#path t d"] | None = None,
-    *,
-    posterior: bool = False,
 ) -> tuple[Fit, Int[Array, "*path #t"]]:
-    """The same, with each target's own status, so that one with no minimum spoils no other's score."""
+    """`tikhonov`, on a cleaned problem. A loss other than the squared one has a `posterior` only if asked.
+
+    With the fit comes each target's own status, so that one with no minimum spoils no other's score.
+    """
     if (bounds := problem.model.bounds) is None and loss._quadratic:
         return (fit := ridge_fit(problem, lam, per_target)), fit.status[..., None]
     stop, prior_mean = problem.stop, problem.model.prior_mean

@@ -23,7 +23,7 @@ from ..._plan.problem import Problem
 from ..._posterior.hessian import Columns, Outputs, Space, rank, side
 from ..._posterior.laplace import Entry, entries, objective
 from ..._posterior.likelihood import Likelihood
-from ..._solvers.tikhonov import fit_and_statuses
+from ..._solvers.tikhonov import tikhonov_fit
 from ...losses import Loss
 from .in_sample import Scored
 from .laplace import Laplace, Score
@@ -50,7 +50,7 @@ def _over_fits(scorer: Scorer, parameter: Array, read: Callable, finish: Callabl
         return read(scorer, whole or Columns.of_some(problem, item[2]), outputs, *item[:2])
 
     def chunk(lam: Array) -> Scored:
-        fit, status = fit_and_statuses(problem, lam if paired else lam[:, 0], loss, paired)
+        fit, status = tikhonov_fit(problem, lam if paired else lam[:, 0], loss, paired)
         found = in_batches(one, (entries(data, loss, fit), fit.norm.ravel(), _inside(problem.model, fit)), 1)
         value, unresolved = (x.reshape(len(lam), -1, *x.shape[1:]) for x in found)
         return finish(value), worst(status, flag(unresolved, Status.UNRESOLVED))

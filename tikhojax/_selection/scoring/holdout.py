@@ -21,7 +21,7 @@ from ..._model.uncertainty import predictions
 from ..._numerics.operator import Operator
 from ..._plan.problem import Problem
 from ..._solvers.ridge import solve_ridge
-from ..._solvers.tikhonov import fit_and_statuses
+from ..._solvers.tikhonov import tikhonov_fit
 from ...filters import Filter, Tikhonov
 from . import fractions
 from .in_sample import Scored
@@ -79,7 +79,7 @@ def _by_fits(scorer: Scorer, split: Split, by_row: bool) -> Scored:
         else:
             filter = split.filter._with(parameter if paired else parameter[:, 0])
             if isinstance(filter, Tikhonov):
-                fit, status = fit_and_statuses(train, filter.lam, scorer.loss, paired)
+                fit, status = tikhonov_fit(train, filter.lam, scorer.loss, paired)
             else:
                 status = (fit := fit_path(train, filter, scorer.loss, paired, scorer.limit)).status[:, None]
             f = test.shifted(predictions(fit, test.X))

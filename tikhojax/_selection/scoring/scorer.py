@@ -223,7 +223,7 @@ def fit_path(
 ) -> Fit:
     """The fits along a filter's path. With `per_target`, its last axis pairs with the targets."""
     if isinstance(filter, Tikhonov):
-        return tikhonov_fit(problem, filter.lam, loss, per_target, posterior=posterior)
+        return tikhonov_fit(problem, filter.lam, loss, per_target, posterior=posterior)[0]
     if not per_target:
         return spectral_fit(problem, filter, limit)
 
